@@ -1,0 +1,57 @@
+//! Reads a Lua script and says what it calls and which of its loops have no bound.
+
+/// What a script, or one function of a library, does. Holds no policy, so it can be cached by SHA.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct Analysis {
+    /// The distinct Redis calls, in source order.
+    pub calls: Vec<Call>,
+    pub loops: Vec<Loop>,
+    /// For a library: each registered function by lower-case name, with the code that it reaches.
+    pub functions: Vec<(String, Analysis)>,
+    /// The script declares the `no-writes` flag, so Redis stops any write.
+    pub no_writes: bool,
+    /// Why part of the script could not be read.
+    pub unchecked: Option<&'static str>,
+}
+
+/// One `redis.call` or `redis.pcall`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Call {
+    pub line: u32,
+    /// The command name, as far as the source tells.
+    pub name: Word,
+    /// The first argument, which may be a subcommand.
+    pub first: Option<Word>,
+}
+
+/// A word of a call.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Word {
+    Literal(Box<[u8]>),
+    /// `ARGV[n]`, counted from 1.
+    Argv(usize),
+    /// `KEYS[n]`, counted from 1.
+    Key(usize),
+    Unknown,
+}
+
+/// A loop whose work has no bound.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Loop {
+    pub line: u32,
+    pub kind: LoopKind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LoopKind {
+    /// A constant condition and no exit.
+    Endless,
+    /// Runs until a key is empty, with no cap.
+    Drain,
+    /// Runs until a SCAN cursor returns to 0, with no cap.
+    FullScan,
+    /// A numeric loop with a huge constant bound.
+    HugeCount,
+    /// Visits a whole collection; a hazard only in a script that is also measured slow.
+    WholeCollection,
+}
