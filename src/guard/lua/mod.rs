@@ -1,4 +1,33 @@
 //! Reads a Lua script and says what it calls and which of its loops have no bound.
+//!
+//! The stages, in order: `text` hides strings and comments from the parser, `syntax` flattens its
+//! tree, `scope` ties names to variables, `flow` finds what each expression can hold, `calls` and
+//! `loops` read the answers off, and `summary` gathers them for the script and for each function.
+
+mod budget;
+mod calls;
+mod exits;
+mod flow;
+mod invoke;
+mod loops;
+mod scope;
+mod summary;
+mod syntax;
+mod text;
+mod value;
+
+#[cfg(test)]
+mod tests;
+
+use budget::Budget;
+
+/// Analyses a script or a function library.
+///
+/// Work and memory are bounded whatever the source is. `out_of_time` is polled throughout; once it
+/// returns true, the analysis stops and is marked [`Analysis::unchecked`].
+pub fn analyse(source: &[u8], out_of_time: &mut dyn FnMut() -> bool) -> Analysis {
+    summary::summarise(source, &mut Budget::new(source.len(), out_of_time))
+}
 
 /// What a script, or one function of a library, does. Holds no policy, so it can be cached by SHA.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -25,7 +54,7 @@ pub struct Call {
 }
 
 /// A word of a call.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Word {
     Literal(Box<[u8]>),
     /// `ARGV[n]`, counted from 1.
@@ -54,4 +83,19 @@ pub enum LoopKind {
     HugeCount,
     /// Visits a whole collection; a hazard only in a script that is also measured slow.
     WholeCollection,
+}
+
+impl LoopKind {
+    /// Why the loop has no bound, as a clause to follow "line 3: ".
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Endless => "the loop's condition never changes and nothing breaks out of it",
+            Self::Drain => "the loop runs until a key is empty, with no cap on its rounds",
+            Self::FullScan => {
+                "the loop runs until the SCAN cursor returns to 0, with no cap on its rounds"
+            }
+            Self::HugeCount => "the loop counts through a million rounds or more",
+            Self::WholeCollection => "the loop visits a whole collection, however large it grows",
+        }
+    }
 }

@@ -1,0 +1,208 @@
+//! Follows values into and out of function calls.
+
+use super::budget::Budget;
+use super::flow::{Cell, Flow, MAX_RESULTS};
+use super::syntax::{Id, Kind};
+use super::value::{Builtin, Part, Value};
+
+/// A call, with one thing that it can reach.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Invocation {
+    /// The first argument that the target gets: in `pcall(f, x)`, `f` gets the second.
+    pub arguments: Slot,
+    pub target: Target,
+}
+
+/// An argument of a call, counted from 0. In `t:f(x)` the first is `t`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Slot {
+    pub call: Id,
+    pub position: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target {
+    Redis,
+    Register,
+    Load,
+    Error,
+    Assert,
+    Function(Id),
+}
+
+impl Slot {
+    pub fn plus(self, n: usize) -> Self {
+        Self { position: self.position + n, ..self }
+    }
+}
+
+impl Flow<'_> {
+    /// Where an argument's values are, if the call can have that many.
+    pub fn argument(&self, slot: Slot) -> Option<Cell> {
+        let callee = *self.syntax.children(slot.call).first()?;
+        let listed = self.syntax.list(slot.call, Kind::Arguments);
+        match (self.syntax.kind(callee), slot.position) {
+            (Kind::Method, 0) => self.nth(self.syntax.children(callee), 0),
+            (Kind::Method, position) => self.nth(listed, position - 1),
+            (_, position) => self.nth(listed, position),
+        }
+    }
+
+    pub fn argument_values(&self, slot: Slot) -> &[Value] {
+        self.argument(slot).map_or(&[], |cell| self.peek(cell))
+    }
+
+    /// What the calls from `first` up to `end` can reach.
+    pub fn invocations_in(&self, nodes: std::ops::Range<Id>) -> impl Iterator<Item = &Invocation> {
+        let least =
+            |call| Invocation { arguments: Slot { call, position: 0 }, target: Target::Redis };
+        self.invocations.range(least(nodes.start)..least(nodes.end))
+    }
+
+    pub(super) fn call(&mut self, call: Id, budget: &mut Budget) -> Option<()> {
+        let mut callees = self.read(self.nth(self.syntax.children(call), 0));
+        let mut arguments = Slot { call, position: 0 };
+        // Each `pcall` takes an argument off the front and puts a status before the results.
+        for statuses in 0..MAX_RESULTS {
+            for &callee in &callees {
+                self.note(callee, arguments, budget);
+                for n in statuses..MAX_RESULTS {
+                    let values = self.result(callee, arguments, n - statuses);
+                    self.write(Cell::Result(call, n), &values);
+                }
+                self.charge(budget)?;
+            }
+            let taken = if callees.contains(&Value::Builtin(Builtin::Pcall)) {
+                1
+            } else if callees.contains(&Value::Builtin(Builtin::Xpcall)) {
+                2
+            } else {
+                return Some(());
+            };
+            callees = self.read_argument(arguments);
+            arguments = arguments.plus(taken);
+        }
+        budget.give_up("it nests pcall too deeply to follow");
+        Some(())
+    }
+
+    fn read_argument(&mut self, slot: Slot) -> Vec<Value> {
+        self.read(self.argument(slot))
+    }
+
+    /// Records the call, and hands its arguments over.
+    fn note(&mut self, callee: Value, arguments: Slot, budget: &mut Budget) {
+        let target = match callee {
+            Value::Function(function) => {
+                self.bind(function, |flow, n| flow.read_argument(arguments.plus(n)));
+                Target::Function(function)
+            }
+            Value::Builtin(Builtin::Register) => {
+                self.register(arguments);
+                Target::Register
+            }
+            Value::Builtin(Builtin::RedisCall) => Target::Redis,
+            Value::Builtin(Builtin::Load) => Target::Load,
+            Value::Builtin(Builtin::Error) => Target::Error,
+            Value::Builtin(Builtin::Assert) => Target::Assert,
+            Value::Builtin(Builtin::Insert) => {
+                let tables = self.read_argument(arguments);
+                let values = self
+                    .read(self.argument(arguments.plus(2)).or(self.argument(arguments.plus(1))));
+                let appended = self.read_argument(arguments.plus(1));
+                return self.store_field(&tables, &[Value::Unknown], &[values, appended].concat());
+            }
+            Value::Overflow => return budget.give_up("a call in it can reach too many functions"),
+            _ => return,
+        };
+        self.invocations.insert(Invocation { arguments, target });
+    }
+
+    fn bind(&mut self, function: Id, mut argument: impl FnMut(&mut Self, usize) -> Vec<Value>) {
+        let named =
+            self.scopes.parameters(function).iter().map(|variable| Cell::Variable(*variable));
+        let last = self.syntax.list(function, Kind::Parameters).last();
+        let spreads = last.is_some_and(|id| self.syntax.kind(*id) == Kind::Vararg);
+        let rest = (0..if spreads { MAX_RESULTS } else { 0 }).map(|n| Cell::Vararg(function, n));
+        for (n, cell) in named.chain(rest).enumerate() {
+            let values = argument(self, n);
+            self.write(cell, &values);
+        }
+    }
+
+    /// Redis calls a registered function with its keys and its arguments.
+    fn register(&mut self, arguments: Slot) {
+        let (options, key) = (self.read_argument(arguments), self.texts.intern(b"callback"));
+        for callback in
+            [self.index(&options, &[key]), self.read_argument(arguments.plus(1))].concat()
+        {
+            if let Value::Function(function) = callback {
+                let given = [Builtin::Keys, Builtin::Argv].map(Value::Builtin);
+                self.bind(function, |_, n| vec![given.get(n).copied().unwrap_or(Value::Nil)]);
+            }
+        }
+    }
+
+    /// The nth result of calling `callee`.
+    fn result(&mut self, callee: Value, arguments: Slot, n: usize) -> Vec<Value> {
+        let builtin = match callee {
+            Value::Builtin(builtin) => builtin,
+            Value::Function(function) => {
+                // A reply is filed under this call, where a wrapper's command is known.
+                let refile = |value| match value {
+                    Value::Reply(_, part) => Value::Reply(arguments.call, part),
+                    other => other,
+                };
+                return self.read(Cell::Return(function, n)).into_iter().map(refile).collect();
+            }
+            Value::Nil => return Vec::new(),
+            _ => return vec![Value::Unknown],
+        };
+        match (builtin, n) {
+            (Builtin::RedisCall, 0) => vec![Value::Reply(arguments.call, Part::Whole)],
+            (Builtin::Pcall | Builtin::Xpcall, 1..) => Vec::new(),
+            (Builtin::Pairs, 0) => vec![Value::Builtin(Builtin::Next)],
+            (Builtin::Pairs, 1) | (Builtin::Assert, 0) => self.read_argument(arguments),
+            (Builtin::Unpack, _) => {
+                let key = |start: Value| match start {
+                    Value::Nil => Value::number((1 + n) as f64),
+                    _ => start
+                        .as_number()
+                        .map_or(Value::Unknown, |start| Value::number(start + n as f64)),
+                };
+                let keys: Vec<_> =
+                    self.read_argument(arguments.plus(1)).into_iter().map(key).collect();
+                let tables = self.read_argument(arguments);
+                self.index(&tables, &keys)
+            }
+            (Builtin::RawGet, 0) => {
+                let (tables, keys) =
+                    (self.read_argument(arguments), self.read_argument(arguments.plus(1)));
+                self.index(&tables, &keys)
+            }
+            (Builtin::Next, 0) => {
+                let tables = self.read_argument(arguments).into_iter();
+                tables
+                    .map(
+                        |table| {
+                            if matches!(table, Value::Reply(..)) { table } else { Value::Unknown }
+                        },
+                    )
+                    .collect()
+            }
+            (
+                Builtin::Lower
+                | Builtin::Upper
+                | Builtin::Reverse
+                | Builtin::ToNumber
+                | Builtin::ToString,
+                0,
+            ) => self
+                .read_argument(arguments)
+                .into_iter()
+                .map(|value| self.texts.convert(builtin, value))
+                .collect(),
+            _ => vec![Value::Unknown],
+        }
+    }
+}

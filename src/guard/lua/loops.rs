@@ -1,0 +1,274 @@
+//! Decides whether a loop has a bound. In doubt it has: a false alarm costs more than a miss.
+
+use foldhash::HashSet;
+
+use super::LoopKind;
+use super::budget::Budget;
+use super::calls::Site;
+use super::exits::{Exits, Wait};
+use super::flow::{Cell, Flow};
+use super::invoke::{Slot, Target};
+use super::syntax::{Id, Kind};
+use super::value::{Builtin, Part, Value};
+
+/// This many rounds with one command in each hold Redis for about a second.
+pub const HUGE: f64 = 1_000_000.0;
+
+/// What a command means to a loop around it. Where a call can be several, the last one counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    Other,
+    /// Looks at a collection.
+    Read,
+    Remove,
+    /// Removes elements and returns them.
+    Pop,
+    Scan,
+    /// Gives a number that moves on with each round.
+    Counter,
+}
+
+/// A script whose values and Redis calls are known.
+pub struct Code<'a> {
+    pub flow: &'a Flow<'a>,
+    sites: &'a [Site],
+    /// The script may shift or overwrite `ARGV`.
+    pub edits_tables: bool,
+}
+
+/// The loops that have no bound, in source order.
+pub fn unbounded(flow: &Flow, sites: &[Site], budget: &mut Budget) -> Vec<(Id, LoopKind)> {
+    let nodes = flow.syntax.subtree(super::syntax::ROOT);
+    let edits_tables = !flow.peek(Cell::Elements(Value::Builtin(Builtin::Argv))).is_empty()
+        || nodes.clone().any(|id| flow.values(id).contains(&Value::Builtin(Builtin::RawGet)));
+    let code = Code { flow, sites, edits_tables };
+    let judged = |id| {
+        let kind = code.judge(id, budget)?;
+        // A verdict reached as the budget ran out may have missed an exit.
+        budget.spend(1).map(|()| (id, kind))
+    };
+    nodes.filter_map(judged).collect()
+}
+
+impl Class {
+    pub fn of(command: &str) -> Self {
+        match command {
+            "LPOP" | "RPOP" | "LMPOP" | "RPOPLPUSH" | "LMOVE" | "SPOP" | "ZPOPMIN" | "ZPOPMAX"
+            | "ZMPOP" | "BLPOP" | "BRPOP" | "BLMPOP" | "BRPOPLPUSH" | "BLMOVE" | "BZPOPMIN"
+            | "BZPOPMAX" | "BZMPOP" | "XREADGROUP" => Self::Pop,
+            "DEL" | "UNLINK" | "LREM" | "LTRIM" | "SREM" | "SMOVE" | "HDEL" | "HGETDEL"
+            | "XDEL" | "XTRIM" | "ZREM" | "ZREMRANGEBYRANK" | "ZREMRANGEBYSCORE"
+            | "ZREMRANGEBYLEX" => Self::Remove,
+            "EXISTS" | "DBSIZE" | "RANDOMKEY" | "LLEN" | "LINDEX" | "LRANGE" | "SCARD"
+            | "SRANDMEMBER" | "SMEMBERS" | "HLEN" | "HRANDFIELD" | "HKEYS" | "XLEN" | "XRANGE"
+            | "XREVRANGE" | "ZCARD" | "ZCOUNT" | "ZRANDMEMBER" | "ZRANGE" | "ZREVRANGE"
+            | "ZRANGEBYSCORE" | "ZREVRANGEBYSCORE" | "ZRANGEBYLEX" | "ZREVRANGEBYLEX" => Self::Read,
+            "SCAN" | "SSCAN" | "HSCAN" | "ZSCAN" => Self::Scan,
+            "INCR" | "INCRBY" | "DECR" | "DECRBY" | "HINCRBY" | "TIME" => Self::Counter,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl Code<'_> {
+    /// The commands, in upper case, whose reply a call can return, and where each is named.
+    pub fn commands(&self, call: Id, budget: &mut Budget) -> Option<Vec<(String, Slot)>> {
+        let mut commands = Vec::new();
+        let mut seen = HashSet::default();
+        let mut pending = vec![call];
+        while let Some(call) = pending.pop() {
+            budget.spend(1)?;
+            if !seen.insert(call) {
+                continue;
+            }
+            let named = self.named_in(call..call + 1, budget)?;
+            for invocation in self.flow.invocations_in(call..call + 1).filter(|_| named.is_empty())
+            {
+                if let Target::Function(function) = invocation.target {
+                    let returned = (0..2).flat_map(|n| self.flow.peek(Cell::Return(function, n)));
+                    pending.extend(returned.filter_map(|value| match value {
+                        Value::Reply(inner, _) => Some(*inner),
+                        _ => None,
+                    }));
+                }
+            }
+            commands.extend(named);
+        }
+        Some(commands)
+    }
+
+    fn named_in(
+        &self,
+        nodes: std::ops::Range<Id>,
+        budget: &mut Budget,
+    ) -> Option<Vec<(String, Slot)>> {
+        let from = self.sites.partition_point(|site| site.name.call < nodes.start);
+        let mut named = Vec::new();
+        for site in self.sites[from..].iter().take_while(|site| site.name.call < nodes.end) {
+            let words = super::calls::words(self.flow, site.name);
+            budget.spend(words.len())?;
+            for word in words {
+                if let Some(super::Word::Literal(name)) = word {
+                    named.push((String::from_utf8_lossy(&name).to_ascii_uppercase(), site.name));
+                }
+            }
+        }
+        Some(named)
+    }
+
+    fn judge(&self, id: Id, budget: &mut Budget) -> Option<LoopKind> {
+        let syntax = self.flow.syntax;
+        match (syntax.kind(id), syntax.children(id)) {
+            (Kind::While, &[condition, ..]) => self.conditional(id, condition, false, budget),
+            (Kind::Repeat, &[.., condition]) => self.conditional(id, condition, true, budget),
+            (Kind::For, &[clause, ..]) => {
+                self.counted(id, clause, budget).or_else(|| self.visiting(clause, budget))
+            }
+            _ => None,
+        }
+    }
+
+    fn conditional(
+        &self,
+        id: Id,
+        condition: Id,
+        ends_when: bool,
+        budget: &mut Budget,
+    ) -> Option<LoopKind> {
+        if matches!(self.flow.values(condition), [only] if only.is_constant() && only.is_falsy() != ends_when)
+        {
+            return None;
+        }
+        let exits = Exits { code: self, the_loop: id };
+        let in_body = exits.of_body(budget)?;
+        let mut waits = exits.waits(vec![(condition, ends_when)], budget)?;
+        if in_body.is_empty() && waits.iter().all(|wait| *wait == Wait::Fixed) {
+            return (!self.can_raise(id, budget)?).then_some(LoopKind::Endless);
+        }
+        waits.extend(in_body);
+        if waits.contains(&Wait::Cap) {
+            None
+        } else if waits.contains(&Wait::CursorEnd) {
+            Some(LoopKind::FullScan)
+        } else if waits.contains(&Wait::Found) {
+            None
+        } else if waits.contains(&Wait::EmptyPop)
+            || (waits.contains(&Wait::EmptyRead) && self.removes(id, budget)?)
+        {
+            Some(LoopKind::Drain)
+        } else {
+            waits.contains(&Wait::HugeCount).then_some(LoopKind::HugeCount)
+        }
+    }
+
+    fn counted(&self, id: Id, clause: Id, budget: &mut Budget) -> Option<LoopKind> {
+        let (flow, syntax) = (self.flow, self.flow.syntax);
+        let (Kind::NumericClause, [_, start, limit, step @ ..]) =
+            (syntax.kind(clause), syntax.children(clause))
+        else {
+            return None;
+        };
+        let (start, limit) = (flow.number(*start)?, flow.number(*limit)?);
+        let step = step.first().map_or(Some(1.0), |step| flow.number(*step))?;
+        let kind = match step {
+            0.0 if start >= limit => LoopKind::Endless,
+            _ if step != 0.0 && (limit - start) / step + 1.0 >= HUGE => LoopKind::HugeCount,
+            _ => return None,
+        };
+        let waits = Exits { code: self, the_loop: id }.of_body(budget)?;
+        (!waits.contains(&Wait::Cap) && !waits.contains(&Wait::Found)).then_some(kind)
+    }
+
+    /// Judges a `for` by the replies that its clause is built from.
+    fn visiting(&self, clause: Id, budget: &mut Budget) -> Option<LoopKind> {
+        let syntax = self.flow.syntax;
+        let mut pending = match syntax.kind(clause) {
+            Kind::NumericClause => syntax.children(clause).get(1..)?.to_vec(),
+            _ => syntax
+                .list(*syntax.list(clause, Kind::Expressions).first()?, Kind::Arguments)
+                .to_vec(),
+        };
+        while let Some(id) = pending.pop() {
+            budget.spend(1)?;
+            // Not into calls: `math.min(#all, 100)` is a cap.
+            if matches!(syntax.kind(id), Kind::Operation(_) | Kind::Parentheses) {
+                pending.extend(syntax.children(id));
+            }
+            for value in self.flow.values(id) {
+                if let Value::Reply(call, Part::Whole | Part::Length) = *value
+                    && self
+                        .commands(call, budget)?
+                        .iter()
+                        .any(|(name, slot)| self.is_whole(name, *slot))
+                {
+                    return Some(LoopKind::WholeCollection);
+                }
+            }
+        }
+        None
+    }
+
+    /// Whether the command returns a collection, or its size, with no limit.
+    fn is_whole(&self, command: &str, name: Slot) -> bool {
+        let flow = self.flow;
+        let is = |position, word: &str| {
+            flow.argument_values(name.plus(position)).iter().any(|value| {
+                match flow.texts.get(*value) {
+                    Some(text) => text.eq_ignore_ascii_case(word.as_bytes()),
+                    None => value.as_number().is_some_and(|number| word.parse() == Ok(number)),
+                }
+            })
+        };
+        let has_option = |word| (4..9).any(|position| is(position, word));
+        match command {
+            "KEYS" | "SMEMBERS" | "SUNION" | "SINTER" | "SDIFF" | "HGETALL" | "HKEYS" | "HVALS"
+            | "LLEN" | "SCARD" | "ZCARD" | "HLEN" | "XLEN" => true,
+            "ZRANGE" if has_option("BYSCORE") || has_option("BYLEX") => !has_option("LIMIT"),
+            "LRANGE" | "ZRANGE" | "ZREVRANGE" => is(2, "0") && is(3, "-1"),
+            "ZRANGEBYSCORE" | "ZREVRANGEBYSCORE" | "ZRANGEBYLEX" | "ZREVRANGEBYLEX" => {
+                !has_option("LIMIT")
+            }
+            "XRANGE" | "XREVRANGE" => !has_option("COUNT"),
+            _ => false,
+        }
+    }
+
+    /// Whether the loop, or a function that it calls, takes anything out of Redis.
+    fn removes(&self, the_loop: Id, budget: &mut Budget) -> Option<bool> {
+        for id in self.reach(the_loop, budget)? {
+            let named = self.named_in(self.flow.syntax.subtree(id), budget)?;
+            if named.iter().any(|(name, _)| matches!(Class::of(name), Class::Pop | Class::Remove)) {
+                return Some(true);
+            }
+        }
+        Some(false)
+    }
+
+    /// Whether the loop, or a function that it calls, can end it with an error of its own.
+    fn can_raise(&self, the_loop: Id, budget: &mut Budget) -> Option<bool> {
+        let reached = self.reach(the_loop, budget)?.into_iter();
+        let mut invocations =
+            reached.flat_map(|id| self.flow.invocations_in(self.flow.syntax.subtree(id)));
+        Some(
+            invocations
+                .any(|invocation| matches!(invocation.target, Target::Error | Target::Assert)),
+        )
+    }
+
+    /// The loop and every function that it calls, directly or not.
+    fn reach(&self, the_loop: Id, budget: &mut Budget) -> Option<HashSet<Id>> {
+        let mut reached = HashSet::from_iter([the_loop]);
+        let mut pending = vec![the_loop];
+        while let Some(id) = pending.pop() {
+            for invocation in self.flow.invocations_in(self.flow.syntax.subtree(id)) {
+                budget.spend(1)?;
+                if let Target::Function(function) = invocation.target
+                    && reached.insert(function)
+                {
+                    pending.push(function);
+                }
+            }
+        }
+        Some(reached)
+    }
+}
