@@ -1,0 +1,47 @@
+//! Finds a command's keys by position, since any value can look like an option.
+
+use super::{Command, Keys};
+
+impl<'a> Command<'a> {
+    pub fn keys(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let request = self.request;
+        self.key_positions().filter_map(move |index| request.arg(index))
+    }
+
+    #[inline]
+    pub fn first_key(&self) -> Option<&'a [u8]> {
+        match self.spec.keys {
+            Keys::Range { first, .. } => self.arg(first.into()),
+            _ => self.keys().next(),
+        }
+    }
+
+    /// The positions of the keys, in ascending order.
+    pub fn key_positions(&self) -> impl Iterator<Item = usize> + use<> {
+        let count = self.arg_count();
+        let counted = |at: usize, step: usize| {
+            // A count that overruns is an error, and what follows it may be values.
+            let keys = self.integer(at).and_then(|keys| usize::try_from(keys).ok());
+            let end = keys.and_then(|keys| keys.checked_mul(step)?.checked_add(at + 1));
+            at + 1..end.filter(|&end| end <= count).unwrap_or(0)
+        };
+        let (lone, run, step) = match self.spec.keys {
+            Keys::None => (None, 0..0, 1),
+            Keys::Range { first, last, step } => {
+                let base = if last < 0 { count } else { 0 };
+                (None, first.into()..base.saturating_add_signed(isize::from(last) + 1), step)
+            }
+            Keys::Counted { count, step } => (None, counted(count.into(), step.into()), step),
+            Keys::StoreCounted => (Some(1), counted(2, 1), 1),
+            Keys::StoreOption { .. } => {
+                (Some(1), self.store_position().map_or(0..0, |at| at..at + 1), 1)
+            }
+            Keys::Streams => {
+                let first = self.stream_read_options().first_key.min(count);
+                (None, first..first + (count - first) / 2, 1)
+            }
+            Keys::Migrate => (None, self.migrate_keys_position().map_or(3..4, |at| at..count), 1),
+        };
+        lone.into_iter().chain(run.step_by(step.into())).take_while(move |&index| index < count)
+    }
+}

@@ -1,0 +1,115 @@
+//! What each Redis command is: its keys, its role in a conversation and its effect on expiry.
+
+mod effect;
+mod keys;
+mod lookup;
+mod options;
+mod spec;
+mod table;
+
+pub use effect::Change;
+pub use lookup::{COMMANDS, UNKNOWN, find};
+pub use options::{Condition, ExpireCondition, Expiry, Hello, SetOptions};
+pub use spec::{Access, Channel, Effect, Keys, Role, ScriptRole, Spec, Success};
+
+use std::ops::Deref;
+
+use bytes::BytesMut;
+
+use crate::resp::{self, Request, RequestReader};
+
+/// A request together with its row in the table.
+#[derive(Debug, Clone, Copy)]
+pub struct Command<'a> {
+    pub spec: &'static Spec,
+    pub request: Request<'a>,
+}
+
+impl<'a> Command<'a> {
+    #[inline]
+    pub fn new(request: Request<'a>) -> Self {
+        let name = request.arg(0).unwrap_or_default();
+        let spec = match lookup::by_words(name, None) {
+            Some(spec) if spec.role == Role::Container => request
+                .arg(1)
+                .and_then(|subcommand| lookup::by_words(name, Some(subcommand)))
+                .unwrap_or(spec),
+            spec => spec.unwrap_or(UNKNOWN),
+        };
+        Self { spec, request }
+    }
+
+    /// The name in upper case, such as `GET` or `CONFIG SET`; `UNKNOWN` if the table lacks it.
+    pub fn name(&self) -> &'static str {
+        self.spec.name
+    }
+
+    /// Whether the name or subcommand holds a NUL. Redis may run `FLUSHALL\0x` as FLUSHALL.
+    pub fn hides_its_name(&self) -> bool {
+        let words = match self.spec.role {
+            Role::Unknown => 1,
+            Role::Container => 2,
+            _ => 0,
+        };
+        self.args().take(words).any(|word| word.contains(&0))
+    }
+
+    /// Whether the argument is this option, compared as Redis does: in any case, up to a NUL.
+    pub fn is_option(&self, index: usize, option: &str) -> bool {
+        self.arg(index).is_some_and(|arg| {
+            arg.split_at_checked(option.len()).is_some_and(|(word, rest)| {
+                word.eq_ignore_ascii_case(option.as_bytes()) && matches!(rest, [] | [0, ..])
+            })
+        })
+    }
+
+    pub fn integer(&self, index: usize) -> Option<i64> {
+        resp::parse_integer(self.arg(index)?)
+    }
+
+    /// Whether the reply may wait for another client.
+    pub fn may_block(&self) -> bool {
+        match self.spec.role {
+            Role::Blocking | Role::Wait => true,
+            Role::StreamRead => self.stream_read_options().blocks,
+            _ => false,
+        }
+    }
+}
+
+impl<'a> Deref for Command<'a> {
+    type Target = Request<'a>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.request
+    }
+}
+
+/// A command that was made from words rather than read from a client.
+#[derive(Debug)]
+pub struct CommandBuf {
+    bytes: BytesMut,
+    reader: RequestReader,
+}
+
+impl CommandBuf {
+    /// No words make a command whose name is empty.
+    pub fn new<W: AsRef<[u8]>>(words: &[W]) -> Self {
+        let mut bytes = BytesMut::new();
+        let filler = words.is_empty().then_some(&b""[..]);
+        resp::encode_request(&mut bytes, words.iter().map(AsRef::as_ref).chain(filler));
+        Self { bytes, reader: RequestReader::default() }
+    }
+
+    /// Splits `line` at spaces.
+    pub fn from_line(line: &str) -> Self {
+        Self::new(&line.split(' ').collect::<Vec<_>>())
+    }
+
+    pub fn command(&mut self) -> Command<'_> {
+        Command::new(self.reader.reread(&self.bytes).expect("the request was just encoded"))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,157 @@
+//! The columns of the command table.
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Spec {
+    /// The row's position in [`COMMANDS`](super::COMMANDS).
+    pub id: usize,
+    pub name: &'static str,
+    pub access: Access,
+    pub role: Role,
+    pub keys: Keys,
+    pub effect: Effect,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    /// Changes data, or may: scripts and unknown commands count.
+    Write,
+    /// Stops, reconfigures, copies or replaces the server.
+    Admin,
+    Other,
+}
+
+/// What a command means for the conversation that carries it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// One reply, no connection state, never blocks, no whole collection: fit for a shared lane.
+    Short,
+    /// One reply and no connection state.
+    Plain,
+    Blocking,
+    /// Blocks when given the BLOCK option.
+    StreamRead,
+    /// Blocks until this connection's writes are durable.
+    Wait,
+    Script(ScriptRole),
+    /// The reply holds server addresses.
+    Topology,
+    Auth,
+    Hello,
+    Reset,
+    Select,
+    SetName,
+    SetInfo,
+    Multi,
+    Exec,
+    Discard,
+    Watch,
+    Unwatch,
+    Subscribe(Channel),
+    Unsubscribe(Channel),
+    ReplyMode,
+    /// Changes how the server treats this connection from now on.
+    Sticky,
+    /// Lets the next command reach a migrating slot.
+    Asking,
+    /// May close the connection, or hold up what follows.
+    Disruptive,
+    /// From here on, replies cannot be matched to requests.
+    Uncounted,
+    /// From here on, what the server sends is not RESP.
+    Replication,
+    /// A name that takes subcommands, followed by none that the table knows.
+    Container,
+    Unknown,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ScriptRole {
+    Eval,
+    EvalSha,
+    Load,
+    LoadLibrary,
+    CallFunction,
+    DropLibraries,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Channel {
+    Named,
+    Pattern,
+    Shard,
+}
+
+/// Where the keys stand.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Keys {
+    None,
+    /// As in COMMAND: a negative `last` counts from the end.
+    Range {
+        first: u8,
+        last: i8,
+        step: u8,
+    },
+    /// The argument at `count` says how many keys follow it.
+    Counted {
+        count: u8,
+        step: u8,
+    },
+    /// A destination, then a count of sources.
+    StoreCounted,
+    /// A source, and perhaps a STORE option among those from `options` on.
+    StoreOption {
+        options: u8,
+    },
+    Streams,
+    Migrate,
+}
+
+/// What a write does to the expiry of its keys.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Effect {
+    /// Writes no key's value, or only ever removes whole databases.
+    None,
+    /// Writes the first key and keeps its expiry.
+    Updates(Success),
+    UpdatesAll(Success),
+    /// Writes the one key that the reply names.
+    Pops,
+    /// Replaces the first key, and so clears its expiry.
+    Replaces,
+    /// Replaces the key of its STORE option.
+    Stores,
+    /// Options decide; see [`SetOptions`](super::SetOptions).
+    Sets,
+    Restores,
+    Expires,
+    Persists,
+    /// GETEX and INCREX, whose options may set or clear the expiry.
+    MayExpire,
+    Deletes(Success),
+    Renames,
+    Copies,
+    Moves,
+    /// May do anything to any of its keys.
+    Opaque,
+}
+
+/// Which replies, errors apart, mean that the write changed something.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Success {
+    Always,
+    /// An integer above 0.
+    Positive,
+    /// Neither nil nor an empty array.
+    NotEmpty,
+    /// An array with a 1 in it.
+    AnyOne,
+    /// An array with a string in it.
+    AnyString,
+    /// ZADD and GEOADD, where 0 may also mean "updated".
+    Scored,
+    /// BITFIELD with more than GETs.
+    FieldWritten,
+    /// SETRANGE with something to write.
+    RangeWritten,
+}

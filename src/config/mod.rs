@@ -1,0 +1,5 @@
+//! The configuration: its schema, its diagnostics and its reload.
+
+mod model;
+
+pub use model::*;

@@ -1,0 +1,200 @@
+//! The configuration once it has been checked.
+
+use std::{fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use crate::{
+    guard::{Credentials, Policy},
+    session::{AuditLevel, Limits},
+};
+
+#[derive(Debug)]
+pub struct Config {
+    pub server: ServerConfig,
+    /// The part that a reload replaces.
+    pub policy: Policy,
+}
+
+/// The settings that need a restart.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ServerConfig {
+    pub listen: Address,
+    pub upstream: Upstream,
+    pub workers: usize,
+    pub protected_mode: bool,
+    /// Every connection starts with a PROXY protocol header.
+    pub proxy_protocol: bool,
+    /// Share the port with another process that asks for the same, to take over from it.
+    pub reuse_port: bool,
+    pub limits: ProxyLimits,
+    pub tls: TlsConfig,
+    pub topology: Topology,
+    pub audit: Option<AuditConfig>,
+    pub http: Option<HttpConfig>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Address {
+    /// A host name or an IP address, without brackets.
+    Tcp {
+        host: String,
+        port: u16,
+    },
+    Unix(PathBuf),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Upstream {
+    pub address: Address,
+    pub tls: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ProxyLimits {
+    pub session: Limits,
+    pub clients: usize,
+    /// The most bytes that may be buffered for all clients together.
+    pub total_buffer: usize,
+    /// For opening an upstream connection, and for a client's TLS or PROXY handshake.
+    pub connect_timeout: Duration,
+    /// How long work in flight may take after SIGTERM.
+    pub drain_timeout: Duration,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct TlsConfig {
+    /// Shown to clients; turns TLS on for them.
+    pub identity: Option<TlsIdentity>,
+    /// Clients must show a certificate that this CA signed.
+    pub client_ca: Option<PathBuf>,
+    /// Trusted for the upstream, instead of the system's roots.
+    pub upstream_ca: Option<PathBuf>,
+    pub upstream_identity: Option<TlsIdentity>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TlsIdentity {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Debug, Default, Clone, PartialEq)]
+pub enum Topology {
+    #[default]
+    Standalone,
+    Sentinel(SentinelConfig),
+    Cluster(ClusterConfig),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct SentinelConfig {
+    /// The name under which the Sentinels know the primary.
+    pub primary: String,
+    pub sentinels: Vec<Upstream>,
+    pub login: Option<DiscoveryLogin>,
+}
+
+/// The upstream is the seed.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ClusterConfig {
+    /// The host that clients are told; by default the one on which they reached the proxy.
+    pub announce: Option<String>,
+    /// The ports from which each node gets its own.
+    pub ports: std::ops::RangeInclusive<u16>,
+    pub login: Option<DiscoveryLogin>,
+}
+
+/// Used only to ask where the servers are, never for a client.
+#[derive(Debug, Clone)]
+pub struct DiscoveryLogin(pub Arc<Credentials>);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct AuditConfig {
+    /// `-` is stdout.
+    pub path: PathBuf,
+    pub level: AuditLevel,
+    /// Record shapes instead of keys.
+    pub key_shapes: bool,
+    /// Refuse commands while they cannot be recorded.
+    pub required: bool,
+    /// The size at which the file is rotated.
+    pub max_size: u64,
+    /// How many rotated files are kept.
+    pub keep: usize,
+}
+
+#[derive(Debug, Clone)]
+pub struct HttpConfig {
+    pub listen: SocketAddr,
+    pub token: Option<secrecy::SecretString>,
+}
+
+impl Default for ServerConfig {
+    fn default() -> Self {
+        let loopback = |port| Address::Tcp { host: "127.0.0.1".into(), port };
+        Self {
+            listen: loopback(6380),
+            upstream: Upstream { address: loopback(6379), tls: false },
+            workers: std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4)),
+            protected_mode: true,
+            proxy_protocol: false,
+            reuse_port: false,
+            limits: ProxyLimits {
+                session: Limits::default(),
+                clients: 10_000,
+                total_buffer: 4 << 30,
+                connect_timeout: Duration::from_secs(5),
+                drain_timeout: Duration::from_secs(20),
+            },
+            tls: TlsConfig::default(),
+            topology: Topology::Standalone,
+            audit: None,
+            http: None,
+        }
+    }
+}
+
+impl AuditConfig {
+    pub fn new(path: PathBuf) -> Self {
+        Self {
+            path,
+            level: AuditLevel::All,
+            key_shapes: false,
+            required: false,
+            max_size: 256 << 20,
+            keep: 10,
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
+            Self::Unix(path) => write!(f, "unix://{}", path.display()),
+        }
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self::Tcp { host: address.ip().to_string(), port: address.port() }
+    }
+}
+
+impl PartialEq for DiscoveryLogin {
+    fn eq(&self, other: &Self) -> bool {
+        use secrecy::ExposeSecret;
+        self.0.user == other.0.user
+            && self.0.password.expose_secret() == other.0.password.expose_secret()
+    }
+}
+
+impl PartialEq for HttpConfig {
+    fn eq(&self, other: &Self) -> bool {
+        use secrecy::ExposeSecret;
+        self.listen == other.listen
+            && self.token.as_ref().map(ExposeSecret::expose_secret)
+                == other.token.as_ref().map(ExposeSecret::expose_secret)
+    }
+}

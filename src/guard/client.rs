@@ -1,0 +1,62 @@
+//! What is known about the client that sent a command.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use secrecy::SecretSlice;
+
+#[derive(Debug, Clone)]
+pub struct Client {
+    /// The connection's number within this process.
+    pub id: u64,
+    /// `None` on a Unix socket.
+    pub address: Option<SocketAddr>,
+    /// As Redis confirmed it; `None` where a reply that would tell was never seen.
+    pub user: Option<Arc<str>>,
+    /// As Redis confirmed it; `None` likewise, and after a SELECT that waits in a transaction.
+    pub db: Option<u32>,
+    /// The client's own word, from CLIENT SETNAME.
+    pub name: Option<Arc<str>>,
+    /// The client's own word, from CLIENT SETINFO.
+    pub library: Option<Arc<str>>,
+    /// Goes up whenever one of the fields above changes.
+    pub revision: u32,
+    pub credentials: Option<Arc<Credentials>>,
+    pub in_transaction: bool,
+    pub watching: bool,
+    pub replies: Replies,
+}
+
+/// A login that Redis accepted, kept so that the proxy never acts with other rights than the client's.
+#[derive(Debug)]
+pub struct Credentials {
+    pub user: Box<[u8]>,
+    pub password: SecretSlice<u8>,
+}
+
+/// Whether the proxy will see, and recognise, the reply to the command at hand.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Replies {
+    Counted,
+    /// CLIENT REPLY OFF or SKIP.
+    Off,
+    /// After MONITOR and the like, replies are relayed as they come.
+    Uncounted,
+}
+
+impl Client {
+    pub fn new(id: u64, address: Option<SocketAddr>) -> Self {
+        Self {
+            id,
+            address,
+            user: Some("default".into()),
+            db: Some(0),
+            name: None,
+            library: None,
+            revision: 0,
+            credentials: None,
+            in_transaction: false,
+            watching: false,
+            replies: Replies::Counted,
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The matcher that `[[allow]]` and `[[rule]]` share.
+
+use std::fmt;
+
+use ipnet::IpNet;
+
+use super::{Evidence, Glob, Sha};
+use crate::command::{Access, Role, Spec};
+
+/// Matches when every field that is not empty has a value that matches.
+#[derive(Debug, Default, Clone)]
+pub struct Matcher {
+    pub commands: Vec<CommandPattern>,
+    pub keys: Vec<Glob>,
+    pub dbs: Vec<u32>,
+    pub users: Vec<String>,
+    pub clients: Vec<Glob>,
+    pub addresses: Vec<IpNet>,
+    pub scripts: Vec<Sha>,
+}
+
+/// An `[[allow]]` entry.
+#[derive(Debug, Clone)]
+pub struct Exception {
+    pub matcher: Matcher,
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum CommandPattern {
+    /// A row of the table. `CONFIG` stands for each of its subcommands.
+    Known(&'static Spec),
+    /// A command that the table lacks, such as a module's.
+    Other(String),
+    Reads,
+    /// What changes data or the server, or may: unknown commands and scripts that write count.
+    Writes,
+}
+
+impl Matcher {
+    /// Matches as a rule does: any key will do, and so will a fact that is unknown.
+    pub fn selects(&self, evidence: &Evidence) -> bool {
+        let command = evidence.command;
+        let calls = |pattern: &CommandPattern| {
+            let mut calls = evidence.script.into_iter().flat_map(|script| script.calls(command));
+            calls.any(|(_, called)| called.is_some_and(|called| pattern.names(called)))
+        };
+        any_of(&self.commands, |pattern| pattern.matches(evidence) || calls(pattern))
+            && any_of(&self.keys, |glob| command.keys().any(|key| glob.matches(key)))
+            && self.matches_sender(evidence, true)
+    }
+
+    /// Matches as an exception does: on all of the keys, and on confirmed facts only. `called` is
+    /// the command inside a script that the finding is about.
+    pub fn excepts(&self, evidence: &Evidence, called: Option<&Spec>) -> bool {
+        let command = evidence.command;
+        let covered = |key| self.keys.iter().any(|glob| glob.matches(key));
+        let keys_match = || match command.name() {
+            "KEYS" => command.arg(1).is_some_and(covered),
+            _ => command.first_key().is_some() && command.keys().all(covered),
+        };
+        let names_call =
+            |pattern: &CommandPattern| called.is_some_and(|called| pattern.names(called));
+        any_of(&self.commands, |pattern| pattern.matches(evidence) || names_call(pattern))
+            && (self.keys.is_empty() || keys_match())
+            && self.matches_sender(evidence, false)
+    }
+
+    /// Whether [`selects`](Self::selects) can hold for any such command.
+    pub fn may_select(&self, spec: &Spec) -> bool {
+        any_of(&self.commands, |pattern| match pattern {
+            _ if matches!(spec.role, Role::Script(_)) => true,
+            CommandPattern::Known(_) => pattern.names(spec),
+            CommandPattern::Other(_) => spec.role == Role::Unknown,
+            CommandPattern::Reads => spec.access == Access::Read,
+            CommandPattern::Writes => matches!(spec.access, Access::Write | Access::Admin),
+        })
+    }
+
+    fn matches_sender(&self, evidence: &Evidence, unknown_matches: bool) -> bool {
+        let (client, script) = (evidence.client, evidence.script);
+        let db =
+            || client.db.filter(|_| !script.is_some_and(|script| script.selects(evidence.command)));
+        let address = client.address.map(|address| address.ip().to_canonical());
+        any_of(&self.dbs, |&wanted| db().map_or(unknown_matches, |db| db == wanted))
+            && any_of(&self.users, |wanted| {
+                client.user.as_deref().map_or(unknown_matches, |user| user == wanted)
+            })
+            && any_of(&self.clients, |glob| {
+                glob.matches(client.name.as_deref().unwrap_or("").as_bytes())
+            })
+            && any_of(&self.addresses, |net| address.is_some_and(|address| net.contains(&address)))
+            && any_of(&self.scripts, |sha| script.is_some_and(|script| script.sha == Some(*sha)))
+    }
+}
+
+impl CommandPattern {
+    fn matches(&self, evidence: &Evidence) -> bool {
+        let command = evidence.command;
+        match self {
+            Self::Known(_) => self.names(command.spec),
+            Self::Other(name) => command.is_option(0, name),
+            Self::Reads => evidence.access() == Access::Read,
+            Self::Writes => matches!(evidence.access(), Access::Write | Access::Admin),
+        }
+    }
+
+    fn names(&self, spec: &Spec) -> bool {
+        let Self::Known(known) = self else { return false };
+        spec.name
+            .strip_prefix(known.name)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with(' '))
+    }
+}
+
+impl fmt::Display for CommandPattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Known(spec) => spec.name,
+            Self::Other(name) => name,
+            Self::Reads => "@read",
+            Self::Writes => "@write",
+        })
+    }
+}
+
+fn any_of<T>(values: &[T], matches: impl Fn(&T) -> bool) -> bool {
+    values.is_empty() || values.iter().any(matches)
+}

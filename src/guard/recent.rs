@@ -1,0 +1,135 @@
+//! A memory of fixed size that all workers share.
+
+use std::{
+    hash::BuildHasher,
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
+
+use foldhash::{HashMap, quality::RandomState};
+use parking_lot::Mutex;
+
+/// Stands for a key, so that remembering it takes 8 bytes and keeps no secret.
+pub fn fingerprint(db: Option<u32>, key: &[u8]) -> u64 {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+    HASHER.hash_one((db, key))
+}
+
+/// Maps fingerprints to values. An entry stays for at least `lifetime`, or until about `capacity`
+/// newer ones have come, and for at most twice as long. It holds at most twice `capacity` entries.
+#[derive(Debug)]
+pub struct RecentMap<V> {
+    shards: [Mutex<Generations<V>>; SHARDS],
+    shard_capacity: usize,
+    lifetime: Duration,
+}
+
+const SHARDS: usize = 16;
+
+#[derive(Debug)]
+struct Generations<V> {
+    young: HashMap<u64, V>,
+    old: HashMap<u64, V>,
+    young_since: Option<Instant>,
+}
+
+impl<V> RecentMap<V> {
+    pub fn new(capacity: usize, lifetime: Duration) -> Self {
+        let empty = |_| Generations {
+            young: HashMap::default(),
+            old: HashMap::default(),
+            young_since: None,
+        };
+        let shards = std::array::from_fn(empty).map(Mutex::new);
+        Self { shards, shard_capacity: capacity.div_ceil(SHARDS), lifetime }
+    }
+
+    pub fn insert(&self, key: u64, value: V, now: Instant) {
+        self.with_shard(key, now, |shard| shard.young.insert(key, value));
+    }
+
+    /// Inserts unless the key is there, and says whether it did. Being found does not renew an entry.
+    pub fn insert_new(&self, key: u64, value: V, now: Instant) -> bool {
+        self.with_shard(key, now, |shard| {
+            let new = !shard.young.contains_key(&key) && !shard.old.contains_key(&key);
+            new && shard.young.insert(key, value).is_none()
+        })
+    }
+
+    pub fn get(&self, key: u64, now: Instant) -> Option<V>
+    where
+        V: Clone,
+    {
+        self.with_shard(key, now, |shard| {
+            shard.young.get(&key).or_else(|| shard.old.get(&key)).cloned()
+        })
+    }
+
+    pub fn remove(&self, key: u64, now: Instant) -> Option<V> {
+        self.with_shard(key, now, |shard| shard.take(key))
+    }
+
+    /// Lets `change` read, set or clear the entry in one step, and renews it.
+    pub fn update<R>(&self, key: u64, now: Instant, change: impl FnOnce(&mut Option<V>) -> R) -> R {
+        self.with_shard(key, now, |shard| {
+            let mut entry = shard.take(key);
+            let result = change(&mut entry);
+            shard.young.extend(entry.map(|value| (key, value)));
+            result
+        })
+    }
+
+    fn with_shard<R>(
+        &self,
+        key: u64,
+        now: Instant,
+        work: impl FnOnce(&mut Generations<V>) -> R,
+    ) -> R {
+        let shard = &mut *self.shards[key as usize % SHARDS].lock();
+        let age = now.saturating_duration_since(*shard.young_since.get_or_insert(now));
+        if age >= self.lifetime || shard.young.len() >= self.shard_capacity {
+            let young = std::mem::take(&mut shard.young);
+            shard.old = if age >= self.lifetime * 2 { HashMap::default() } else { young };
+            shard.young_since = Some(now);
+        }
+        work(shard)
+    }
+}
+
+impl RecentMap<()> {
+    /// Whether no key of this shape came lately. Keeps probes to one for each shape and lifetime.
+    pub fn is_new_shape(&self, db: Option<u32>, key: &[u8], now: Instant) -> bool {
+        self.insert_new(fingerprint(db, super::shape(key).as_bytes()), (), now)
+    }
+}
+
+impl<V> Generations<V> {
+    fn take(&mut self, key: u64) -> Option<V> {
+        let old = self.old.remove(&key);
+        self.young.remove(&key).or(old)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guard::testing::start_of_time;
+
+    #[test]
+    fn entries_last_their_lifetime_and_then_go() {
+        let (map, start) = (RecentMap::new(100, Duration::from_secs(10)), start_of_time());
+        map.insert(1, 'a', start);
+        assert!(!map.insert_new(1, 'b', start + Duration::from_secs(9)));
+        assert_eq!(map.get(1, start + Duration::from_secs(11)), Some('a'));
+        assert_eq!(map.get(1, start + Duration::from_secs(21)), None);
+    }
+
+    #[test]
+    fn the_newest_entries_stay_and_the_size_is_bounded() {
+        let (map, now) = (RecentMap::new(1600, Duration::from_secs(10)), start_of_time());
+        (0..10_000).for_each(|key| map.insert(key, (), now));
+        let kept =
+            |keys: std::ops::Range<u64>| keys.filter(|&key| map.get(key, now).is_some()).count();
+        assert_eq!((kept(0..6800), kept(8400..10_000)), (0, 1600));
+    }
+}

@@ -1,0 +1,101 @@
+use crate::{
+    command::{Role, Spec},
+    guard::*,
+};
+
+pub static RULE: Rule = Rule {
+    id: "flush",
+    default: Action::Block,
+    actions: &[Action::Warn, Action::Block],
+    summary: "FLUSHALL, FLUSHDB, SWAPDB and CLUSTER FLUSHSLOT, also when a script calls them",
+    harm: "It erases the data of every app that shares the server, on the replicas too, with no undo.",
+    fix: "Delete the keys that you mean with SCAN and UNLINK, or add an [[allow]] entry for a database that is yours alone.",
+    details: "\
+Django's `cache.clear()` and Laravel's `Cache::flush()` send FLUSHDB. If the cache has a database to \
+itself, allow that with `command = \"FLUSHDB\"` and its `db`.
+
+In a script the rule follows aliases, `pcall`, escapes, constant concatenation and a name passed in \
+ARGV. Lua can still compute a name at run time; only the server's ACL stops that.",
+    example_config: "",
+    bad: "FLUSHALL",
+    good: "UNLINK page:1 page:2",
+    settings: &[],
+    build: |_| Box::new(Flush),
+};
+
+struct Flush;
+
+impl Check for Flush {
+    fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
+        Trigger::Request.only_if(damage(spec).is_some() || matches!(spec.role, Role::Script(_)))
+    }
+
+    fn request(&self, case: &mut Case) {
+        let Evidence { command, script, .. } = **case;
+        if let Some(damage) = damage(command.spec) {
+            case.flag(None, format_args!("{} would {damage}", command.name()));
+        }
+        let Some(script) = script else { return };
+        for (line, called) in script.calls(command) {
+            if let Some((called, damage)) = called.zip(called.and_then(damage)) {
+                let name = called.name;
+                case.flag_call(
+                    called,
+                    format_args!("line {line} of {script} calls {name}, which would {damage}"),
+                );
+            }
+        }
+    }
+}
+
+fn damage(spec: &Spec) -> Option<&'static str> {
+    match spec.name {
+        "FLUSHALL" => Some("erase every database"),
+        "FLUSHDB" => Some("erase the whole database"),
+        "SWAPDB" => Some("swap two databases under their clients"),
+        "CLUSTER FLUSHSLOT" => Some("erase every key of a slot"),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{command, guard::testing::Trial};
+
+    #[test]
+    fn scripts_are_judged_by_their_calls_and_arguments() {
+        let mut trial = Trial::of(&RULE, Action::Block);
+        for (line, refused) in [
+            ("flushdb async", true),
+            ("EVAL redis.call('flushall') 0", true),
+            ("SCRIPT LOAD redis.call('flush'..'all\\0')", true),
+            ("EVAL redis.call(ARGV[1]) 1 k FlushAll", true),
+            ("EVAL redis.call(ARGV[1]) 1 flushall PING", false),
+            ("EVAL redis.call(unpack(ARGV)) 0 cluster flushslot 1", true),
+            ("EVAL redis.call('get','flushall') 0", false),
+        ] {
+            assert_eq!(trial.send(line).refusal.is_some(), refused, "{line}");
+        }
+    }
+
+    #[test]
+    fn an_exception_needs_its_command_and_a_confirmed_database() {
+        let mut rule = ActiveRule::built_in(&RULE, Action::Block, Settings::default());
+        let commands = vec![CommandPattern::Known(command::find("FLUSHDB").unwrap())];
+        let matcher = Matcher { commands, dbs: vec![3], ..Matcher::default() };
+        rule.exceptions.push(Exception { matcher, reason: String::new() });
+        let mut trial = Trial::with(vec![rule]);
+        for (db, line, refused) in [
+            (Some(3), "FLUSHDB", false),
+            (Some(3), "EVAL redis.call('flushdb') 0", false),
+            (Some(3), "EVAL redis.call('select',0);redis.call('flushdb') 0", true),
+            (Some(3), "FLUSHALL", true),
+            (Some(0), "FLUSHDB", true),
+            (None, "FLUSHDB", true),
+        ] {
+            trial.client.db = db;
+            assert_eq!(trial.send(line).refusal.is_some(), refused, "{line} in {db:?}");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+use std::time::Duration;
+
+use crate::{command::Spec, guard::*};
+
+pub static RULE: Rule = Rule {
+    id: "keys",
+    default: Action::Rewrite,
+    actions: &[Action::Warn, Action::Rewrite, Action::Block],
+    summary: "KEYS, which reads the whole database in one step",
+    harm: "Redis serves nobody else until KEYS has visited every key: about a quarter of a second for each million.",
+    fix: "Iterate with SCAN, or keep the names that you need in a set.",
+    details: "\
+With `rewrite` the proxy walks the database with SCAN, in steps of about a millisecond, and answers \
+with one array without duplicates. The walk sees the client's earlier writes and none of its later \
+ones, but it is no snapshot of other clients' writes, and the order differs from Redis's. Past a limit \
+the client gets an error, never a short list.
+
+A user whom Redis would refuse KEYS gets that refusal. Under CLIENT REPLY OFF or SKIP, KEYS is refused. \
+Inside MULTI no walk is possible: KEYS is forwarded while the database is small, and refused when it is \
+large or its size is unknown. In an `[[allow]]` entry, `key` is matched against the pattern.",
+    example_config: "",
+    bad: "KEYS user:*",
+    good: "SCAN 0 MATCH user:* COUNT 1000",
+    settings: &[TIMEOUT, MAX_RESULT, MAX_WALKS, SMALL_DATABASE],
+    build: |settings| {
+        let limits = WalkLimits {
+            timeout: settings.time(&TIMEOUT),
+            result_bytes: settings.number(&MAX_RESULT) as usize,
+            at_once: settings.number(&MAX_WALKS) as usize,
+        };
+        Box::new(Keys { limits, small_database: settings.number(&SMALL_DATABASE) })
+    },
+};
+
+const TIMEOUT: Setting = Setting {
+    name: "timeout",
+    default: Value::Time(Duration::from_secs(30)),
+    about: "The longest that a walk may take",
+};
+const MAX_RESULT: Setting =
+    Setting { name: "max_result", default: Value::Bytes(256 << 20), about: "The largest answer" };
+const MAX_WALKS: Setting =
+    Setting { name: "max_walks", default: Value::Count(64), about: "The most walks at once" };
+const SMALL_DATABASE: Setting = Setting {
+    name: "small_database",
+    default: Value::Count(50_000),
+    about: "The most keys with which KEYS is forwarded inside MULTI",
+};
+
+struct Keys {
+    limits: WalkLimits,
+    small_database: u64,
+}
+
+impl Check for Keys {
+    fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
+        Trigger::Request.only_if(spec.name == "KEYS")
+    }
+
+    fn request(&self, case: &mut Case) {
+        let (pattern @ Some(_), None) = (case.command.arg(1), case.command.arg(2)) else { return };
+        let (action, detail) = match (case.action(), case.db_size) {
+            (action @ (Action::Warn | Action::Block), _) => {
+                (action, "KEYS holds the server while it reads every key")
+            }
+            _ if case.client.replies != Replies::Counted => (
+                Action::Block,
+                "KEYS cannot become a SCAN walk on a connection whose replies are off or uncounted",
+            ),
+            _ if !case.client.in_transaction => {
+                case.rewrite(Rewrite::Walk(self.limits));
+                (
+                    Action::Rewrite,
+                    "KEYS would hold the server while it reads every key, so it becomes a SCAN walk",
+                )
+            }
+            (_, Some(size)) if size > self.small_database => (
+                Action::Block,
+                "KEYS inside MULTI cannot become a SCAN walk, and the database is large",
+            ),
+            (_, None) if case.policy.mode == Mode::Enforce => (
+                Action::Block,
+                "KEYS inside MULTI cannot become a SCAN walk, and the database's size is unknown",
+            ),
+            _ => (
+                Action::Warn,
+                "KEYS inside MULTI cannot become a SCAN walk, and runs only while the database is small",
+            ),
+        };
+        case.flag_as(action, pattern, detail);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guard::testing::Trial;
+
+    #[test]
+    fn walks_where_it_can_and_leaves_wrong_arity_to_redis() {
+        let mut trial = Trial::of(&RULE, Action::Rewrite);
+        assert!(matches!(trial.send("keys *").rewrite, Some(Rewrite::Walk(_))));
+        assert!(!trial.flags("KEYS a b"));
+        trial.client.replies = Replies::Off;
+        assert!(trial.send("KEYS *").refusal.is_some());
+    }
+
+    #[test]
+    fn inside_a_transaction_the_size_decides() {
+        let mut trial = Trial::of(&RULE, Action::Rewrite);
+        trial.client.in_transaction = true;
+        for (size, refused) in [(Some(50_000), false), (Some(50_001), true), (None, true)] {
+            trial.db_size = size;
+            let verdict = trial.send("KEYS *");
+            assert_eq!((verdict.refusal.is_some(), verdict.rewrite), (refused, None));
+        }
+    }
+}

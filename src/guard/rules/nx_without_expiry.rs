@@ -1,0 +1,70 @@
+use crate::{
+    command::{Condition, Spec},
+    guard::*,
+};
+
+pub static RULE: Rule = Rule {
+    id: "nx-without-expiry",
+    default: Action::Warn,
+    actions: &[Action::Warn, Action::Block],
+    summary: "SET NX with no expiry, SETNX and MSETNX",
+    harm: "If the key is a lock and its holder crashes, nobody can ever take it again.",
+    fix: "Take it with SET key token NX PX <milliseconds>.",
+    details: "\
+A key that gets its expiry from a `[[ttl]]` policy is not reported. Where a key is meant to be written \
+once and kept, add an `[[allow]]` entry for its pattern.",
+    example_config: "",
+    bad: "SET lock:report worker-1 NX",
+    good: "SET lock:report worker-1 NX PX 30000",
+    settings: &[],
+    build: |_| Box::new(NxWithoutExpiry),
+};
+
+struct NxWithoutExpiry;
+
+impl Check for NxWithoutExpiry {
+    fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
+        match spec.name {
+            "SET" => vec![Trigger::LargeRequest { bytes: usize::MAX, args: 4 }],
+            name => Trigger::Request.only_if(matches!(name, "SETNX" | "MSETNX" | "MSETEX")),
+        }
+    }
+
+    fn request(&self, case: &mut Case) {
+        let (command, policy) = (case.command, case.policy);
+        let Some(options) = command.set_options() else { return };
+        if options.condition != Condition::IfAbsent || options.expiry.is_set() {
+            return;
+        }
+        let gets_ttl =
+            |key| policy.attaches_ttls() && policy.ttls.covering(case.client.db, key).is_some();
+        if let key @ Some(_) = command.keys().find(|&key| !gets_ttl(key)) {
+            case.flag(key, "the key is claimed with NX and never expires");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guard::testing::Trial;
+
+    #[test]
+    fn options_are_read_by_position_in_any_order() {
+        let mut trial = Trial::of(&RULE, Action::Warn);
+        for line in
+            ["SET k v nx", "SET k EX NX", "SET k v NX KEEPTTL", "SETNX k v", "MSETNX a 1 b 2"]
+        {
+            assert!(trial.flags(line), "{line}");
+        }
+        for line in [
+            "SET k v ex 60 nx",
+            "SET k v NX PXAT 9",
+            "SET k NX",
+            "SET k v IFEQ NX",
+            "MSETEX 1 k v NX EX 1",
+        ] {
+            assert!(!trial.flags(line), "{line}");
+        }
+    }
+}

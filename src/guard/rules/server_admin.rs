@@ -1,0 +1,72 @@
+use crate::{
+    command::{Access, Command, Spec},
+    guard::*,
+};
+
+pub static RULE: Rule = Rule {
+    id: "server-admin",
+    default: Action::Block,
+    actions: &[Action::Warn, Action::Block],
+    summary: "Commands that stop, reconfigure, copy or replace the server",
+    harm: "One such command from an app takes the server, its data or its clients away from everybody.",
+    fix: "Run it on the server itself, or add an [[allow]] entry for the user who administers it.",
+    details: "\
+It covers SHUTDOWN, DEBUG, SAVE, CONFIG SET and REWRITE, REPLICAOF, FAILOVER, SYNC, PSYNC, TRIMSLOTS, \
+MODULE LOAD and UNLOAD, CLIENT PAUSE and KILL, changes to ACLs and to the cluster, and FUNCTION FLUSH \
+and RESTORE. Reads such as INFO, CONFIG GET and CLIENT LIST pass, and so does \
+`CONFIG SET notify-keyspace-events`, which Spring Session needs.",
+    example_config: "",
+    bad: "CONFIG SET maxmemory 0",
+    good: "CONFIG GET maxmemory",
+    settings: &[],
+    build: |_| Box::new(ServerAdmin),
+};
+
+struct ServerAdmin;
+
+impl Check for ServerAdmin {
+    fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
+        Trigger::Request.only_if(spec.access == Access::Admin)
+    }
+
+    fn request(&self, case: &mut Case) {
+        let command = case.command;
+        if !only_sets_notifications(&command) {
+            case.flag(None, format_args!("{} acts on the whole server", command.name()));
+        }
+    }
+}
+
+fn only_sets_notifications(command: &Command) -> bool {
+    let mut parameters = command.args().skip(2).step_by(2);
+    command.name() == "CONFIG SET"
+        && parameters.all(|name| name.eq_ignore_ascii_case(b"notify-keyspace-events"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guard::testing::Trial;
+
+    #[test]
+    fn changes_are_stopped_and_reads_are_not() {
+        let mut trial = Trial::of(&RULE, Action::Block);
+        for line in [
+            "shutdown nosave",
+            "ACL SETUSER x",
+            "cluster reset",
+            "CONFIG SET notify-keyspace-events Ex dir /",
+        ] {
+            assert!(trial.flags(line), "{line}");
+        }
+        for line in [
+            "INFO",
+            "CLIENT LIST",
+            "ACL WHOAMI",
+            "CLUSTER SLOTS",
+            "config set notify-keyspace-events Egx",
+        ] {
+            assert!(!trial.flags(line), "{line}");
+        }
+    }
+}

@@ -1,0 +1,97 @@
+use std::time::Duration;
+
+use crate::{
+    command::{Role, Spec},
+    guard::{lua::LoopKind, *},
+};
+
+pub static RULE: Rule = Rule {
+    id: "unbounded-script",
+    default: Action::Warn,
+    actions: &[Action::Warn, Action::Block],
+    summary: "Lua whose work has no bound",
+    harm: "Redis serves nobody else while a script runs, and once the script has written, only SHUTDOWN NOSAVE stops it.",
+    fix: "Do a fixed amount of work in each call, and call the script again from the app.",
+    details: "\
+The finding gives the line of: a call to KEYS; a loop with a constant condition and no exit; a loop that \
+runs until a key is drained or a SCAN cursor returns to 0, with no cap; or a numeric loop with a huge \
+constant bound. A loop over a whole collection is reported, never blocked, once the script is also \
+measured slow. Loops over KEYS, ARGV or a capped reply are fine.",
+    example_config: "",
+    bad: r#"EVAL "while redis.call('LPOP', KEYS[1]) do end" 1 jobs"#,
+    good: r#"EVAL "for i = 1, 100 do redis.call('LPOP', KEYS[1]) end" 1 jobs"#,
+    settings: &[SLOW],
+    build: |settings| Box::new(UnboundedScript { slow: settings.time(&SLOW) }),
+};
+
+const SLOW: Setting = Setting {
+    name: "slow",
+    default: Value::Time(Duration::from_millis(100)),
+    about: "From this latency a loop over a whole collection is reported",
+};
+
+struct UnboundedScript {
+    slow: Duration,
+}
+
+impl Check for UnboundedScript {
+    fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
+        match spec.role {
+            Role::Script(_) => vec![Trigger::Request, Trigger::Slow(self.slow)],
+            _ => Vec::new(),
+        }
+    }
+
+    fn request(&self, case: &mut Case) {
+        let Evidence { command, script: Some(script), .. } = **case else { return };
+        let loops =
+            script.analysis.loops.iter().filter(|found| found.kind != LoopKind::WholeCollection);
+        let calls = script
+            .calls(command)
+            .filter(|(_, called)| called.is_some_and(|called| called.name == "KEYS"));
+        let hazards = loops
+            .map(|found| (found.line, found.kind.reason()))
+            .chain(calls.map(|(line, _)| (line, "KEYS reads every key in one step")));
+        if let Some((line, reason)) = hazards.min() {
+            case.flag(command.first_key(), format_args!("line {line} of {script}: {reason}"));
+        }
+    }
+
+    fn reply(&self, case: &mut Case, answer: &Answer) {
+        let Evidence { command, script: Some(script), .. } = **case else { return };
+        let whole =
+            script.analysis.loops.iter().find(|found| found.kind == LoopKind::WholeCollection);
+        if let Some(found) = whole.filter(|_| answer.latency >= self.slow && case.runs_script()) {
+            let (line, reason, millis) =
+                (found.line, found.kind.reason(), answer.latency.as_millis());
+            let detail =
+                format_args!("line {line} of {script}: {reason}, and a call took {millis} ms");
+            case.flag_as(Action::Warn, command.first_key(), detail);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{guard::testing::Trial, resp::Reply};
+
+    #[test]
+    fn the_finding_names_the_line() {
+        let mut trial = Trial::of(&RULE, Action::Warn);
+        trial.judge(&["EVAL", "local n = #KEYS\nreturn redis.call('keys', '*')", "0"], None);
+        assert!(trial.found.findings[0].starts_with("unbounded-script warn: line 2 of script "));
+    }
+
+    #[test]
+    fn a_whole_collection_counts_only_when_slow() {
+        let mut trial = Trial::of(&RULE, Action::Block);
+        let script = "for _, member in ipairs(redis.call('SMEMBERS', KEYS[1])) do redis.call('DEL', member) end";
+        for (millis, findings) in [(1, 0), (500, 1)] {
+            let answer =
+                Answer { reply: Reply::new(b":1\r\n"), latency: Duration::from_millis(millis) };
+            assert_eq!(trial.judge(&["EVAL", script, "1", "k"], Some(answer)).refusal, None);
+            assert_eq!(trial.found.findings.len(), findings);
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! What is known about each script and function, by SHA or by name.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use quick_cache::{Weighter, sync::Cache};
+use sha1::{Digest, Sha1};
+
+use super::{
+    Evidence,
+    lua::{self, Analysis, Call, Word},
+};
+use crate::command::{Access, Command, CommandBuf, Role, ScriptRole, Spec};
+
+pub type Sha = [u8; 20];
+
+/// A script's analysis, with its calls looked up in the command table.
+#[derive(Debug)]
+pub struct Script {
+    /// For a function, that of its library. `None` for a function that was never seen.
+    pub sha: Option<Sha>,
+    pub analysis: Analysis,
+    /// The row of each of the analysis's calls whose name is in the source.
+    literal_calls: Vec<Option<&'static Spec>>,
+    functions: Vec<(ScriptName, Arc<Script>)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum ScriptName {
+    Sha(Sha),
+    /// In lower case.
+    Function(Box<[u8]>),
+}
+
+/// How a command refers to its code.
+#[derive(Debug)]
+pub enum ScriptSource<'a> {
+    Text(&'a [u8]),
+    Name(ScriptName),
+}
+
+impl<'a> ScriptSource<'a> {
+    pub fn of(command: &Command<'a>) -> Option<Self> {
+        let Role::Script(role) = command.spec.role else { return None };
+        Some(match role {
+            ScriptRole::Eval => Self::Text(command.arg(1)?),
+            ScriptRole::Load | ScriptRole::LoadLibrary => {
+                Self::Text(command.args().skip(2).last()?)
+            }
+            ScriptRole::EvalSha => {
+                Self::Name(ScriptName::Sha(hex::FromHex::from_hex(command.arg(1)?).ok()?))
+            }
+            ScriptRole::CallFunction => Self::Name(ScriptName::function(command.arg(1)?)),
+            ScriptRole::DropLibraries => return None,
+        })
+    }
+
+    pub fn name(&self) -> ScriptName {
+        match self {
+            Self::Text(text) => ScriptName::Sha(Sha1::digest(text).into()),
+            Self::Name(name) => name.clone(),
+        }
+    }
+}
+
+impl ScriptName {
+    fn function(name: &[u8]) -> Self {
+        Self::Function(name[..name.len().min(256)].to_ascii_lowercase().into())
+    }
+}
+
+impl Script {
+    const UNSEEN: &str = "its text has not passed through this proxy";
+
+    /// Can take long, so call it off the worker, with a budget.
+    pub fn analyse(text: &[u8], out_of_time: &mut dyn FnMut() -> bool) -> Self {
+        Self::new(Some(Sha1::digest(text).into()), lua::analyse(text, out_of_time))
+    }
+
+    /// Stands for code that could be neither seen nor read back.
+    pub fn unseen(name: &ScriptName) -> Self {
+        let sha = if let ScriptName::Sha(sha) = name { Some(*sha) } else { None };
+        Self::new(sha, Analysis { unchecked: Some(Self::UNSEEN), ..Analysis::default() })
+    }
+
+    pub fn is_unseen(&self) -> bool {
+        self.analysis.unchecked == Some(Self::UNSEEN)
+    }
+
+    /// The line and the command of each call, when `command` runs the script. The command is `None`
+    /// where only running the script would tell.
+    pub fn calls<'a>(
+        &'a self,
+        command: Command<'a>,
+    ) -> impl Iterator<Item = (u32, Option<&'static Spec>)> {
+        let calls = self.analysis.calls.iter().zip(&self.literal_calls);
+        calls.map(move |(call, literal)| {
+            (call.line, literal.or_else(|| resolve(call, Some(command))))
+        })
+    }
+
+    pub fn may_write(&self, command: Command) -> bool {
+        let writes = |called: &Spec| matches!(called.access, Access::Write | Access::Admin);
+        !self.analysis.no_writes
+            && (self.analysis.unchecked.is_some()
+                || self.calls(command).any(|(_, called)| called.is_none_or(writes)))
+    }
+
+    pub fn selects(&self, command: Command) -> bool {
+        self.calls(command)
+            .any(|(_, called)| called.is_some_and(|called| called.role == Role::Select))
+    }
+
+    fn new(sha: Option<Sha>, mut analysis: Analysis) -> Self {
+        let function = |(name, analysis): (String, _)| {
+            (ScriptName::function(name.as_bytes()), Arc::new(Self::new(sha, analysis)))
+        };
+        let functions = std::mem::take(&mut analysis.functions).into_iter().map(function).collect();
+        let literal_calls = analysis.calls.iter().map(|call| resolve(call, None)).collect();
+        Self { sha, analysis, literal_calls, functions }
+    }
+
+    fn weight(&self) -> u64 {
+        let functions: u64 = self.functions.iter().map(|(_, function)| function.weight()).sum();
+        functions + 400 + 100 * (self.analysis.calls.len() + self.analysis.loops.len()) as u64
+    }
+}
+
+/// Displays as `script` and the whole SHA, ready for an `[[allow]]` entry.
+impl fmt::Display for Script {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.sha {
+            Some(sha) => write!(f, "script {}", hex::encode(sha)),
+            None => f.write_str("the function"),
+        }
+    }
+}
+
+impl Evidence<'_> {
+    /// The command's access; for one that runs a script, what the script does.
+    pub fn access(&self) -> Access {
+        match (self.command.spec.access, self.script) {
+            (Access::Write, Some(script))
+                if self.runs_script() && !script.may_write(self.command) =>
+            {
+                Access::Read
+            }
+            (access, _) => access,
+        }
+    }
+
+    /// Whether the command runs code, as opposed to loading it.
+    pub fn runs_script(&self) -> bool {
+        matches!(
+            self.command.spec.role,
+            Role::Script(ScriptRole::Eval | ScriptRole::EvalSha | ScriptRole::CallFunction)
+        )
+    }
+}
+
+/// The scripts seen lately, in at most about 16 MB.
+#[derive(Debug)]
+pub struct Scripts(Cache<ScriptName, (Arc<Script>, Instant), BySize>);
+
+impl Scripts {
+    /// A function can be replaced by a route that the proxy does not see.
+    const FUNCTION_LIFETIME: Duration = Duration::from_secs(60);
+
+    /// The script, and whether it is time to read it back from the server again.
+    pub fn get(&self, name: &ScriptName, now: Instant) -> Option<(Arc<Script>, bool)> {
+        let (script, since) = self.0.get(name)?;
+        let is_function = matches!(name, ScriptName::Function(_));
+        Some((
+            script,
+            is_function && now.saturating_duration_since(since) > Self::FUNCTION_LIFETIME,
+        ))
+    }
+
+    pub fn insert(&self, name: ScriptName, script: Arc<Script>, now: Instant) {
+        self.0.insert(name, (script, now));
+    }
+
+    /// Records that the server holds this library.
+    pub fn insert_functions(&self, library: &Script, now: Instant) {
+        for (name, function) in &library.functions {
+            self.insert(name.clone(), function.clone(), now);
+        }
+    }
+
+    pub fn forget_functions(&self) {
+        self.0.retain(|name, _| matches!(name, ScriptName::Sha(_)));
+    }
+}
+
+impl Default for Scripts {
+    fn default() -> Self {
+        Self(Cache::with_weighter(4096, 16 << 20, BySize))
+    }
+}
+
+#[derive(Debug, Clone)]
+struct BySize;
+
+impl Weighter<ScriptName, (Arc<Script>, Instant)> for BySize {
+    fn weight(&self, _: &ScriptName, (script, _): &(Arc<Script>, Instant)) -> u64 {
+        script.weight()
+    }
+}
+
+fn resolve(call: &Call, command: Option<Command>) -> Option<&'static Spec> {
+    let text = |word: &Word| {
+        let argument = |offset: usize| {
+            let command = command.filter(|command| command.integer(2).is_some())?;
+            command.arg(offset.checked_add(2)?)
+        };
+        let key_count = || usize::try_from(command?.integer(2)?).ok();
+        let whole = match word {
+            Word::Literal(text) => text,
+            Word::Key(position) => argument(*position)?,
+            Word::Argv(position) => argument(key_count()?.checked_add(*position)?)?,
+            Word::Unknown => return None,
+        };
+        Some(whole.iter().copied().take(64).take_while(|&byte| byte != 0).collect::<Vec<u8>>())
+    };
+    let words = [text(&call.name)?, call.first.as_ref().and_then(text).unwrap_or_default()];
+    Some(CommandBuf::new(&words).command().spec)
+}

@@ -1,0 +1,109 @@
+//! Lets a rule's tests judge commands in memory.
+
+use std::{
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
+
+use super::*;
+use crate::{command::CommandBuf, resp::Reply};
+
+/// An arbitrary instant to count from.
+pub fn start_of_time() -> Instant {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    *START
+}
+
+/// A policy, a client and a clock.
+pub struct Trial {
+    pub policy: Policy,
+    pub client: Client,
+    pub now: Instant,
+    pub db_size: Option<u64>,
+    pub found: Found,
+}
+
+#[derive(Default)]
+pub struct Found {
+    /// Each as `rule action: detail`.
+    pub findings: Vec<String>,
+    pub probes: Vec<Probe>,
+}
+
+impl Trial {
+    /// Only this rule, with this action, and a one-minute TTL policy on `cache:`.
+    pub fn of(rule: &Rule, action: Action) -> Self {
+        Self::with(vec![ActiveRule::built_in(rule, action, Settings::default())])
+    }
+
+    pub fn with(rules: Vec<ActiveRule>) -> Self {
+        let ttl = Some(Duration::from_secs(60));
+        let cache =
+            TtlPolicy { prefix: b"cache:"[..].into(), ttl, jitter: Duration::ZERO, db: None };
+        Self {
+            policy: Policy::new(Mode::Enforce, Share::Reads, rules, TtlPolicies::new(vec![cache])),
+            client: Client::new(1, None),
+            now: start_of_time(),
+            db_size: None,
+            found: Found::default(),
+        }
+    }
+
+    /// Judges words separated by spaces.
+    pub fn send(&mut self, line: &str) -> Verdict {
+        self.judge(&line.split(' ').collect::<Vec<_>>(), None)
+    }
+
+    /// Judges a command and then its reply, in which `¶` is CRLF.
+    pub fn exchange(&mut self, line: &str, reply: &str) -> Verdict {
+        let reply = reply.replace('¶', "\r\n");
+        let answer = Answer { reply: Reply::new(reply.as_bytes()), latency: Duration::ZERO };
+        self.judge(&line.split(' ').collect::<Vec<_>>(), Some(answer))
+    }
+
+    pub fn judge(&mut self, words: &[&str], answer: Option<Answer>) -> Verdict {
+        let mut buffer = CommandBuf::new(words);
+        let command = buffer.command();
+        let script = ScriptSource::of(&command).map(|source| match source {
+            ScriptSource::Text(text) => Script::analyse(text, &mut || false),
+            ScriptSource::Name(name) => Script::unseen(&name),
+        });
+        let Self { policy, client, now, db_size, found } = self;
+        let evidence =
+            Evidence { command, client, now: *now, script: script.as_ref(), db_size: *db_size };
+        let verdict = policy.judge_request(&evidence, found);
+        if let Some(answer) = answer {
+            if verdict.watch_reply || policy.concerns_reply(command.spec, &answer) {
+                policy.judge_reply(&evidence, &answer, found);
+            }
+            policy.judge_sample(&evidence, &answer, 1, found);
+        }
+        verdict
+    }
+
+    /// Whether the command alone causes a finding.
+    pub fn flags(&mut self, line: &str) -> bool {
+        self.found.findings.clear();
+        self.send(line);
+        !self.found.findings.is_empty()
+    }
+
+    /// Gives every waiting probe this integer as its answer.
+    pub fn answer_probes(&mut self, answer: i64) {
+        let answer = redis_protocol::resp2::types::OwnedFrame::Integer(answer);
+        for probe in std::mem::take(&mut self.found.probes) {
+            probe.conclude(Some(&answer), &mut self.found);
+        }
+    }
+}
+
+impl Witness for Found {
+    fn sighting(&mut self, sighting: &Sighting) {
+        self.findings
+            .push(format!("{} {}: {}", sighting.rule.id, sighting.action, sighting.detail));
+    }
+
+    fn probe(&mut self, probe: Probe) {
+        self.probes.push(probe);
+    }
+}

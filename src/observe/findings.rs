@@ -1,0 +1,158 @@
+//! The table of findings: each once, with a count.
+
+use std::{cell::RefCell, hash::BuildHasher, net::IpAddr, sync::Arc, time::SystemTime};
+
+use foldhash::{HashMap, quality::RandomState};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::guard::{Action, Client, Sighting, write_shape};
+
+/// Past this many findings of one rule, new ones are counted together by action.
+const MAX_PER_RULE: usize = 200;
+
+/// All sightings with the same rule, action, command, key shape and sender.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub rule: Arc<str>,
+    pub action: Action,
+    /// False in observe mode, where the action is what would have happened.
+    pub enforced: bool,
+    pub command: String,
+    pub shape: Option<String>,
+    pub sender: Sender,
+    pub count: u64,
+    #[serde(with = "rfc3339")]
+    pub first: SystemTime,
+    #[serde(with = "rfc3339")]
+    pub last: SystemTime,
+    pub detail: String,
+    pub example: String,
+    pub harm: Arc<str>,
+    pub fix: Arc<str>,
+}
+
+/// Who sent a command: what an app's connections have in common.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Sender {
+    pub user: Option<Arc<str>>,
+    pub name: Option<Arc<str>>,
+    pub library: Option<Arc<str>>,
+    /// `None` on a Unix socket.
+    pub ip: Option<IpAddr>,
+}
+
+#[derive(Debug, Default)]
+pub struct Findings {
+    hasher: RandomState,
+    table: Mutex<Table>,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    findings: HashMap<u64, Finding>,
+    per_rule: HashMap<Arc<str>, usize>,
+}
+
+impl Findings {
+    /// Counts a sighting, and shows `updated` the finding that it belongs to.
+    pub fn record(&self, sighting: &Sighting, time: SystemTime, updated: impl FnOnce(&Finding)) {
+        thread_local!(static SHAPE: RefCell<String> = RefCell::default());
+        SHAPE.with_borrow_mut(|shape| {
+            write_shape(sighting.key.unwrap_or_default(), shape);
+            let Sighting { rule, action, enforced, command, client, .. } = *sighting;
+            let kind = (&rule.id, action, enforced);
+            let sender = (&client.user, &client.name, &client.library, ip(client));
+            let mut id = self.hasher.hash_one((kind, command, &shape, sender));
+
+            let Table { findings, per_rule } = &mut *self.table.lock();
+            let mut overflows = false;
+            if !findings.contains_key(&id) {
+                let size = per_rule.entry(rule.id.clone()).or_default();
+                overflows = *size >= MAX_PER_RULE;
+                *size += usize::from(!overflows);
+                id = if overflows { self.hasher.hash_one(kind) } else { id };
+            }
+            let finding = findings.entry(id).or_insert_with(|| {
+                let finding = Finding::new(sighting, shape, time);
+                if overflows { finding.for_all_others() } else { finding }
+            });
+            finding.count += 1;
+            finding.last = time;
+            updated(finding);
+        });
+    }
+
+    /// Every finding, the most forceful and then the most frequent first.
+    pub fn snapshot(&self) -> Vec<Finding> {
+        let mut findings: Vec<_> = self.table.lock().findings.values().cloned().collect();
+        findings.sort_by_key(|finding| {
+            (std::cmp::Reverse((finding.action, finding.count)), finding.first)
+        });
+        findings
+    }
+}
+
+impl Finding {
+    fn new(sighting: &Sighting, shape: &str, time: SystemTime) -> Self {
+        Self {
+            rule: sighting.rule.id.clone(),
+            action: sighting.action,
+            enforced: sighting.enforced,
+            command: sighting.command.into(),
+            shape: sighting.key.map(|_| shape.into()),
+            sender: Sender::from(sighting.client),
+            count: 0,
+            first: time,
+            last: time,
+            detail: sighting.detail.to_string(),
+            example: sighting.example.to_string(),
+            harm: sighting.rule.harm.clone(),
+            fix: sighting.rule.fix.clone(),
+        }
+    }
+
+    fn for_all_others(self) -> Self {
+        let sender = Sender { name: Some("(others)".into()), ..Sender::default() };
+        Self { shape: Some("(others)".into()), sender, ..self }
+    }
+}
+
+impl From<&Client> for Sender {
+    fn from(client: &Client) -> Self {
+        let Client { user, name, library, .. } = client;
+        Self { user: user.clone(), name: name.clone(), library: library.clone(), ip: ip(client) }
+    }
+}
+
+/// Displays as `checkout (redis-py) as app from 10.0.0.7`, with control characters escaped.
+impl std::fmt::Display for Sender {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}", self.name.as_deref().unwrap_or("a client").escape_debug())?;
+        if let Some(library) = &self.library {
+            write!(f, " ({})", library.escape_debug())?;
+        }
+        if let Some(user) = self.user.as_deref().filter(|&user| user != "default") {
+            write!(f, " as {}", user.escape_debug())?;
+        }
+        self.ip.map_or(Ok(()), |ip| write!(f, " from {ip}"))
+    }
+}
+
+fn ip(client: &Client) -> Option<IpAddr> {
+    client.address.map(|address| address.ip().to_canonical())
+}
+
+mod rfc3339 {
+    use std::time::SystemTime;
+
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&humantime::format_rfc3339_millis(*time))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SystemTime, D::Error> {
+        humantime::parse_rfc3339(&String::deserialize(deserializer)?).map_err(D::Error::custom)
+    }
+}

@@ -1,0 +1,23 @@
+//! The state of the proxy itself.
+
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+#[derive(Debug, Default)]
+pub struct Health {
+    /// Client connections that are open now.
+    pub clients: AtomicU64,
+    pub connections_accepted: AtomicU64,
+    /// Connections turned away or closed because of a limit.
+    pub connections_refused: AtomicU64,
+    /// Shared lanes that are open now.
+    pub lanes: AtomicU64,
+    /// Upstream connections that could not be opened, or that broke.
+    pub upstream_errors: AtomicU64,
+    /// Bytes buffered for all clients.
+    pub buffered_bytes: AtomicU64,
+    pub reloads: AtomicU64,
+    pub failed_reloads: AtomicU64,
+    /// The upstream answered when it was last asked.
+    pub upstream_up: AtomicBool,
+    pub draining: AtomicBool,
+}

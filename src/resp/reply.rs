@@ -1,0 +1,80 @@
+//! Looks into a reply without decoding it.
+
+use super::{ReplyScanner, parse_integer};
+
+/// A reply, or the start of one that was too long to keep.
+#[derive(Debug, Clone, Copy)]
+pub struct Reply<'a> {
+    bytes: &'a [u8],
+    /// The whole reply's length in bytes.
+    pub size: usize,
+    /// How many values it holds at any depth, apart from itself.
+    pub element_count: u64,
+}
+
+impl<'a> Reply<'a> {
+    /// A whole frame whose elements nobody counted.
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self::measured(bytes, bytes.len(), 0)
+    }
+
+    pub fn measured(start: &'a [u8], size: usize, element_count: u64) -> Self {
+        Self { bytes: start, size, element_count }
+    }
+
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    #[inline]
+    pub fn is_error(&self) -> bool {
+        matches!(self.bytes, [b'-' | b'!', ..])
+    }
+
+    #[inline]
+    pub fn is_nil(&self) -> bool {
+        matches!(self.bytes, [b'_', ..] | [b'$' | b'*', b'-', ..])
+    }
+
+    pub fn is_queued(&self) -> bool {
+        self.bytes == b"+QUEUED\r\n"
+    }
+
+    /// An error's first word, such as `WRONGTYPE`.
+    pub fn error_code(&self) -> Option<&'a [u8]> {
+        self.line(b"-")?.split(|&byte| byte == b' ').next()
+    }
+
+    pub fn integer(&self) -> Option<i64> {
+        parse_integer(self.line(b":")?)
+    }
+
+    /// The payload of a bulk string.
+    pub fn bulk(&self) -> Option<&'a [u8]> {
+        let header = self.line(b"$")?;
+        let length = usize::try_from(parse_integer(header)?).ok()?;
+        self.bytes.get(header.len() + 3..)?.get(..length)
+    }
+
+    /// The length in the header of an array, set or push.
+    pub fn array_length(&self) -> Option<usize> {
+        parse_integer(self.line(b"*~>")?)?.try_into().ok()
+    }
+
+    /// The elements of an array, set or push, or the keys and values of a map in turn.
+    pub fn elements(&self) -> impl Iterator<Item = Reply<'a>> + use<'a> {
+        let body = self.line(b"*~>%").and_then(|header| self.bytes.get(header.len() + 3..));
+        let mut rest = body.unwrap_or_default();
+        let mut scanner = ReplyScanner::default();
+        std::iter::from_fn(move || {
+            let length = scanner.scan(rest).ok()??;
+            rest.split_off(..length).map(Reply::new)
+        })
+    }
+
+    /// The first line without its type byte, if that is one of `kinds`.
+    fn line(&self, kinds: &[u8]) -> Option<&'a [u8]> {
+        let (kind, rest) = self.bytes.split_first()?;
+        kinds.contains(kind).then(|| rest.split(|&byte| byte == b'\r').next())?
+    }
+}

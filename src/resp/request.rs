@@ -1,0 +1,285 @@
+//! Reads requests, resuming where the last read stopped.
+
+use std::ops::Range;
+
+use bytes::BytesMut;
+
+use super::{encode_request, inline, parse_integer};
+
+/// The longest inline command or header line, as in Redis.
+const MAX_LINE: usize = 64 * 1024;
+
+/// One request in canonical RESP, with at least one argument.
+#[derive(Debug, Clone, Copy)]
+pub struct Request<'a> {
+    bytes: &'a [u8],
+    args: &'a [Range<u32>],
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// How many arguments there are, the name included.
+    #[inline]
+    pub fn arg_count(&self) -> usize {
+        self.args.len()
+    }
+
+    #[inline]
+    pub fn arg(&self, index: usize) -> Option<&'a [u8]> {
+        self.args.get(index).map(|span| &self.bytes[span.start as usize..span.end as usize])
+    }
+
+    pub fn args(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let request = *self;
+        (0..self.arg_count()).filter_map(move |index| request.arg(index))
+    }
+}
+
+/// What [`RequestReader::read`] found. A length is how much of the input it took.
+#[derive(Debug)]
+pub enum Read<'a> {
+    Request(Request<'a>, usize),
+    /// A blank line or `*0`, which Redis does not answer.
+    Empty(usize),
+    Partial,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RequestLimits {
+    pub args: usize,
+    pub arg_bytes: usize,
+    /// Under 4 GiB, since positions are 32 bits.
+    pub bytes: usize,
+}
+
+impl RequestLimits {
+    /// For requests that were read before, or that the proxy made.
+    pub const NONE: Self =
+        Self { args: usize::MAX, arg_bytes: u32::MAX as usize, bytes: u32::MAX as usize };
+}
+
+/// Input that is not a request, or is over a limit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ProtocolError {
+    UnbalancedQuotes,
+    InlineTooBig,
+    CountLineTooBig,
+    LengthLineTooBig,
+    InvalidCount,
+    InvalidLength,
+    ExpectedBulk(u8),
+    TooManyArgsBeforeLogin,
+    ArgTooBigBeforeLogin,
+    TooManyArgs,
+    RequestTooBig,
+}
+
+impl ProtocolError {
+    /// The error's text, in Redis's words wherever Redis has the same error.
+    pub fn text(self) -> Vec<u8> {
+        let cause: &[u8] = match self {
+            Self::UnbalancedQuotes => b"unbalanced quotes in request",
+            Self::InlineTooBig => b"too big inline request",
+            Self::CountLineTooBig => b"too big mbulk count string",
+            Self::LengthLineTooBig => b"too big bulk count string",
+            Self::InvalidCount => b"invalid multibulk length",
+            Self::InvalidLength => b"invalid bulk length",
+            Self::ExpectedBulk(byte) => &[b"expected '$', got '", &[byte][..], b"'"].concat(),
+            Self::TooManyArgsBeforeLogin => b"unauthenticated multibulk length",
+            Self::ArgTooBigBeforeLogin => b"unauthenticated bulk length",
+            Self::TooManyArgs => b"more arguments than respguard's limits.arguments",
+            Self::RequestTooBig => b"request larger than respguard's limits.request",
+        };
+        [b"ERR Protocol error: ", cause].concat()
+    }
+}
+
+/// Parses in linear time however the input is cut, and allocates only to grow its list of arguments.
+#[derive(Debug, Default)]
+pub struct RequestReader {
+    args: Vec<Range<u32>>,
+    /// The count in the `*` header; 0 between requests.
+    expected: usize,
+    /// Where the next header, or the awaited payload, starts.
+    position: usize,
+    /// The length of the payload that has not all arrived.
+    awaited: Option<usize>,
+    /// How much of the current line is known to hold no terminator.
+    searched: usize,
+    /// Redis skips terminators unchecked; such a request is encoded afresh.
+    sloppy: bool,
+    canonical: BytesMut,
+}
+
+impl RequestReader {
+    /// Reads the request at the start of `input`. After [`Read::Partial`], call again with the same
+    /// bytes and more.
+    #[inline]
+    pub fn read<'a>(
+        &'a mut self,
+        input: &'a [u8],
+        limits: &RequestLimits,
+    ) -> Result<Read<'a>, ProtocolError> {
+        if self.expected == 0 {
+            match input.first() {
+                None => return Ok(Read::Partial),
+                Some(b'*') => {}
+                Some(_) => return self.read_inline(input),
+            }
+            (self.position, self.sloppy) = (0, false);
+            let Some(count) = self.header(input, b'*')? else { return Ok(Read::Partial) };
+            if count <= 0 {
+                return Ok(Read::Empty(self.position));
+            } else if count > i64::from(i32::MAX) {
+                return Err(ProtocolError::InvalidCount);
+            }
+            self.expected = count as usize;
+            self.args.clear();
+        }
+        if !self.read_args(input, limits)? {
+            return Ok(Read::Partial);
+        }
+        self.expected = 0;
+        let length = self.position;
+        if self.sloppy {
+            let spans = std::mem::take(&mut self.args);
+            return self.canonicalize(Request { bytes: input, args: &spans }.args(), length);
+        }
+        Ok(Read::Request(Request { bytes: &input[..length], args: &self.args }, length))
+    }
+
+    /// Reads a whole canonical request that was read before or that the proxy made.
+    #[inline]
+    pub fn reread<'a>(&'a mut self, input: &'a [u8]) -> Option<Request<'a>> {
+        match self.read(input, &RequestLimits::NONE) {
+            Ok(Read::Request(request, _)) => Some(request),
+            _ => None,
+        }
+    }
+
+    /// The error that Redis gives a client that has not logged in, for the partial request.
+    pub fn excess_before_login(&self) -> Option<ProtocolError> {
+        let too_big = |length: usize| length > 16 * 1024;
+        if self.expected > 10 {
+            Some(ProtocolError::TooManyArgsBeforeLogin)
+        } else if self.expected > 0
+            && (self.awaited.is_some_and(too_big) || self.args.iter().any(|arg| too_big(arg.len())))
+        {
+            Some(ProtocolError::ArgTooBigBeforeLogin)
+        } else {
+            None
+        }
+    }
+
+    /// Frees memory, unless a request is half read.
+    pub fn trim(&mut self) {
+        if self.expected == 0 {
+            (self.args, self.canonical) = Default::default();
+        }
+    }
+
+    /// Returns whether all of the arguments are in.
+    #[inline]
+    fn read_args(&mut self, input: &[u8], limits: &RequestLimits) -> Result<bool, ProtocolError> {
+        while self.args.len() < self.expected {
+            let length = match self.awaited.take() {
+                Some(length) => length,
+                None => match self.header(input, b'$')? {
+                    None => return Ok(false),
+                    Some(length) if length as u64 <= limits.arg_bytes as u64 => length as usize,
+                    Some(_) => return Err(ProtocolError::InvalidLength),
+                },
+            };
+            let end = self.position + length;
+            if end + 2 > limits.bytes {
+                return Err(ProtocolError::RequestTooBig);
+            } else if self.args.len() >= limits.args {
+                return Err(ProtocolError::TooManyArgs);
+            }
+            let Some(terminator) = input.get(end..end + 2) else {
+                self.awaited = Some(length);
+                return Ok(false);
+            };
+            self.sloppy |= terminator != b"\r\n";
+            self.args.push(self.position as u32..end as u32);
+            self.position = end + 2;
+        }
+        Ok(true)
+    }
+
+    /// Reads the number of a `*` or `$` line. Nearly all have one or two digits.
+    #[inline(always)]
+    fn header(&mut self, input: &[u8], kind: u8) -> Result<Option<i64>, ProtocolError> {
+        let (number, length) = match input[self.position..] {
+            [first, ones @ b'0'..=b'9', b'\r', b'\n', ..] if first == kind => (ones - b'0', 4),
+            [first, tens @ b'1'..=b'9', ones @ b'0'..=b'9', b'\r', b'\n', ..] if first == kind => {
+                ((tens - b'0') * 10 + (ones - b'0'), 5)
+            }
+            _ => return self.any_header(input, kind),
+        };
+        self.position += length;
+        self.searched = 0;
+        Ok(Some(number.into()))
+    }
+
+    fn any_header(&mut self, input: &[u8], kind: u8) -> Result<Option<i64>, ProtocolError> {
+        let (too_big, invalid) = match kind {
+            b'*' => (ProtocolError::CountLineTooBig, ProtocolError::InvalidCount),
+            _ => (ProtocolError::LengthLineTooBig, ProtocolError::InvalidLength),
+        };
+        let line = &input[self.position..];
+        let Some(end) = self.find(b'\r', line, too_big)? else { return Ok(None) };
+        let Some(&after) = line.get(end + 1) else { return Ok(None) };
+        if line[0] != kind {
+            return Err(ProtocolError::ExpectedBulk(line[0]));
+        }
+        self.sloppy |= after != b'\n';
+        self.position += end + 2;
+        parse_integer(&line[1..end]).map(Some).ok_or(invalid)
+    }
+
+    fn read_inline<'a>(&'a mut self, input: &[u8]) -> Result<Read<'a>, ProtocolError> {
+        let Some(end) = self.find(b'\n', input, ProtocolError::InlineTooBig)? else {
+            return Ok(Read::Partial);
+        };
+        let args = inline::split(&input[..end]).ok_or(ProtocolError::UnbalancedQuotes)?;
+        self.canonicalize(args.iter().map(Vec::as_slice), end + 1)
+    }
+
+    /// Finds the end of a line. Redis searches with C string functions, so a NUL hides the end.
+    fn find(
+        &mut self,
+        terminator: u8,
+        line: &[u8],
+        too_big: ProtocolError,
+    ) -> Result<Option<usize>, ProtocolError> {
+        let from = std::mem::take(&mut self.searched);
+        let found = memchr::memchr2(terminator, 0, &line[from..]).map(|offset| from + offset);
+        match found {
+            Some(end) if line[end] == terminator => return Ok(found),
+            _ if line.len() > MAX_LINE => return Err(too_big),
+            _ => self.searched = found.unwrap_or(line.len()),
+        }
+        Ok(None)
+    }
+
+    #[cold]
+    fn canonicalize<'a, 'b>(
+        &'a mut self,
+        args: impl Iterator<Item = &'b [u8]>,
+        length: usize,
+    ) -> Result<Read<'a>, ProtocolError> {
+        self.canonical.clear();
+        encode_request(&mut self.canonical, args);
+        let mut reader = Self::default();
+        if reader.reread(&self.canonical).is_none() {
+            return Ok(Read::Empty(length));
+        }
+        self.args = reader.args;
+        Ok(Read::Request(Request { bytes: &self.canonical, args: &self.args }, length))
+    }
+}

@@ -1,0 +1,148 @@
+//! Finds where replies end, in constant memory, however deep or large they are.
+
+/// The bytes are not RESP.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Garbled;
+
+#[derive(Debug, Default)]
+pub struct ReplyScanner {
+    /// Values that the current frame still lacks; 0 between frames.
+    missing: u64,
+    /// Values seen in the current frame, or in the one that just ended.
+    values: u64,
+    step: Step,
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+enum Step {
+    #[default]
+    Kind,
+    Text,
+    Number {
+        kind: u8,
+        number: u64,
+        nil: bool,
+    },
+    Payload(u64),
+}
+
+impl ReplyScanner {
+    /// Takes the next bytes of the stream, and returns how many of them end the current frame.
+    /// With `None`, all of them belong to it and more are needed.
+    #[inline]
+    pub fn scan(&mut self, input: &[u8]) -> Result<Option<usize>, Garbled> {
+        if self.missing == 0 {
+            if let Some(length) = short_frame(input) {
+                self.values = 1;
+                return Ok(Some(length));
+            }
+            (self.missing, self.values) = (1, 0);
+        }
+        self.scan_values(input)
+    }
+
+    /// Makes the next frame end with its first line, so that an array's elements come as frames.
+    pub fn stop_after_header(&mut self) {
+        (self.missing, self.values, self.step) = (1, 0, Step::Text);
+    }
+
+    /// How many values the frame holds at any depth, apart from itself.
+    pub fn elements(&self) -> u64 {
+        self.values.saturating_sub(1)
+    }
+
+    fn scan_values(&mut self, input: &[u8]) -> Result<Option<usize>, Garbled> {
+        let mut at = 0;
+        while self.missing > 0 {
+            let rest = &input[at..];
+            let Some(&byte) = rest.first() else { return Ok(None) };
+            at += match &mut self.step {
+                Step::Kind => {
+                    self.values += 1;
+                    if let Some(length) = short_frame(rest) {
+                        self.missing -= 1;
+                        length
+                    } else {
+                        self.step = Step::after(byte)?;
+                        1
+                    }
+                }
+                Step::Text => {
+                    let Some(end) = memchr::memchr(b'\n', rest) else { return Ok(None) };
+                    self.end_value();
+                    end + 1
+                }
+                Step::Number { kind, number, nil } => {
+                    match byte {
+                        b'0'..=b'9' if *number < 1 << 48 => {
+                            *number = *number * 10 + u64::from(byte - b'0');
+                        }
+                        b'-' => *nil = true,
+                        b'\r' => {}
+                        b'\n' if *nil => self.end_value(),
+                        b'\n' => {
+                            let (kind, number) = (*kind, *number);
+                            self.open(kind, number);
+                        }
+                        _ => return Err(Garbled),
+                    }
+                    1
+                }
+                Step::Payload(left) => {
+                    let taken = (*left).min(rest.len() as u64);
+                    *left -= taken;
+                    if *left == 0 {
+                        self.end_value();
+                    }
+                    taken as usize
+                }
+            };
+        }
+        Ok(Some(at))
+    }
+
+    fn open(&mut self, kind: u8, number: u64) {
+        let children = match kind {
+            b'$' | b'=' | b'!' => return self.step = Step::Payload(number + 2),
+            b'%' => number * 2,
+            // Attributes, and pushes inside an array, come on top of the value that is due.
+            b'|' => number * 2 + 1,
+            b'>' if self.values > 1 => number + 1,
+            _ => number,
+        };
+        self.missing = self.missing.saturating_add(children);
+        self.end_value();
+    }
+
+    fn end_value(&mut self) {
+        self.missing -= 1;
+        self.step = Step::Kind;
+    }
+}
+
+impl Step {
+    fn after(kind: u8) -> Result<Self, Garbled> {
+        match kind {
+            b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => Ok(Self::Text),
+            b'$' | b'=' | b'!' | b'*' | b'~' | b'%' | b'|' | b'>' => {
+                Ok(Self::Number { kind, number: 0, nil: false })
+            }
+            _ => Err(Garbled),
+        }
+    }
+}
+
+/// The length of the frame at the start of `input`, for the few forms that make up most traffic.
+#[inline(always)]
+fn short_frame(input: &[u8]) -> Option<usize> {
+    let length = match *input {
+        [b'$', ones @ b'0'..=b'9', b'\r', ..] => usize::from(ones - b'0') + 6,
+        [b'$', tens @ b'0'..=b'9', ones @ b'0'..=b'9', b'\r', ..] => {
+            usize::from((tens - b'0') * 10 + (ones - b'0')) + 7
+        }
+        [b'+', b'O', b'K', b'\r', ..] | [b'$', b'-', b'1', b'\r', ..] => 5,
+        [b':', b'0'..=b'9', b'\r', ..] => 4,
+        _ => return None,
+    };
+    (length <= input.len()).then_some(length)
+}

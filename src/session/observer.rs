@@ -1,0 +1,102 @@
+//! What a session tells the rest of the proxy about the traffic.
+
+use std::time::Duration;
+
+use crate::{
+    command::{Access, COMMANDS, Command},
+    guard::{Client, Ruling, Witness},
+    resp::Reply,
+};
+
+pub trait Observer: Witness {
+    /// A command has ended, answered or not. Called once for each command that the
+    /// [`AuditLevel`] covers.
+    fn command(&mut self, exchange: &Exchange);
+
+    /// A command that the [`AuditLevel`] covers has waited long for its reply, and still does.
+    fn waiting(&mut self, exchange: &Exchange);
+
+    /// An answered command that was drawn at random, and stands for `weight` commands.
+    fn sample(&mut self, exchange: &Exchange, weight: u32);
+
+    /// Redis has answered a login as `user`. `client` is the client afterwards.
+    fn login(&mut self, client: &Client, user: &[u8], accepted: bool);
+}
+
+/// A command and what came of it.
+#[derive(Debug, Clone, Copy)]
+pub struct Exchange<'a> {
+    /// As the client sent it. Keys are whole; long values have been cut short.
+    pub command: Command<'a>,
+    pub client: &'a Client,
+    /// The request's length in bytes.
+    pub size: usize,
+    pub ruling: Option<&'a Ruling>,
+    /// `None` if the outcome is unknown. A queued command has the reply that EXEC gave it, or else
+    /// the error `EXECABORT` or `DISCARDED`.
+    pub reply: Option<Reply<'a>>,
+    pub latency: Duration,
+}
+
+/// Which commands [`Observer::command`] hears of.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum AuditLevel {
+    Off,
+    /// Those on which a rule acted.
+    Findings,
+    /// Those too that change data or the server, or may.
+    Writes,
+    All,
+}
+
+impl AuditLevel {
+    #[inline]
+    pub(super) fn covers(self, access: Access, has_ruling: bool) -> bool {
+        match self {
+            Self::Off => false,
+            Self::Findings => has_ruling,
+            Self::Writes => has_ruling || matches!(access, Access::Write | Access::Admin),
+            Self::All => true,
+        }
+    }
+}
+
+/// A worker's counts since they were last published.
+#[derive(Debug, Clone)]
+pub struct Tally {
+    /// Commands taken, by their position in [`COMMANDS`].
+    pub commands: Vec<u64>,
+    /// Bucket `n` counts replies that took under `2^n` microseconds, and no lower bucket does.
+    /// Commands that may block are left out.
+    pub latencies: [u64; 32],
+    pub latency_sum: Duration,
+    pub error_replies: u64,
+    pub protocol_errors: u64,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+    /// Commands that travelled on a shared lane.
+    pub shared_commands: u64,
+    pub ttls_attached: u64,
+    pub ttls_failed: u64,
+    pub walks_finished: u64,
+    pub walks_failed: u64,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self {
+            commands: vec![0; COMMANDS.len()],
+            latencies: [0; 32],
+            latency_sum: Duration::ZERO,
+            error_replies: 0,
+            protocol_errors: 0,
+            bytes_in: 0,
+            bytes_out: 0,
+            shared_commands: 0,
+            ttls_attached: 0,
+            ttls_failed: 0,
+            walks_finished: 0,
+            walks_failed: 0,
+        }
+    }
+}
