@@ -135,7 +135,8 @@ impl Case<'_, '_> {
         self.witness.probe(Probe { due, question, suspicion, interpret: Box::new(interpret) });
     }
 
-    fn is_excepted(&self, called: Option<&Spec>) -> bool {
+    /// Whether an `[[allow]]` entry covers the command, or the one that its script calls.
+    pub fn is_excepted(&self, called: Option<&Spec>) -> bool {
         self.rule.exceptions.iter().any(|exception| exception.matcher.excepts(self, called))
     }
 

@@ -13,6 +13,7 @@ mod rule;
 pub mod rules;
 mod script;
 mod shape;
+mod team;
 mod ttl;
 
 pub use case::{Case, Evidence, Rewrite, Ruling, Verdict, WalkLimits};
@@ -26,6 +27,7 @@ pub use recent::{RecentMap, fingerprint};
 pub use rule::{Action, Answer, Check, Rule, RuleInfo, Setting, Settings, Trigger, Value};
 pub use script::{Script, ScriptName, ScriptSource, Scripts, Sha};
 pub use shape::{shape, write_shape};
+pub use team::{Rate, RateScope, TeamRule};
 pub use ttl::{TtlPolicies, TtlPolicy, job_queue_under};
 
 #[cfg(test)]

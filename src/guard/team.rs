@@ -1,0 +1,259 @@
+//! A team's own rules: the `[[rule]]` entries of the configuration.
+
+use std::{
+    fmt,
+    net::IpAddr,
+    num::NonZeroU32,
+    time::{Duration, Instant},
+};
+
+use governor::{
+    Quota, RateLimiter,
+    clock::FakeRelativeClock,
+    middleware::NoOpMiddleware,
+    nanos::Nanos,
+    state::{InMemoryState, NotKeyed},
+};
+
+use super::{
+    Action, ActiveRule, Case, Check, Client, Glob, Matcher, RecentMap, RuleInfo, Settings, Trigger,
+    fingerprint,
+};
+use crate::command::{Keys, Role, Spec};
+
+/// Flags the commands that the matcher selects. `allowed_keys` and `rate` each narrow that.
+#[derive(Debug, Default, Clone)]
+pub struct TeamRule {
+    pub matcher: Matcher,
+    /// What to do instead. Ends a refusal.
+    pub message: String,
+    /// Unless empty, only a key that matches none of these is flagged.
+    pub allowed_keys: Vec<Glob>,
+    /// If given, only what exceeds it is flagged.
+    pub rate: Option<Rate>,
+}
+
+/// A burst of `count` commands passes at once, and then `count` in each `period`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Rate {
+    pub count: NonZeroU32,
+    pub period: Duration,
+    pub per: RateScope,
+}
+
+/// Who shares one allowance.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RateScope {
+    /// The connections from one IP address. Those on a Unix socket count as one address.
+    Address,
+    User,
+    All,
+}
+
+impl TeamRule {
+    pub fn activate(self, id: &str, action: Action) -> ActiveRule {
+        let harm = "It breaks one of the team's own rules.".into();
+        let info = RuleInfo { id: id.into(), harm, fix: self.message.as_str().into() };
+        let check = Box::new(TeamCheck { limiter: self.rate.map(Limiter::new), rule: self });
+        ActiveRule { info, action, settings: Settings::default(), exceptions: Vec::new(), check }
+    }
+}
+
+/// Displays as `10 in 1s for each address`.
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let scope = match self.per {
+            RateScope::Address => "for each address",
+            RateScope::User => "for each user",
+            RateScope::All => "for all clients together",
+        };
+        write!(f, "{} in {} {scope}", self.count, humantime::format_duration(self.period))
+    }
+}
+
+struct TeamCheck {
+    rule: TeamRule,
+    limiter: Option<Limiter>,
+}
+
+impl Check for TeamCheck {
+    fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
+        let TeamRule { matcher, allowed_keys, .. } = &self.rule;
+        let needs_keys = !matcher.keys.is_empty() || !allowed_keys.is_empty();
+        let is_spared = (needs_keys && spec.keys == Keys::None)
+            || (matcher.commands.is_empty() && steers_connection(spec));
+        Trigger::Request.only_if(matcher.may_select(spec) && !is_spared)
+    }
+
+    fn request(&self, case: &mut Case) {
+        let TeamRule { matcher, allowed_keys, .. } = &self.rule;
+        if !matcher.selects(case) {
+            return;
+        }
+        let any_matches = |globs: &[Glob], key| globs.iter().any(|glob| glob.matches(key));
+        let key = case.command.keys().find(|key| {
+            (matcher.keys.is_empty() || any_matches(&matcher.keys, key))
+                && !any_matches(allowed_keys, key)
+        });
+        let name = case.command.name();
+        match &self.limiter {
+            _ if key.is_none() && !allowed_keys.is_empty() => {}
+            // What an exception lets through uses up nobody's allowance.
+            Some(limiter) if case.is_excepted(None) || limiter.admits(case.client, case.now) => {}
+            Some(Limiter { rate, .. }) => {
+                case.flag(key, format_args!("{name} exceeds the rate of {rate}"));
+            }
+            None if allowed_keys.is_empty() => {
+                case.flag(key, format_args!("{name} is not allowed here"));
+            }
+            None => case.flag(key, "the key's name matches none of the allowed patterns"),
+        }
+    }
+}
+
+/// A rule reaches these only by naming them. Refusing a pipeline's MULTI or SELECT would change what
+/// the commands behind it do, and refusing EXEC would leave the transaction open.
+fn steers_connection(spec: &Spec) -> bool {
+    use Role::*;
+    spec.name == "QUIT"
+        || matches!(spec.role, Auth | Hello | Reset | Select | SetName | SetInfo | ReplyMode)
+        || matches!(spec.role, Multi | Exec | Discard | Watch | Unwatch | Unsubscribe(_) | Asking)
+}
+
+/// Remembers at least the 65,536 latest senders, in at most about 30 MB. One that is forgotten
+/// starts with a full allowance.
+struct Limiter {
+    rate: Rate,
+    quota: Quota,
+    allowances: RecentMap<Allowance>,
+}
+
+struct Allowance {
+    /// Its clock moves only when told to.
+    cells: RateLimiter<NotKeyed, InMemoryState, FakeRelativeClock, NoOpMiddleware<Nanos>>,
+    as_of: Instant,
+}
+
+impl Limiter {
+    fn new(rate: Rate) -> Self {
+        let interval = (rate.period / rate.count.get()).max(Duration::from_nanos(1));
+        let quota = Quota::with_period(interval).expect("the interval is not zero");
+        let allowances = RecentMap::new(65_536, rate.period);
+        Self { rate, quota: quota.allow_burst(rate.count), allowances }
+    }
+
+    fn admits(&self, client: &Client, now: Instant) -> bool {
+        let sender = match (self.rate.per, client.address.map(|address| address.ip())) {
+            (RateScope::Address, Some(IpAddr::V4(ip))) => {
+                fingerprint(None, &ip.to_ipv6_mapped().octets())
+            }
+            (RateScope::Address, Some(IpAddr::V6(ip))) => fingerprint(None, &ip.octets()),
+            (RateScope::User, _) => {
+                fingerprint(None, client.user.as_deref().unwrap_or_default().as_bytes())
+            }
+            (RateScope::Address, None) | (RateScope::All, _) => 0,
+        };
+        self.allowances.update(sender, now, |entry| {
+            let allowance = entry.get_or_insert_with(|| Allowance {
+                cells: RateLimiter::direct_with_clock(self.quota, FakeRelativeClock::default()),
+                as_of: now,
+            });
+            allowance.cells.clock().advance(now.saturating_duration_since(allowance.as_of));
+            allowance.as_of = allowance.as_of.max(now);
+            allowance.cells.check().is_ok()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guard::{CommandPattern, Exception, testing::Trial};
+
+    fn blocking(rule: TeamRule) -> Trial {
+        Trial::with(vec![rule.activate("ours", Action::Block)])
+    }
+
+    fn limited(per: RateScope) -> TeamRule {
+        let rate = Rate { count: NonZeroU32::new(2).unwrap(), period: Duration::from_secs(1), per };
+        TeamRule { rate: Some(rate), ..TeamRule::default() }
+    }
+
+    fn admitted(trial: &mut Trial, attempts: usize) -> usize {
+        (0..attempts).filter(|_| !trial.flags("GET k")).count()
+    }
+
+    #[test]
+    fn a_read_only_endpoint_stops_writing_scripts_and_lets_reading_ones_through() {
+        let matcher = Matcher { commands: vec![CommandPattern::Writes], ..Matcher::default() };
+        let message = "Write through the primary endpoint.".into();
+        let mut trial = blocking(TeamRule { matcher, message, ..TeamRule::default() });
+        assert_eq!(
+            trial.send("set k v").refusal.unwrap(),
+            "NOPERM respguard[ours]: SET is not allowed here. Write through the primary endpoint."
+        );
+        for (line, refused) in [
+            ("EVAL redis.call('del',KEYS[1]) 1 k", true),
+            ("EVAL redis.call(ARGV[1],KEYS[1]) 1 k incr", true),
+            (&format!("EVALSHA {} 0", "ab".repeat(20)), true),
+            ("JSON.SET k $ 1", true),
+            ("SHUTDOWN", true),
+            ("EVAL redis.call('get',KEYS[1]) 1 k", false),
+            ("EVAL redis.call(ARGV[1],KEYS[1]) 1 k get", false),
+            (&format!("EVALSHA_RO {} 0", "ab".repeat(20)), false),
+            ("GET k", false),
+            ("MULTI", false),
+        ] {
+            assert_eq!(trial.flags(line), refused, "{line}");
+        }
+    }
+
+    #[test]
+    fn naming_concerns_every_key_that_the_matcher_selects() {
+        let matcher = Matcher { keys: vec![Glob::new("user:*")], ..Matcher::default() };
+        let allowed_keys = vec![Glob::new("user:*:cart"), Glob::new("user:*:profile")];
+        let mut trial = blocking(TeamRule { matcher, allowed_keys, ..TeamRule::default() });
+        assert!(trial.flags("MGET user:1:cart user:1:stuff"));
+        assert!(!trial.flags("MGET user:1:cart user:1:profile other") && !trial.flags("PING"));
+    }
+
+    #[test]
+    fn a_rate_admits_a_burst_and_then_refills() {
+        let mut trial = blocking(limited(RateScope::All));
+        assert_eq!(admitted(&mut trial, 5), 2);
+        for (millis, expected) in [(499, 0), (1, 1), (1000, 2), (60_000, 2)] {
+            trial.now += Duration::from_millis(millis);
+            assert_eq!(admitted(&mut trial, 5), expected, "after {millis} ms");
+        }
+    }
+
+    #[test]
+    fn the_scope_says_who_shares_an_allowance() {
+        for (per, expected) in [
+            (RateScope::Address, [2, 0, 2]),
+            (RateScope::User, [2, 2, 0]),
+            (RateScope::All, [2, 0, 0]),
+        ] {
+            let mut trial = blocking(limited(per));
+            let senders =
+                [("10.0.0.1:1", "web"), ("[::ffff:10.0.0.1]:2", "jobs"), ("10.0.0.2:1", "web")];
+            let counts = senders.map(|(address, user)| {
+                trial.client.address = address.parse().ok();
+                trial.client.user = Some(user.into());
+                admitted(&mut trial, 3)
+            });
+            assert_eq!(counts, expected, "{per:?}");
+        }
+    }
+
+    #[test]
+    fn a_rate_never_breaks_a_transaction_open_and_spares_exceptions() {
+        let mut rule = limited(RateScope::All).activate("ours", Action::Block);
+        let matcher = Matcher { keys: vec![Glob::new("health")], ..Matcher::default() };
+        rule.exceptions.push(Exception { matcher, reason: String::new() });
+        let mut trial = Trial::with(vec![rule]);
+        assert!(!trial.flags("GET health") && !trial.flags("SELECT 1"));
+        assert_eq!(admitted(&mut trial, 5), 2);
+        assert!(!trial.flags("MULTI") && !trial.flags("EXEC"));
+    }
+}
