@@ -2,7 +2,7 @@
 
 const BASE_STEPS: usize = 1_000_000;
 const STEPS_PER_BYTE: usize = 32;
-const MAX_STEPS: usize = 32_000_000;
+const MAX_STEPS: usize = 8_000_000;
 const STEPS_PER_POLL: usize = 1024;
 /// Texts passed to `loadstring` that one analysis reads. Also bounds how deep they nest.
 const MAX_CHUNKS: usize = 8;

@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::Word;
 use super::budget::Budget;
-use super::flow::{Cell, Flow};
+use super::flow::{Cell, Flow, MAX_RESULTS};
 use super::invoke::{Slot, Target};
 use super::syntax::{Id, Kind};
 use super::value::Value;
@@ -79,7 +79,7 @@ pub fn words(flow: &Flow, slot: Slot) -> Vec<Option<Word>> {
 
 /// The function and the position, if the argument is a parameter passed on as it came.
 fn parameter(flow: &Flow, slot: Slot) -> Option<(Id, usize)> {
-    let Cell::Result(id, n @ 0..super::flow::MAX_RESULTS) = flow.argument(slot)? else {
+    let Cell::Result(id, n @ 0..MAX_RESULTS) = flow.argument(slot)? else {
         return None;
     };
     if flow.syntax.kind(id) == Kind::Vararg {

@@ -89,7 +89,7 @@ impl Exits<'_> {
                     tests.extend(operands.iter().map(|operand| (*operand, truth)));
                 }
                 (Kind::Operation(Operator::Not), &[operand]) => tests.push((operand, !truth)),
-                _ if self.is_fixed(id, budget)? => drop(waits.insert(Wait::Fixed)),
+                _ if self.is_fixed(id, budget)? => waits.extend([Wait::Fixed]),
                 (Kind::Operation(Operator::Compare(comparison)), &[left, right]) => {
                     if comparison.is_equality()
                         && let Kind::Bool(constant) = syntax.kind(right)
@@ -104,11 +104,11 @@ impl Exits<'_> {
                 }
                 _ => match self.reply(id, budget) {
                     Some((class, _)) => {
-                        drop(waits.insert(if truth { Wait::Found } else { emptied(class) }))
+                        waits.extend([if truth { Wait::Found } else { emptied(class) }])
                     }
                     None => match self.flag(test, budget) {
                         Some(causes) => tests.extend(causes),
-                        None => drop(waits.insert(Wait::Cap)),
+                        None => waits.extend([Wait::Cap]),
                     },
                 },
             }
@@ -193,8 +193,14 @@ impl Exits<'_> {
                     pending.extend(operands);
                     true
                 }
-                (Kind::Index, _) => {
-                    matches!(flow.values(id), [Value::Argv(_)]) && !self.code.edits_tables
+                (Kind::Index, &[_, key]) => {
+                    pending.push(key);
+                    matches!(flow.values(id), [Value::Argv(_) | Value::Key(_)])
+                        && !self.code.edits_input
+                }
+                (Kind::Call, _) => {
+                    pending.extend(syntax.list(id, Kind::Arguments));
+                    self.is_lone_read(id, budget)?
                 }
                 _ => false,
             };
@@ -203,6 +209,25 @@ impl Exits<'_> {
             }
         }
         Some(true)
+    }
+
+    /// Whether the call only reads, and is the loop's only call. While a script runs, no other
+    /// client writes and no key expires, so waiting for either never ends.
+    fn is_lone_read(&self, call: Id, budget: &mut Budget) -> Option<bool> {
+        let (flow, syntax) = (self.code.flow, self.code.flow.syntax);
+        budget.spend(syntax.subtree(self.the_loop).len())?;
+        let is_alone =
+            syntax.subtree(self.the_loop).all(|id| id == call || syntax.kind(id) != Kind::Call);
+        let is_direct = flow
+            .invocations_in(call..call + 1)
+            .all(|invocation| invocation.target == Target::Redis);
+        let is_read =
+            |name: &str| matches!(name, "EXISTS" | "GET" | "HGET" | "LLEN" | "SCARD" | "ZCARD");
+        Some(
+            is_alone
+                && is_direct
+                && matches!(&self.code.commands(call, budget)?[..], [(name, _)] if is_read(name)),
+        )
     }
 
     /// Judges a loop that ends when `subject` compares so with `limit`.

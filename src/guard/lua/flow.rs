@@ -4,6 +4,7 @@
 //! cell that it has read grows, so the work is about linear and nothing recurses.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::mem::{replace, take};
 
 use foldhash::HashMap;
 
@@ -17,6 +18,7 @@ use super::value::{self, Builtin, Part, Texts, Value};
 /// How many results of a call, or values of `...`, are followed.
 pub const MAX_RESULTS: usize = 4;
 const MAX_VALUES: usize = 128;
+const BYTES_PER_STEP: usize = 8;
 
 pub struct Flow<'a> {
     pub syntax: &'a Syntax<'a>,
@@ -46,6 +48,8 @@ pub enum Cell {
     Field(Value, Value),
     /// All that a table holds, under any key.
     Elements(Value),
+    /// Unknown, once a table has been given a field whose key is not constant.
+    Computed(Value),
     /// The functions stored under a key in any table, for objects that cannot be followed.
     Methods(Value),
 }
@@ -122,7 +126,9 @@ impl<'a> Flow<'a> {
             Some(cell) => self.locate(cell),
         };
         let contents = &mut self.cells[index];
-        contents.readers.push(self.current);
+        if contents.readers.last() != Some(&self.current) {
+            contents.readers.push(self.current);
+        }
         self.steps += 1 + contents.values.len();
         contents.values.clone()
     }
@@ -143,7 +149,7 @@ impl<'a> Flow<'a> {
         }
         if contents.values.len() > before {
             for reader in contents.readers.drain(..) {
-                if !std::mem::replace(&mut self.queued[reader], true) {
+                if !replace(&mut self.queued[reader], true) {
                     self.queue.push_back(reader);
                 }
             }
@@ -164,11 +170,16 @@ impl<'a> Flow<'a> {
 
     /// Follows `table[key] = value`.
     pub fn store_field(&mut self, tables: &[Value], keys: &[Value], values: &[Value]) {
-        let keys = distinct_keys(tables, keys).iter().filter(|key| key.is_constant());
+        let keys = distinct_keys(tables, keys);
+        let is_computed = keys.iter().any(|key| !key.is_constant());
+        let keys = keys.iter().filter(|key| key.is_constant());
         for &table in
             tables.iter().filter(|table| matches!(table, Value::Table(_) | Value::Builtin(_)))
         {
             self.write(Cell::Elements(table), values);
+            if is_computed {
+                self.write(Cell::Computed(table), &[Value::Unknown]);
+            }
             keys.clone().for_each(|key| self.write(Cell::Field(table, *key), values));
         }
         for &function in values.iter().filter(|value| matches!(value, Value::Function(_))) {
@@ -178,7 +189,7 @@ impl<'a> Flow<'a> {
 
     /// Charges the budget with the work done so far.
     pub fn charge(&mut self, budget: &mut Budget) -> Option<()> {
-        budget.spend(1 + std::mem::take(&mut self.steps))
+        budget.spend(1 + take(&mut self.steps) + take(&mut self.texts.handled) / BYTES_PER_STEP)
     }
 
     fn locate(&mut self, cell: Cell) -> usize {
@@ -331,6 +342,11 @@ impl<'a> Flow<'a> {
                     found.extend(self.read(Cell::Field(table, key)));
                 }
             },
+            Value::Table(_) if name.is_some() => {
+                found.extend(self.read(Cell::Field(table, key)));
+                found.extend(self.read(Cell::Computed(table)));
+            }
+            // Appending to a list leaves its first elements as they are.
             Value::Table(_) if key.is_constant() => {
                 found.extend(self.read(Cell::Field(table, key)))
             }

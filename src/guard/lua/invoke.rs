@@ -52,7 +52,7 @@ impl Flow<'_> {
         self.argument(slot).map_or(&[], |cell| self.peek(cell))
     }
 
-    /// What the calls from `first` up to `end` can reach.
+    /// What the calls among these nodes can reach.
     pub fn invocations_in(&self, nodes: std::ops::Range<Id>) -> impl Iterator<Item = &Invocation> {
         let least =
             |call| Invocation { arguments: Slot { call, position: 0 }, target: Target::Redis };
@@ -107,10 +107,9 @@ impl Flow<'_> {
             Value::Builtin(Builtin::Assert) => Target::Assert,
             Value::Builtin(Builtin::Insert) => {
                 let tables = self.read_argument(arguments);
-                let values = self
-                    .read(self.argument(arguments.plus(2)).or(self.argument(arguments.plus(1))));
-                let appended = self.read_argument(arguments.plus(1));
-                return self.store_field(&tables, &[Value::Unknown], &[values, appended].concat());
+                // The value comes last, with or without a position before it.
+                let values = [1, 2].map(|n| self.read_argument(arguments.plus(n))).concat();
+                return self.store_field(&tables, &[Value::Unknown], &values);
             }
             Value::Overflow => return budget.give_up("a call in it can reach too many functions"),
             _ => return,
@@ -175,7 +174,7 @@ impl Flow<'_> {
                 let tables = self.read_argument(arguments);
                 self.index(&tables, &keys)
             }
-            (Builtin::RawGet, 0) => {
+            (Builtin::RawGet | Builtin::Remove, 0) => {
                 let (tables, keys) =
                     (self.read_argument(arguments), self.read_argument(arguments.plus(1)));
                 self.index(&tables, &keys)
@@ -202,7 +201,8 @@ impl Flow<'_> {
                 .into_iter()
                 .map(|value| self.texts.convert(builtin, value))
                 .collect(),
-            _ => vec![Value::Unknown],
+            (_, 0) | (Builtin::Next | Builtin::Assert | Builtin::Load, _) => vec![Value::Unknown],
+            _ => vec![Value::Nil],
         }
     }
 }

@@ -2,14 +2,14 @@
 
 use foldhash::HashSet;
 
-use super::LoopKind;
 use super::budget::Budget;
-use super::calls::Site;
+use super::calls::{self, Site};
 use super::exits::{Exits, Wait};
 use super::flow::{Cell, Flow};
 use super::invoke::{Slot, Target};
-use super::syntax::{Id, Kind};
+use super::syntax::{Id, Kind, ROOT};
 use super::value::{Builtin, Part, Value};
+use super::{LoopKind, Word};
 
 /// This many rounds with one command in each hold Redis for about a second.
 pub const HUGE: f64 = 1_000_000.0;
@@ -32,16 +32,17 @@ pub enum Class {
 pub struct Code<'a> {
     pub flow: &'a Flow<'a>,
     sites: &'a [Site],
-    /// The script may shift or overwrite `ARGV`.
-    pub edits_tables: bool,
+    /// The script may shift or overwrite `KEYS` or `ARGV`.
+    pub edits_input: bool,
 }
 
 /// The loops that have no bound, in source order.
 pub fn unbounded(flow: &Flow, sites: &[Site], budget: &mut Budget) -> Vec<(Id, LoopKind)> {
-    let nodes = flow.syntax.subtree(super::syntax::ROOT);
-    let edits_tables = !flow.peek(Cell::Elements(Value::Builtin(Builtin::Argv))).is_empty()
-        || nodes.clone().any(|id| flow.values(id).contains(&Value::Builtin(Builtin::RawGet)));
-    let code = Code { flow, sites, edits_tables };
+    let nodes = flow.syntax.subtree(ROOT);
+    let is_written = |table| !flow.peek(Cell::Elements(Value::Builtin(table))).is_empty();
+    let edits_input = [Builtin::Keys, Builtin::Argv].into_iter().any(is_written)
+        || nodes.clone().any(|id| flow.values(id).contains(&Value::Builtin(Builtin::Remove)));
+    let code = Code { flow, sites, edits_input };
     let judged = |id| {
         let kind = code.judge(id, budget)?;
         // A verdict reached as the budget ran out may have missed an exit.
@@ -105,10 +106,10 @@ impl Code<'_> {
         let from = self.sites.partition_point(|site| site.name.call < nodes.start);
         let mut named = Vec::new();
         for site in self.sites[from..].iter().take_while(|site| site.name.call < nodes.end) {
-            let words = super::calls::words(self.flow, site.name);
+            let words = calls::words(self.flow, site.name);
             budget.spend(words.len())?;
             for word in words {
-                if let Some(super::Word::Literal(name)) = word {
+                if let Some(Word::Literal(name)) = word {
                     named.push((String::from_utf8_lossy(&name).to_ascii_uppercase(), site.name));
                 }
             }

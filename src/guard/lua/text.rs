@@ -4,9 +4,9 @@ use bstr::ByteSlice;
 
 use super::budget::Budget;
 
-const MAX_SOURCE: usize = 32 << 20;
+const MAX_SOURCE: usize = 8 << 20;
 /// Bytes outside strings and comments. The parser needs a few hundred bytes of memory for each.
-const MAX_CODE: usize = 1 << 20;
+const MAX_CODE: usize = 512 << 10;
 /// From this level on, tools that count it in a byte disagree with Lua on where the string ends.
 const MAX_BRACKET_LEVEL: usize = 256;
 const TOO_LARGE: &str = "it is too large to analyse";

@@ -63,6 +63,7 @@ pub enum Builtin {
     Next,
     RawGet,
     Insert,
+    Remove,
     ToNumber,
     ToString,
     Lower,
@@ -75,6 +76,8 @@ pub enum Builtin {
 pub struct Texts {
     list: Vec<Rc<[u8]>>,
     index: HashMap<Rc<[u8]>, usize>,
+    /// Bytes handled since the budget was last charged.
+    pub handled: usize,
 }
 
 impl Value {
@@ -131,7 +134,7 @@ impl Builtin {
             (Self::Strings, b"upper") => Self::Upper,
             (Self::Strings, b"reverse") => Self::Reverse,
             (Self::Tables, b"insert") => Self::Insert,
-            (Self::Tables, b"remove") => Self::RawGet,
+            (Self::Tables, b"remove") => Self::Remove,
             (Self::Math, b"huge") => return Some(Value::number(f64::INFINITY)),
             _ => return None,
         }))
@@ -140,6 +143,7 @@ impl Builtin {
 
 impl Texts {
     pub fn intern(&mut self, text: &[u8]) -> Value {
+        self.handled += text.len();
         Value::Text(self.index.get(text).copied().unwrap_or_else(|| {
             let text = Rc::<[u8]>::from(text);
             self.index.insert(text.clone(), self.list.len());
