@@ -2,6 +2,10 @@
 
 mod findings;
 mod health;
+pub mod http;
+mod metrics;
+pub mod traffic;
 
 pub use findings::{Finding, Findings, Sender};
 pub use health::Health;
+pub use traffic::Traffic;

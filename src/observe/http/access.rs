@@ -1,0 +1,86 @@
+//! Who may see anything but the health checks.
+
+use std::net::IpAddr;
+
+use axum::{
+    extract::{Request, State},
+    http::{StatusCode, header, uri::Authority},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use secrecy::{ExposeSecret, SecretString};
+use subtle::ConstantTimeEq;
+
+use crate::config::HttpConfig;
+
+#[derive(Clone)]
+pub enum Access {
+    Token(SecretString),
+    /// Only this machine can connect, but a web page could borrow its browser by DNS rebinding.
+    LocalHost,
+    Nobody,
+}
+
+impl Access {
+    pub fn new(config: HttpConfig) -> Self {
+        match config.token {
+            Some(token) => Self::Token(token),
+            None if is_loopback(config.listen.ip()) => Self::LocalHost,
+            None => Self::Nobody,
+        }
+    }
+}
+
+pub async fn check(State(access): State<Access>, request: Request, next: Next) -> Response {
+    let headers = request.headers();
+    let text = |name| headers.get(name).map(|value| value.as_bytes());
+    match access {
+        Access::Token(token) if !text(header::AUTHORIZATION).is_some_and(proves(&token)) => {
+            let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="respguard""#)];
+            (StatusCode::UNAUTHORIZED, challenge, NEEDS_TOKEN).into_response()
+        }
+        Access::LocalHost if !text(header::HOST).is_some_and(names_this_machine) => {
+            (StatusCode::FORBIDDEN, FOREIGN_HOST).into_response()
+        }
+        Access::Nobody => (StatusCode::FORBIDDEN, NO_TOKEN_SET).into_response(),
+        _ => next.run(request).await,
+    }
+}
+
+const NEEDS_TOKEN: &str = "Send the token as `Authorization: Bearer TOKEN`. \
+    In a browser, give it as the password, with any user name.\n";
+const FOREIGN_HOST: &str = "Use localhost or a loopback address as the host. \
+    To be reached under another name, set `token` under [http] in the configuration.\n";
+const NO_TOKEN_SET: &str = "This address is not a loopback address, so it needs a token. \
+    Set `token` under [http] in the configuration, and restart.\n";
+
+fn proves(token: &SecretString) -> impl Fn(&[u8]) -> bool {
+    |authorization| {
+        offered_token(authorization)
+            .is_some_and(|offered| offered.ct_eq(token.expose_secret().as_bytes()).into())
+    }
+}
+
+fn offered_token(authorization: &[u8]) -> Option<Vec<u8>> {
+    let (scheme, credentials) = std::str::from_utf8(authorization).ok()?.split_once(' ')?;
+    match &*scheme.to_ascii_lowercase() {
+        "bearer" => Some(credentials.trim_start().into()),
+        "basic" => {
+            let mut login = BASE64_STANDARD.decode(credentials.trim_start()).ok()?;
+            Some(login.split_off(memchr::memchr(b':', &login)? + 1))
+        }
+        _ => None,
+    }
+}
+
+fn names_this_machine(host: &[u8]) -> bool {
+    Authority::try_from(host).is_ok_and(|authority| {
+        let name = authority.host().trim_matches(['[', ']']);
+        name.eq_ignore_ascii_case("localhost") || name.parse().is_ok_and(is_loopback)
+    })
+}
+
+fn is_loopback(ip: IpAddr) -> bool {
+    ip.to_canonical().is_loopback()
+}

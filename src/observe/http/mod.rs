@@ -1,0 +1,90 @@
+//! The read-only HTTP endpoint: health checks, metrics, the dashboard and its data as JSON.
+
+mod access;
+mod api;
+mod server;
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::SystemTime,
+};
+
+use arc_swap::ArcSwap;
+use axum::{
+    Json, Router,
+    extract::State,
+    http::{HeaderName, StatusCode, header},
+    middleware,
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use tokio::net::TcpListener;
+
+use self::{access::Access, api::Snapshot};
+use super::{Findings, Health, Traffic, metrics};
+use crate::{config::HttpConfig, guard::Policy};
+
+/// What the endpoint shows.
+pub struct Sources {
+    pub findings: Arc<Findings>,
+    pub traffic: Arc<Traffic>,
+    pub health: Arc<Health>,
+    pub policy: Arc<ArcSwap<Policy>>,
+    /// How many audit records could not be written.
+    pub audit_lost: Box<dyn Fn() -> u64 + Send + Sync>,
+    pub listen: String,
+    pub upstream: String,
+}
+
+/// Serves until the future is dropped.
+pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) {
+    let router = Router::new()
+        .route("/metrics", get(scrape))
+        .route("/api/", get(async |State(all): Shared| Json(Snapshot::of(&all, SystemTime::now()))))
+        .route("/api/status", get(async |State(all): Shared| Json(api::status(&all))))
+        .route("/api/findings", get(async |State(all): Shared| Json(all.findings.snapshot())))
+        .route("/api/traffic", get(traffic))
+        .route("/api/policy", get(async |State(all): Shared| Json(api::policy(&all.policy.load()))))
+        .fallback((StatusCode::NOT_FOUND, "Try /, /api/, /metrics, /healthz or /readyz.\n"))
+        .layer(middleware::from_fn_with_state(Access::new(config), access::check))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(readiness))
+        .layer(middleware::map_response(async |response: Response| (HEADERS, response)))
+        .with_state(Arc::new(sources));
+    server::run(listener, router).await;
+}
+
+type Shared = State<Arc<Sources>>;
+
+const HEADERS: [(HeaderName, &str); 4] = [
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+         connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    ),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::REFERRER_POLICY, "no-referrer"),
+    (header::CACHE_CONTROL, "no-store"),
+];
+
+async fn scrape(State(sources): Shared) -> impl IntoResponse {
+    typed("text/plain; version=0.0.4; charset=utf-8", metrics::render(&sources))
+}
+
+async fn traffic(State(sources): Shared) -> impl IntoResponse {
+    Json(sources.traffic.overview(&sources.policy.load(), SystemTime::now()))
+}
+
+async fn readiness(State(sources): Shared) -> impl IntoResponse {
+    if sources.health.draining.load(Relaxed) {
+        (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n")
+    } else if !sources.health.upstream_up.load(Relaxed) {
+        (StatusCode::SERVICE_UNAVAILABLE, "the upstream does not answer\n")
+    } else {
+        (StatusCode::OK, "ready\n")
+    }
+}
+
+fn typed<B>(content_type: &'static str, body: B) -> ([(HeaderName, &'static str); 1], B) {
+    ([(header::CONTENT_TYPE, content_type)], body)
+}
