@@ -1,0 +1,208 @@
+//! The load generators. They share a core with what they measure, so requests are encoded in
+//! advance and checking a reply is one comparison of bytes.
+
+use std::io::{ErrorKind, Read, Write};
+use std::iter::Cycle;
+use std::net::SocketAddr;
+use std::slice;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use mio::net::TcpStream;
+use mio::{Events, Interest, Poll, Token};
+
+use crate::traffic::Traffic;
+use crate::wire::{Batch, Client, PATIENCE, array, bulk, check};
+
+pub trait Load {
+    /// Starts batches for this long, at least one, and awaits the replies to all of them.
+    fn run(&mut self, duration: Duration) -> Result<Tally>;
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub commands: usize,
+    /// For each batch, from its first byte sent to its last byte received.
+    pub latencies: Vec<Duration>,
+}
+
+/// Many connections, each with one batch in flight.
+pub struct Steady<'a> {
+    poll: Poll,
+    connections: Vec<Connection<'a>>,
+    batches: Cycle<slice::Iter<'a, Batch>>,
+    buffer: Vec<u8>,
+}
+
+impl<'a> Steady<'a> {
+    pub fn connect(address: SocketAddr, traffic: Traffic, batches: &'a [Batch]) -> Result<Self> {
+        let poll = Poll::new()?;
+        let mut connections = Vec::new();
+        for index in 0..traffic.clients {
+            let mut client = Client::connect(address)?;
+            if traffic.resp3 {
+                client.switch_to_resp3()?;
+            }
+            // Waiting for an answer keeps the listener's backlog from overflowing.
+            client.exchange(&Batch::of(&["PING"], "+PONG\r\n"))?;
+            let stream = client.into_stream();
+            stream.set_nonblocking(true)?;
+            let mut stream = TcpStream::from_std(stream);
+            let interest = Interest::READABLE | Interest::WRITABLE;
+            poll.registry().register(&mut stream, Token(index), interest)?;
+            let started = Instant::now();
+            connections.push(Connection { stream, unsent: &[], awaited: &[], started });
+        }
+        Ok(Self { poll, connections, batches: batches.iter().cycle(), buffer: vec![0; 256 << 10] })
+    }
+
+    fn start_batch(&mut self, index: usize, now: Instant, tally: &mut Tally) -> Result<()> {
+        let batch = self.batches.next().expect("a scenario has at least one batch");
+        tally.commands += batch.commands;
+        let connection = &mut self.connections[index];
+        connection.unsent = &batch.request;
+        connection.awaited = &batch.reply;
+        connection.started = now;
+        connection.send()
+    }
+}
+
+impl Load for Steady<'_> {
+    fn run(&mut self, duration: Duration) -> Result<Tally> {
+        let deadline = Instant::now() + duration;
+        let mut tally = Tally::default();
+        let mut events = Events::with_capacity(self.connections.len());
+        let mut in_flight = self.connections.len();
+        for index in 0..in_flight {
+            self.start_batch(index, Instant::now(), &mut tally)?;
+        }
+        while in_flight > 0 {
+            self.poll.poll(&mut events, Some(PATIENCE))?;
+            ensure!(!events.is_empty(), "no reply for {PATIENCE:?}");
+            for event in &events {
+                let Token(index) = event.token();
+                let connection = &mut self.connections[index];
+                connection.send()?;
+                let finished = event.is_readable() && connection.receive(&mut self.buffer)?;
+                ensure!(!event.is_read_closed(), "the connection closed");
+                if !finished {
+                    continue;
+                }
+                let now = Instant::now();
+                tally.latencies.push(now - connection.started);
+                if now < deadline {
+                    self.start_batch(index, now, &mut tally)?;
+                } else {
+                    in_flight -= 1;
+                }
+            }
+        }
+        Ok(tally)
+    }
+}
+
+/// A new connection for every batch.
+pub struct Reconnect<'a> {
+    pub address: SocketAddr,
+    pub batches: &'a [Batch],
+}
+
+impl Load for Reconnect<'_> {
+    fn run(&mut self, duration: Duration) -> Result<Tally> {
+        one_at_a_time(duration, |turn| {
+            let batch = &self.batches[turn % self.batches.len()];
+            Client::connect(self.address)?.exchange(batch)?;
+            Ok(batch.commands)
+        })
+    }
+}
+
+/// One publisher, which waits until every subscriber has its message.
+pub struct FanOut {
+    publisher: Client,
+    subscribers: Vec<Client>,
+}
+
+impl FanOut {
+    const CHANNEL: &str = "news";
+
+    pub fn connect(address: SocketAddr, subscribers: usize) -> Result<Self> {
+        let confirmation = format!("*3\r\n{}{}:1\r\n", bulk("subscribe"), bulk(Self::CHANNEL));
+        let subscribe = Batch::of(&["SUBSCRIBE", Self::CHANNEL], &confirmation);
+        let subscriber = |_| {
+            let mut client = Client::connect(address)?;
+            client.exchange(&subscribe)?;
+            Ok(client)
+        };
+        let subscribers = (0..subscribers).map(subscriber).collect::<Result<_>>()?;
+        Ok(Self { publisher: Client::connect(address)?, subscribers })
+    }
+}
+
+impl Load for FanOut {
+    fn run(&mut self, duration: Duration) -> Result<Tally> {
+        let receivers = format!(":{}\r\n", self.subscribers.len());
+        one_at_a_time(duration, |turn| {
+            let text = format!("{turn:064}");
+            self.publisher.exchange(&Batch::of(&["PUBLISH", Self::CHANNEL, &text], &receivers))?;
+            let message = array(["message", Self::CHANNEL, &text].iter());
+            for subscriber in &mut self.subscribers {
+                subscriber.expect(message.as_bytes())?;
+            }
+            Ok(1)
+        })
+    }
+}
+
+struct Connection<'a> {
+    stream: TcpStream,
+    unsent: &'a [u8],
+    awaited: &'a [u8],
+    started: Instant,
+}
+
+impl Connection<'_> {
+    fn send(&mut self) -> Result<()> {
+        while !self.unsent.is_empty() {
+            match self.stream.write(self.unsent) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                written => self.unsent = &self.unsent[written?..],
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads what has arrived, and says whether that completes the batch.
+    fn receive(&mut self, buffer: &mut [u8]) -> Result<bool> {
+        loop {
+            let length = match self.stream.read(buffer) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+                length => length?,
+            };
+            self.awaited = check(&buffer[..length], self.awaited)?;
+            // A short read has drained the socket, which saves the read that would say so.
+            if self.awaited.is_empty() || length < buffer.len() {
+                return Ok(self.awaited.is_empty());
+            }
+        }
+    }
+}
+
+/// Repeats a step, which is given its turn and returns the number of commands that it sent.
+fn one_at_a_time(
+    duration: Duration,
+    mut step: impl FnMut(usize) -> Result<usize>,
+) -> Result<Tally> {
+    let mut tally = Tally::default();
+    let mut started = Instant::now();
+    let deadline = started + duration;
+    loop {
+        tally.commands += step(tally.latencies.len())?;
+        let now = Instant::now();
+        tally.latencies.push(now - started);
+        if now >= deadline {
+            return Ok(tally);
+        }
+        started = now;
+    }
+}

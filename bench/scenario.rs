@@ -1,0 +1,137 @@
+//! What is measured, and who takes part. A peer that cannot do a scenario is left out of it.
+
+use crate::contender::Contender::{self, *};
+use crate::traffic::{Operation, Traffic};
+
+pub const DEPTHS: [usize; 3] = [1, 16, 128];
+
+pub struct Scenario {
+    pub name: String,
+    pub about: String,
+    pub work: Work,
+    pub contenders: Vec<Contender>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Work {
+    /// Each client sends a batch, awaits the replies and sends the next.
+    Steady(Traffic),
+    /// One client at a time connects, sends a batch and leaves.
+    Reconnect(Traffic),
+    /// Each client sends one batch and falls silent.
+    Idle(Traffic),
+    FanOut {
+        subscribers: usize,
+    },
+    ListKeys {
+        keys: usize,
+    },
+}
+
+impl Work {
+    pub fn has_large_messages(self) -> bool {
+        match self {
+            Self::Steady(traffic) | Self::Reconnect(traffic) | Self::Idle(traffic) => {
+                traffic.value_bytes >= 1024 || matches!(traffic.operation, Operation::Range { .. })
+            }
+            Self::FanOut { .. } => false,
+            Self::ListKeys { .. } => true,
+        }
+    }
+}
+
+pub fn all() -> Vec<Scenario> {
+    [by_depth(), patterns(), sizes(), guardrails(), footprint()].into_iter().flatten().collect()
+}
+
+const READERS: &[Contender] = &[Direct, Twemproxy, Predixy, Haproxy, Respguard];
+const WRITERS: &[Contender] = &[Direct, Twemproxy, Predixy, Haproxy, Respguard, ShareAll];
+/// twemproxy has neither transactions nor pub/sub.
+const STATEFUL: &[Contender] = &[Direct, Predixy, Haproxy, Respguard];
+
+const GET: Traffic = Traffic::of(Operation::Get);
+const SET: Traffic = Traffic::of(Operation::Set);
+
+fn by_depth() -> Vec<Scenario> {
+    let get = |depth| steady(&format!("get-{depth}"), Traffic { depth, ..GET }, READERS);
+    let set = |depth| steady(&format!("set-{depth}"), Traffic { depth, ..SET }, WRITERS);
+    DEPTHS.map(get).into_iter().chain(DEPTHS.map(set)).collect()
+}
+
+fn patterns() -> Vec<Scenario> {
+    let lone = Traffic { clients: 1, ..GET };
+    let subscribers = 50;
+    vec![
+        steady("lone-client", lone, READERS),
+        steady("mix", Traffic::of(Operation::Mix), WRITERS),
+        steady("many-clients", Traffic { clients: 500, ..GET }, READERS),
+        steady("resp3", Traffic { resp3: true, ..GET }, &[Direct, Haproxy, Respguard]),
+        scenario(
+            "reconnect",
+            format!("{lone}; a new connection for each request"),
+            Work::Reconnect(lone),
+            READERS,
+        ),
+        steady("transaction", Traffic::of(Operation::Transaction), STATEFUL),
+        steady("script", Traffic { depth: 16, ..Traffic::of(Operation::Script) }, READERS),
+        scenario(
+            "pubsub",
+            format!("PUBLISH of 64 bytes, timed until {subscribers} subscribers have it"),
+            Work::FanOut { subscribers },
+            STATEFUL,
+        ),
+    ]
+}
+
+fn sizes() -> Vec<Scenario> {
+    let large = |traffic| Traffic { value_bytes: 16 << 10, keys: 500, ..traffic };
+    let huge = |traffic| Traffic { value_bytes: 1 << 20, keys: 16, clients: 4, ..traffic };
+    let list = Traffic::of(Operation::Range { elements: 1_000_000 });
+    vec![
+        steady("large-get", large(GET), READERS),
+        steady("large-set", large(SET), READERS),
+        steady("huge-get", huge(GET), READERS),
+        steady("huge-set", huge(SET), READERS),
+        steady("million-elements", Traffic { clients: 1, keys: 1, ..list }, READERS),
+    ]
+}
+
+fn guardrails() -> Vec<Scenario> {
+    let hset = Traffic::of(Operation::Hset);
+    let mix = Traffic::of(Operation::Mix);
+    let keys = 1_000_000;
+    vec![
+        steady("ttl-get", Traffic { depth: 16, ..GET }, &[OnePolicy, ThousandPolicies]),
+        steady("ttl-set", Traffic { depth: 16, ..SET }, &[OnePolicy, ThousandPolicies]),
+        steady("ttl-hset-1", hset, &[OtherPolicy, OnePolicy]),
+        steady("ttl-hset-16", Traffic { depth: 16, ..hset }, &[OtherPolicy, OnePolicy]),
+        steady("audit", Traffic { depth: 16, ..mix }, &[Direct, Monitor, Respguard, Audit]),
+        scenario(
+            "keys",
+            format!("`KEYS *` over {keys} keys"),
+            Work::ListKeys { keys },
+            &[Direct, Respguard],
+        ),
+    ]
+}
+
+fn footprint() -> Vec<Scenario> {
+    let idle = |name, traffic: Traffic, contenders| {
+        let about = format!("{traffic}; each sends one batch and falls silent");
+        scenario(name, about, Work::Idle(traffic), contenders)
+    };
+    let crowd = Traffic { clients: 5_000, ..GET };
+    let burst = Traffic { operation: Operation::Mix, depth: 16, value_bytes: 4 << 10, ..crowd };
+    vec![
+        idle("idle", crowd, &[Twemproxy, Predixy, Haproxy, Respguard]),
+        idle("idle-after-burst", Traffic { keys: 160, ..burst }, &[Haproxy, Respguard]),
+    ]
+}
+
+fn steady(name: &str, traffic: Traffic, contenders: &[Contender]) -> Scenario {
+    scenario(name, traffic.to_string(), Work::Steady(traffic), contenders)
+}
+
+fn scenario(name: &str, about: String, work: Work, contenders: &[Contender]) -> Scenario {
+    Scenario { name: name.to_owned(), about, work, contenders: contenders.to_vec() }
+}
