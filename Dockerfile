@@ -4,7 +4,9 @@ COPY . .
 RUN cargo build --release --locked --bin respguard
 
 FROM debian:bookworm-slim
-# The certificates verify a rediss:// upstream, and curl makes the health check.
+# The certificates verify a rediss:// upstream, and curl makes the health check. Their versions
+# are not pinned, because Debian withdraws a version once a security update replaces it.
+# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates curl \
     && rm -rf /var/lib/apt/lists/* \
@@ -22,5 +24,5 @@ ENV RESPGUARD_LISTEN=0.0.0.0:6380 \
 EXPOSE 6380 9380
 
 HEALTHCHECK --interval=10s --timeout=3s --start-period=5s \
-    CMD curl --fail --silent --show-error --noproxy '*' "http://${RESPGUARD_HTTP}/healthz" || exit 1
+    CMD ["sh", "-c", "curl --fail --silent --show-error --noproxy '*' http://$RESPGUARD_HTTP/healthz || exit 1"]
 ENTRYPOINT ["respguard"]
