@@ -33,7 +33,7 @@ pub struct Finding {
 }
 
 /// Who sent a command: what an app's connections have in common.
-#[derive(Debug, Default, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Sender {
     pub user: Option<Arc<str>>,
     pub name: Option<Arc<str>>,
@@ -41,6 +41,9 @@ pub struct Sender {
     /// `None` on a Unix socket.
     pub ip: Option<IpAddr>,
 }
+
+/// What tells one finding from another.
+pub(super) type FindingKey = (Arc<str>, Action, bool, String, Option<String>, Sender);
 
 #[derive(Debug, Default)]
 pub struct Findings {
@@ -86,14 +89,24 @@ impl Findings {
     /// Every finding, the most forceful and then the most frequent first.
     pub fn snapshot(&self) -> Vec<Finding> {
         let mut findings: Vec<_> = self.table.lock().findings.values().cloned().collect();
-        findings.sort_by_key(|finding| {
-            (std::cmp::Reverse((finding.action, finding.count)), finding.first)
-        });
+        Finding::sort(&mut findings);
         findings
     }
 }
 
 impl Finding {
+    pub(super) fn key(&self) -> FindingKey {
+        let Self { rule, action, enforced, command, shape, sender, .. } = self;
+        (rule.clone(), *action, *enforced, command.clone(), shape.clone(), sender.clone())
+    }
+
+    /// Puts the most forceful and then the most frequent first.
+    pub(super) fn sort(findings: &mut [Self]) {
+        findings.sort_by(|a, b| {
+            (b.action, b.count).cmp(&(a.action, a.count)).then_with(|| a.key().cmp(&b.key()))
+        });
+    }
+
     fn new(sighting: &Sighting, shape: &str, time: SystemTime) -> Self {
         Self {
             rule: sighting.rule.id.clone(),
@@ -112,7 +125,7 @@ impl Finding {
         }
     }
 
-    fn for_all_others(self) -> Self {
+    pub(super) fn for_all_others(self) -> Self {
         let sender = Sender { name: Some("(others)".into()), ..Sender::default() };
         Self { shape: Some("(others)".into()), sender, ..self }
     }
@@ -143,7 +156,7 @@ fn ip(client: &Client) -> Option<IpAddr> {
     client.address.map(|address| address.ip().to_canonical())
 }
 
-mod rfc3339 {
+pub(super) mod rfc3339 {
     use std::time::SystemTime;
 
     use serde::{Deserialize, Deserializer, Serializer, de::Error};

@@ -1,9 +1,12 @@
 //! What the proxy tells people: findings, the audit log, metrics and the dashboard.
 
+pub mod audit;
 mod findings;
 mod health;
 pub mod http;
 mod metrics;
+mod printable;
+pub mod report;
 pub mod traffic;
 
 pub use findings::{Finding, Findings, Sender};

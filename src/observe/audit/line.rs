@@ -1,0 +1,75 @@
+//! Writes the JSON of a record by hand, since a command can spare only about 100 ns for it.
+
+use std::time::SystemTime;
+
+use crate::observe::printable::printable_json;
+
+/// Appends fields to a record. Names go in as they are.
+pub struct Line<'a>(pub &'a mut Vec<u8>);
+
+impl<'a> Line<'a> {
+    /// Starts a record, apart from the version and number that the writer puts in front.
+    pub fn begin(out: &'a mut Vec<u8>, time: SystemTime, event: &str) -> Self {
+        let mut line = Self(out);
+        line.time("time", time).word("event", event);
+        line
+    }
+
+    #[inline(always)]
+    pub fn raw(&mut self, json: &[u8]) -> &mut Self {
+        self.0.extend_from_slice(json);
+        self
+    }
+
+    #[inline(always)]
+    pub fn name(&mut self, name: &str) -> &mut Self {
+        self.raw(b",\"").raw(name.as_bytes()).raw(b"\":")
+    }
+
+    #[inline(always)]
+    pub fn number(&mut self, name: &str, number: impl itoa::Integer) -> &mut Self {
+        self.name(name).raw(itoa::Buffer::new().format(number).as_bytes())
+    }
+
+    /// For text of our own, which needs no escapes.
+    #[inline(always)]
+    pub fn word(&mut self, name: &str, word: &str) -> &mut Self {
+        self.name(name).raw(b"\"").raw(word.as_bytes()).raw(b"\"")
+    }
+
+    pub fn text(&mut self, name: &str, text: impl AsRef<[u8]>) -> &mut Self {
+        self.name(name).bytes(text.as_ref())
+    }
+
+    pub fn time(&mut self, name: &str, time: SystemTime) -> &mut Self {
+        let time = humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH));
+        self.word(name, &time.to_string())
+    }
+
+    /// A string if the bytes are UTF-8, and otherwise `{"hex":"..."}`.
+    #[inline]
+    pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        // Without an early exit the compiler checks many bytes at a time.
+        if bytes.iter().fold(true, |plain, &byte| plain & is_plain(byte)) {
+            self.raw(b"\"").raw(bytes).raw(b"\"")
+        } else if let Ok(text) = str::from_utf8(bytes) {
+            self.raw(printable_json(&text).as_bytes())
+        } else {
+            self.raw(b"{\"hex\":\"").raw(hex::encode(bytes).as_bytes()).raw(b"\"}")
+        }
+    }
+
+    #[inline(always)]
+    pub fn end(&mut self) {
+        self.raw(b"}\n");
+    }
+}
+
+pub fn count_lines(records: &[u8]) -> u64 {
+    memchr::memchr_iter(b'\n', records).count() as u64
+}
+
+#[inline(always)]
+fn is_plain(byte: u8) -> bool {
+    (b' '..=b'~').contains(&byte) & (byte != b'"') & (byte != b'\\')
+}

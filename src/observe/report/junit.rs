@@ -1,0 +1,53 @@
+//! The report as JUnit XML: a suite for each rule and a case for each finding.
+
+use std::io::{self, Write};
+
+use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
+
+use super::{Report, verdict};
+use crate::observe::{Finding, printable::printable};
+
+pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
+    let mut junit = quick_junit::Report::new("respguard");
+    for findings in report.by_rule() {
+        let mut suite = TestSuite::new(printable(&findings[0].rule).to_string());
+        suite.add_test_cases(findings.iter().map(|finding| case(finding, report)));
+        junit.add_test_suite(suite);
+    }
+    // Many CI systems take a file without cases for a broken one.
+    if report.findings.is_empty() {
+        let mut suite = TestSuite::new("respguard");
+        suite.add_test_case(TestCase::new("no findings", TestCaseStatus::success()));
+        junit.add_test_suite(suite);
+    }
+    out.write_all(junit.to_string().map_err(io::Error::other)?.as_bytes())
+}
+
+fn case(finding: &Finding, report: &Report) -> TestCase {
+    let Finding { sender, count, .. } = finding;
+    let [rule, command, shape, detail, example, harm, fix] = [
+        &*finding.rule,
+        &finding.command,
+        finding.shape.as_deref().unwrap_or_default(),
+        &finding.detail,
+        &finding.example,
+        &finding.harm,
+        &finding.fix,
+    ]
+    .map(printable);
+    let description =
+        format!("{example}\nclient: {sender}\ncount: {count}\nharm: {harm}\nfix: {fix}");
+    let subject = format!("{command} {shape}");
+    let name = format!("{}: {} by {sender}", verdict(finding), subject.trim_end());
+
+    let mut case = TestCase::new(name, TestCaseStatus::success());
+    case.set_classname(format!("respguard.{rule}"));
+    if finding.action >= report.fail_on {
+        case.status = TestCaseStatus::non_success(NonSuccessKind::Failure);
+        case.status.set_type(finding.action.as_str()).set_message(detail.to_string());
+        case.status.set_description(description);
+    } else {
+        case.set_system_out(format!("{detail}\n{description}"));
+    }
+    case
+}

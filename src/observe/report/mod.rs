@@ -1,0 +1,153 @@
+//! Findings and traffic for people and for CI, from a live proxy or from its logs.
+
+mod junit;
+mod text;
+
+use std::{
+    io::{self, Write},
+    path::Path,
+    time::SystemTime,
+};
+
+use serde::Serialize;
+
+use super::{Finding, Sender, findings::rfc3339, printable::escape_json};
+use crate::guard::Action;
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Report {
+    /// The most forceful and then the most frequent first.
+    pub findings: Vec<Finding>,
+    /// The least action with which a finding fails a build.
+    #[serde(skip)]
+    pub fail_on: Action,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Traffic>,
+    /// Present if a filter was given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub matches: Option<Matches>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+    Junit,
+    Html,
+}
+
+#[derive(Debug, Default, Clone, Serialize)]
+pub struct Traffic {
+    pub commands: u64,
+    /// Commands that were answered with an error.
+    pub errors: u64,
+    pub connections: u64,
+    pub failed_logins: u64,
+    /// Records that the proxy could not write, according to gap records.
+    pub lost_records: u64,
+    pub damaged_lines: u64,
+    pub period: Option<Period>,
+    pub busiest_commands: Vec<Count>,
+    pub busiest_clients: Vec<Count>,
+    pub busiest_shapes: Vec<Count>,
+    /// Key shapes, each with its writes that no expiry went with.
+    pub without_expiry: Vec<Count>,
+    /// `[[ttl]]` blocks for those shapes, ready to paste. Empty if none is safe.
+    pub ttl_config: String,
+}
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Period {
+    #[serde(with = "rfc3339")]
+    pub first: SystemTime,
+    #[serde(with = "rfc3339")]
+    pub last: SystemTime,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Count {
+    pub name: String,
+    pub count: u64,
+}
+
+/// The commands that passed the filters.
+#[derive(Debug, Default, Clone, Serialize)]
+pub struct Matches {
+    pub total: u64,
+    /// In order of time. Of too many, the latest are kept, and writes rather than reads.
+    pub listed: Vec<Match>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Match {
+    #[serde(with = "rfc3339")]
+    pub time: SystemTime,
+    /// The file and line.
+    pub source: String,
+    pub sender: Sender,
+    pub connection: Option<u64>,
+    pub db: Option<u32>,
+    pub command: String,
+    /// The first few, or those that `--key` asked for, quoted as `redis-cli` reads them if need be.
+    pub keys: Vec<String>,
+    pub more_keys: usize,
+    /// Such as `ok`, `no change`, `WRONGTYPE` or `blocked by flush`. MONITOR shows none.
+    pub outcome: Option<String>,
+}
+
+impl Report {
+    pub fn from_findings(mut findings: Vec<Finding>) -> Self {
+        Finding::sort(&mut findings);
+        Self { findings, fail_on: Action::Warn, traffic: None, matches: None }
+    }
+
+    /// Whether any finding reaches [`fail_on`](Self::fail_on).
+    pub fn fails(&self) -> bool {
+        self.findings.iter().any(|finding| finding.action >= self.fail_on)
+    }
+
+    /// The findings of each rule, in the order of each rule's first.
+    pub fn by_rule(&self) -> Vec<Vec<&Finding>> {
+        let mut groups: Vec<Vec<&Finding>> = Vec::new();
+        for finding in &self.findings {
+            match groups.iter_mut().find(|group| group[0].rule == finding.rule) {
+                Some(group) => group.push(finding),
+                None => groups.push(vec![finding]),
+            }
+        }
+        groups
+    }
+
+    /// Text has colours, so give it an `anstream` stream, which strips them off a terminal.
+    pub fn write(&self, format: Format, out: &mut dyn Write) -> io::Result<()> {
+        match format {
+            Format::Text => text::write(self, out),
+            Format::Json => writeln!(out, "{}", escape_json(&serde_json::to_string_pretty(self)?)),
+            Format::Junit => junit::write(self, out),
+            Format::Html => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+}
+
+impl Format {
+    pub fn from_extension(path: &Path) -> Option<Self> {
+        match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
+            "txt" => Some(Self::Text),
+            "json" => Some(Self::Json),
+            "xml" => Some(Self::Junit),
+            "html" | "htm" => Some(Self::Html),
+            _ => None,
+        }
+    }
+}
+
+/// What was done about a finding, or in observe mode what would have been.
+fn verdict(finding: &Finding) -> &'static str {
+    match (finding.action, finding.enforced) {
+        (Action::Block, true) => "blocked",
+        (Action::Block, false) => "would block",
+        (Action::Rewrite, true) => "rewritten",
+        (Action::Rewrite, false) => "would rewrite",
+        (Action::Warn | Action::Off, _) => "warning",
+    }
+}
