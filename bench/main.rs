@@ -29,7 +29,7 @@ use crate::scenario::Scenario;
 
 /// Measure respguard beside other proxies and a direct connection, and print Markdown tables.
 #[derive(Parser)]
-#[command(name = "make bench ARGS=")]
+#[command(override_usage = "make bench ARGS=\"[OPTIONS]\"")]
 struct Options {
     /// Run only these scenarios; `*` at the end matches the rest of a name
     #[arg(long, short, value_name = "NAME", value_delimiter = ',')]
