@@ -1,5 +1,21 @@
 //! The configuration: its schema, its diagnostics and its reload.
 
+mod address;
+mod diagnostic;
+mod matcher;
 mod model;
+mod policy;
+mod server;
+mod source;
+mod table;
+mod team;
+mod ttl;
+pub mod units;
+mod watcher;
 
+pub use address::{UrlLogin, parse_http, parse_listen, split_login};
+pub use diagnostic::{ConfigError, Mistake};
 pub use model::*;
+pub use source::{Overrides, Source};
+pub use team::TeamEntry;
+pub use watcher::Watcher;

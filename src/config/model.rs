@@ -2,6 +2,7 @@
 
 use std::{fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
+use super::TeamEntry;
 use crate::{
     guard::{Credentials, Policy},
     session::{AuditLevel, Limits},
@@ -12,6 +13,8 @@ pub struct Config {
     pub server: ServerConfig,
     /// The part that a reload replaces.
     pub policy: Policy,
+    /// What the policy's team rules were made from, for showing them.
+    pub team_rules: Vec<TeamEntry>,
 }
 
 /// The settings that need a restart.
@@ -126,6 +129,44 @@ pub struct AuditConfig {
 pub struct HttpConfig {
     pub listen: SocketAddr,
     pub token: Option<secrecy::SecretString>,
+}
+
+impl ServerConfig {
+    /// The settings in which the two differ, by their names in the file.
+    pub fn changed_settings(&self, other: &Self) -> Vec<&'static str> {
+        // No `..` here, so that a new setting cannot be forgotten.
+        let Self {
+            listen,
+            upstream,
+            workers,
+            protected_mode,
+            proxy_protocol,
+            reuse_port,
+            limits,
+            tls,
+            topology,
+            audit,
+            http,
+        } = self;
+        let topology_section = match (topology, &other.topology) {
+            (Topology::Cluster(_), _) | (_, Topology::Cluster(_)) => "[cluster]",
+            _ => "[sentinel]",
+        };
+        let differences = [
+            ("listen", *listen != other.listen),
+            ("upstream", *upstream != other.upstream),
+            ("workers", *workers != other.workers),
+            ("protected_mode", *protected_mode != other.protected_mode),
+            ("proxy_protocol", *proxy_protocol != other.proxy_protocol),
+            ("reuse_port", *reuse_port != other.reuse_port),
+            ("[limits]", *limits != other.limits),
+            ("[tls]", *tls != other.tls),
+            (topology_section, *topology != other.topology),
+            ("[audit]", *audit != other.audit),
+            ("[http]", *http != other.http),
+        ];
+        differences.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
+    }
 }
 
 impl Default for ServerConfig {

@@ -1,0 +1,53 @@
+//! The command line: a file for each subcommand.
+
+mod completions;
+pub mod flags;
+
+use std::{io, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+use crate::config::ConfigError;
+use flags::ServeFlags;
+
+/// The exit code for bad usage or configuration, as clap has it.
+const BAD_USAGE: u8 = 2;
+
+/// A guardrail proxy for Redis and Valkey. Without a subcommand it serves.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, max_term_width = 100)]
+#[command(after_help = "A flag beats its variable, which beats the configuration file.\n\
+    Exit codes: 0 fine, 1 findings or a failure, 2 bad usage or configuration.")]
+struct Cli {
+    #[command(flatten)]
+    serve: ServeFlags,
+    #[command(subcommand)]
+    task: Option<Task>,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = match cli.task {
+        None => Err(anyhow::anyhow!("this build cannot serve")),
+        Some(Task::Completions { shell }) => completions::main(shell),
+    };
+    outcome.unwrap_or_else(|error| explain_failure(&error))
+}
+
+fn explain_failure(error: &anyhow::Error) -> ExitCode {
+    if let Some(diagnostic) = error.downcast_ref::<ConfigError>() {
+        anstream::eprintln!("{diagnostic}");
+        return ExitCode::from(BAD_USAGE);
+    }
+    // A reader such as `head` has seen enough, and needs no message.
+    if error.downcast_ref().is_none_or(|io: &io::Error| io.kind() != io::ErrorKind::BrokenPipe) {
+        anstream::eprintln!("error: {error:#}");
+    }
+    ExitCode::FAILURE
+}

@@ -1,0 +1,65 @@
+//! Reads the part of the configuration that a reload replaces.
+
+use super::{
+    Mistake, TeamEntry, matcher,
+    table::{Parsed, Table},
+    ttl,
+    units::{self, MODES, SHARES},
+};
+use crate::guard::{Action, ActiveRule, Exception, Mode, Policy, Rule, Settings, rules};
+
+pub fn read(top: &mut Table, mode_override: Option<Mode>, team: &[TeamEntry]) -> Parsed<Policy> {
+    let mode = mode_override.or(top.get("mode", |text| MODES.parse(text))?).unwrap_or_default();
+    let share = top.get("share", |text| SHARES.parse(text))?.unwrap_or_default();
+    let mut rules = top.section("rules", built_in_rules)?.unwrap_or_else(ActiveRule::defaults);
+    rules.extend(team.iter().map(|entry| entry.rule.clone().activate(&entry.id, entry.action)));
+    top.each("allow", |entry| exception(entry, &mut rules))?;
+    Ok(Policy::new(mode, share, rules, ttl::read(top)?))
+}
+
+fn built_in_rules(tables: &mut Table) -> Parsed<Vec<ActiveRule>> {
+    let configure = |rule: &&'static Rule| {
+        let chosen = tables.section(rule.id, |table| built_in_rule(table, rule))?;
+        let (action, settings) = chosen.unwrap_or((rule.default, Settings::default()));
+        Ok(ActiveRule::built_in(rule, action, settings))
+    };
+    rules::ALL.iter().map(configure).collect()
+}
+
+fn built_in_rule(table: &mut Table, rule: &Rule) -> Parsed<(Action, Settings)> {
+    let action = table.get("action", |text| action(text, rule.actions))?.unwrap_or(rule.default);
+    let mut changed = Vec::new();
+    for setting in rule.settings {
+        let value = table.get(setting.name, |text| units::value_like(setting.default, text))?;
+        changed.extend(value.map(|value| (setting.name, value)));
+    }
+    Ok((action, Settings(changed)))
+}
+
+fn exception(entry: &mut Table, rules: &mut [ActiveRule]) -> Parsed<()> {
+    let ids = rules.iter().enumerate().map(|(index, rule)| (&*rule.info.id, index));
+    let ids: Vec<_> = ids.collect();
+    let excepted = entry.list("rule", |text| units::choose("rule", text, &ids))?;
+    if excepted.is_empty() {
+        return Err(entry.missing("rule"));
+    }
+    let exception =
+        Exception { matcher: matcher::read(entry)?, reason: entry.require("reason", units::line)? };
+    excepted.into_iter().for_each(|index| rules[index].exceptions.push(exception.clone()));
+    Ok(())
+}
+
+/// `off`, or one of the `allowed` actions.
+pub fn action(text: &str, allowed: &[Action]) -> Parsed<Action> {
+    let words = |actions: &[Action]| -> Vec<_> {
+        [Action::Off].iter().chain(actions).map(|&action| (action.as_str(), action)).collect()
+    };
+    let all = words(&[Action::Warn, Action::Rewrite, Action::Block]);
+    let allowed = words(allowed);
+    units::choose("action", text, &allowed).map_err(|unknown| {
+        let Ok(action) = units::choose("action", text, &all) else { return unknown };
+        let names: Vec<_> = allowed.iter().map(|&(name, _)| name).collect();
+        Mistake::new(format!("this rule cannot {action}"))
+            .help(format!("its actions are: {}", names.join(", ")))
+    })
+}

@@ -1,0 +1,73 @@
+//! Where a configuration comes from: a file, and the flags and variables that beat it.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
+
+use secrecy::SecretString;
+
+use super::{Address, Config, ConfigError, Mistake, policy, server, table, team};
+use crate::guard::Mode;
+
+#[derive(Debug, Default, Clone)]
+pub struct Source {
+    pub file: Option<PathBuf>,
+    pub overrides: Overrides,
+}
+
+/// Settings from flags and variables.
+#[derive(Debug, Default, Clone)]
+pub struct Overrides {
+    pub listen: Option<Address>,
+    /// As it was typed, which may be with a password.
+    pub upstream: Option<SecretString>,
+    /// A throwaway server will take the upstream's place.
+    pub sandbox: bool,
+    pub mode: Option<Mode>,
+    pub workers: Option<usize>,
+    pub protected_mode: Option<bool>,
+    pub reuse_port: Option<bool>,
+    pub audit: Option<PathBuf>,
+    pub http: Option<SocketAddr>,
+    pub http_token: Option<SecretString>,
+    pub sentinel_password: Option<SecretString>,
+    pub cluster_password: Option<SecretString>,
+}
+
+impl Source {
+    pub fn load(&self) -> Result<Config, ConfigError> {
+        self.parse(&self.read()?)
+    }
+
+    /// Loads the configuration as if the file held `text`.
+    pub fn parse(&self, text: &str) -> Result<Config, ConfigError> {
+        let text = text.trim_start_matches('\u{feff}');
+        let path = self.file.as_deref().unwrap_or(Path::new("configuration"));
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let config = table::read_document(text, |top| {
+            let server = server::read(top, &self.overrides, folder)?;
+            let team_rules = team::read(top)?;
+            let policy = policy::read(top, self.overrides.mode, &team_rules)?;
+            Ok(Config { server, policy, team_rules })
+        });
+        config.map_err(|mistake| mistake.in_file(path, text))
+    }
+
+    /// The file's text; none if there is no file.
+    pub(super) fn read(&self) -> Result<String, ConfigError> {
+        let Some(path) = &self.file else { return Ok(String::new()) };
+        read_text(path).map_err(|error| {
+            Mistake::new(format!("cannot read {}: {error}", path.display())).into()
+        })
+    }
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    const LARGEST: u64 = 16 << 20;
+    let mut file = File::open(path)?.take(LARGEST + 1);
+    let text = io::read_to_string(&mut file)?;
+    if file.limit() == 0 { Err(io::Error::other("it is larger than 16mb")) } else { Ok(text) }
+}

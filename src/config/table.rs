@@ -1,0 +1,189 @@
+//! Reads TOML tables field by field, keeping the place of every value for diagnostics.
+//!
+//! Values reach their parsers as text, so `db = 3` and `db = "3"` mean the same, and flags share
+//! the parsers. A field that nobody asked for is a mistake.
+
+use std::ops::Range;
+
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use super::{Mistake, diagnostic::nearest};
+
+pub type Parsed<T> = Result<T, Mistake>;
+
+pub struct Table<'a> {
+    entries: &'a DeTable<'a>,
+    /// The dotted name, with a final dot unless this is the top level.
+    path: String,
+    span: Range<usize>,
+    asked: Vec<&'static str>,
+}
+
+/// Parses `text` and hands its top level to `read`.
+pub fn read_document<T>(text: &str, read: impl FnOnce(&mut Table) -> Parsed<T>) -> Parsed<T> {
+    let document = DeTable::parse(text).map_err(|error| {
+        Mistake::new(format!("not valid TOML: {}", error.message())).at(error.span())
+    })?;
+    Table::visit(document.get_ref(), String::new(), 0..0, read)
+}
+
+impl<'a> Table<'a> {
+    pub fn get<T>(
+        &mut self,
+        name: &'static str,
+        parse: impl FnOnce(&str) -> Parsed<T>,
+    ) -> Parsed<Option<T>> {
+        self.ask(name).map(|value| scalar(name, value, parse)).transpose()
+    }
+
+    pub fn require<T>(
+        &mut self,
+        name: &'static str,
+        parse: impl FnOnce(&str) -> Parsed<T>,
+    ) -> Parsed<T> {
+        self.get(name, parse)?.ok_or_else(|| self.missing(name))
+    }
+
+    /// Replaces `setting` if the field is there.
+    pub fn set<T>(
+        &mut self,
+        name: &'static str,
+        setting: &mut T,
+        parse: impl FnOnce(&str) -> Parsed<T>,
+    ) -> Parsed<()> {
+        if let Some(value) = self.get(name, parse)? {
+            *setting = value;
+        }
+        Ok(())
+    }
+
+    /// One value or a list of them. Empty only if the field is absent.
+    pub fn list<T>(
+        &mut self,
+        name: &'static str,
+        parse: impl Fn(&str) -> Parsed<T>,
+    ) -> Parsed<Vec<T>> {
+        let Some(value) = self.ask(name) else { return Ok(Vec::new()) };
+        let items = value.get_ref().as_array().map_or(std::slice::from_ref(value), |list| list);
+        if items.is_empty() {
+            let empty = Mistake::new(format!("`{name}` is an empty list"));
+            return Err(self.blame(name, empty.help("give it a value, or leave the field out")));
+        }
+        items.iter().map(|item| scalar(name, item, &parse)).collect()
+    }
+
+    /// Reads `[name]`.
+    pub fn section<T>(
+        &mut self,
+        name: &'static str,
+        read: impl FnOnce(&mut Table) -> Parsed<T>,
+    ) -> Parsed<Option<T>> {
+        let Some(value) = self.ask(name) else { return Ok(None) };
+        let path = format!("{}{name}", self.path);
+        let Some(entries) = value.get_ref().as_table() else {
+            let mistake = Mistake::new(format!("`{name}` must be a table"));
+            return Err(self.blame(name, mistake.help(format!("put its fields under [{path}]"))));
+        };
+        Table::visit(entries, path + ".", value.span(), read).map(Some)
+    }
+
+    /// Reads each `[[name]]`.
+    pub fn each(
+        &mut self,
+        name: &'static str,
+        mut read: impl FnMut(&mut Table) -> Parsed<()>,
+    ) -> Parsed<()> {
+        let Some(value) = self.ask(name) else { return Ok(()) };
+        let not_entries = || {
+            let mistake = Mistake::new(format!("`{name}` must be a list of entries"));
+            self.blame(
+                name,
+                mistake.help(format!("start each with [[{name}]], in double brackets")),
+            )
+        };
+        value.get_ref().as_array().ok_or_else(not_entries)?.iter().try_for_each(|entry| {
+            let entries = entry.get_ref().as_table().ok_or_else(not_entries)?;
+            Table::visit(entries, format!("{name}."), entry.span(), &mut read)
+        })
+    }
+
+    /// Points a mistake at a field, or at the table if it has no such field.
+    pub fn blame(&self, name: &str, mistake: Mistake) -> Mistake {
+        mistake.at(Some(self.entries.get(name).map_or(self.span.clone(), Spanned::span)))
+    }
+
+    /// A needed field is absent, which is most often because it is misspelt.
+    pub fn missing(&self, name: &'static str) -> Mistake {
+        match self.unasked().find(|(key, _)| nearest(key, [name]).is_some()) {
+            Some((key, span)) => Mistake::unknown("field", key, [name]).at(Some(span)),
+            None => self.blame(name, Mistake::new(format!("`{name}` is missing"))),
+        }
+    }
+
+    /// Fails on the first field that has not been asked for. Every table ends with this check.
+    pub fn refuse_others(&self) -> Parsed<()> {
+        let Some((key, span)) = self.unasked().min_by_key(|(_, span)| span.start) else {
+            return Ok(());
+        };
+        let kind = if self.path == "rules." { "rule" } else { "field" };
+        let mistake = Mistake::unknown(kind, key, self.asked.iter().copied()).at(Some(span));
+        if !self.path.is_empty() && TOP_LEVEL.contains(&key) {
+            return Err(mistake.help(format!("move `{key}` above the first [table] of the file")));
+        }
+        Err(mistake)
+    }
+
+    fn visit<T>(
+        entries: &'a DeTable<'a>,
+        path: String,
+        span: Range<usize>,
+        read: impl FnOnce(&mut Table) -> Parsed<T>,
+    ) -> Parsed<T> {
+        let mut table = Self { entries, path, span, asked: Vec::new() };
+        let value = read(&mut table)?;
+        table.refuse_others().map(|()| value)
+    }
+
+    fn ask(&mut self, name: &'static str) -> Option<&'a Spanned<DeValue<'a>>> {
+        self.asked.push(name);
+        self.entries.get(name)
+    }
+
+    fn unasked(&self) -> impl Iterator<Item = (&str, Range<usize>)> {
+        let keys = self.entries.keys().map(|key| (&**key.get_ref(), key.span()));
+        keys.filter(|(key, _)| !self.asked.contains(key))
+    }
+}
+
+/// Fields that land in the last table when they are appended to a file.
+const TOP_LEVEL: &[&str] = &[
+    "listen",
+    "upstream",
+    "mode",
+    "workers",
+    "share",
+    "protected_mode",
+    "proxy_protocol",
+    "reuse_port",
+];
+
+fn scalar<T>(
+    name: &str,
+    value: &Spanned<DeValue>,
+    parse: impl FnOnce(&str) -> Parsed<T>,
+) -> Parsed<T> {
+    let parsed = match value.get_ref() {
+        DeValue::String(text) => parse(text),
+        DeValue::Integer(number) => parse(&number.to_string()),
+        DeValue::Float(number) => parse(number.as_str()),
+        DeValue::Boolean(flag) => parse(&flag.to_string()),
+        other => Err(Mistake::new(format!(
+            "`{name}` takes text or a number, and this is a TOML {}",
+            other.type_str()
+        ))),
+    };
+    parsed.map_err(|mistake| mistake.at(Some(value.span())))
+}

@@ -1,0 +1,87 @@
+//! Reads the `[[rule]]` entries.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use super::{
+    Mistake, matcher, policy,
+    table::{Parsed, Table},
+    units::{self, DAY, Words},
+};
+use crate::guard::{Action, Rate, RateScope, TeamRule, rules};
+
+/// A team's own rule as the file gives it.
+#[derive(Debug, Clone)]
+pub struct TeamEntry {
+    pub id: String,
+    pub action: Action,
+    pub rule: TeamRule,
+}
+
+const SCOPES: Words<RateScope> = Words(
+    "choice",
+    &[("address", RateScope::Address), ("user", RateScope::User), ("all", RateScope::All)],
+);
+
+pub fn read(top: &mut Table) -> Parsed<Vec<TeamEntry>> {
+    let mut entries: Vec<TeamEntry> = Vec::new();
+    top.each("rule", |table| {
+        let entry = entry(table)?;
+        if entries.iter().any(|earlier| earlier.id.eq_ignore_ascii_case(&entry.id)) {
+            return Err(table.blame("id", Mistake::new("an earlier [[rule]] has the same id")));
+        }
+        entries.push(entry);
+        Ok(())
+    })?;
+    Ok(entries)
+}
+
+fn entry(table: &mut Table) -> Parsed<TeamEntry> {
+    let id = table.require("id", id)?;
+    let action =
+        table.require("action", |text| policy::action(text, &[Action::Warn, Action::Block]))?;
+    let rule = TeamRule {
+        matcher: matcher::read(table)?,
+        allowed_keys: table.list("key_must_match", matcher::glob)?,
+        rate: rate(table)?,
+        message: table.require("message", units::line)?,
+    };
+    table.refuse_others()?;
+    if rule.matcher.conditions().is_empty() && rule.allowed_keys.is_empty() && rule.rate.is_none() {
+        let unconditional =
+            Mistake::new("this rule has no condition, so it would hit every command")
+                .help("add command, key, db, user, client, addr, script, key_must_match or rate");
+        return Err(table.blame("id", unconditional));
+    }
+    Ok(TeamEntry { id, action, rule })
+}
+
+/// An id goes into error replies and metric labels.
+fn id(text: &str) -> Parsed<String> {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    match rules::find(&text.to_ascii_lowercase()) {
+        Some(rule) => Err(Mistake::new(format!("`{}` is a built-in rule", rule.id))
+            .help(format!("choose another id, or configure that rule under [rules.{}]", rule.id))),
+        None if is_plain && (1..=64).contains(&text.len()) => Ok(text.to_owned()),
+        None => Err(Mistake::new("an id is 1 to 64 letters, digits, dashes, dots or underscores")),
+    }
+}
+
+fn rate(table: &mut Table) -> Parsed<Option<Rate>> {
+    match (table.get("rate", count_in_period)?, table.get("per", |text| SCOPES.parse(text))?) {
+        (Some((count, period)), per) => {
+            Ok(Some(Rate { count, period, per: per.unwrap_or(RateScope::Address) }))
+        }
+        (None, Some(_)) => Err(table.missing("rate")),
+        (None, None) => Ok(None),
+    }
+}
+
+fn count_in_period(text: &str) -> Parsed<(NonZeroU32, Duration)> {
+    let (count, period) = text.split_once('/').ok_or_else(|| {
+        Mistake::new("expected a rate").help(r#"write "10/s", "600/min" or "100/10s""#)
+    })?;
+    let period = period.trim();
+    let one = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
+    let count = units::number(count, NonZeroU32::MIN..=NonZeroU32::MAX)?;
+    Ok((count, units::time(&format!("{one}{period}"), 30 * DAY)?))
+}

@@ -1,0 +1,86 @@
+//! Reads the `[[ttl]]` entries.
+
+use std::{collections::HashSet, time::Duration};
+
+use super::{
+    Mistake,
+    table::{Parsed, Table},
+    units,
+};
+use crate::guard::{TtlPolicies, TtlPolicy, job_queue_under};
+
+/// A hundred years. Even doubled by jitter it is far from the expiry that Redis rejects.
+const LONGEST: Duration = Duration::from_secs(100 * 31_557_600);
+
+pub fn read(top: &mut Table) -> Parsed<TtlPolicies> {
+    let (mut policies, mut seen) = (Vec::new(), HashSet::new());
+    top.each("ttl", |entry| {
+        let policy = policy(entry)?;
+        if !seen.insert((policy.prefix.clone(), policy.db)) {
+            let twice = Mistake::new("an earlier [[ttl]] entry has the same prefix and database");
+            return Err(entry.blame("prefix", twice));
+        }
+        policies.push(policy);
+        Ok(())
+    })?;
+    Ok(TtlPolicies::new(policies))
+}
+
+fn policy(entry: &mut Table) -> Parsed<TtlPolicy> {
+    let prefix = entry.require("prefix", |text| Ok(text.to_owned()))?;
+    let ttl = entry.require("ttl", ttl)?;
+    let jitter = entry.get("jitter", |text| jitter(text, ttl))?.unwrap_or_default();
+    let db = entry.get("db", units::database)?;
+    let forced = entry.get("force", units::boolean)?.unwrap_or(false);
+    entry.refuse_others()?;
+    match objection(&prefix, ttl.is_some()).filter(|_| !forced) {
+        Some(objection) => Err(entry.blame("prefix", objection)),
+        None => Ok(TtlPolicy { prefix: prefix.as_bytes().into(), ttl, jitter, db }),
+    }
+}
+
+fn objection(prefix: &str, expires: bool) -> Option<Mistake> {
+    let problem = match job_queue_under(prefix.as_bytes()) {
+        _ if prefix.contains('*') => {
+            return Some(Mistake::new("a prefix is plain text, so `*` matches only a star").help(
+                "keep what comes before the star, or add `force = true` if the keys do hold one",
+            ));
+        }
+        _ if !expires => return None,
+        _ if prefix.is_empty() => "this prefix would make every key expire".to_owned(),
+        Some(queue) => {
+            format!("this prefix covers {queue}'s keys, and an expired queue loses jobs")
+        }
+        None => return None,
+    };
+    Some(Mistake::new(problem).help("narrow the prefix, or add `force = true` if you mean it"))
+}
+
+/// A bare number is seconds, as in EXPIRE.
+fn ttl(text: &str) -> Parsed<Option<Duration>> {
+    match text.trim().parse::<i64>() {
+        _ if is_none(text) => Ok(None),
+        Ok(..=0) => Err(Mistake::new("a TTL must be above zero")
+            .help(r#"write ttl = "none" for keys that must not expire"#)),
+        Ok(seconds) => units::time(&format!("{seconds}s"), LONGEST).map(Some),
+        Err(_) => units::time(text, LONGEST).map(Some).map_err(|mistake| {
+            mistake.or_help(r#"write ttl = "none" for keys that must not expire"#)
+        }),
+    }
+}
+
+fn jitter(text: &str, ttl: Option<Duration>) -> Parsed<Duration> {
+    let text = text.trim();
+    match (ttl, text.strip_suffix('%')) {
+        _ if is_none(text) || matches!(text, "0" | "0s") => Ok(Duration::ZERO),
+        (None, _) => Err(Mistake::new(r#"jitter has nothing to add to when `ttl` is "none""#)),
+        (Some(ttl), Some(percent)) => Ok(ttl * units::number(percent, 0..=100)? / 100),
+        _ if text.parse::<f64>().is_ok() => Err(Mistake::new("jitter needs a unit")
+            .help(r#"write a share of the TTL, such as "20%", or a time, such as "30s""#)),
+        _ => units::time(text, LONGEST),
+    }
+}
+
+fn is_none(text: &str) -> bool {
+    text.trim().eq_ignore_ascii_case("none")
+}
