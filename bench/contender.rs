@@ -22,7 +22,7 @@ pub struct Programs {
     #[arg(long, value_name = "PATH", env = "TEST_SERVER", default_value = "redis-server")]
     pub server: PathBuf,
     /// The respguard to measure
-    #[arg(long, value_name = "PATH", default_value = option_env!("CARGO_BIN_EXE_respguard").unwrap_or("respguard"))]
+    #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_respguard"))]
     pub respguard: PathBuf,
     /// twemproxy, under its program's name
     #[arg(long, value_name = "PATH", default_value = "nutcracker")]
