@@ -121,7 +121,15 @@ impl Case<'_, '_> {
         if self.is_excepted(None) {
             return;
         }
-        let suspicion = Suspicion {
+        let suspicion = self.suspicion(key);
+        let question = question.iter().map(|word| word.to_vec()).collect();
+        let due = self.now + delay;
+        self.witness.probe(Probe { due, question, suspicion, interpret: Box::new(interpret) });
+    }
+
+    /// The finding that this command would make, for a probe to confirm.
+    pub fn suspicion(&self, key: Option<&[u8]>) -> Suspicion {
+        Suspicion {
             rule: self.rule.info.clone(),
             action: Action::Warn,
             enforced: self.policy.mode == Mode::Enforce,
@@ -129,10 +137,7 @@ impl Case<'_, '_> {
             key: key.map(Box::from),
             client: self.client.clone(),
             example: Example(self.command).to_string(),
-        };
-        let question = question.iter().map(|word| word.to_vec()).collect();
-        let due = self.now + delay;
-        self.witness.probe(Probe { due, question, suspicion, interpret: Box::new(interpret) });
+        }
     }
 
     /// Whether an `[[allow]]` entry covers the command, or the one that its script calls.

@@ -15,6 +15,7 @@ mod script;
 mod shape;
 mod team;
 mod ttl;
+mod words;
 
 pub use case::{Case, Evidence, Rewrite, Ruling, Verdict, WalkLimits};
 pub use client::{Client, Credentials, Replies};
@@ -23,12 +24,13 @@ pub use finding::{Probe, Sighting, Suspicion, Witness};
 pub use glob::Glob;
 pub use matcher::{CommandPattern, Exception, Matcher};
 pub use policy::{ActiveRule, Mode, Policy, Share};
-pub use recent::{RecentMap, fingerprint};
+pub use recent::{RecentMap, fingerprint, fingerprint_of, shape_fingerprint};
 pub use rule::{Action, Answer, Check, Rule, RuleInfo, Setting, Settings, Trigger, Value};
 pub use script::{Script, ScriptName, ScriptSource, Scripts, Sha};
 pub use shape::{shape, write_shape};
 pub use team::{Rate, RateScope, TeamRule};
 pub use ttl::{TtlPolicies, TtlPolicy, job_queue_under};
+pub use words::has_word;
 
 #[cfg(test)]
 pub(crate) mod testing;

@@ -1,7 +1,8 @@
 //! A memory of fixed size that all workers share.
 
 use std::{
-    hash::BuildHasher,
+    cell::RefCell,
+    hash::{BuildHasher, Hash},
     sync::LazyLock,
     time::{Duration, Instant},
 };
@@ -11,8 +12,21 @@ use parking_lot::Mutex;
 
 /// Stands for a key, so that remembering it takes 8 bytes and keeps no secret.
 pub fn fingerprint(db: Option<u32>, key: &[u8]) -> u64 {
+    fingerprint_of((db, key))
+}
+
+/// The same for all keys of one shape.
+pub fn shape_fingerprint(db: Option<u32>, key: &[u8]) -> u64 {
+    thread_local!(static SHAPE: RefCell<String> = RefCell::default());
+    SHAPE.with_borrow_mut(|shape| {
+        super::write_shape(key, shape);
+        fingerprint(db, shape.as_bytes())
+    })
+}
+
+pub fn fingerprint_of(value: impl Hash) -> u64 {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-    HASHER.hash_one((db, key))
+    HASHER.hash_one(value)
 }
 
 /// Maps fingerprints to values. An entry stays for at least `lifetime`, or until about `capacity`
@@ -99,7 +113,7 @@ impl<V> RecentMap<V> {
 impl RecentMap<()> {
     /// Whether no key of this shape came lately. Keeps probes to one for each shape and lifetime.
     pub fn is_new_shape(&self, db: Option<u32>, key: &[u8], now: Instant) -> bool {
-        self.insert_new(fingerprint(db, super::shape(key).as_bytes()), (), now)
+        self.insert_new(shape_fingerprint(db, key), (), now)
     }
 }
 

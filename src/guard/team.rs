@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    net::IpAddr,
     num::NonZeroU32,
     time::{Duration, Instant},
 };
@@ -17,7 +16,7 @@ use governor::{
 
 use super::{
     Action, ActiveRule, Case, Check, Client, Glob, Matcher, RecentMap, RuleInfo, Settings, Trigger,
-    fingerprint,
+    fingerprint_of,
 };
 use crate::command::{Keys, Role, Spec};
 
@@ -143,15 +142,10 @@ impl Limiter {
     }
 
     fn admits(&self, client: &Client, now: Instant) -> bool {
-        let sender = match (self.rate.per, client.address.map(|address| address.ip())) {
-            (RateScope::Address, Some(IpAddr::V4(ip))) => {
-                fingerprint(None, &ip.to_ipv6_mapped().octets())
-            }
-            (RateScope::Address, Some(IpAddr::V6(ip))) => fingerprint(None, &ip.octets()),
-            (RateScope::User, _) => {
-                fingerprint(None, client.user.as_deref().unwrap_or_default().as_bytes())
-            }
-            (RateScope::Address, None) | (RateScope::All, _) => 0,
+        let sender = match self.rate.per {
+            RateScope::Address => fingerprint_of(client.address.map(|at| at.ip().to_canonical())),
+            RateScope::User => fingerprint_of(&client.user),
+            RateScope::All => 0,
         };
         self.allowances.update(sender, now, |entry| {
             let allowance = entry.get_or_insert_with(|| Allowance {

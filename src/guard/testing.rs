@@ -5,6 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use redis_protocol::resp2::types::OwnedFrame;
+
 use super::*;
 use crate::{command::CommandBuf, resp::Reply};
 
@@ -20,6 +22,10 @@ pub struct Trial {
     pub client: Client,
     pub now: Instant,
     pub db_size: Option<u64>,
+    /// How long each reply takes.
+    pub latency: Duration,
+    /// How many commands each answered one stands for as a sample.
+    pub weight: u32,
     pub found: Found,
 }
 
@@ -45,6 +51,8 @@ impl Trial {
             client: Client::new(1, None),
             now: start_of_time(),
             db_size: None,
+            latency: Duration::ZERO,
+            weight: 1,
             found: Found::default(),
         }
     }
@@ -57,7 +65,7 @@ impl Trial {
     /// Judges a command and then its reply, in which `¶` is CRLF.
     pub fn exchange(&mut self, line: &str, reply: &str) -> Verdict {
         let reply = reply.replace('¶', "\r\n");
-        let answer = Answer { reply: Reply::new(reply.as_bytes()), latency: Duration::ZERO };
+        let answer = Answer { reply: Reply::new(reply.as_bytes()), latency: self.latency };
         self.judge(&line.split(' ').collect::<Vec<_>>(), Some(answer))
     }
 
@@ -68,7 +76,7 @@ impl Trial {
             ScriptSource::Text(text) => Script::analyse(text, &mut || false),
             ScriptSource::Name(name) => Script::unseen(&name),
         });
-        let Self { policy, client, now, db_size, found } = self;
+        let Self { policy, client, now, db_size, weight, found, .. } = self;
         let evidence =
             Evidence { command, client, now: *now, script: script.as_ref(), db_size: *db_size };
         let verdict = policy.judge_request(&evidence, found);
@@ -76,7 +84,7 @@ impl Trial {
             if verdict.watch_reply || policy.concerns_reply(command.spec, &answer) {
                 policy.judge_reply(&evidence, &answer, found);
             }
-            policy.judge_sample(&evidence, &answer, 1, found);
+            policy.judge_sample(&evidence, &answer, *weight, found);
         }
         verdict
     }
@@ -90,9 +98,12 @@ impl Trial {
 
     /// Gives every waiting probe this integer as its answer.
     pub fn answer_probes(&mut self, answer: i64) {
-        let answer = redis_protocol::resp2::types::OwnedFrame::Integer(answer);
+        self.answer_probes_with(&OwnedFrame::Integer(answer));
+    }
+
+    pub fn answer_probes_with(&mut self, answer: &OwnedFrame) {
         for probe in std::mem::take(&mut self.found.probes) {
-            probe.conclude(Some(&answer), &mut self.found);
+            probe.conclude(Some(answer), &mut self.found);
         }
     }
 }

@@ -1,0 +1,229 @@
+use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use crate::{
+    command::{Condition, Spec},
+    guard::*,
+};
+
+pub static RULE: Rule = Rule {
+    id: "cache-stampede",
+    default: Action::Warn,
+    actions: &[Action::Warn],
+    summary: "Many clients miss one key together and then each write it",
+    harm: "Whenever the key expires, all of them recompute it at once, and the database behind the cache takes that load.",
+    fix: "Let one client recompute it, under a SET NX lock, or refresh it before it expires.",
+    details: "\
+The rule counts connections: those whose GET finds nothing before anyone writes the key, and those that then SET \
+it with no condition. Under heavy traffic it follows an eighth of the keys, a different eighth every ten seconds, \
+and sees only a sample of the writes that name no expiry.",
+    example_config: "",
+    bad: "20 clients: GET page:home\n20 clients: SET page:home html EX 60",
+    good: "\
+20 clients: GET page:home
+20 clients: SET page:home:lock {n} NX EX 10
+SET page:home html EX 60",
+    settings: &[MIN_CLIENTS, WINDOW],
+    build: |settings| {
+        let window = settings.time(&WINDOW);
+        Box::new(CacheStampede {
+            min_clients: settings.number(&MIN_CLIENTS).clamp(2, 100) as u32,
+            window,
+            start: OnceLock::new(),
+            followed: AtomicU64::new(ALL_KEYS),
+            last_misses: (0..16_384).map(|_| AtomicU64::new(0)).collect(),
+            crowds: RecentMap::new(4096, window),
+        })
+    },
+};
+
+const MIN_CLIENTS: Setting = Setting {
+    name: "min_clients",
+    default: Value::Count(10),
+    about: "How many connections make a stampede, from 2 to 100",
+};
+const WINDOW: Setting = Setting {
+    name: "window",
+    default: Value::Time(Duration::from_secs(10)),
+    about: "The longest from the first miss to the last write",
+};
+
+const ALL_KEYS: u64 = u64::MAX;
+/// From this weight of a sample, traffic is heavy.
+const HEAVY: u32 = 32;
+/// The low bits of a last miss: the connection's [`seat`], and whether another missed before it.
+const SEAT: u64 = 0x7f;
+const CROWDED: u64 = 0x80;
+const KEY: u64 = !(SEAT | CROWDED);
+
+struct CacheStampede {
+    min_clients: u32,
+    window: Duration,
+    start: OnceLock<Instant>,
+    /// Which eighth of the keys is followed, or [`ALL_KEYS`].
+    followed: AtomicU64,
+    /// The latest miss of some keys. Only a key that a second connection misses costs a lock.
+    last_misses: Box<[AtomicU64]>,
+    crowds: RecentMap<Crowd>,
+}
+
+/// The sets have a bit for each [`seat`].
+struct Crowd {
+    since: Instant,
+    missed: u128,
+    wrote: u128,
+}
+
+impl Check for CacheStampede {
+    fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
+        match spec.name {
+            "GET" | "GETEX" => vec![Trigger::Miss, Trigger::Sample],
+            "SET" => vec![Trigger::LargeRequest { bytes: usize::MAX, args: 4 }, Trigger::Sample],
+            name => Trigger::Request.only_if(matches!(name, "SETEX" | "PSETEX")),
+        }
+    }
+
+    /// Sees a write.
+    fn request(&self, case: &mut Case) {
+        let Some((key, slot)) = self.follow(case) else { return };
+        let last = slot.load(Relaxed);
+        if last & KEY != key & KEY {
+            return;
+        }
+        let is_plain = |case: &Case| {
+            let set = case.command.set_options();
+            set.is_some_and(|set| set.condition == Condition::Always) && !case.client.watching
+        };
+        if last & CROWDED == 0 || !is_plain(case) {
+            return slot.store(0, Relaxed);
+        }
+        let counts = self.crowds.update(key, case.now, |entry| {
+            entry.take_if(|crowd| {
+                self.is_over(crowd, case.now) || crowd.missed.count_ones() < self.min_clients
+            });
+            let crowd = entry.as_mut()?;
+            crowd.wrote |= 1 << seat(case.client);
+            let counts = (crowd.missed.count_ones(), crowd.wrote.count_ones());
+            entry.take_if(|_| counts.1 >= self.min_clients);
+            Some(counts)
+        });
+        match counts {
+            Some((_, wrote)) if wrote < self.min_clients => return,
+            Some((missed, wrote)) => case.flag(
+                case.command.first_key(),
+                format_args!("{missed} connections missed the key together, and {wrote} or more then wrote it"),
+            ),
+            None => {}
+        }
+        slot.store(0, Relaxed);
+    }
+
+    /// Sees a miss.
+    fn reply(&self, case: &mut Case, answer: &Answer) {
+        let Some((key, slot)) = self.follow(case).filter(|_| answer.reply.is_nil()) else { return };
+        let (last, seat) = (slot.load(Relaxed), seat(case.client));
+        if last & KEY != key & KEY {
+            return slot.store(key & KEY | seat, Relaxed);
+        } else if last & SEAT == seat {
+            return;
+        }
+        slot.store(key & KEY | CROWDED | seat, Relaxed);
+        self.crowds.update(key, case.now, |entry| {
+            entry.take_if(|crowd| self.is_over(crowd, case.now));
+            let first = Crowd { since: case.now, missed: 1 << (last & SEAT), wrote: 0 };
+            entry.get_or_insert(first).missed |= 1 << seat;
+        });
+    }
+
+    fn sample(&self, case: &mut Case, _: &Answer, weight: u32) {
+        let elapsed = case.now.saturating_duration_since(*self.start.get_or_init(|| case.now));
+        let followed = if weight < HEAVY { ALL_KEYS } else { elapsed.as_secs() / 10 % 8 };
+        if self.followed.load(Relaxed) != followed {
+            self.followed.store(followed, Relaxed);
+        }
+        if case.command.name() == "SET" && case.command.arg_count() == 3 {
+            self.request(case);
+        }
+    }
+}
+
+impl CacheStampede {
+    /// The key's fingerprint and its place among the last misses, if it is followed at present.
+    #[inline]
+    fn follow(&self, case: &Case) -> Option<(u64, &AtomicU64)> {
+        let key = fingerprint(case.client.db, case.command.first_key()?);
+        let followed = self.followed.load(Relaxed);
+        (followed == ALL_KEYS || followed == key >> 61)
+            .then(|| (key, &self.last_misses[key as usize & (self.last_misses.len() - 1)]))
+    }
+
+    fn is_over(&self, crowd: &Crowd, now: Instant) -> bool {
+        now.saturating_duration_since(crowd.since) > self.window
+    }
+}
+
+/// Connections that share a seat count as one, which errs on the quiet side.
+fn seat(client: &Client) -> u64 {
+    client.id & SEAT
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guard::testing::Trial;
+
+    fn each(trial: &mut Trial, clients: u64, exchanges: &[(&str, &str)]) {
+        for id in 0..clients {
+            trial.client.id = id;
+            exchanges.iter().for_each(|(line, reply)| drop(trial.exchange(line, reply)));
+        }
+    }
+
+    const MISS: (&str, &str) = ("GET page", "$-1¶");
+
+    #[test]
+    fn many_must_miss_and_many_must_write() {
+        for (missing, writing, write, findings) in [
+            (10, 10, "SET page v EX 60", 1),
+            (30, 30, "SETEX page 60 v", 1),
+            (10, 10, "SET page v", 1),
+            (9, 30, "SET page v EX 60", 0),
+            (30, 9, "SET page v EX 60", 0),
+            (30, 30, "SET page v NX EX 60", 0),
+            (30, 30, "SET other v EX 60", 0),
+        ] {
+            let mut trial = Trial::of(&RULE, Action::Warn);
+            each(&mut trial, missing, &[MISS, MISS]);
+            each(&mut trial, writing, &[(write, "+OK¶"), (write, "+OK¶")]);
+            assert_eq!(trial.found.findings.len(), findings, "{missing}, {writing}: {write}");
+        }
+    }
+
+    #[test]
+    fn clients_that_take_turns_or_come_late_are_no_crowd() {
+        let (mut trial, write) = (Trial::of(&RULE, Action::Warn), ("SET page v EX 60", "+OK¶"));
+        each(&mut trial, 50, &[MISS, write, ("DEL page", ":1¶")]);
+        each(&mut trial, 50, &[MISS]);
+        trial.now += Duration::from_secs(11);
+        each(&mut trial, 50, &[write]);
+        assert_eq!(trial.found.findings.len(), 0);
+    }
+
+    #[test]
+    fn under_heavy_traffic_every_key_has_its_turn() {
+        let mut trial = Trial::of(&RULE, Action::Warn);
+        trial.weight = 500;
+        for _ in 0..8 {
+            trial.exchange("GET other", "$1¶v¶");
+            each(&mut trial, 10, &[MISS]);
+            each(&mut trial, 10, &[("SET page v EX 1", "+OK¶")]);
+            trial.now += Duration::from_secs(10);
+        }
+        assert_eq!(trial.found.findings.len(), 1);
+    }
+}

@@ -1,0 +1,41 @@
+use crate::{command::Spec, guard::*};
+
+pub static RULE: Rule = Rule {
+    id: "monitor",
+    default: Action::Warn,
+    actions: &[Action::Warn, Action::Block],
+    summary: "MONITOR",
+    harm: "Redis copies every client's commands, values included, to this one, which can halve its throughput.",
+    fix: "Read SLOWLOG, INFO commandstats or respguard's audit log instead.",
+    details: "",
+    example_config: "",
+    bad: "MONITOR",
+    good: "INFO commandstats",
+    settings: &[],
+    build: |_| Box::new(Monitor),
+};
+
+struct Monitor;
+
+impl Check for Monitor {
+    fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
+        Trigger::Request.only_if(spec.name == "MONITOR")
+    }
+
+    fn request(&self, case: &mut Case) {
+        case.flag(None, "MONITOR streams every command that the server runs");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guard::testing::Trial;
+
+    #[test]
+    fn only_the_command_counts() {
+        let mut trial = Trial::of(&RULE, Action::Block);
+        assert!(trial.send("monitor").refusal.is_some());
+        assert!(!trial.flags("GET monitor"));
+    }
+}

@@ -1,0 +1,104 @@
+use std::time::Duration;
+
+use crate::{
+    command::{Command, Condition, Effect, Spec},
+    guard::*,
+};
+
+pub static RULE: Rule = Rule {
+    id: "unsafe-unlock",
+    default: Action::Warn,
+    actions: &[Action::Warn],
+    summary: "A bare DEL or UNLINK of a key that was taken with SET NX and is named like a lock",
+    harm: "If the lock ran out while its holder worked, the DEL releases the next holder's lock, and two run at once.",
+    fix: "Store a random token, and delete the key only if it still holds that token: in a script, under WATCH, or with DELEX IFEQ.",
+    details: "\
+A key is named like a lock if `lock`, `redlock` or `mutex` is a whole word of it, so a cache entry that is \
+added with NX and later deleted is not reported. Neither is a DEL under WATCH. The lock may be taken and \
+released on different connections, up to ten minutes apart.",
+    example_config: "",
+    bad: "SET lock:report token-1 NX PX 30000\nDEL lock:report",
+    good: r#"SET lock:report token-1 NX PX 30000
+EVAL "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end" 1 lock:report token-1"#,
+    settings: &[],
+    build: |_| Box::new(UnsafeUnlock { held: RecentMap::new(16_384, Duration::from_secs(600)) }),
+};
+
+struct UnsafeUnlock {
+    held: RecentMap<()>,
+}
+
+impl Check for UnsafeUnlock {
+    fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
+        match (spec.name, spec.effect) {
+            ("SET", _) => vec![Trigger::LargeRequest { bytes: usize::MAX, args: 4 }],
+            ("SETNX", _) | (_, Effect::Deletes(_) | Effect::Opaque) => vec![Trigger::Request],
+            _ => Vec::new(),
+        }
+    }
+
+    /// A failed SET NX counts too: the lock is then someone else's, which makes a DEL worse.
+    fn request(&self, case: &mut Case) {
+        let Evidence { command, client, now, .. } = **case;
+        let sets = command.spec.effect == Effect::Sets;
+        if sets && !claims(&command) {
+            return;
+        }
+        // A script that releases a lock names it first; a queue's scripts name a dozen other keys.
+        let key_count = if command.spec.effect == Effect::Opaque { 1 } else { usize::MAX };
+        let keys = command.keys().take(key_count);
+        for key in keys.filter(|key| has_word(key, &["lock", "redlock", "mutex"])) {
+            let lock = fingerprint(client.db, key);
+            if sets {
+                self.held.insert(lock, (), now);
+            } else if self.held.remove(lock, now).is_some()
+                && matches!(command.name(), "DEL" | "UNLINK")
+                && !client.watching
+            {
+                case.flag(Some(key), "the lock is deleted without checking who holds it");
+            }
+        }
+    }
+}
+
+/// The search for NX spares most SETs the full parse.
+fn claims(command: &Command) -> bool {
+    (command.arg_count() == 3 || command.has_option(3, "NX"))
+        && command.set_options().is_some_and(|set| set.condition == Condition::IfAbsent)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guard::testing::Trial;
+
+    #[test]
+    fn the_key_must_be_both_claimed_and_named_like_a_lock() {
+        for (take, release, flagged) in [
+            ("SET job:7:lock t ex 60 nx", "DEL other job:7:lock", true),
+            ("SETNX pages~lock t", "UNLINK pages~lock", true),
+            ("SET :1:session:7 data NX EX 60", "DEL :1:session:7", false),
+            ("SET block:7 data NX EX 60", "DEL block:7", false),
+            ("SET lock:7 t EX 60", "DEL lock:7", false),
+            ("SET lock:7 t IFEQ NX", "DEL lock:7", false),
+            ("SET lock:7 t NX EX 60", "DELEX lock:7 IFEQ t", false),
+        ] {
+            let mut trial = Trial::of(&RULE, Action::Warn);
+            trial.send(take);
+            trial.client = Client::new(2, None);
+            assert_eq!(trial.flags(release), flagged, "{take}; {release}");
+        }
+    }
+
+    #[test]
+    fn a_safe_release_is_quiet_and_so_is_tidying_up_after_it() {
+        for (watching, release) in [(true, "DEL lock"), (false, "EVAL return 1 lock t")] {
+            let mut trial = Trial::of(&RULE, Action::Warn);
+            trial.send("SET lock t NX PX 500");
+            trial.client.watching = watching;
+            assert!(!trial.flags(release));
+            trial.client.watching = false;
+            assert!(!trial.flags("DEL lock"));
+        }
+    }
+}

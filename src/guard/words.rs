@@ -1,0 +1,29 @@
+//! Reads what a key is for from its name.
+
+/// Whether one of `words`, or its plural, is a whole word of the key, in any case: `lock` is in
+/// `jobLock:7` and `JOB_LOCKS`, but not in `block` or `lockout`.
+pub fn has_word(key: &[u8], words: &[&str]) -> bool {
+    let same_word = |a: &u8, b: &u8| {
+        b.is_ascii_lowercase() && a.is_ascii_alphabetic()
+            || b.is_ascii_uppercase() && a.is_ascii_uppercase()
+    };
+    key[..key.len().min(256)].chunk_by(same_word).any(|found| {
+        let ([singular @ .., b's' | b'S'] | singular) = found;
+        words.iter().any(|word| singular.eq_ignore_ascii_case(word.as_bytes()))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_words_count() {
+        for key in ["lock", "jobLock:7", "JOB_LOCKS", "a~lock", "lock7", "LockOwner"] {
+            assert!(has_word(key.as_bytes(), &["lock"]), "{key}");
+        }
+        for key in ["", "block:7", "CLOCK", "lockout", "account:locked", "unlocks"] {
+            assert!(!has_word(key.as_bytes(), &["lock"]), "{key}");
+        }
+    }
+}
