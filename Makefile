@@ -7,7 +7,7 @@ WITH = tools/with.sh
 CRATES = Cargo.toml $(wildcard fuzz/Cargo.toml)
 SCRIPTS = .ci/run $(wildcard tools/*.sh)
 
-.PHONY: help run test check test-all lint format bench corpus
+.PHONY: help run test check test-all lint format docs bench corpus
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -41,6 +41,10 @@ lint: ## Run rustfmt, clippy and shellcheck
 
 format: ## Format the Rust code
 	for crate in $(CRATES); do cargo fmt --manifest-path $$crate || exit 1; done
+
+docs: ## Write docs/rules.md from the rules' own text
+	cargo build --quiet
+	cargo run --quiet -- rules --markdown > docs/rules.md
 
 bench: ## Compare with twemproxy, HAProxy and a direct connection (Linux; ARGS=--help for more)
 	$(WITH) $(SERVER) nutcracker haproxy -- cargo bench --bench proxies -- $(ARGS)

@@ -1,7 +1,11 @@
 //! The command line: a file for each subcommand.
 
+mod check;
 mod completions;
+mod explain;
 pub mod flags;
+mod page;
+mod rules;
 
 use std::{io, process::ExitCode};
 
@@ -13,7 +17,7 @@ use flags::ServeFlags;
 /// The exit code for bad usage or configuration, as clap has it.
 const BAD_USAGE: u8 = 2;
 
-/// A guardrail proxy for Redis and Valkey. Without a subcommand it serves.
+/// A guardrail proxy for Redis and Valkey; without a subcommand it serves
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true, max_term_width = 100)]
 #[command(after_help = "A flag beats its variable, which beats the configuration file.\n\
@@ -27,6 +31,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Task {
+    /// Validate the configuration and print the policy that it comes to
+    Check(ServeFlags),
+    /// Show what would happen to a command, and why; needs no server
+    Explain(explain::ExplainFlags),
+    /// List the built-in rules, or explain one
+    Rules(rules::RulesFlags),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -35,6 +45,9 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = match cli.task {
         None => Err(anyhow::anyhow!("this build cannot serve")),
+        Some(Task::Check(flags)) => check::main(&flags),
+        Some(Task::Explain(flags)) => explain::main(flags),
+        Some(Task::Rules(flags)) => rules::main(&flags),
         Some(Task::Completions { shell }) => completions::main(shell),
     };
     outcome.unwrap_or_else(|error| explain_failure(&error))
@@ -46,7 +59,8 @@ fn explain_failure(error: &anyhow::Error) -> ExitCode {
         return ExitCode::from(BAD_USAGE);
     }
     // A reader such as `head` has seen enough, and needs no message.
-    if error.downcast_ref().is_none_or(|io: &io::Error| io.kind() != io::ErrorKind::BrokenPipe) {
+    let outermost = error.chain().next().and_then(|cause| cause.downcast_ref::<io::Error>());
+    if outermost.is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
         anstream::eprintln!("error: {error:#}");
     }
     ExitCode::FAILURE

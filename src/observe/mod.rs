@@ -12,3 +12,4 @@ pub mod traffic;
 pub use findings::{Finding, Findings, Sender};
 pub use health::Health;
 pub use traffic::Traffic;
+pub use printable::printable;

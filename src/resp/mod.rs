@@ -7,6 +7,7 @@ mod request;
 mod scanner;
 
 pub use encode::{encode_bulk, encode_error, encode_header, encode_request};
+pub use inline::split as split_inline;
 pub use reply::Reply;
 pub use request::{ProtocolError, Read, Request, RequestLimits, RequestReader};
 pub use scanner::{Garbled, ReplyScanner};

@@ -1,0 +1,306 @@
+//! `respguard explain`: judges one command with the code that serves, and says what would happen.
+
+use std::{
+    ffi::OsString,
+    net::{IpAddr, SocketAddr},
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use bstr::BStr;
+use clap::Args;
+use humantime::format_duration;
+
+use super::{
+    check::{describe_exception, describe_ttl},
+    flags::PolicyFlags,
+    page::{Page, coloured, dimmed},
+};
+use crate::{
+    command::{Change, Command, CommandBuf, Role},
+    config::{Config, units::show_size},
+    guard::{
+        Action, ActiveRule, Client, Evidence, Exception, Mode, Policy, Probe, Rewrite, RuleInfo,
+        Script, ScriptSource, Share, Sighting, TtlPolicies, Verdict, Witness, rules,
+    },
+    observe::printable,
+    resp,
+};
+
+#[derive(Args)]
+pub struct ExplainFlags {
+    #[command(flatten)]
+    policy: PolicyFlags,
+
+    /// The database that the client has selected
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    db: u32,
+
+    /// The user that the client is logged in as
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    user: String,
+
+    /// The name that the client gave itself
+    #[arg(long, value_name = "NAME")]
+    client: Option<String>,
+
+    /// The client's IP address
+    #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
+    addr: IpAddr,
+
+    /// The command comes between MULTI and EXEC
+    #[arg(long)]
+    in_multi: bool,
+
+    /// The number of keys in the database, which decides about KEYS inside MULTI
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    db_size: u64,
+
+    /// The command, as separate words or as one line in quotes
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    words: Vec<OsString>,
+}
+
+pub fn main(flags: ExplainFlags) -> anyhow::Result<ExitCode> {
+    let config = flags.policy.source().load()?;
+    let client = Client {
+        db: Some(flags.db),
+        user: Some(flags.user.into()),
+        name: flags.client.map(Into::into),
+        in_transaction: flags.in_multi,
+        ..Client::new(1, Some(SocketAddr::new(flags.addr, 0)))
+    };
+    let mut buffer = CommandBuf::new(&split(flags.words));
+    let (command, now) = (buffer.command(), Instant::now());
+    let (script, lua) = match ScriptSource::of(&command) {
+        Some(ScriptSource::Text(text)) => {
+            let mut out_of_time = || now.elapsed() > Duration::from_secs(2);
+            (Some(Script::analyse(text, &mut out_of_time)), text)
+        }
+        Some(ScriptSource::Name(name)) => (Some(Script::unseen(&name)), &[][..]),
+        None => (None, &[][..]),
+    };
+    let db_size = Some(flags.db_size);
+    let evidence = Evidence { command, client: &client, now, script: script.as_ref(), db_size };
+    explanation(&config, &evidence, &String::from_utf8_lossy(lua)).print()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn split(words: Vec<OsString>) -> Vec<Vec<u8>> {
+    let words: Vec<_> = words.into_iter().map(OsString::into_encoded_bytes).collect();
+    match &words[..] {
+        [line] => resp::split_inline(line).unwrap_or(words),
+        _ => words,
+    }
+}
+
+fn explanation(config: &Config, evidence: &Evidence, lua: &str) -> Page {
+    let (verdict, found) = judge(&config.policy, evidence);
+    let mut page = Page::default();
+    page.heading(quote(evidence.command.args()));
+    let mut facts = outcome(&config.policy, evidence, &verdict);
+    facts.extend(caveats(config, evidence).into_iter().map(|caveat| ("note", caveat)));
+    page.facts(facts);
+    if let Some(refusal) = &verdict.refusal {
+        page.heading("The client gets");
+        page.verbatim(2, format_args!("-{}", printable(refusal)));
+    }
+    for Finding { rule, action, detail } in &found.findings {
+        show_rule(&mut page, rule, *action, ("why", printable(detail).to_string()));
+        if let Some(marked) = mark_line(lua, detail) {
+            page.verbatim(2, marked);
+        }
+    }
+    for Probe { due, question, suspicion, .. } in &found.probes {
+        let delay = format_duration(due.saturating_duration_since(evidence.now));
+        let question = quote(question.iter().map(Vec::as_slice));
+        let check = format!("after {delay} the proxy asks `{question}`, and the answer decides");
+        show_rule(&mut page, &suspicion.rule, suspicion.action, ("only if", check));
+    }
+    for rule in config.policy.rules() {
+        if let Some(exception) = exception_that_applied(config, rule, evidence, &found) {
+            page.heading(format_args!("{}: allowed by an exception", rule.info.id));
+            page.paragraph(2, describe_exception(exception));
+        }
+    }
+    page.gap();
+    page.paragraph(
+        0,
+        dimmed("Rules that judge a reply or a history need traffic, and are left out."),
+    );
+    page
+}
+
+fn outcome(policy: &Policy, evidence: &Evidence, verdict: &Verdict) -> Vec<(&'static str, String)> {
+    let (command, mut facts) = (evidence.command, Vec::new());
+    let (action, summary) = match (&verdict.ruling, verdict.rewrite) {
+        _ if verdict.refusal.is_some() && evidence.client.in_transaction => {
+            (Action::Block, "refused, which aborts the transaction")
+        }
+        _ if verdict.refusal.is_some() || command.hides_its_name() => (Action::Block, "refused"),
+        (_, Some(Rewrite::AttachExpiry)) => (Action::Rewrite, "forwarded, and followed by a TTL"),
+        (_, Some(_)) => (Action::Rewrite, "rewritten"),
+        (Some(ruling), _) if !ruling.enforced && ruling.action > Action::Warn => {
+            (Action::Warn, "forwarded unchanged and reported, since the proxy only observes")
+        }
+        (Some(_), _) => (Action::Warn, "forwarded unchanged, with a warning"),
+        (None, _) => (Action::Off, "forwarded unchanged"),
+    };
+    facts.push((
+        "verdict",
+        if action == Action::Off { summary.into() } else { coloured(action, summary) },
+    ));
+    match verdict.rewrite {
+        Some(Rewrite::Walk(limits)) => {
+            let pattern = quote(command.arg(1));
+            let (time, size) = (format_duration(limits.timeout), limits.result_bytes as u64);
+            facts
+                .push(("sent", format!("SCAN 0 MATCH {pattern} COUNT ..., until the cursor is 0")));
+            facts.push(("limits", format!("{time} and {}, then an error", show_size(size))));
+        }
+        Some(Rewrite::AppendExpiry(millis)) => {
+            facts.push(("sent", format!("{} PX {millis}", quote(command.args()))));
+            facts.extend(attached_ttls(policy, evidence, ""));
+        }
+        Some(Rewrite::AttachExpiry) => {
+            facts.extend(attached_ttls(
+                policy,
+                evidence,
+                ", if the write leaves it without expiry",
+            ));
+        }
+        Some(Rewrite::Rename(name)) => {
+            facts.push(("sent", format!("{name} {}", quote(command.args().skip(1)))));
+        }
+        None => {}
+    }
+    facts
+}
+
+fn attached_ttls(policy: &Policy, evidence: &Evidence, when: &str) -> Vec<(&'static str, String)> {
+    let mut facts = Vec::new();
+    evidence.command.for_each_change(None, |key, change| {
+        let db = match change {
+            Change::Settled => return,
+            Change::Received { db: db @ Some(_), .. } => db,
+            _ => evidence.client.db,
+        };
+        facts.extend(policy.ttls.covering(db, key).map(|policy| {
+            let (key, ttl, prefix) =
+                (quote([key]), describe_ttl(policy), BStr::new(&policy.prefix));
+            ("ttl", format!("{key} gets {ttl} by the policy for {prefix:?}{when}"))
+        }));
+    });
+    facts
+}
+
+/// What a running proxy would know, or do, beyond this one verdict.
+fn caveats(config: &Config, evidence: &Evidence) -> Vec<String> {
+    let (policy, Command { spec, .. }) = (&config.policy, evidence.command);
+    let fixed = [
+        (
+            spec.role == Role::Unknown,
+            "respguard does not know this command, and counts it as a write",
+        ),
+        (
+            evidence.script.is_some_and(Script::is_unseen),
+            "a proxy that has seen the script judges its text; explain that with EVAL",
+        ),
+        (
+            spec.role == Role::Wait && policy.share == Share::All && policy.mode == Mode::Enforce,
+            "no rule objects, but under share = \"all\" the proxy refuses this command",
+        ),
+    ];
+    let fixed = fixed.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
+    let rates = config.team_rules.iter().filter_map(|entry| {
+        let counts = entry.action != Action::Off && entry.rule.matcher.selects(evidence);
+        let rate = entry.rule.rate.filter(|_| counts)?;
+        Some(format!("{} acts on more than {rate}", entry.id))
+    });
+    fixed.chain(rates).collect()
+}
+
+fn show_rule(page: &mut Page, rule: &RuleInfo, action: Action, cause: (&str, String)) {
+    page.heading(format_args!("{}: {}", rule.id, coloured(action, action)));
+    page.facts([cause, ("harm", rule.harm.to_string()), ("fix", rule.fix.to_string())]);
+}
+
+/// The script with the line marked that a finding's detail starts with.
+fn mark_line(lua: &str, detail: &str) -> Option<String> {
+    let number: usize = detail.strip_prefix("line ")?.split_once(' ')?.0.parse().ok()?;
+    let before: usize = lua.split_inclusive('\n').take(number.checked_sub(1)?).map(str::len).sum();
+    let line = lua[before..].lines().next()?;
+    let start = before + line.len() - line.trim_start().len();
+    let marked = AnnotationKind::Primary.span(start..start + line.trim().len());
+    let snippet = Snippet::source(lua).annotation(marked);
+    Some(Renderer::styled().render(&[Group::with_level(Level::WARNING).element(snippet)]))
+}
+
+/// An exception that matches, if the rule kept quiet and would have acted without it.
+fn exception_that_applied<'a>(
+    config: &Config,
+    rule: &'a ActiveRule,
+    evidence: &Evidence,
+    found: &Found,
+) -> Option<&'a Exception> {
+    let calls = evidence.script.into_iter().flat_map(|script| script.calls(evidence.command));
+    let calls: Vec<_> = calls.map(|(_, called)| called).chain([None]).collect();
+    let exception = rule.exceptions.iter().find(|exception| {
+        calls.iter().any(|&called| exception.matcher.excepts(evidence, called))
+    })?;
+    let id = &*rule.info.id;
+    let strict_rule = match config.team_rules.iter().find(|entry| entry.id == id) {
+        Some(entry) => entry.rule.clone().activate(id, rule.action),
+        None => ActiveRule::built_in(rules::find(id)?, rule.action, rule.settings.clone()),
+    };
+    let Policy { mode, share, ttls, .. } = &config.policy;
+    let strict = Policy::new(*mode, *share, vec![strict_rule], TtlPolicies::new(ttls.all().into()));
+    let (verdict, would_find) = judge(&strict, evidence);
+    let would_act = verdict.ruling.is_some() || !would_find.probes.is_empty();
+    let did_act = found.findings.iter().any(|finding| finding.rule.id == rule.info.id);
+    (would_act && !did_act).then_some(exception)
+}
+
+/// Words as redis-cli takes them, long ones cut short.
+fn quote<'a>(words: impl IntoIterator<Item = &'a [u8]>) -> String {
+    const LONGEST: usize = 60;
+    let is_plain = |byte: &u8| byte.is_ascii_graphic() && !b"\"'\\".contains(byte);
+    let quote = |word: &[u8]| {
+        let (shown, cut) =
+            if word.len() > LONGEST { (&word[..LONGEST], "...") } else { (word, "") };
+        if !shown.is_empty() && shown.iter().all(is_plain) {
+            format!("{}{cut}", BStr::new(shown))
+        } else {
+            format!("{:?}{cut}", BStr::new(shown)).replace("\\'", "'")
+        }
+    };
+    words.into_iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+fn judge(policy: &Policy, evidence: &Evidence) -> (Verdict, Found) {
+    let mut found = Found::default();
+    (policy.judge_request(evidence, &mut found), found)
+}
+
+#[derive(Default)]
+struct Found {
+    findings: Vec<Finding>,
+    probes: Vec<Probe>,
+}
+
+struct Finding {
+    rule: RuleInfo,
+    action: Action,
+    detail: String,
+}
+
+impl Witness for Found {
+    fn sighting(&mut self, &Sighting { rule, action, detail, .. }: &Sighting) {
+        self.findings.push(Finding { rule: rule.clone(), action, detail: detail.to_string() });
+    }
+
+    fn probe(&mut self, probe: Probe) {
+        self.probes.push(probe);
+    }
+}

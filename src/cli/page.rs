@@ -1,0 +1,97 @@
+//! Lays out text for a terminal: headings, labelled lines and tables.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    iter,
+};
+
+use anstyle::{AnsiColor, Style};
+use textwrap::{Options, WordSeparator, WordSplitter, core::display_width};
+
+use crate::guard::Action;
+
+const WIDTH: usize = 100;
+
+/// Collects styled text. The styles are dropped when stdout is not a terminal.
+#[derive(Default)]
+pub struct Page(String);
+
+impl Page {
+    pub fn heading(&mut self, title: impl Display) {
+        self.gap();
+        self.verbatim(0, styled(Style::new().bold(), title));
+    }
+
+    pub fn gap(&mut self) {
+        if !self.0.is_empty() {
+            self.0.push('\n');
+        }
+    }
+
+    /// Text whose lines are kept as they are.
+    pub fn verbatim(&mut self, indent: usize, text: impl Display) {
+        self.0 += &textwrap::indent(&format!("{text}\n"), &" ".repeat(indent));
+    }
+
+    pub fn paragraph(&mut self, indent: usize, text: impl Display) {
+        self.hang(&" ".repeat(indent), &text.to_string());
+    }
+
+    /// Aligned columns, of which the last one wraps.
+    pub fn table<const N: usize>(&mut self, rows: impl IntoIterator<Item = [String; N]>) {
+        let rows: Vec<_> = rows.into_iter().collect();
+        let widest =
+            |column: usize| rows.iter().map(|row| display_width(&row[column])).max().unwrap_or(0);
+        let widths: Vec<_> = (0..N - 1).map(widest).collect();
+        for row in &rows {
+            let mut front = "  ".to_owned();
+            for (cell, width) in row.iter().zip(&widths) {
+                front += &format!("{cell}{}", " ".repeat(width + 2 - display_width(cell)));
+            }
+            self.hang(&front, &row[N - 1]);
+        }
+    }
+
+    /// A table of labels and what they stand for.
+    pub fn facts<'a>(&mut self, facts: impl IntoIterator<Item = (&'a str, String)>) {
+        self.table(facts.into_iter().map(|(label, fact)| [dimmed(label), fact]));
+    }
+
+    pub fn print(&self) -> io::Result<()> {
+        anstream::stdout().write_all(self.0.as_bytes())
+    }
+
+    /// Writes `front`, and then `text` in the room to the right of it.
+    fn hang(&mut self, front: &str, text: &str) {
+        let blank = " ".repeat(display_width(front));
+        let options = Options::new(WIDTH.saturating_sub(blank.len()).max(40))
+            .break_words(false)
+            .word_separator(WordSeparator::AsciiSpace)
+            .word_splitter(WordSplitter::NoHyphenation);
+        let fronts = iter::once(front).chain(iter::repeat(&*blank));
+        for (front, line) in fronts.zip(textwrap::wrap(text, options)) {
+            self.0 += format!("{front}{line}").trim_end();
+            self.0.push('\n');
+        }
+    }
+}
+
+/// `text` in the colour that stands for `action`.
+pub fn coloured(action: Action, text: impl Display) -> String {
+    let style = match action {
+        Action::Off => Style::new().dimmed(),
+        Action::Warn => AnsiColor::Yellow.on_default(),
+        Action::Rewrite => AnsiColor::Cyan.on_default(),
+        Action::Block => AnsiColor::Red.on_default(),
+    };
+    styled(style, text)
+}
+
+pub fn dimmed(text: impl Display) -> String {
+    styled(Style::new().dimmed(), text)
+}
+
+fn styled(style: Style, text: impl Display) -> String {
+    format!("{style}{text}{style:#}")
+}

@@ -1,0 +1,132 @@
+//! `respguard rules`: lists the built-in rules, explains one, or writes their reference page.
+
+use std::{
+    fmt::{self, Write as _},
+    io::{self, Write as _},
+    process::ExitCode,
+};
+
+use clap::Args;
+
+use super::page::{Page, coloured, dimmed};
+use crate::{
+    config::{Mistake, units::show_value},
+    guard::{Action, Rule, Setting, Value, rules},
+};
+
+#[derive(Args)]
+pub struct RulesFlags {
+    /// The rule to explain
+    #[arg(value_name = "ID", value_parser = find)]
+    rule: Option<&'static Rule>,
+
+    /// Print docs/rules.md
+    #[arg(long, hide = true, conflicts_with = "rule")]
+    markdown: bool,
+}
+
+pub fn main(flags: &RulesFlags) -> anyhow::Result<ExitCode> {
+    match flags.rule {
+        Some(rule) => explanation(rule).print()?,
+        None if flags.markdown => write!(io::stdout(), "{}", fmt::from_fn(reference))?,
+        None => list().print()?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn find(id: &str) -> Result<&'static Rule, Mistake> {
+    rules::find(&id.to_ascii_lowercase())
+        .ok_or_else(|| Mistake::unknown("rule", id, rules::ALL.iter().map(|rule| rule.id)))
+}
+
+fn list() -> Page {
+    let row =
+        |rule: &&Rule| [rule.id.into(), coloured(rule.default, rule.default), rule.summary.into()];
+    let header = ["rule", "default", "acts on"].map(dimmed);
+    let mut page = Page::default();
+    page.table([header].into_iter().chain(rules::ALL.iter().map(row)));
+    page.gap();
+    page.paragraph(0, "`respguard rules ID` explains one; `respguard check` shows those in force.");
+    page
+}
+
+fn explanation(rule: &Rule) -> Page {
+    let mut page = Page::default();
+    page.heading(rule.id);
+    page.facts([
+        ("acts on", rule.summary.into()),
+        ("harm", rule.harm.into()),
+        ("fix", rule.fix.into()),
+        ("actions", actions(rule)),
+    ]);
+    if !rule.details.is_empty() {
+        page.gap();
+        page.paragraph(2, rule.details);
+    }
+    for (title, text) in [("Given", rule.example_config), ("Bad", rule.bad), ("Good", rule.good)] {
+        if !text.is_empty() {
+            page.heading(title);
+            page.verbatim(2, text);
+        }
+    }
+    page.heading("Configuration, with its defaults");
+    page.verbatim(2, fmt::from_fn(|f| default_table(f, rule)));
+    page
+}
+
+fn reference(f: &mut fmt::Formatter) -> fmt::Result {
+    f.write_str(INTRODUCTION)?;
+    for Rule { id, default, summary, .. } in rules::ALL {
+        writeln!(f, "| [`{id}`](#{id}) | {default} | {} |", summary.replace('|', "\\|"))?;
+    }
+    for rule in rules::ALL {
+        let Rule { id, summary, harm, fix, details, example_config, bad, good, .. } = rule;
+        write!(f, "\n## {id}\n\n{summary}.\n\n**Harm.** {harm}\n\n**Fix.** {fix}\n\n")?;
+        if !details.is_empty() {
+            write!(f, "{details}\n\n")?;
+        }
+        if !example_config.is_empty() {
+            write!(f, "Given:\n\n```toml\n{example_config}\n```\n\n")?;
+        }
+        write!(f, "Bad:\n\n```text\n{bad}\n```\n\nGood:\n\n```text\n{good}\n```\n\n")?;
+        write!(f, "Actions: {}.\n\n```toml\n", actions(rule))?;
+        default_table(f, rule)?;
+        f.write_str("\n```\n")?;
+    }
+    Ok(())
+}
+
+const INTRODUCTION: &str = "\
+<!-- `make docs` writes this page from src/guard/rules. -->
+
+# Rules
+
+Each rule has one action. `warn` reports a finding and changes nothing. `rewrite` does the same job in a
+safe way. `block` answers with an error such as `-NOPERM respguard[flush]: ...`; the connection stays
+open, and a transaction is aborted. [Configuration](configuration.md) shows how to set actions, make
+exceptions and add your own rules. `respguard rules ID` prints the same text in a terminal.
+
+| Rule | Default | Acts on |
+|---|---|---|
+";
+
+fn actions(rule: &Rule) -> String {
+    let name = |&action: &Action| {
+        format!("{action}{}", if action == rule.default { " (default)" } else { "" })
+    };
+    [Action::Off].iter().chain(rule.actions).map(name).collect::<Vec<_>>().join(", ")
+}
+
+/// The rule's table in TOML, without a final newline.
+fn default_table(f: &mut fmt::Formatter, rule: &Rule) -> fmt::Result {
+    let assignment = |setting: &Setting| match setting.default {
+        Value::Count(count) => format!("{} = {count}", setting.name),
+        value => format!("{} = \"{}\"", setting.name, show_value(value)),
+    };
+    let width = rule.settings.iter().map(|setting| assignment(setting).len()).max().unwrap_or(0);
+    write!(f, "[rules.{}]\naction = \"{}\"", rule.id, rule.default)?;
+    rule.settings.iter().try_for_each(|setting| {
+        f.write_char('\n')?;
+        write!(f, "{:width$}  # {}", assignment(setting), setting.about)
+    })
+}
