@@ -7,7 +7,7 @@ WITH = tools/with.sh
 CRATES = Cargo.toml $(wildcard fuzz/Cargo.toml)
 SCRIPTS = .ci/run $(wildcard tools/*.sh)
 
-.PHONY: help run test check test-all lint format docs bench corpus
+.PHONY: help run test check test-all lint format docs bench corpus clients
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -51,3 +51,6 @@ bench: ## Compare with twemproxy, HAProxy and a direct connection (Linux; ARGS=-
 
 corpus: ## Judge the Lua scripts that real libraries ship
 	tools/corpus.sh
+
+clients: ## Run Celery, BullMQ, Django and other real clients through the default rules (needs npm and pip)
+	$(WITH) $(SERVER) -- tools/clients.sh $(ARGS)

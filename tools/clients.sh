@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Installs real client libraries into .tools/clients/, and runs the ordinary work in tests/clients/
+# through the default rules. Any finding fails it. Needs npm, pip and a server on PATH.
+# Arguments name the workloads to run; the default is all.
+set -euo pipefail
+
+cd "$(dirname "$0")/.."
+clients=$PWD/.tools/clients
+export NODE_PATH=$clients/node_modules PYTHONPATH=$clients/pip
+
+npm install --prefix "$clients" --ignore-scripts --omit=optional --no-audit --no-fund --silent \
+  bullmq@6.9.0 ioredis@6.2.0 redis@6.4.0
+python3 -m pip install --target "$PYTHONPATH" --upgrade --only-binary :all: --quiet \
+  celery==5.7.0 django==5.2.20 kombu==5.7.0 packaging==26.4 redis==8.2.1 ruff==0.17.8
+
+"$PYTHONPATH/bin/ruff" check --no-cache --line-length 100 tests/clients
+"$PYTHONPATH/bin/ruff" format --no-cache --line-length 100 --check tests/clients
+
+[[ $# -gt 0 ]] || set -- tests/clients/*.py tests/clients/*.cjs
+for workload in "$@"; do
+  interpreter=node
+  [[ $workload == *.py ]] && interpreter=python3
+  echo "== $workload"
+  cargo run --quiet -- run --sandbox --fail-on warn -- "$interpreter" "$workload"
+done
