@@ -15,13 +15,14 @@ use std::{
     io,
     sync::{Arc, atomic::Ordering::Relaxed},
     thread::{self, JoinHandle},
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use parking_lot::Mutex;
 
 use self::{file::LogFile, queue::Queue, writer::Writer};
 use super::Finding;
-use crate::config::AuditConfig;
+use crate::{command::Expiry, config::AuditConfig};
 
 /// Every record's `v`. A release may add fields and events; any other change needs a new version.
 pub const FORMAT_VERSION: u32 = 1;
@@ -96,4 +97,19 @@ impl Drop for Audit {
     fn drop(&mut self) {
         self.close();
     }
+}
+
+/// A record's `ttl_ms`: how long the key has left, however the command spells that.
+#[inline]
+pub(super) fn ttl_millis(expiry: Expiry, unix_millis: i64) -> Option<i64> {
+    match expiry {
+        Expiry::In(millis) => Some(millis),
+        Expiry::At(at) => Some(at.saturating_sub(unix_millis)),
+        Expiry::Unnamed | Expiry::Keep | Expiry::Persist => None,
+    }
+}
+
+#[inline]
+pub(super) fn unix_millis(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64
 }

@@ -2,11 +2,11 @@
 
 use std::{
     sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
+    time::SystemTime,
 };
 
 use super::{
-    line::Line,
+    line::Line, ttl_millis, unix_millis,
     queue::{BATCH_BYTES, Queue},
 };
 use crate::{
@@ -57,7 +57,7 @@ impl Producer {
     /// Sets the time of the records that follow.
     #[inline]
     pub fn set_time(&mut self, time: SystemTime) {
-        let unix_millis = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
+        let unix_millis = unix_millis(time);
         if unix_millis != self.unix_millis {
             self.unix_millis = unix_millis;
             self.time_field.clear();
@@ -135,12 +135,12 @@ impl Producer {
         };
         write_keys(&mut line, command, &mut self.shape);
         if command.spec.effect != Effect::None {
-            match command.expiry() {
-                Expiry::In(millis) => line.number("ttl_ms", millis),
-                Expiry::At(at) => line.number("ttl_ms", at.saturating_sub(self.unix_millis)),
-                Expiry::Keep => line.name("keepttl").raw(b"true"),
-                Expiry::Unnamed | Expiry::Persist => &mut line,
-            };
+            let expiry = command.expiry();
+            if let Some(millis) = ttl_millis(expiry, self.unix_millis) {
+                line.number("ttl_ms", millis);
+            } else if expiry == Expiry::Keep {
+                line.name("keepttl").raw(b"true");
+            }
         }
         if let Some(ruling) = ruling {
             line.word("verdict", ruling.action.as_str()).text("rule", &*ruling.rule);

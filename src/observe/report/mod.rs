@@ -1,7 +1,19 @@
 //! Findings and traffic for people and for CI, from a live proxy or from its logs.
 
 mod junit;
+mod digest;
+mod expiry;
+mod filter;
+mod lines;
+mod listing;
+mod monitor;
+mod record;
+mod table;
 mod text;
+mod traffic;
+
+pub use digest::{Damage, Digest, Place};
+pub use filter::{CommandFilter, Filter, KeyFilter};
 
 use std::{
     io::{self, Write},

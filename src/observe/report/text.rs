@@ -20,11 +20,13 @@ const GOOD: Style = AnsiColor::Green.on_default().bold();
 const CAUTION: Style = AnsiColor::Yellow.on_default().bold();
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    // Whoever gives a filter asks about those commands, so rankings would only bury the answer.
-    match (&report.matches, &report.traffic) {
-        (Some(matches), _) => write_matches(matches, out)?,
-        (None, Some(traffic)) => write_traffic(traffic, out)?,
-        (None, None) => {}
+    if let Some(matches) = &report.matches {
+        write_matches(matches, out)?;
+    }
+    if let Some(traffic) = &report.traffic
+        && (report.matches.is_none() || !traffic.busiest_commands.is_empty())
+    {
+        write_traffic(traffic, out)?;
     }
     let rules = report.by_rule();
     for findings in &rules {

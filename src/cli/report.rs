@@ -1,0 +1,166 @@
+//! `respguard report`: sums up audit logs and MONITOR captures.
+
+use std::{
+    collections::HashSet,
+    ffi::OsString,
+    fs::File,
+    io::{self, IsTerminal, Write},
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::SystemTime,
+};
+
+use anyhow::Context;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::BAD_USAGE;
+use crate::{
+    config::Source,
+    guard::Action,
+    observe::report::{CommandFilter, Damage, Digest, Filter, Format, KeyFilter},
+};
+
+/// More damaged lines of one file than this are only counted.
+const NAMED_DAMAGE: u64 = 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Audit logs or captures of `redis-cli MONITOR`, gzipped or not; `-` or none reads stdin
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// How to print the report
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    /// The rules that judge a MONITOR capture
+    #[arg(long, env = "RESPGUARD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The least finding that gives exit code 1
+    #[arg(long, value_enum, default_value = "warn")]
+    fail_on: FailOn,
+    /// From this time on: 2h (ago), 2027-01-02, '2027-01-02 14:30' (UTC) or RFC 3339
+    #[arg(long, value_name = "TIME", value_parser = parse_time, help_heading = "Filters")]
+    since: Option<SystemTime>,
+    /// Up to this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time, help_heading = "Filters")]
+    until: Option<SystemTime>,
+    /// Commands of this Redis user
+    #[arg(long, help_heading = "Filters")]
+    user: Vec<String>,
+    /// These commands, or @read, @write or @delete (whatever can make a key go away)
+    #[arg(long, value_delimiter = ',', help_heading = "Filters")]
+    command: Vec<CommandFilter>,
+    /// Commands on keys that match, and flushes
+    #[arg(long, value_name = "GLOB", help_heading = "Filters")]
+    key: Vec<OsString>,
+    /// The most matching commands to list
+    #[arg(long, value_name = "N", default_value_t = 50, help_heading = "Filters")]
+    limit: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum FailOn {
+    Warn,
+    Block,
+    Never,
+}
+
+pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    let Args { mut files, since, until, .. } = args;
+    if since.zip(until).is_some_and(|(since, until)| since > until) {
+        return Ok(bad_usage("--since is later than --until"));
+    } else if files.is_empty() && io::stdin().is_terminal() {
+        return Ok(bad_usage("name an audit log or a MONITOR capture, or pipe one in"));
+    } else if files.is_empty() {
+        files.push("-".into());
+    }
+    let policy = Source { file: args.config, ..Source::default() }.load()?.policy;
+    let keys = args.key.iter().map(|pattern| KeyFilter::new(pattern.as_bytes())).collect();
+    let filter = Filter { since, until, users: args.user, commands: args.command, keys };
+    let mut digest = Digest::new(policy, filter, args.limit);
+    if let Err(error) = read_all(&files, &mut digest) {
+        return Ok(bad_usage(&format!("{error:#}")));
+    }
+
+    let mut report = digest.finish();
+    report.fail_on = if args.fail_on == FailOn::Warn { Action::Warn } else { Action::Block };
+    let mut out = anstream::stdout().lock();
+    report.write(args.format, &mut out)?;
+    out.flush()?;
+    Ok(ExitCode::from(u8::from(args.fail_on != FailOn::Never && report.fails())))
+}
+
+fn read_all(paths: &[PathBuf], digest: &mut Digest) -> anyhow::Result<()> {
+    let progress = progress_bar(paths);
+    let mut seen = HashSet::new();
+    for path in paths {
+        let name = if is_stdin(path) { "stdin".into() } else { path.display().to_string() };
+        let mut damaged = 0;
+        let warn = |Damage { place, cause }: Damage| {
+            damaged += 1;
+            if damaged <= NAMED_DAMAGE {
+                progress.suspend(|| anstream::eprintln!("warning: {place}: {cause}"));
+            }
+        };
+        let read = if is_stdin(path) {
+            digest.read(&name, progress.wrap_read(io::stdin().lock()), warn)
+        } else {
+            File::open(path).and_then(|file| {
+                // `audit.jsonl audit.jsonl*` names one file twice, which must not count twice.
+                let metadata = file.metadata()?;
+                let is_new = seen.insert((metadata.dev(), metadata.ino())) || !metadata.is_file();
+                if is_new { digest.read(&name, progress.wrap_read(file), warn) } else { Ok(()) }
+            })
+        };
+        read.with_context(|| format!("cannot read {name}"))?;
+        if let more @ 1.. = damaged.saturating_sub(NAMED_DAMAGE) {
+            progress.suspend(|| anstream::eprintln!("warning: {name}: {more} more damaged lines"));
+        }
+    }
+    Ok(())
+}
+
+/// Shows only on a terminal.
+fn progress_bar(paths: &[PathBuf]) -> ProgressBar {
+    let size = |path: &PathBuf| Some(path.metadata().ok().filter(|file| file.is_file())?.len());
+    let (bar, template) = match paths.iter().map(size).sum() {
+        Some(total) => (ProgressBar::new(total), "{bar:40} {bytes} of {total_bytes}, {eta} left"),
+        None => (ProgressBar::no_length(), "{spinner} {bytes} read"),
+    };
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    bar.with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+fn is_stdin(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+fn bad_usage(message: &str) -> ExitCode {
+    anstream::eprintln!("error: {message}");
+    ExitCode::from(BAD_USAGE)
+}
+
+fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
+    let ago = humantime::parse_duration(text).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
+    let completed = ["", "Z", ":00Z", "T00:00:00Z"].iter().find_map(|missing| {
+        chrono::DateTime::parse_from_rfc3339(&format!("{text}{missing}")).ok()
+    });
+    ago.or(completed.map(Into::into))
+        .ok_or("write a time as 2h, 2027-01-02, '2027-01-02 14:30' or 2027-01-02T14:30:00+01:00")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_without_a_zone_is_utc() {
+        let midnight = humantime::parse_rfc3339("2027-01-02T00:00:00Z").unwrap();
+        for text in
+            ["2027-01-02", "2027-01-02 00:00", "2027-01-02T00:00:00", "2027-01-02T01:00:00+01:00"]
+        {
+            assert_eq!(parse_time(text), Ok(midnight), "{text}");
+        }
+        assert!(parse_time("01/02/2027").is_err());
+    }
+}

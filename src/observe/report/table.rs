@@ -1,0 +1,48 @@
+//! A map of bounded size, so that a log of any length can be summed up.
+
+use foldhash::fast::RandomState;
+use hashbrown::HashMap;
+
+const CAPACITY: usize = 50_000;
+const MAX_KEY: usize = 1024;
+
+/// When full, it forgets the lighter half of its entries.
+pub struct Table<V> {
+    entries: HashMap<Vec<u8>, V, RandomState>,
+    weight: fn(&V) -> u64,
+}
+
+impl<V> Table<V> {
+    pub fn new(weight: fn(&V) -> u64) -> Self {
+        Self { entries: HashMap::default(), weight }
+    }
+
+    pub fn entry(&mut self, key: &[u8], new: impl FnOnce() -> V) -> &mut V {
+        if self.entries.len() >= CAPACITY {
+            let mut entries: Vec<_> = self.entries.drain().collect();
+            entries.select_nth_unstable_by_key(CAPACITY / 2, |(_, value)| (self.weight)(value));
+            self.entries.extend(entries.drain(CAPACITY / 2..));
+        }
+        self.entries.entry_ref(&key[..key.len().min(MAX_KEY)]).or_insert_with(new)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], &V)> {
+        self.entries.iter().map(|(key, value)| (&key[..], value))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn heavy_entries_outlast_any_number_of_light_ones() {
+        let mut table = Table::<u64>::new(|&count| count);
+        for light in 0..3 * CAPACITY {
+            *table.entry(&light.to_le_bytes(), || 0) += 1;
+            *table.entry(b"heavy", || 0) += u64::from(light % 100 == 0);
+        }
+        assert!(table.iter().count() <= CAPACITY);
+        assert_eq!(*table.entry(b"heavy", || 0), 3 * CAPACITY as u64 / 100);
+    }
+}
