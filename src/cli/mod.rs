@@ -6,6 +6,7 @@ mod explain;
 pub mod flags;
 mod page;
 mod rules;
+mod report;
 
 use std::{io, process::ExitCode};
 
@@ -37,6 +38,8 @@ enum Task {
     Explain(explain::ExplainFlags),
     /// List the built-in rules, or explain one
     Rules(rules::RulesFlags),
+    /// Sum up audit logs or a capture of MONITOR, or find out who touched a key
+    Report(report::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -48,6 +51,7 @@ pub fn main() -> ExitCode {
         Some(Task::Check(flags)) => check::main(&flags),
         Some(Task::Explain(flags)) => explain::main(flags),
         Some(Task::Rules(flags)) => rules::main(&flags),
+        Some(Task::Report(args)) => report::main(args),
         Some(Task::Completions { shell }) => completions::main(shell),
     };
     outcome.unwrap_or_else(|error| explain_failure(&error))

@@ -141,10 +141,11 @@ fn bad_usage(message: &str) -> ExitCode {
 }
 
 fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
-    let ago = humantime::parse_duration(text).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
-    let completed = ["", "Z", ":00Z", "T00:00:00Z"].iter().find_map(|missing| {
-        chrono::DateTime::parse_from_rfc3339(&format!("{text}{missing}")).ok()
-    });
+    let ago =
+        humantime::parse_duration(text).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
+    let completed = ["", "Z", ":00Z", "T00:00:00Z"]
+        .iter()
+        .find_map(|missing| chrono::DateTime::parse_from_rfc3339(&format!("{text}{missing}")).ok());
     ago.or(completed.map(Into::into))
         .ok_or("write a time as 2h, 2027-01-02, '2027-01-02 14:30' or 2027-01-02T14:30:00+01:00")
 }

@@ -159,7 +159,10 @@ fn ip(client: &Client) -> Option<IpAddr> {
 pub(super) mod rfc3339 {
     use std::time::SystemTime;
 
-    use serde::{Deserializer, Serializer, de::{Error, Visitor}};
+    use serde::{
+        Deserializer, Serializer,
+        de::{Error, Visitor},
+    };
 
     pub fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&humantime::format_rfc3339_millis(*time))

@@ -1,13 +1,11 @@
 //! Turns one worker's traffic into records. This file alone decides what of it may be written down.
 
-use std::{
-    sync::Arc,
-    time::SystemTime,
-};
+use std::{sync::Arc, time::SystemTime};
 
 use super::{
-    line::Line, ttl_millis, unix_millis,
+    line::Line,
     queue::{BATCH_BYTES, Queue},
+    ttl_millis, unix_millis,
 };
 use crate::{
     command::{Command, Effect, Expiry, Role},

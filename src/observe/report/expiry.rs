@@ -44,7 +44,9 @@ impl ShapeUse {
         } else {
             match (spec.effect, position) {
                 (Effect::Sets, _) if record.keepttl => self.updates += 1,
-                (Effect::Sets, _) | (Effect::Replaces | Effect::Restores, 0) | (Effect::Stores, 1) => {
+                (Effect::Sets, _)
+                | (Effect::Replaces | Effect::Restores, 0)
+                | (Effect::Stores, 1) => {
                     self.replacements += 1;
                 }
                 (Effect::Updates(_), 0) if !removes_elements(spec) => self.updates += 1,
@@ -95,7 +97,8 @@ fn block(prefix: &str, covered: &[&(String, &ShapeUse)]) -> String {
     if covered.len() > NAMED {
         names.push(format!("{} more", covered.len() - NAMED));
     }
-    let longest = covered.iter().map(|(_, used)| used.longest_ttl_ms).max().unwrap_or(0);
+    let bare = covered.iter().filter(|(_, used)| used.without_expiry() > 0);
+    let longest = bare.map(|(_, used)| used.longest_ttl_ms).max().unwrap_or(0);
     let (seconds, origin) = match (longest as u64).div_ceil(1000) {
         seconds @ 1..=31_536_000 => (seconds, "the longest that the app itself sets here"),
         _ => (24 * 3600, "a guess: choose how stale these may get"),

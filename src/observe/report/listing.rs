@@ -24,7 +24,13 @@ impl Listing {
         Self { limit, total: 0, kept: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, record: &Record, spec: &Spec, filter: &Filter, source: impl fmt::Display) {
+    pub fn add(
+        &mut self,
+        record: &Record,
+        spec: &Spec,
+        filter: &Filter,
+        source: impl fmt::Display,
+    ) {
         self.total += 1;
         let rank = (writes(spec), record.time, self.total);
         if self.kept.len() >= self.limit {

@@ -1,9 +1,9 @@
 //! Findings and traffic for people and for CI, from a live proxy or from its logs.
 
-mod junit;
 mod digest;
 mod expiry;
 mod filter;
+mod junit;
 mod lines;
 mod listing;
 mod monitor;

@@ -17,7 +17,10 @@ use crate::{
     guard::{
         Client, Evidence, Mode, Policy, Probe, Script, ScriptSource, Scripts, Sighting, Witness,
     },
-    observe::{Finding, Findings, audit::{ttl_millis, unix_millis}},
+    observe::{
+        Finding, Findings,
+        audit::{ttl_millis, unix_millis},
+    },
     resp::{Read, RequestLimits, RequestReader},
 };
 
@@ -200,7 +203,8 @@ fn script_of(command: &Command, scripts: &Scripts, now: Instant) -> Option<Arc<S
 /// Applies what the command does to its connection. There are no replies, so it is taken to succeed.
 fn follow(command: &Command, client: &mut Client) {
     let text = |word: Option<&[u8]>| {
-        word.filter(|word| !word.is_empty()).map(|word| word[..word.len().min(256)].to_str_lossy().into())
+        word.filter(|word| !word.is_empty())
+            .map(|word| word[..word.len().min(256)].to_str_lossy().into())
     };
     match command.spec.role {
         Role::SetName => client.name = text(command.arg(2)),
