@@ -5,8 +5,8 @@ mod completions;
 mod explain;
 pub mod flags;
 mod page;
-mod rules;
 mod report;
+mod rules;
 
 use std::{io, process::ExitCode};
 

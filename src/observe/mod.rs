@@ -11,5 +11,5 @@ pub mod traffic;
 
 pub use findings::{Finding, Findings, Sender};
 pub use health::Health;
-pub use traffic::Traffic;
 pub use printable::printable;
+pub use traffic::Traffic;

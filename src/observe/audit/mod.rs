@@ -113,3 +113,6 @@ pub(super) fn ttl_millis(expiry: Expiry, unix_millis: i64) -> Option<i64> {
 pub(super) fn unix_millis(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64
 }
+
+#[cfg(test)]
+mod tests;
