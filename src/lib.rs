@@ -8,5 +8,6 @@ pub mod command;
 pub mod config;
 pub mod guard;
 pub mod observe;
+pub mod proxy;
 pub mod resp;
 pub mod session;

@@ -8,6 +8,7 @@ use std::{
 
 use clap::{Args, ValueEnum, builder::BoolishValueParser};
 use secrecy::SecretString;
+use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::{
     config::{self, Address, Overrides, Source, UrlLogin},
@@ -106,12 +107,16 @@ impl ServeFlags {
         login.unwrap_or_default()
     }
 
-    pub fn init_logging(&self) {
-        let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false);
+    pub fn init_logging(&self, filter: Targets) {
+        let log = tracing_subscriber::fmt()
+            .with_writer(io::stderr)
+            .with_target(false)
+            .log_internal_errors(false);
         match self.log_format {
-            LogFormat::Text if io::stderr().is_terminal() => log.init(),
-            LogFormat::Text => log.with_ansi(false).init(),
-            LogFormat::Json => log.json().flatten_event(true).init(),
+            LogFormat::Text => {
+                log.with_ansi(io::stderr().is_terminal()).finish().with(filter).init()
+            }
+            LogFormat::Json => log.json().flatten_event(true).finish().with(filter).init(),
         }
     }
 }

@@ -7,6 +7,10 @@ pub mod flags;
 mod page;
 mod report;
 mod rules;
+mod run;
+mod sandbox;
+mod serve;
+mod signals;
 
 use std::{io, process::ExitCode};
 
@@ -40,6 +44,8 @@ enum Task {
     Rules(rules::RulesFlags),
     /// Sum up audit logs or a capture of MONITOR, or find out who touched a key
     Report(report::Args),
+    /// Run a command against the proxy, and fail if it breaks a rule
+    Run(Box<run::RunArgs>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -47,11 +53,12 @@ enum Task {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = match cli.task {
-        None => Err(anyhow::anyhow!("this build cannot serve")),
         Some(Task::Check(flags)) => check::main(&flags),
         Some(Task::Explain(flags)) => explain::main(flags),
         Some(Task::Rules(flags)) => rules::main(&flags),
         Some(Task::Report(args)) => report::main(args),
+        None => serve::serve(cli.serve),
+        Some(Task::Run(args)) => run::run(*args),
         Some(Task::Completions { shell }) => completions::main(shell),
     };
     outcome.unwrap_or_else(|error| explain_failure(&error))

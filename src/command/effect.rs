@@ -129,7 +129,7 @@ impl<'a> Command<'a> {
                     |&at: &usize| self.is_any_option(at, &["NX", "XX", "GT", "LT", "CH", "INCR"]);
                 let mut flags = (2..self.arg_count()).take_while(is_flag);
                 let counts_every_change = flags.any(|at| self.is_any_option(at, &["NX", "CH"]));
-                !reply.is_nil() && !(counts_every_change && reply.integer() == Some(0))
+                !(reply.is_nil() || (counts_every_change && reply.integer() == Some(0)))
             }
             Success::FieldWritten => self.has_option(2, "SET") || self.has_option(2, "INCRBY"),
             Success::RangeWritten => self.arg(3).is_some_and(|value| !value.is_empty()),

@@ -56,8 +56,11 @@ pub enum Role {
     Asking,
     /// May close the connection, or hold up what follows.
     Disruptive,
-    /// From here on, replies cannot be matched to requests.
+    Quit,
+    /// Once it succeeds, replies cannot be matched to requests.
     Uncounted,
+    /// May get no reply at all.
+    Unanswered,
     /// From here on, what the server sends is not RESP.
     Replication,
     /// A name that takes subcommands, followed by none that the table knows.
@@ -154,4 +157,27 @@ pub enum Success {
     FieldWritten,
     /// SETRANGE with something to write.
     RangeWritten,
+}
+
+impl Role {
+    /// Whether such a command neither changes the connection's state nor, by itself, holds it up.
+    pub fn is_self_contained(self) -> bool {
+        use ScriptRole::{CallFunction, Eval, EvalSha, Load};
+        matches!(
+            self,
+            Self::Short
+                | Self::Plain
+                | Self::StreamRead
+                | Self::Script(Eval | EvalSha | Load | CallFunction)
+        )
+    }
+
+    /// Whether one must see such a command's reply to make sense of the replies after it.
+    pub fn changes_conversation(self) -> bool {
+        use Role::*;
+        matches!(
+            self,
+            Auth | Hello | Reset | Select | Multi | Subscribe(_) | Unsubscribe(_) | Uncounted
+        )
+    }
 }

@@ -27,7 +27,7 @@ pub enum Mode {
 }
 
 /// Which commands may use a shared lane.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Share {
     Off,
     #[default]

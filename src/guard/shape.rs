@@ -69,12 +69,14 @@ fn is_ipv4(text: &str) -> bool {
 fn is_word(letters: &[u8], word: &[u8]) -> bool {
     let is_vowel = |byte: &u8| matches!(byte | 0x20, b'a' | b'e' | b'i' | b'o' | b'u' | b'y');
     let capitals = letters.iter().filter(|byte| byte.is_ascii_uppercase()).count();
+    let capitals_allowed =
+        if word == letters { letters.len().div_ceil(3) } else { letters.len() / 4 };
     let is_hex = word.len() >= 4 && word.iter().all(u8::is_ascii_hexdigit);
     letters.is_empty()
         || (letters.len() <= 24
             && letters.iter().all(u8::is_ascii_alphabetic)
             && !(is_hex && (word.len() >= 8 || word.len() > letters.len()))
-            && (capitals == letters.len() || capitals * 3 <= letters.len() + 2)
+            && (capitals == letters.len() || capitals <= capitals_allowed)
             && letters.split(is_vowel).all(|consonants| consonants.len() <= 5))
 }
 

@@ -6,10 +6,12 @@ mod health;
 pub mod http;
 mod metrics;
 mod printable;
+mod recorder;
 pub mod report;
 pub mod traffic;
 
 pub use findings::{Finding, Findings, Sender};
 pub use health::Health;
 pub use printable::printable;
+pub use recorder::{FINDINGS_TARGET, Observatory, Recorder};
 pub use traffic::Traffic;

@@ -1,0 +1,29 @@
+//! `respguard` with no subcommand: serves until it is told to stop.
+
+use std::process::ExitCode;
+
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+
+use super::{flags::ServeFlags, sandbox::Sandbox, signals::Signals};
+use crate::{
+    config::Watcher,
+    proxy::{Proxy, Reloader},
+};
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn serve(flags: ServeFlags) -> anyhow::Result<ExitCode> {
+    let source = flags.source();
+    let watcher = Watcher::new(source.clone());
+    let mut config = source.load()?;
+    let baseline = config.server.clone();
+    flags.init_logging(Targets::new().with_default(Level::INFO));
+    let mut signals = Signals::catch()?;
+    let _sandbox = Sandbox::start_if(flags.sandbox, &mut config.server).await?;
+
+    let proxy = Proxy::start(config, Some(Reloader { watcher, baseline })).await?;
+    signals.next().await;
+    tracing::info!("draining; a second signal stops at once");
+    proxy.stop(false, async { _ = signals.next().await }).await;
+    Ok(ExitCode::SUCCESS)
+}

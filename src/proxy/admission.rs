@@ -1,0 +1,145 @@
+//! A client's life outside its session: the handshakes before, and the goodbye after.
+
+use std::{
+    cell::RefCell,
+    io,
+    net::SocketAddr,
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use bytes::BytesMut;
+use socket2::Socket;
+use tokio::{
+    io::{AsyncWriteExt, sink},
+    net::{TcpStream, UnixStream},
+};
+
+use super::{
+    backend::{Backend, within},
+    connection::Connection,
+    proxy_header,
+    stream::{Stream, is_local},
+    worker::Worker,
+};
+use crate::{guard::Client, observe::Health, resp::encode_error, session::Session};
+
+/// How long a client may take over each part of its last replies.
+const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Closing a socket with unread requests resets it, which can destroy replies on their way.
+const LINGER: Duration = Duration::from_millis(500);
+
+/// An accepted socket on its way to a worker.
+pub struct Arrival {
+    pub socket: Socket,
+    pub peer: Option<SocketAddr>,
+    pub backend: Arc<Backend>,
+    pub seat: Seat,
+}
+
+/// Counts as a connected client until it is dropped.
+pub struct Seat {
+    number: u64,
+    health: Arc<Health>,
+}
+
+impl Seat {
+    pub fn take(health: Arc<Health>) -> Self {
+        health.clients.fetch_add(1, Relaxed);
+        Self { number: health.connections_accepted.fetch_add(1, Relaxed) + 1, health }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.health.clients.fetch_sub(1, Relaxed);
+    }
+}
+
+/// The first and last steps are boxed, so that an idle client's task stays small.
+pub async fn serve(worker: Rc<Worker>, arrival: Arrival, _load: Arc<()>) {
+    let Some((connection, _seat)) = Box::pin(admit(&worker, arrival)).await else { return };
+    let registration = worker.register(&connection);
+    std::future::poll_fn(|task| connection.borrow_mut().poll(task, &worker, &connection)).await;
+    worker.unregister(registration);
+    let goodbye = Rc::into_inner(connection).map(|connection| {
+        let (stream, last_words) = connection.into_inner().close(&worker);
+        Box::pin(say_goodbye(stream, last_words))
+    });
+    if let Some(goodbye) = goodbye {
+        _ = goodbye.await;
+    }
+}
+
+async fn admit(
+    worker: &Worker,
+    Arrival { socket, peer, backend, seat }: Arrival,
+) -> Option<(Rc<RefCell<Connection>>, Seat)> {
+    let env = &worker.env;
+    let local = socket
+        .local_addr()
+        .ok()
+        .and_then(|local| local.as_socket())
+        .map(|local| local.ip().to_canonical());
+    let (stream, origin) =
+        within(env.config.limits.connect_timeout, shake_hands(worker, socket, peer))
+            .await
+            .inspect_err(|error| {
+                worker.complaints.warn(format_args!("a client's handshake failed: {error}"))
+            })
+            .ok()?;
+    let client = Client::new(seat.number, origin.or(peer));
+    worker.record(|recorder| recorder.connected(&client));
+
+    let upstream = backend.upstream();
+    match env.dialer.dial(&upstream).await {
+        Ok((server, server_address)) => {
+            let is_stranger = !is_local(peer) || !is_local(origin);
+            let needs_password =
+                env.config.protected_mode && is_stranger && is_local(server_address);
+            let session =
+                Session::new(client, (backend.addresses)(local), needs_password, Instant::now());
+            Some((
+                Rc::new(RefCell::new(Connection::new(session, stream, server, backend, upstream))),
+                seat,
+            ))
+        }
+        Err(error) => {
+            let failure = format!("cannot reach {}: {error}", upstream.address);
+            env.observatory.health.upstream_errors.fetch_add(1, Relaxed);
+            worker.complaints.warn(&failure);
+            worker.record(|recorder| recorder.disconnected(&client, "the server is unreachable"));
+            let mut reply = BytesMut::new();
+            encode_error(&mut reply, format!("ERR respguard[upstream]: {failure}").as_bytes());
+            _ = say_goodbye(stream, reply.into()).await;
+            None
+        }
+    }
+}
+
+/// Returns the stream, and the client's address if a load balancer gave it.
+async fn shake_hands(
+    worker: &Worker,
+    socket: Socket,
+    peer: Option<SocketAddr>,
+) -> io::Result<(Stream, Option<SocketAddr>)> {
+    let mut stream = match peer {
+        Some(_) => Stream::tcp(TcpStream::from_std(socket.into())?)?,
+        None => Stream::unix(UnixStream::from_std(socket.into())?),
+    };
+    let origin = if worker.env.config.proxy_protocol {
+        proxy_header::read(&mut stream).await?
+    } else {
+        None
+    };
+    Ok((worker.env.tls.accept(stream).await?, origin))
+}
+
+async fn say_goodbye(mut stream: Stream, last_words: Vec<u8>) -> io::Result<()> {
+    for part in last_words.chunks(64 * 1024) {
+        within(LAST_WRITE_TIMEOUT, stream.write_all(part)).await?;
+    }
+    within(LAST_WRITE_TIMEOUT, stream.shutdown()).await?;
+    within(LINGER, tokio::io::copy(&mut stream, &mut sink())).await.map(drop)
+}

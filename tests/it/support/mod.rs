@@ -1,0 +1,32 @@
+//! Real servers, the real binary, and a client that shows every byte.
+
+mod process;
+mod proxy;
+mod server;
+mod wire;
+
+pub use process::{Process, free_port};
+pub use proxy::{Proxy, respguard};
+pub use server::Server;
+pub use wire::{Wire, encode, show};
+
+use std::time::{Duration, Instant};
+
+/// How long anything may take before a test gives up. Generous, since no test measures speed.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A server, and a proxy with this configuration in front of it.
+pub fn start(config: &str) -> (Server, Proxy) {
+    let server = Server::start(&[]);
+    let proxy = Proxy::start(&server, config, &[]);
+    (server, proxy)
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
