@@ -2,18 +2,27 @@
 SERVER = server
 # Extra arguments for run, test and bench.
 ARGS =
+# Where the demo serves its dashboard.
+HTTP = 127.0.0.1:9380
 
 WITH = tools/with.sh
 CRATES = Cargo.toml $(wildcard fuzz/Cargo.toml)
 SCRIPTS = .ci/run $(wildcard tools/*.sh)
+WEB = .tools/web/node_modules/.bin
+BIOME = $(WEB)/biome check --indent-style=space --line-width=100 --error-on-warnings
 
-.PHONY: help run test check test-all lint format docs bench corpus clients
+.PHONY: help run demo test check test-all lint format docs bench corpus clients
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 run: ## Serve on 127.0.0.1:6380 in front of a throwaway server, fetched if there is none
 	$(WITH) $(SERVER) -- cargo run --release -- --sandbox $(ARGS)
+
+demo: ## Show the dashboard on a throwaway server with misbehaving apps
+	cargo build --bin respguard --example demo
+	RESPGUARD_HTTP=$(HTTP) $(WITH) $(SERVER) -- \
+		cargo run --quiet -- run --sandbox --config examples/demo.toml -- cargo run --quiet --example demo
 
 test: ## Run the tests against a real server, fetched if there is none
 	$(WITH) $(SERVER) -- cargo test $(ARGS)
@@ -31,15 +40,21 @@ test-all: ## Test on Redis 6.2, 7.0 and 8 and on Valkey 9 (needs micromamba)
 	$(WITH) valkey-server=9 -- cargo test --locked
 
 # --all-targets leaves out the tests that are marked `test = false`, hence the second clippy.
-lint: ## Run rustfmt, clippy and shellcheck
+lint: $(WEB) ## Run rustfmt, clippy, shellcheck, tsc and Biome (needs npm)
 	for crate in $(CRATES); do \
 		cargo fmt --manifest-path $$crate --check && \
 		cargo clippy --manifest-path $$crate --all-targets -- -D warnings || exit 1; \
 	done
 	cargo clippy --test '*' -- -D warnings
 	shellcheck $(SCRIPTS)
+	$(WEB)/tsc --allowJs --strict --noEmit --target es2022 templates/live.js
+	$(BIOME) templates/live.js templates/style
 
-format: ## Format the Rust code
+$(WEB):
+	npm install --silent --prefix .tools/web typescript@7.1.2 @biomejs/biome@2.6.12
+
+format: $(WEB) ## Format the code
+	$(BIOME) --write templates/live.js templates/style
 	for crate in $(CRATES); do cargo fmt --manifest-path $$crate || exit 1; done
 
 docs: ## Write docs/rules.md from the rules' own text

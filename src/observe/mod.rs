@@ -5,6 +5,7 @@ mod findings;
 mod health;
 pub mod http;
 mod metrics;
+mod page;
 mod printable;
 mod recorder;
 pub mod report;

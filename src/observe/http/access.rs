@@ -51,9 +51,9 @@ pub async fn check(State(access): State<Access>, request: Request, next: Next) -
 const NEEDS_TOKEN: &str = "Send the token as `Authorization: Bearer TOKEN`. \
     In a browser, give it as the password, with any user name.\n";
 const FOREIGN_HOST: &str = "Use localhost or a loopback address as the host. \
-    To be reached under another name, set `token` under [http] in the configuration.\n";
+    For another name, set RESPGUARD_HTTP_TOKEN, or `token` under [http].\n";
 const NO_TOKEN_SET: &str = "This address is not a loopback address, so it needs a token. \
-    Set `token` under [http] in the configuration, and restart.\n";
+    Set RESPGUARD_HTTP_TOKEN, or `token` under [http], and restart.\n";
 
 fn proves(token: &SecretString) -> impl Fn(&[u8]) -> bool {
     |authorization| {

@@ -2,6 +2,8 @@
 
 mod access;
 mod api;
+mod chart;
+mod dashboard;
 mod server;
 
 use std::{
@@ -10,18 +12,19 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
+use askama::Template;
 use axum::{
     Json, Router,
     extract::State,
     http::{HeaderName, StatusCode, header},
     middleware,
-    response::{IntoResponse, Response},
+    response::{Html, IntoResponse, Response},
     routing::get,
 };
 use tokio::net::TcpListener;
 
-use self::{access::Access, api::Snapshot};
-use super::{Findings, Health, Traffic, metrics};
+use self::{access::Access, api::Snapshot, dashboard::Dashboard};
+use super::{Findings, Health, Traffic, metrics, page};
 use crate::{config::HttpConfig, guard::Policy};
 
 /// What the endpoint shows.
@@ -39,6 +42,10 @@ pub struct Sources {
 /// Serves until the future is dropped.
 pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) {
     let router = Router::new()
+        .route("/", get(front_page))
+        .route("/style.css", get(typed("text/css; charset=utf-8", page::STYLE)))
+        .route("/live.js", get(typed("text/javascript; charset=utf-8", dashboard::SCRIPT)))
+        .route("/logo.svg", get(typed("image/svg+xml", page::LOGO)))
         .route("/metrics", get(scrape))
         .route("/api/", get(async |State(all): Shared| Json(Snapshot::of(&all, SystemTime::now()))))
         .route("/api/status", get(async |State(all): Shared| Json(api::status(&all))))
@@ -66,6 +73,12 @@ const HEADERS: [(HeaderName, &str); 4] = [
     (header::REFERRER_POLICY, "no-referrer"),
     (header::CACHE_CONTROL, "no-store"),
 ];
+
+async fn front_page(State(sources): Shared) -> Result<Html<String>, StatusCode> {
+    let now = SystemTime::now();
+    let html = Dashboard::new(&Snapshot::of(&sources, now), now).render();
+    html.map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
+}
 
 async fn scrape(State(sources): Shared) -> impl IntoResponse {
     typed("text/plain; version=0.0.4; charset=utf-8", metrics::render(&sources))

@@ -3,6 +3,7 @@
 mod digest;
 mod expiry;
 mod filter;
+mod html;
 mod junit;
 mod lines;
 mod listing;
@@ -14,6 +15,8 @@ mod traffic;
 
 pub use digest::{Damage, Digest, Place};
 pub use filter::{CommandFilter, Filter, KeyFilter};
+
+pub(super) use text::subject;
 
 use std::{
     io::{self, Write},
@@ -136,7 +139,7 @@ impl Report {
             Format::Text => text::write(self, out),
             Format::Json => writeln!(out, "{}", escape_json(&serde_json::to_string_pretty(self)?)),
             Format::Junit => junit::write(self, out),
-            Format::Html => Err(io::ErrorKind::Unsupported.into()),
+            Format::Html => html::write(self, out),
         }
     }
 }

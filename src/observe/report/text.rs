@@ -68,7 +68,7 @@ fn write_rule(findings: &[&Finding], out: &mut dyn Write) -> io::Result<()> {
 }
 
 /// The example, with the shape in question if the example does not show it.
-fn subject(finding: &Finding) -> String {
+pub fn subject(finding: &Finding) -> String {
     match &finding.shape {
         Some(shape) if !finding.example.contains(shape) => {
             format!("{} on {shape}", finding.example)

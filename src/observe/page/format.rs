@@ -1,0 +1,115 @@
+//! Numbers, times and untrusted text, as people read them.
+
+use std::time::{Duration, SystemTime};
+
+use crate::observe::{Sender, printable::printable};
+
+/// `950`, `9,500`, `95.0k`, `9.50M`.
+pub fn count(number: u64) -> String {
+    match number {
+        0..1000 => number.to_string(),
+        1000..10_000 => format!("{},{:03}", number / 1000, number % 1000),
+        10_000..999_500 => three_digits(number as f64 / 1e3) + "k",
+        999_500..999_500_000 => three_digits(number as f64 / 1e6) + "M",
+        _ => three_digits(number as f64 / 1e9) + "B",
+    }
+}
+
+/// `1 rule`, `2 rules`.
+pub fn plural(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+pub fn rate(per_second: f64) -> String {
+    match per_second {
+        ..=0.0 | 9.95.. => count(per_second.round() as u64),
+        ..0.05 => "<0.1".into(),
+        _ => ((per_second * 10.0).round() / 10.0).to_string(),
+    }
+}
+
+/// Says 0% and 100% only when that is exact.
+pub fn percent(share: f64) -> String {
+    match share {
+        0.000_001..0.01 => "<1%".into(),
+        0.995..0.999_999 => ">99%".into(),
+        _ => format!("{:.0}%", share * 100.0),
+    }
+}
+
+pub fn latency(seconds: f64) -> String {
+    match seconds {
+        ..0.000_999_5 => format!("{:.0} µs", seconds * 1e6),
+        ..0.999_5 => trimmed(seconds * 1e3) + " ms",
+        _ => trimmed(seconds) + " s",
+    }
+}
+
+pub fn duration(seconds: f64) -> String {
+    humantime::format_duration(Duration::from_millis((seconds * 1e3).round() as u64)).to_string()
+}
+
+pub fn ago(time: SystemTime, now: SystemTime) -> String {
+    match now.duration_since(time).unwrap_or_default().as_secs() {
+        0..3 => "just now".into(),
+        seconds @ ..60 => format!("{seconds} s ago"),
+        seconds @ ..3600 => format!("{} min ago", seconds / 60),
+        seconds @ ..172_800 => format!("{} h ago", seconds / 3600),
+        seconds => format!("{} days ago", seconds / 86_400),
+    }
+}
+
+pub fn utc(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', " UTC")
+}
+
+pub fn visible(text: &str) -> String {
+    printable(text).to_string()
+}
+
+/// The best name for a sender, and the rest of what is known about it.
+pub fn sender(sender: &Sender) -> (String, String) {
+    let user = sender.user.as_deref().filter(|&user| user != "default");
+    let mut facts = [
+        sender.name.as_deref().map(visible),
+        sender.ip.map(|ip| ip.to_string()),
+        user.map(|user| format!("user {}", visible(user))),
+        sender.library.as_deref().map(visible),
+    ]
+    .into_iter()
+    .flatten();
+    let name = facts.next().unwrap_or_else(|| "unnamed client".into());
+    (name, facts.collect::<Vec<_>>().join(" · "))
+}
+
+fn three_digits(number: f64) -> String {
+    let decimals = usize::from(number < 99.95) + usize::from(number < 9.995);
+    format!("{number:.decimals$}")
+}
+
+fn trimmed(number: f64) -> String {
+    let digits = three_digits(number);
+    digits.parse::<f64>().map_or(digits, |number| number.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_never_leaves_its_unit_or_hides_a_rest() {
+        assert_eq!(
+            [999, 1005, 10_000, 999_499, 999_500, 12_345_678_901].map(count),
+            ["999", "1,005", "10.0k", "999k", "1.00M", "12.3B"]
+        );
+        assert_eq!([0.0, 0.01, 2.54, 9.96].map(rate), ["0", "<0.1", "2.5", "10"]);
+        assert_eq!(
+            [0.0, 0.004, 0.5, 0.999, 1.0].map(percent),
+            ["0%", "<1%", "50%", ">99%", "100%"]
+        );
+        assert_eq!(
+            [0.000_12, 0.000_999_9, 0.012_34, 2.5].map(latency),
+            ["120 µs", "1 ms", "12.3 ms", "2.5 s"]
+        );
+    }
+}
