@@ -1,4 +1,5 @@
 //! The binary against real servers, a module for each topic.
 
 mod guardrails;
+mod rules;
 pub mod support;

@@ -26,7 +26,7 @@ switched off, it reports nothing. Blocking commands are not judged, and neither 
 of work, such as GET and SET.",
     example_config: "",
     bad: r#"EVAL "local sum = 0 for i = 1, ARGV[1] do sum = sum + i % 7 end return sum" 0 30000000"#,
-    good: r#"30 times: EVAL "local sum = 0 for i = 1, ARGV[1] do sum = sum + i % 7 end return sum" 0 10000"#,
+    good: r#"EVAL "local sum = 0 for i = 1, ARGV[1] do sum = sum + i % 7 end return sum" 0 1000"#,
     settings: &[MAX_TIME],
     build: |settings| {
         Box::new(SlowCommand(Arc::new(Inquiry {

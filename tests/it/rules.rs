@@ -1,0 +1,258 @@
+//! The rules as a team meets them: every documented example, and what needs a real server to show.
+
+use std::{
+    fs, thread,
+    time::{Duration, Instant},
+};
+
+use respguard::{
+    guard::{Rule, rules},
+    observe::Finding,
+};
+use rustix::process::Signal;
+
+use crate::support::*;
+
+#[test]
+fn every_bad_example_fires_its_rule() {
+    for (rule, findings) in play_examples(|rule| rule.bad) {
+        assert!(findings.iter().any(|it| *it.rule == *rule.id), "{}: {findings:#?}", rule.id);
+    }
+}
+
+#[test]
+fn every_good_example_is_quiet() {
+    for (rule, findings) in play_examples(|rule| rule.good) {
+        assert_eq!(findings, [], "{}", rule.id);
+    }
+}
+
+#[test]
+fn ordinary_traffic_makes_the_proxy_ask_the_server_nothing() {
+    let (server, gate) = Gate::start("");
+    let traffic = "\
+        300 times: SET page:{n} html EX 60\n\
+        300 times: GET page:{1..600}\n\
+        300 times: XADD events * n {n}\n\
+        300 times: INCR total";
+    play(traffic, &server, &gate);
+    assert_eq!(gate.findings(), []);
+    assert_eq!(["pttl", "xlen", "slowlog", "slowlog|get"].map(|name| server.calls(name)), [0; 4]);
+}
+
+/// Holds the server for 300 ms, however fast the machine is.
+const SLOW_SCRIPT: &str = "EVAL \"\
+    local function now() local t = redis.call('TIME') return t[1] * 1e6 + t[2] end \
+    local stop = now() + 3e5 while now() < stop do end\" 1 report:7 hunter2";
+
+#[test]
+fn a_slow_command_is_blamed_and_those_that_waited_for_it_are_not() {
+    let (_server, gate) = Gate::start("");
+    let (mut culprit, mut bystander) = (gate.connect(), gate.connect());
+    culprit.call("CLIENT SETNAME reports");
+    bystander.call("CLIENT SETNAME shop");
+    culprit.send(&["SMEMBERS before", SLOW_SCRIPT, "SMEMBERS after"]);
+    bystander.pipeline(&["HGETALL cart:1", "DEL cart:1"]);
+    culprit.replies(3);
+    drop((culprit, bystander));
+
+    let [finding] = &gate.findings()[..] else { panic!("one finding was expected") };
+    assert_eq!((&*finding.rule, &*finding.command), ("slow-command", "EVAL"));
+    assert_eq!(finding.sender.name.as_deref(), Some("reports"));
+    assert_eq!(finding.shape.as_deref(), Some("report:{id}"));
+    assert!(!format!("{finding:?}").contains("hunter2"));
+}
+
+#[test]
+fn without_the_right_to_read_slowlog_nobody_is_blamed() {
+    let (server, gate) = Gate::start("");
+    server.call("ACL SETUSER app on >secret ~* +@all -slowlog");
+    assert_eq!(gate.connect().pipeline(&["AUTH app secret", SLOW_SCRIPT]), ["+OK¶", "$-1¶"]);
+    assert_eq!(gate.findings(), []);
+    assert!(server.call("ACL LOG").contains("slowlog"));
+}
+
+#[test]
+fn a_lock_that_is_released_under_watch_is_safe() {
+    let (_server, gate) = Gate::start("");
+    let mut client = gate.connect();
+    for line in ["SET lock:1 t NX PX 9000", "WATCH lock:1", "GET lock:1", "MULTI", "DEL lock:1"] {
+        client.call(line);
+    }
+    assert_eq!(client.call("EXEC"), "*1¶:1¶");
+    client.pipeline(&["SET mutex:1 t NX PX 9000", "MULTI", "DEL mutex:1", "EXEC"]);
+    drop(client);
+    let shapes: Vec<_> = gate.findings().into_iter().map(|it| it.shape.unwrap()).collect();
+    assert_eq!(shapes, ["mutex:{id}"]);
+}
+
+#[test]
+fn a_big_reply_inside_a_transaction_names_its_own_command() {
+    let (server, gate) = Gate::start("");
+    play("12000 times: SADD fans {n}\nMULTI\nSCARD fans\nSMEMBERS fans\nEXEC", &server, &gate);
+    let found: Vec<_> = gate.findings().into_iter().map(|it| (it.command, it.detail)).collect();
+    assert_eq!(found, [("SMEMBERS".into(), "the reply has 12000 elements".into())]);
+}
+
+#[test]
+fn a_queue_on_a_server_that_evicts_any_key_is_reported() {
+    let (server, gate) = Gate::start("");
+    let traffic = "\
+        on the server: CONFIG SET maxmemory 1gb\n\
+        on the server: CONFIG SET maxmemory-policy allkeys-lru\n\
+        3000 times: LPUSH jobs {n}\n\
+        3000 times: BRPOP jobs 1";
+    play(traffic, &server, &gate);
+    let rules: Vec<_> = gate.findings().into_iter().map(|it| it.rule).collect();
+    assert_eq!(rules, ["eviction-policy".into()]);
+}
+
+#[test]
+fn del_reaches_the_server_as_unlink() {
+    let (server, proxy) = start("[rules.blocking-del]\naction = \"rewrite\"");
+    let replies = proxy.connect().pipeline(&["MSET a 1 b 2", "del a x", "MULTI", "DEL b", "EXEC"]);
+    assert_eq!(replies, ["+OK¶", ":1¶", "+OK¶", "+QUEUED¶", "*1¶:1¶"]);
+    assert_eq!((server.calls("del"), server.calls("unlink")), (0, 2));
+}
+
+#[test]
+fn a_team_makes_an_endpoint_read_only() {
+    let (server, proxy) = start(&team_rule("block", "command = \"@write\""));
+    server.call("SET k 1");
+    let mut client = proxy.connect();
+    let mut by_sha = |source: &str| {
+        let loaded = client.call(&format!("SCRIPT LOAD \"{source}\""));
+        format!("EVALSHA {} 1 k", loaded.split('¶').nth(1).unwrap())
+    };
+    let reading = by_sha("return redis.call('GET', KEYS[1])");
+    let writing = by_sha("local call = redis.call return call('INCR', KEYS[1])");
+    let unseen = server.call("SCRIPT LOAD \"return redis.call('DEL', KEYS[1])\"");
+    let unseen = format!("EVALSHA {} 1 k", unseen.split('¶').nth(1).unwrap());
+    let by_argument = "EVAL \"return redis.call(ARGV[1], KEYS[1])\" 1 k";
+
+    for line in ["DEL k", &writing, &unseen, &format!("{by_argument} INCR")] {
+        assert!(is_refused(&client.call(line)), "{line}");
+    }
+    for line in ["GET k", &reading, &format!("{by_argument} GET")] {
+        assert_eq!(client.call(line), "$1¶1¶", "{line}");
+    }
+}
+
+#[test]
+fn a_team_is_warned_of_keys_outside_its_naming_scheme() {
+    let (_server, gate) =
+        Gate::start(&team_rule("warn", "key_must_match = [\"shop:*\", \"job:*\"]"));
+    let replies = gate.connect().pipeline(&["SET shop:1 v", "PING", "MSET job:1 v temp7 v"]);
+    assert_eq!(replies, ["+OK¶", "+PONG¶", "+OK¶"]);
+    let [finding] = &gate.findings()[..] else { panic!("one finding was expected") };
+    assert_eq!((finding.shape.as_deref(), &*finding.fix), (Some("temp{id}"), "Ask the team."));
+}
+
+#[test]
+fn a_team_limits_a_rate_across_the_connections_of_each_user() {
+    let (server, proxy) =
+        start(&team_rule("block", "command = \"INCR\"\nrate = \"3/h\"\nper = \"user\""));
+    server.call("ACL SETUSER jobs on >secret ~* +@all");
+    let refused = [(); 5].map(|()| is_refused(&proxy.call("INCR n")));
+    assert_eq!(refused, [false, false, false, true, true]);
+    assert_eq!(proxy.connect().pipeline(&["AUTH jobs secret", "INCR n"]), ["+OK¶", ":4¶"]);
+}
+
+fn team_rule(action: &str, fields: &str) -> String {
+    format!("[[rule]]\nid = \"ours\"\naction = \"{action}\"\nmessage = \"Ask the team.\"\n{fields}")
+}
+
+fn is_refused(reply: &str) -> bool {
+    reply.starts_with("-NOPERM respguard[ours]: ") && reply.ends_with(". Ask the team.¶")
+}
+
+/// `respguard run`, which lets the rules settle before it reports, around a command that only waits.
+struct Gate {
+    process: Process,
+    address: String,
+}
+
+impl Gate {
+    fn start(config: &str) -> (Server, Self) {
+        let (server, folder) = (Server::start(&[]), tempfile::tempdir().unwrap());
+        fs::write(folder.path().join("respguard.toml"), config).unwrap();
+        let mut command = respguard();
+        command.args(["run", "--config", "respguard.toml", "--report", "report.json"]);
+        command.args(["--upstream", &server.address(), "--workers", "2", "--", "sh", "-c"]);
+        command.arg("echo \"address=$REDIS_HOST:$REDIS_PORT\"; exec sleep 120");
+        let process = Process::spawn(&mut command, folder);
+        let address = process.logged("address=").replace("address=", "");
+        (server, Self { process, address })
+    }
+
+    fn connect(&self) -> Wire {
+        Wire::connect(&self.address)
+    }
+
+    fn findings(mut self) -> Vec<Finding> {
+        self.process.stop(Signal::TERM);
+        let report = fs::read(self.process.path("report.json")).unwrap();
+        let mut report: serde_json::Value = serde_json::from_slice(&report).unwrap();
+        serde_json::from_value(report["findings"].take()).unwrap()
+    }
+}
+
+/// Side by side, since most of the time goes to waiting for the rules to settle.
+fn play_examples(example: fn(&Rule) -> &'static str) -> Vec<(&'static Rule, Vec<Finding>)> {
+    let start = |&rule: &&'static Rule| {
+        let run = move || {
+            let (server, gate) = Gate::start(rule.example_config);
+            play(example(rule), &server, &gate);
+            (rule, gate.findings())
+        };
+        thread::Builder::new().name(rule.id.into()).spawn(run).unwrap()
+    };
+    let runs: Vec<_> = rules::ALL.iter().map(start).collect();
+    runs.into_iter().map(|run| run.join().unwrap()).collect()
+}
+
+/// Sends commands in the notation of [`Rule::bad`]. The server must accept each that reaches it.
+fn play(example: &str, server: &Server, gate: &Gate) {
+    let mut clients = vec![gate.connect()];
+    for line in example.lines() {
+        let (how, command) = line.split_once(": ").unwrap_or(("1 times", line));
+        let send = |client: &mut Wire, repetitions: std::ops::RangeInclusive<usize>| {
+            let commands: Vec<_> = repetitions.map(|n| expand(command, n)).collect();
+            for reply in client.pipeline(&commands) {
+                assert!(!reply.starts_with('-') || reply.contains("respguard["), "{line}: {reply}");
+            }
+        };
+        match how.split_once(' ').unwrap() {
+            (count, "times") => send(&mut clients[0], 1..=count.parse().unwrap()),
+            (count, "clients") => {
+                clients.resize_with(count.parse().unwrap(), || gate.connect());
+                (1..).zip(&mut clients).for_each(|(n, client)| send(client, n..=n));
+            }
+            ("for", duration) => {
+                let end = Instant::now() + humantime::parse_duration(duration).unwrap();
+                while Instant::now() < end {
+                    send(&mut clients[0], 1..=96);
+                    thread::sleep(Duration::from_millis(10));
+                }
+            }
+            ("on", "the server") => send(&mut server.connect(), 1..=1),
+            _ => panic!("{how:?} is not part of the notation"),
+        }
+    }
+}
+
+fn expand(command: &str, n: usize) -> String {
+    let Some((before, rest)) = command.split_once('{') else { return command.into() };
+    let (placeholder, after) = rest.split_once('}').unwrap();
+    let number = |text: &str| text.parse::<usize>().unwrap();
+    let size = |unit, bytes| Some(number(placeholder.strip_suffix(unit)?) * bytes);
+    let text = if let Some((low, high)) = placeholder.split_once("..") {
+        (number(low) + n % (number(high) - number(low) + 1)).to_string()
+    } else if let Some(size) = size("kb", 1 << 10).or_else(|| size("mb", 1 << 20)) {
+        "x".repeat(size)
+    } else {
+        assert_eq!(placeholder, "n", "not part of the notation");
+        n.to_string()
+    };
+    format!("{before}{text}{}", expand(after, n))
+}
