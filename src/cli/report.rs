@@ -5,7 +5,10 @@ use std::{
     ffi::OsString,
     fs::File,
     io::{self, IsTerminal, Write},
-    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    os::{
+        fd::AsFd,
+        unix::{ffi::OsStrExt, fs::MetadataExt},
+    },
     path::{Path, PathBuf},
     process::ExitCode,
     time::SystemTime,
@@ -92,29 +95,34 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
 
 fn read_all(paths: &[PathBuf], digest: &mut Digest) -> anyhow::Result<()> {
     let progress = progress_bar(paths);
+    let warn = |message: String| progress.suspend(|| anstream::eprintln!("warning: {message}"));
     let mut seen = HashSet::new();
     for path in paths {
         let name = if is_stdin(path) { "stdin".into() } else { path.display().to_string() };
+        let cannot_read = || format!("cannot read {name}");
+        let input = if is_stdin(path) {
+            io::stdin().as_fd().try_clone_to_owned().map(File::from)
+        } else {
+            File::open(path)
+        };
+        let input = input.with_context(cannot_read)?;
+        // `audit.jsonl audit.jsonl*` names one file twice, which must not count twice.
+        let metadata = input.metadata().with_context(cannot_read)?;
+        if metadata.is_file() && !seen.insert((metadata.dev(), metadata.ino())) {
+            continue;
+        }
         let mut damaged = 0;
-        let warn = |Damage { place, cause }: Damage| {
+        let records = digest.read(&name, progress.wrap_read(input), |Damage { place, cause }| {
             damaged += 1;
             if damaged <= NAMED_DAMAGE {
-                progress.suspend(|| anstream::eprintln!("warning: {place}: {cause}"));
+                warn(format!("{place}: {cause}"));
             }
-        };
-        let read = if is_stdin(path) {
-            digest.read(&name, progress.wrap_read(io::stdin().lock()), warn)
-        } else {
-            File::open(path).and_then(|file| {
-                // `audit.jsonl audit.jsonl*` names one file twice, which must not count twice.
-                let metadata = file.metadata()?;
-                let is_new = seen.insert((metadata.dev(), metadata.ino())) || !metadata.is_file();
-                if is_new { digest.read(&name, progress.wrap_read(file), warn) } else { Ok(()) }
-            })
-        };
-        read.with_context(|| format!("cannot read {name}"))?;
-        if let more @ 1.. = damaged.saturating_sub(NAMED_DAMAGE) {
-            progress.suspend(|| anstream::eprintln!("warning: {name}: {more} more damaged lines"));
+        });
+        if damaged > NAMED_DAMAGE {
+            warn(format!("{name}: {} more damaged lines", damaged - NAMED_DAMAGE));
+        }
+        if records.with_context(cannot_read)? == 0 {
+            warn(format!("{name} holds no records"));
         }
     }
     Ok(())

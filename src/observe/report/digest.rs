@@ -59,13 +59,14 @@ impl Digest {
         Self { capture: Capture::new(policy), sums }
     }
 
-    /// Reads all of `input`, and tells `damaged` of each line that it skips. Fails if it skips all.
+    /// Reads all of `input`, and tells `damaged` of each line that it skips. Returns how many
+    /// records it took; fails if it skipped every line.
     pub fn read(
         &mut self,
         file: &str,
         input: impl Read,
         mut damaged: impl FnMut(Damage),
-    ) -> io::Result<()> {
+    ) -> io::Result<u64> {
         let mut lines = Lines::new(input)?;
         let (mut good, mut bad) = (0_u64, 0_u64);
         for line in 1.. {
@@ -92,7 +93,7 @@ impl Digest {
             let message = "it is neither an audit log nor a MONITOR capture";
             return Err(io::Error::new(io::ErrorKind::InvalidData, message));
         }
-        Ok(())
+        Ok(good)
     }
 
     pub fn finish(mut self) -> Report {
@@ -139,6 +140,7 @@ impl Sums {
         let passes = || u64::from(!filter.is_search() && filter.passes(&record, spec_of("")));
         match record.event {
             Event::Command | Event::Waiting => _ = self.add_command(&record, place),
+            Event::Unknown => totals.unknown_records += 1,
             Event::Connect => totals.connections += passes(),
             Event::Login if record.failed() => totals.failed_logins += passes(),
             // The lost records are older than their gap record, so `--until` cannot rule them out.

@@ -61,6 +61,8 @@ pub struct Traffic {
     /// Records that the proxy could not write, according to gap records.
     pub lost_records: u64,
     pub damaged_lines: u64,
+    /// Records of events that this release does not know.
+    pub unknown_records: u64,
     pub period: Option<Period>,
     pub busiest_commands: Vec<Count>,
     pub busiest_clients: Vec<Count>,

@@ -62,8 +62,12 @@ pub enum Event {
     Login,
     Finding,
     Gap,
+    Disconnect,
+    Start,
+    Stop,
+    /// One that a later release added.
     #[serde(other)]
-    Other,
+    Unknown,
 }
 
 #[derive(Debug, Deserialize)]
@@ -90,6 +94,9 @@ impl<'a> Record<'a> {
                 format!("the record has format version {v}; this release reads {FORMAT_VERSION}")
             }
             (_, Some(error)) if error.is_eof() => "the record is cut short".into(),
+            (Ok(_), Some(error)) if let Some(field) = field_before(line, error.column()) => {
+                format!("`{field}` is not as the proxy writes it, or a field is missing")
+            }
             (_, error) => {
                 format!("not an audit record (column {})", error.map_or(1, |error| error.column()))
             }
@@ -156,6 +163,13 @@ impl<'a> Record<'a> {
             _ => Ok(self),
         }
     }
+}
+
+/// The name of the last field that starts before this column.
+fn field_before(line: &str, column: usize) -> Option<&str> {
+    let name = line.get(..column)?.rsplit_once("\":")?.0.rsplit_once('"')?.1;
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+    (is_plain && name.len() <= 16).then_some(name)
 }
 
 impl Deref for Text<'_> {

@@ -160,6 +160,7 @@ fn write_caveats(traffic: &Traffic, out: &mut dyn Write) -> io::Result<()> {
     for (count, noun, fate) in [
         (traffic.lost_records, "record", "lost while the log could not be written"),
         (traffic.damaged_lines, "damaged line", "skipped"),
+        (traffic.unknown_records, "record", "of an unknown event skipped"),
     ] {
         if count > 0 {
             writeln!(out, "{CAUTION}Incomplete:{CAUTION:#} {} {fate}.", counted(count, noun))?;
