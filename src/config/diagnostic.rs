@@ -15,11 +15,13 @@ pub struct Mistake {
     message: String,
     help: Option<String>,
     span: Option<Range<usize>>,
+    /// The span is the name of a field about which nothing is known, so its value may be a secret.
+    hides_value: bool,
 }
 
 impl Mistake {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), help: None, span: None }
+        Self { message: message.into(), help: None, span: None, hides_value: false }
     }
 
     /// `word` is none of the `valid` ones. Names the nearest, or else all of them if they are few.
@@ -50,6 +52,10 @@ impl Mistake {
         Self { span, ..self }
     }
 
+    pub(super) fn hiding_value(self, hides_value: bool) -> Self {
+        Self { hides_value, ..self }
+    }
+
     /// Shows the mistake with its line of `text`.
     pub(super) fn in_file(&self, path: &Path, text: &str) -> ConfigError {
         let Some(span) = &self.span else { return self.clone().into() };
@@ -60,7 +66,9 @@ impl Mistake {
         let within = |at: usize| line.floor_char_boundary(at.saturating_sub(line_start));
         let marked = within(start)..within(span.end);
         let continues_string = ["\"\"\"", "'''"].iter().any(|q| before.matches(q).count() % 2 == 1);
-        let secret = if continues_string { Some(0..line.len()) } else { secret_part(line) };
+        let unknown_from = self.hides_value.then_some(marked.end);
+        let secret =
+            if continues_string { Some(0..line.len()) } else { secret_part(line, unknown_from) };
         let (line, marked) = match secret {
             Some(secret) => mask(line, secret, marked),
             None => (line.to_owned(), marked),
@@ -110,8 +118,9 @@ pub(super) fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) 
 }
 
 /// The part of a line that may hold a secret. The line need not be valid TOML.
-fn secret_part(line: &str) -> Option<Range<usize>> {
-    let parts = [after_secret_word(line), url_login(line)];
+fn secret_part(line: &str, unknown_from: Option<usize>) -> Option<Range<usize>> {
+    let unknown = unknown_from.and_then(|end| value_after(line, end));
+    let parts = [unknown, after_secret_word(line), url_login(line)];
     parts.into_iter().flatten().reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
 }
 
@@ -130,16 +139,24 @@ fn after_secret_word(line: &str) -> Option<Range<usize>> {
         end += piece.len();
         is_secret(piece.trim_end_matches(is_separator))
     })?;
-    let value = line[end..].trim_start_matches([' ', '\t', '=', ':']);
-    (!value.is_empty()).then_some(line.len() - value.len()..line.len())
+    value_after(line, end)
 }
 
-/// What comes before the `@` of an address, with or without a scheme.
+fn value_after(line: &str, name_end: usize) -> Option<Range<usize>> {
+    let value = line[name_end..].trim_start_matches([' ', '\t', '=', ':']);
+    (!value.is_empty() && !value.starts_with(']')).then_some(line.len() - value.len()..line.len())
+}
+
+/// The front of an address up to its `@`, or all of an address with a colon to spare.
 fn url_login(line: &str) -> Option<Range<usize>> {
-    let (end, _) = line.rmatch_indices('@').find(|&(at, _)| line[..at].contains(':'))?;
-    let first_colon = line.find(':')?;
-    let start = first_colon + if line[first_colon..].starts_with("://") { 3 } else { 1 };
-    Some(start..end).filter(|login| !login.is_empty())
+    let after = |mark: &str| line.find(mark).map(|at| at + mark.len());
+    let start = after("://").or_else(|| after("\"")).or_else(|| after("'")).or(after("="))?;
+    let address = &line[start..];
+    let is_login_end = |&(at, _): &(usize, _)| !address[..at].ends_with(['"', '\'']) && at > 0;
+    let end = address.rmatch_indices('@').find(is_login_end).map(|(at, _)| start + at);
+    let has_spare_colon = address.starts_with(':') || address.matches(':').count() > 1;
+    let spare_colon = has_spare_colon && line.contains("://") && !address.starts_with('[');
+    Some(start..end.or(spare_colon.then_some(line.len()))?)
 }
 
 /// Replaces `secret` by stars that do not tell its length, and moves `marked` to match.

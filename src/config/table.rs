@@ -24,9 +24,7 @@ pub struct Table<'a> {
 
 /// Parses `text` and hands its top level to `read`.
 pub fn read_document<T>(text: &str, read: impl FnOnce(&mut Table) -> Parsed<T>) -> Parsed<T> {
-    let document = DeTable::parse(text).map_err(|error| {
-        Mistake::new(format!("not valid TOML: {}", error.message())).at(error.span())
-    })?;
+    let document = DeTable::parse(text).map_err(|error| syntax_mistake(text, &error))?;
     Table::visit(document.get_ref(), String::new(), 0..0, read)
 }
 
@@ -133,7 +131,7 @@ impl<'a> Table<'a> {
         if !self.path.is_empty() && TOP_LEVEL.contains(&key) {
             return Err(mistake.help(format!("move `{key}` above the first [table] of the file")));
         }
-        Err(mistake)
+        Err(mistake.hiding_value(nearest(key, self.asked.iter().copied()).is_none()))
     }
 
     fn visit<T>(
@@ -169,6 +167,19 @@ const TOP_LEVEL: &[&str] = &[
     "proxy_protocol",
     "reuse_port",
 ];
+
+/// Text pasted from a web page or a word processor holds characters that only look right.
+fn syntax_mistake(text: &str, error: &toml::de::Error) -> Mistake {
+    let mistake = Mistake::new(format!("not valid TOML: {}", error.message())).at(error.span());
+    let is_lookalike = |c: &char| !c.is_ascii() && (c.is_whitespace() || "“”‘’".contains(*c));
+    let (before, after) =
+        text.split_at(text.floor_char_boundary(error.span().unwrap_or(0..0).start));
+    let line_start = before.rsplit('\n').take(1);
+    match line_start.chain(after.lines().take(1)).flat_map(str::chars).find(is_lookalike) {
+        Some(c) => mistake.help(format!("retype U+{:04X} as a plain space or quote", u32::from(c))),
+        None => mistake,
+    }
+}
 
 fn scalar<T>(
     name: &str,
