@@ -1,0 +1,211 @@
+//! `respguard report` on audit logs and on captures of MONITOR.
+
+use std::{fs, io::Write, process::Output};
+
+use flate2::{Compression, write::GzEncoder};
+use serde_json::{Value, json};
+
+use crate::support::{Server, respguard};
+
+/// Every later release must read this file as this one does. Never change it.
+const LOG: &str = include_str!("../fixtures/audit-v1.jsonl");
+const CAPTURE: &str = include_str!("../fixtures/monitor.txt");
+
+#[test]
+fn a_log_of_format_version_1_stays_readable() {
+    let output = run(LOG, &[]);
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(1), &b""[..]));
+    insta::assert_snapshot!(String::from_utf8(output.stdout).unwrap());
+}
+
+#[test]
+fn it_tells_who_deleted_a_key() {
+    assert_eq!(
+        listed(LOG, &["--key", "cart:42", "--command", "@delete"]),
+        ["FLUSHALL cleanup blocked by flush", "UNLINK cleanup ok", "DEL checkout no change"]
+    );
+}
+
+#[test]
+fn filters_combine() {
+    for (filter, expected) in [
+        (&["--user", "shop", "--command", "hget,del"][..], &["HGET", "DEL"][..]),
+        (
+            &["--since", "2027-01-02 09:10", "--until", "2027-01-02T10:10:02+01:00"],
+            &["FLUSHALL", "UNLINK"],
+        ),
+        (&["--key", "k:?*", "--command", "@read"], &["HGET"]),
+        (&["--key", "lock:17"], &["FLUSHALL", "SETNX"]),
+        (&["--user", "nobody"], &[]),
+    ] {
+        let listed = listed(LOG, filter);
+        let commands: Vec<_> = listed.iter().map(|line| line.split(' ').next().unwrap()).collect();
+        assert_eq!(commands, expected, "{filter:?}");
+    }
+}
+
+#[test]
+fn reads_of_a_busy_key_do_not_push_out_its_deletion() {
+    let line = |second, command| format!("{second}.000000 [0 10.0.0.1:1] \"{command}\" \"k\"\n");
+    let capture =
+        line(1, "getdel") + &(2..100).map(|second| line(second, "get")).collect::<String>();
+    let matches = &report(capture, &["--key", "k", "--limit", "2"])["matches"];
+    assert_eq!(matches["total"], 99);
+    assert_eq!(column(&matches["listed"], "command"), ["GETDEL", "GET"]);
+}
+
+#[test]
+fn gzip_windows_text_and_stdin_give_the_same_report() {
+    for text in [LOG, CAPTURE] {
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+        gzip.write_all(text.as_bytes()).unwrap();
+        let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for variant in [gzip.finish().unwrap(), windows.into_bytes(), utf16] {
+            assert_eq!(report(variant, &[]), report(text, &[]));
+        }
+        let piped = assert_cmd::Command::from(respguard()).arg("report").write_stdin(text).output();
+        assert_eq!(piped.unwrap().stdout, run(text, &[]).stdout);
+    }
+}
+
+#[test]
+fn a_damaged_line_is_named_and_the_rest_is_read() {
+    let mut lines: Vec<_> = LOG.lines().map(str::to_owned).collect();
+    lines[1].truncate(40);
+    lines[3] = r#"{"v":2,"time":7}"#.into();
+    lines[4].insert_str(0, "{\"v\":1,\"se\0\0");
+    lines[5] = lines[5].replace(r#""in""#, r#""added_later":[1],"in""#);
+    lines[8] = lines[8].replace(".000Z", "+0100");
+    lines[18] = lines[18].replace("start", "restart");
+    let damaged = lines.join("\n");
+
+    let warnings = String::from_utf8(run(&damaged, &[]).stderr).unwrap();
+    let warnings: Vec<_> = warnings.lines().collect();
+    assert_eq!(warnings[0], "warning: input:2: the record is cut short");
+    assert!(warnings[1].starts_with("warning: input:4: the record has format version 2"));
+    assert!(warnings[2].starts_with("warning: input:5: "));
+    assert!(warnings[3].starts_with("warning: input:9: `time` is not as the proxy writes it"));
+    let traffic = &report(damaged, &[])["traffic"];
+    assert_eq!(["commands", "damaged_lines", "unknown_records"].map(|n| &traffic[n]), [9, 4, 1]);
+}
+
+#[test]
+fn exit_codes_tell_findings_from_bad_usage() {
+    let warning = "1.000000 [0 10.0.0.1:1] \"setnx\" \"lock\" \"1\"\n";
+    for (input, args, code) in [
+        ("", &[][..], 0),
+        (warning, &[], 1),
+        (warning, &["--fail-on", "block"], 0),
+        (LOG, &["--fail-on", "block"], 1),
+        (LOG, &["--fail-on", "never"], 0),
+        (LOG, &["no-such-file"], 2),
+        (LOG, &["--since", "soon"], 2),
+        ("not a log\n", &[], 2),
+    ] {
+        assert_eq!(run(input, args).status.code(), Some(code), "{input:.20} {args:?}");
+    }
+}
+
+#[test]
+fn a_capture_is_judged_and_none_of_its_values_shows() {
+    let findings = &report(CAPTURE, &[])["findings"];
+    assert_eq!(
+        column(findings, "rule"),
+        ["flush", "keys", "nx-without-expiry", "unbounded-script"]
+    );
+    assert_eq!(findings[2]["sender"]["name"], "checkout");
+    assert_eq!((&findings[2]["count"], &findings[2]["enforced"]), (&json!(2), &json!(false)));
+    for format in ["text", "json", "junit", "html"] {
+        let output = run(CAPTURE, &["--format", format, "--since", "2020-01-01"]).stdout;
+        let output = String::from_utf8(output).unwrap();
+        assert!(output.contains("lock:") && !output.contains("value-"), "{output}");
+    }
+}
+
+#[test]
+fn a_real_capture_shows_the_client_behind_a_script() {
+    let server = Server::start(&[]);
+    let mut monitor = server.connect();
+    assert_eq!(monitor.call("MONITOR"), "+OK¶");
+    let key = r#""a \"b\"\n\xff""#;
+    server.connect().pipeline(&[
+        "HELLO 2 SETNAME sweeper".into(),
+        format!(r#"EVAL "return redis.call('del', KEYS[1])" 1 {key}"#),
+    ]);
+    let capture = monitor.replies(3).concat().replace('¶', "\r\n");
+
+    let found = &report(capture, &["--key", "a *", "--command", "del"])["matches"]["listed"][0];
+    assert_eq!((&found["keys"], &found["sender"]["name"]), (&json!([key]), &json!("sweeper")));
+}
+
+#[test]
+fn suggested_ttls_are_a_valid_configuration_and_spare_queues() {
+    let traffic = &report(CAPTURE, &[])["traffic"];
+    assert_eq!(
+        column(&traffic["without_expiry"], "name"),
+        ["lock:{id}", "bull:mail:{id}", "jobs:{id}:state", "page:{id}"]
+    );
+    let suggested = traffic["ttl_config"].as_str().unwrap();
+    let policies = &toml::from_str::<Value>(suggested).unwrap()["ttl"];
+    assert_eq!(
+        *policies,
+        json!([{"prefix": "lock:", "ttl": "24h"}, {"prefix": "page:", "ttl": "5m"}])
+    );
+
+    let config = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&config, suggested).unwrap();
+    let with_them = report(CAPTURE, &["--config", config.path().to_str().unwrap()]);
+    assert_eq!(with_them["traffic"]["ttl_config"], "");
+    assert!(column(&with_them["findings"], "rule").contains(&"missing-ttl"));
+}
+
+#[test]
+fn hostile_keys_and_names_stay_text_in_every_format() {
+    let hostile = r#"\"\n\u001b[2J\u009b\u202e<script>alert(1)</script>]]>"#;
+    let log = ["cart:42", "cleanup", "FLUSHALL would", "It erases"]
+        .iter()
+        .fold(LOG.to_owned(), |log, text| log.replace(text, hostile));
+    for format in ["text", "json", "junit", "html"] {
+        let output = run(&log, &["--format", format, "--since", "2020-01-01"]).stdout;
+        let output = String::from_utf8(output).unwrap();
+        assert!(output.contains("alert(1)"), "{format}");
+        assert!(!output.contains(['\u{9b}', '\u{202e}', '\x1b']), "{format}: {output}");
+        // Off a terminal a real escape would be stripped together with the rest of its sequence.
+        assert!(output.contains("[2J"), "{format}");
+        assert!(
+            ["text", "json"].contains(&format) || !output.contains("<script>alert"),
+            "{format}"
+        );
+    }
+}
+
+#[test]
+fn junit_fails_only_what_fails_the_build() {
+    let xml = run(CAPTURE, &["--format", "junit", "--fail-on", "block"]).stdout;
+    let xml = String::from_utf8(xml).unwrap();
+    assert_eq!((xml.matches("<testcase ").count(), xml.matches("<failure ").count()), (4, 1));
+}
+
+fn run(input: impl AsRef<[u8]>, args: &[&str]) -> Output {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("input"), input).unwrap();
+    respguard().current_dir(&folder).args(["report", "input"]).args(args).output().unwrap()
+}
+
+fn report(input: impl AsRef<[u8]>, args: &[&str]) -> Value {
+    serde_json::from_slice(&run(input, &[&["--format", "json"], args].concat()).stdout).unwrap()
+}
+
+/// The command, client name and outcome of each match.
+fn listed(input: &str, filter: &[&str]) -> Vec<String> {
+    let describe = |found: &Value| {
+        let parts = [&found["command"], &found["sender"]["name"], &found["outcome"]];
+        parts.map(|part| part.as_str().unwrap_or("-")).join(" ")
+    };
+    report(input, filter)["matches"]["listed"].as_array().unwrap().iter().map(describe).collect()
+}
+
+fn column<'a>(rows: &'a Value, field: &str) -> Vec<&'a str> {
+    rows.as_array().unwrap().iter().map(|row| row[field].as_str().unwrap()).collect()
+}
