@@ -5,7 +5,7 @@ use std::{
     io::{self, Write},
     os::{
         fd::AsFd,
-        unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+        unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
 };
@@ -44,8 +44,7 @@ impl LogFile {
 
     pub fn reopen(&mut self) -> io::Result<()> {
         // Opening a pipe waits for a reader, and with that for ever if the reader has gone.
-        let is_pipe =
-            |metadata: fs::Metadata| std::os::unix::fs::FileTypeExt::is_fifo(&metadata.file_type());
+        let is_pipe = |metadata: fs::Metadata| metadata.file_type().is_fifo();
         if !is_stdout(&self.config.path) && !fs::metadata(&self.config.path).is_ok_and(is_pipe) {
             (self.file, self.is_torn) = open(&self.config.path)?;
         }
@@ -54,11 +53,12 @@ impl LogFile {
 
     /// Writes `records`. After an error they are the ones that are still unwritten.
     pub fn append(&mut self, records: &mut &[u8]) -> io::Result<()> {
-        if std::mem::take(&mut self.is_torn) {
-            self.file.write_all(b"\n").inspect_err(|_| self.is_torn = true)?;
-        }
         while !records.is_empty() {
             let room = self.make_room(memchr::memchr(b'\n', records).unwrap_or(0))?;
+            if self.is_torn {
+                self.file.write_all(b"\n")?;
+                self.is_torn = false;
+            }
             let (length, count) = self.number(records, room);
             if let Err((written, error)) = write_counted(&self.file, &self.numbered) {
                 let whole = self.cut_torn_line(written);
@@ -114,7 +114,9 @@ impl LogFile {
             Ok(at_path) if at_path.ino() == metadata.ino() && !self.rotate() => {
                 return Ok(MAX_WRITE);
             }
-            _ => self.reopen()?,
+            _ if was_deleted => self.reopen()?,
+            // Clients may hold every file descriptor. The old file serves until the next try.
+            _ => _ = self.reopen(),
         }
         Ok(self.config.max_size.min(MAX_WRITE as u64) as usize)
     }

@@ -1,7 +1,7 @@
 //! The writer's thread: what it writes, and what it does while the disk fails.
 
 use std::{
-    io, mem,
+    io,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
@@ -64,7 +64,7 @@ impl Writer {
 
     pub fn run(mut self) {
         loop {
-            let work = self.queue.take(if self.outage.is_some() { RETRY } else { 1000 * RETRY });
+            let work = self.queue.take(RETRY);
             if work.reopen
                 && let Err(error) = self.file.reopen()
             {
@@ -132,7 +132,9 @@ impl Writer {
 
     fn try_to_recover(&mut self) {
         let Some(outage) = &mut self.outage else { return };
-        if self.file.reopen().and_then(|()| outage.settle(&mut self.file)).is_ok() {
+        // The path may lead to a better disk by now. If it cannot be opened, the old file may do.
+        _ = self.file.reopen();
+        if outage.settle(&mut self.file).is_ok() {
             tracing::warn!(lost = outage.lost, "the audit log can be written again");
             self.outage = None;
             self.queue.failing.store(false, Relaxed);
@@ -143,7 +145,7 @@ impl Writer {
         let mut record = Vec::new();
         Line::begin(&mut record, SystemTime::now(), "stop").end();
         self.write(&record);
-        if let Some(outage) = mem::take(&mut self.outage) {
+        if let Some(outage) = &self.outage {
             let held = count_lines(&outage.held);
             self.queue.lost.fetch_add(held, Relaxed);
             tracing::error!(lost = outage.lost + held, "the audit log ends with records unwritten");
