@@ -2,9 +2,17 @@
 
 mod audit;
 mod cli;
+mod commands;
 mod config;
+mod forwarding;
+mod guardrails;
 mod guardrails;
 mod http;
+mod keys;
+mod lanes;
 mod report;
 mod rules;
+mod scripts;
 pub mod support;
+mod ttl;
+mod ttl_model;

@@ -22,6 +22,11 @@ pub fn start(config: &str) -> (Server, Proxy) {
     (server, proxy)
 }
 
+/// The seeds of a random test: this many, unless TEST_SEEDS asks for a longer run.
+pub fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..std::env::var("TEST_SEEDS").map_or(usual, |count| count.parse().unwrap())
+}
+
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();

@@ -103,6 +103,15 @@ impl Wire {
         }
     }
 
+    /// Everything up to `end`, whether it is well-formed or not.
+    #[track_caller]
+    pub fn until(&mut self, end: &str) -> String {
+        while !self.unread.ends_with(end.as_bytes()) {
+            assert!(self.fill(), "the connection closed after {}", show(&self.unread));
+        }
+        show(&std::mem::take(&mut self.unread))
+    }
+
     /// Everything until the connection closes.
     pub fn rest(&mut self) -> String {
         while self.fill() {}

@@ -1,0 +1,219 @@
+//! Sharing is invisible. Each condition for taking a lane also has a test beside the session.
+
+use std::{
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    thread,
+};
+
+use fastrand::Rng;
+use rustix::process::Signal;
+
+use crate::support::*;
+
+/// Each lane's line of CLIENT LIST.
+fn lanes(admin: &mut Wire) -> Vec<String> {
+    admin
+        .call("CLIENT LIST")
+        .lines()
+        .filter(|line| line.contains("name=respguard-lane"))
+        .map(str::to_owned)
+        .collect()
+}
+
+/// Two clients take turns at `line` until a lane has carried it.
+fn busy_pair(proxy: &Proxy, admin: &mut Wire, login: &str, line: &str) -> [Wire; 2] {
+    let mut pair = [proxy.connect(), proxy.connect()];
+    pair.iter_mut().for_each(|client| _ = client.call(login));
+    let carried = format!("cmd={}", line.split(' ').next().unwrap().to_lowercase());
+    eventually("a lane is in use", || {
+        (0..50).for_each(|turn| assert!(!pair[turn % 2].call(line).starts_with('-')));
+        lanes(admin).iter().any(|lane| lane.contains(&carried))
+    });
+    pair
+}
+
+#[test]
+fn wait_with_a_frozen_replica_gives_zero() {
+    let primary = Server::start(&["repl-diskless-sync-delay 0"]);
+    let replica = Server::start(&[&format!("replicaof 127.0.0.1 {}", primary.port)]);
+    let proxy = Proxy::start(&primary, "", &[]);
+    eventually("the replica follows", || {
+        primary.connect().pipeline(&["SET k 0", "WAIT 1 100"])[1] == ":1¶"
+    });
+    let [mut client, _other] = busy_pair(&proxy, &mut primary.connect(), "PING", "GET k");
+    replica.signal(Signal::STOP);
+    assert_eq!(
+        ["SET k 1", "GET k", "WAIT 1 100"].map(|line| client.call(line)),
+        ["+OK¶", "$1¶1¶", ":0¶"]
+    );
+}
+
+#[test]
+fn shared_writes_refuse_wait_even_after_a_reload() {
+    let (server, proxy) = start("share = 'all'");
+    let [mut client, _other] = busy_pair(&proxy, &mut server.connect(), "PING", "SET k v");
+    assert!(proxy.call("WAIT 0 1").starts_with("-NOPERM respguard[share]"));
+    proxy.reload("share = 'reads'");
+    assert!(client.call("WAIT 0 1").starts_with("-NOPERM respguard[share]"));
+    assert_eq!(proxy.call("WAIT 0 1"), ":0¶");
+}
+
+#[test]
+fn a_password_set_while_lanes_are_open_keeps_new_clients_out() {
+    let (server, proxy) = start("");
+    let mut admin = server.connect();
+    let [mut old, mut reset] = busy_pair(&proxy, &mut admin, "PING", "GET k");
+    admin.call("CONFIG SET requirepass pw");
+    let mut stranger = proxy.connect();
+    reset.call("RESET");
+    for _ in 0..50 {
+        assert_eq!(old.call("GET k"), "$-1¶");
+        assert!(
+            stranger.call("GET k").starts_with("-NOAUTH")
+                && reset.call("GET k").starts_with("-NOAUTH")
+        );
+    }
+}
+
+#[test]
+fn a_revoked_permission_applies_at_once() {
+    let server = Server::start(&["user app on >a ~* +@all"]);
+    let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+    let [mut client, _other] = busy_pair(&proxy, &mut admin, "AUTH app a", "GET k");
+    assert!(lanes(&mut admin)[0].contains("user=app"));
+    admin.call("ACL SETUSER app -get");
+    assert!(client.call("GET k").starts_with("-NOPERM"));
+    admin.call("ACL DELUSER app");
+    assert_eq!(client.try_call("EXISTS k"), None);
+}
+
+#[test]
+fn a_user_who_cannot_have_a_lane_notices_nothing() {
+    let server = Server::start(&["user app on >a ~* +get"]);
+    let proxy = Proxy::start(&server, "", &[]);
+    let mut pair = [proxy.connect(), proxy.connect()];
+    pair.iter_mut().for_each(|client| _ = client.call("AUTH app a"));
+    (0..300).for_each(|turn| assert_eq!(pair[turn % 2].call("GET k"), "$-1¶"));
+    proxy.logged("no shared lane for user");
+}
+
+#[test]
+fn a_client_that_never_reads_delays_nobody() {
+    let (server, proxy) = start("");
+    let mut admin = server.connect();
+    admin.call("SETRANGE big 1000000 x");
+    let [mut hoarder, mut other] = busy_pair(&proxy, &mut admin, "PING", "GET k");
+    hoarder.send(&["GET big"; 50]).send(&["GET big"; 50]);
+    (0..2000).for_each(|turn| assert_eq!(other.call(&format!("GET k{turn}")), "$-1¶"));
+    assert!((0..100).all(|_| hoarder.frame().unwrap().len() == 1_000_013));
+}
+
+#[test]
+fn an_idle_lane_closes() {
+    let (server, proxy) = start("");
+    let mut admin = server.connect();
+    let [mut client, _other] = busy_pair(&proxy, &mut admin, "PING", "GET k");
+    eventually("the lane is gone", || lanes(&mut admin).is_empty());
+    assert_eq!(client.call("GET k"), "$-1¶");
+}
+
+/// A client whose every value names it, its user and its database.
+struct Actor {
+    wire: Wire,
+    token: String,
+    user: &'static str,
+    version: u32,
+}
+
+impl Actor {
+    fn join(proxy: &Proxy, rng: &mut Rng) -> Self {
+        static JOINED: AtomicU32 = AtomicU32::new(0);
+        let (user, db, protocol) =
+            (if rng.bool() { "ann" } else { "bob" }, rng.u8(..2), rng.u8(2..=3));
+        let (mut wire, token) =
+            (proxy.connect(), format!("{user}:{db}:{}", JOINED.fetch_add(1, Relaxed)));
+        wire.pipeline(&[
+            format!("HELLO {protocol} AUTH {user} pw"),
+            format!("SELECT {db}"),
+            format!("SET {token} {token}/0"),
+        ]);
+        Self { wire, token, user, version: 0 }
+    }
+
+    /// Sends a random batch, and returns what the replies must end with.
+    fn act(&mut self, rng: &mut Rng) -> Vec<String> {
+        let (token, mut script) = (&self.token, Vec::new());
+        for _ in 0..rng.usize(1..=3) {
+            let choice = rng.u8(..40);
+            self.version += u32::from(choice < 4);
+            let (value, get) = (format!("{token}/{}", self.version), format!("GET {token}"));
+            let (set, seen) = (format!("SET {token} {value}"), format!("¶{value}¶"));
+            let foreign = if self.user == "ann" { "GET bob:" } else { "GET ann:" };
+            let steps: &[(&str, &str)] = match choice {
+                0..3 => &[(&set, "+OK¶")],
+                3 => &[("MULTI", "+OK¶"), (&set, "+QUEUED¶"), (&get, "+QUEUED¶"), ("EXEC", &seen)],
+                4 => &[
+                    (&format!("RPUSH {token}:q {value}"), ":1¶"),
+                    (&format!("BLPOP {token}:q 0"), &seen),
+                ],
+                5 => &[(foreign, "-NOPERM")],
+                _ => &[(&get, &seen)],
+            };
+            script.extend(steps.iter().map(|&(line, reply)| (line.to_owned(), reply.to_owned())));
+        }
+        let (lines, replies): (Vec<_>, _) = script.into_iter().unzip();
+        _ = std::io::Write::write_all(&mut self.wire.socket, &encode(&lines));
+        replies
+    }
+
+    /// Returns false if the connection closed, which a killed lane may cause.
+    fn check(&mut self, expected: &[String]) -> bool {
+        expected.iter().all(|wanted| {
+            let reply = self.wire.frame().map(|frame| show(&frame));
+            assert!(
+                reply.iter().all(|reply| reply.contains(wanted)),
+                "{} wanted {wanted} and got {reply:?}",
+                self.token
+            );
+            reply.is_some()
+        })
+    }
+}
+
+#[test]
+fn hundreds_of_clients_each_get_their_own_replies_while_lanes_are_killed() {
+    for share in ["reads", "all"] {
+        let server =
+            Server::start(&["user ann on >pw ~ann:* +@all", "user bob on >pw ~bob:* +@all"]);
+        let proxy = Proxy::start(&server, &format!("share = '{share}'"), &["--workers", "2"]);
+        let over = AtomicBool::new(false);
+        let crowd = |seed| {
+            let mut rng = Rng::with_seed(seed);
+            let mut actors: Vec<_> = (0..100).map(|_| Actor::join(&proxy, &mut rng)).collect();
+            for _ in (0..).take_while(|&round| round < 40 || !over.load(Relaxed)) {
+                let expected: Vec<_> = actors.iter_mut().map(|actor| actor.act(&mut rng)).collect();
+                for (actor, expected) in actors.iter_mut().zip(expected) {
+                    let walks_out = rng.u8(..100) == 0;
+                    if walks_out || !actor.check(&expected) {
+                        *actor = Actor::join(&proxy, &mut rng);
+                    }
+                }
+            }
+        };
+        thread::scope(|scope| {
+            let crowds = [1, 2, 3].map(|seed| scope.spawn(move || crowd(seed)));
+            let (mut admin, mut killed, start) = (server.connect(), 0, std::time::Instant::now());
+            while killed < 30
+                && start.elapsed() < PATIENCE
+                && !crowds.iter().any(|crowd| crowd.is_finished())
+            {
+                let busy = lanes(&mut admin).into_iter().find(|lane| lane.contains("cmd=get"));
+                let id = busy.as_ref().and_then(|lane| lane.split(['=', ' ']).nth(1));
+                killed += id.map_or(0, |id| admin.integer(&format!("CLIENT KILL ID {id}")));
+                thread::sleep(std::time::Duration::from_millis(20));
+            }
+            over.store(true, Relaxed);
+            assert_eq!(killed, 30);
+        });
+    }
+}

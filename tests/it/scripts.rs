@@ -1,0 +1,92 @@
+//! Lua and functions, through the proxy.
+
+use crate::support::*;
+
+const WIPE: &str = "\"local run = redis.call return run('flush' .. 'all')\"";
+const LIBRARY: &str = r##""#!lua name=tools\nredis.register_function('Wipe', function() return redis.call('FLUSHALL') end)\nredis.register_function('hello', function() return 1 end)""##;
+
+fn is_refused(reply: &str) -> bool {
+    reply.starts_with("-NOPERM respguard[flush]: line ")
+}
+
+fn load(wire: &mut Wire, script: &str) -> String {
+    wire.call(&format!("SCRIPT LOAD {script}")).split('¶').nth(1).unwrap().to_owned()
+}
+
+#[test]
+fn a_script_is_judged_by_the_policy_and_client_of_the_moment() {
+    let (server, proxy) =
+        start("[[allow]]\nrule = 'flush'\nclient = 'janitor'\nreason = 'nightly'");
+    assert!(
+        is_refused(&proxy.call(&format!("EVAL {WIPE} 0")))
+            && is_refused(&proxy.call(&format!("SCRIPT LOAD {WIPE}")))
+    );
+    let mut janitor = proxy.connect();
+    janitor.call("CLIENT SETNAME janitor");
+    let call = format!("EVALSHA {} 0", load(&mut janitor, WIPE).to_uppercase());
+    assert!(is_refused(&proxy.call(&call)));
+    assert_eq!(server.calls("flushall"), 0);
+    assert_eq!(janitor.call(&call), "+OK¶");
+    proxy.reload("mode = 'enforce'");
+    assert!(is_refused(&janitor.call(&call)));
+}
+
+#[test]
+fn a_name_that_comes_from_an_argument_is_judged_on_each_call() {
+    let (_server, proxy) = start("");
+    let mut client = proxy.connect();
+    let sha = load(&mut client, "\"return redis.call(unpack(ARGV))\"");
+    assert_eq!(client.call(&format!("EVALSHA {sha} 0 ECHO flushall")), "$8¶flushall¶");
+    assert!(is_refused(&client.call(&format!("EVALSHA {sha} 1 k flushdb"))));
+}
+
+#[test]
+fn an_unbounded_loop_runs_and_is_reported_with_its_line() {
+    let (_server, proxy) = start("");
+    assert_eq!(proxy.call(r#"EVAL "local n = 0\nwhile redis.call('LPOP', KEYS[1]) do n = n + 1 end\nreturn n" 1 q"#), ":0¶");
+    assert!(proxy.finding("unbounded-script").contains("line 2 of script "));
+}
+
+#[test]
+fn an_unseen_script_is_read_back_or_reported_once_and_noscript_is_never_faked() {
+    let (server, proxy) = start("");
+    let missing = format!("EVALSHA {} 0", "0".repeat(40));
+    assert_eq!(proxy.call(&missing), server.call(&missing));
+    assert!(proxy.findings().is_empty());
+    for number in 1..=3 {
+        let sha = load(&mut server.connect(), &format!("\"return {number}\""));
+        assert_eq!(proxy.call(&format!("EVALSHA {sha} 0")), format!(":{number}¶"));
+    }
+    if server.info("server_name") == "valkey" {
+        assert!(is_refused(
+            &proxy.call(&format!("EVALSHA {} 0", load(&mut server.connect(), WIPE)))
+        ));
+    } else {
+        assert!(proxy.finding("unchecked-script").contains("has not passed through"));
+    }
+    assert_eq!(proxy.findings().len(), 1);
+}
+
+#[test]
+fn each_function_of_a_library_has_its_own_verdict() {
+    let (server, proxy) = start("");
+    assert!(is_refused(&proxy.call(&format!("FUNCTION LOAD {LIBRARY}"))));
+    if !server.is_at_least(7, 0) {
+        return assert!(proxy.call("FCALL hello 0").starts_with("-ERR unknown command"));
+    }
+    server.call(&format!("FUNCTION LOAD {LIBRARY}"));
+    let mut client = proxy.connect();
+    assert!(is_refused(&client.call("FCALL wIPE 0")));
+    assert_eq!(client.call("FCALL hello 0"), ":1¶");
+    let mended = format!("FUNCTION LOAD REPLACE {}", LIBRARY.replace("FLUSHALL", "PING"));
+    assert_eq!(client.pipeline(&[&mended, "FCALL wipe 0"])[1], "+PONG¶");
+}
+
+#[test]
+fn junk_holds_up_only_its_sender() {
+    let (_server, proxy) = start("");
+    let mut junk = proxy.connect();
+    junk.send(&[format!("EVAL '{}' 0", "( ] if { = ".repeat(30_000))]);
+    assert!(is_refused(&proxy.call(&format!("EVAL {WIPE} 0"))));
+    assert!(junk.reply().starts_with("-ERR Error compiling"));
+}
