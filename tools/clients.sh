@@ -16,10 +16,11 @@ python3 -m pip install --target "$PYTHONPATH" --upgrade --only-binary :all: --qu
 "$PYTHONPATH/bin/ruff" check --no-cache --line-length 100 tests/clients
 "$PYTHONPATH/bin/ruff" format --no-cache --line-length 100 --check tests/clients
 
+cargo build --quiet
 [[ $# -gt 0 ]] || set -- tests/clients/*.py tests/clients/*.cjs
 for workload in "$@"; do
   interpreter=node
   [[ $workload == *.py ]] && interpreter=python3
   echo "== $workload"
-  cargo run --quiet -- run --sandbox --fail-on warn -- "$interpreter" "$workload"
+  "${CARGO_TARGET_DIR:-target}/debug/respguard" run --sandbox --fail-on warn -- "$interpreter" "$workload"
 done

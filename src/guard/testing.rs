@@ -16,6 +16,18 @@ pub fn start_of_time() -> Instant {
     *START
 }
 
+/// The answer to SLOWLOG GET, from milliseconds and words separated by spaces.
+pub fn slow_log(entries: &[(i64, &str)]) -> OwnedFrame {
+    use OwnedFrame::{Array, BulkString, Integer};
+    let text = |text: &str| BulkString(text.into());
+    let entry = |&(millis, line): &(i64, &str)| {
+        let args = Array(line.split(' ').map(text).collect());
+        let numbers = [millis, 1_800_000_000, millis * 1000].map(Integer);
+        Array([&numbers[..], &[args, text("127.0.0.1:50000"), text("")]].concat())
+    };
+    Array(entries.iter().map(entry).collect())
+}
+
 /// A policy, a client and a clock.
 pub struct Trial {
     pub policy: Policy,

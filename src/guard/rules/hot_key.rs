@@ -17,9 +17,9 @@ pub static RULE: Rule = Rule {
     details: "\
 The rate and the share are estimated from a sample of the commands that name a key. Both must hold through each \
 fifth of `duration`, so a short burst, such as filling one list, is not reported.",
-    example_config: "[rules.hot-key]\nmin_rate = 100\nduration = \"500ms\"",
-    bad: "for 2s: GET flags",
-    good: "for 2s: GET flags:copy:{1..16}",
+    example_config: "[rules.hot-key]\nmin_rate = 100\nduration = \"2s\"",
+    bad: "for 5s: GET flags",
+    good: "for 5s: GET flags:copy:{1..16}",
     settings: &[MIN_RATE, MIN_SHARE, DURATION],
     build: |settings| {
         let duration = settings.time(&DURATION).max(Duration::from_millis(SLICES.into()));
