@@ -6,7 +6,6 @@ mod commands;
 mod config;
 mod forwarding;
 mod guardrails;
-mod guardrails;
 mod http;
 mod keys;
 mod lanes;

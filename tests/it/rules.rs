@@ -104,7 +104,7 @@ fn a_queue_on_a_server_that_evicts_any_key_is_reported() {
         3000 times: BRPOP jobs 1";
     play(traffic, &server, &gate);
     let rules: Vec<_> = gate.findings().into_iter().map(|it| it.rule).collect();
-    assert_eq!(rules, ["eviction-policy".into()]);
+    assert_eq!(rules, [std::sync::Arc::<str>::from("eviction-policy")]);
 }
 
 #[test]
