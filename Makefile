@@ -8,6 +8,7 @@ HTTP = 127.0.0.1:9380
 WITH = tools/with.sh
 CRATES = Cargo.toml $(wildcard fuzz/Cargo.toml)
 SCRIPTS = .ci/run $(wildcard tools/*.sh)
+BUILT = $(or $(CARGO_TARGET_DIR),target)/debug
 WEB = .tools/web/node_modules/.bin
 BIOME = $(WEB)/biome check --indent-style=space --line-width=100 --error-on-warnings
 
@@ -22,7 +23,7 @@ run: ## Serve on 127.0.0.1:6380 in front of a throwaway server, fetched if there
 demo: ## Show the dashboard on a throwaway server with misbehaving apps
 	cargo build --bin respguard --example demo
 	RESPGUARD_HTTP=$(HTTP) $(WITH) $(SERVER) -- \
-		cargo run --quiet -- run --sandbox --config examples/demo.toml -- cargo run --quiet --example demo
+		$(BUILT)/respguard run --sandbox --config examples/demo.toml -- $(BUILT)/examples/demo
 
 test: ## Run the tests against a real server, fetched if there is none
 	$(WITH) $(SERVER) -- cargo test $(ARGS)
