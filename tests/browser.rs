@@ -29,6 +29,11 @@ fn the_dashboard_updates_live_and_keeps_markup_as_text() {
     browser.wait_for("h1", "Waiting for traffic");
     browser.wait_for("#welcome", &proxy.address);
     browser.evaluate("window.loadedOnce = true");
+    let suggestion = browser.evaluate("document.querySelector('#welcome pre').innerText");
+    for line in suggestion.as_str().unwrap().lines() {
+        proxy.call(line.splitn(4, ' ').last().unwrap());
+    }
+    browser.wait_for("#findings", "respguard:hello");
 
     misbehave(&proxy);
     browser.wait_for("#findings", "Blocked");

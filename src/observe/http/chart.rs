@@ -59,8 +59,9 @@ impl Chart {
         show: fn(f64) -> String,
     ) -> Self {
         // The window widens as the history grows, so that a young proxy's chart is not a sliver.
-        let minutes = (history.len() as u64 * STEP).div_ceil(60).clamp(1, SPAN / 60);
+        let minutes = (history.len() as u64 * STEP / 60).clamp(1, SPAN / 60);
         let steps = (minutes * 60 / STEP) as usize;
+        let history = &history[history.len().saturating_sub(steps)..];
         let points: Vec<_> = (0..steps)
             .map(|step| history.get((history.len() + step).checked_sub(steps)?))
             .collect();
@@ -69,9 +70,10 @@ impl Chart {
         let text = |value: Option<f64>| value.map_or("–".into(), show);
 
         let line = |&(name, class, value): &Series| {
-            let heights: Vec<_> = points.iter().map(|&point| Some(value(point?)? / top)).collect();
-            let is_flat = heights.iter().flatten().all(|&height| height == 0.0);
-            let (stroke, area) = if is_flat { Default::default() } else { trace(&heights) };
+            // A line along the axis would suggest errors where there are none.
+            let is_drawn = |value: &f64| *value > 0.0 || class == "primary";
+            let height = |point: &Option<&Point>| Some(value((*point)?).filter(is_drawn)? / top);
+            let (stroke, area) = trace(&points.iter().map(height).collect::<Vec<_>>());
             Line { name, class, latest: text(history.last().and_then(value)), stroke, area }
         };
         let reading = |point: &Point| {

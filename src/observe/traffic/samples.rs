@@ -33,6 +33,8 @@ pub struct KeyShape {
 const KEYS_PER_COMMAND: usize = 16;
 /// A key that was drawn no more often than this may have been drawn by chance.
 const CHANCE_DRAWS: f64 = 3.0;
+/// The least share of all key accesses that makes a key hot.
+const HOT_SHARE: f64 = 0.01;
 
 #[derive(Default)]
 pub struct Samples {
@@ -83,7 +85,9 @@ impl Samples {
     }
 
     pub fn hot_keys(&self) -> Vec<Ranked<HotKey>> {
-        self.keys.top(CHANCE_DRAWS, HotKey::clone)
+        let mut keys = self.keys.top(CHANCE_DRAWS, HotKey::clone);
+        keys.retain(|key| key.share >= HOT_SHARE);
+        keys
     }
 
     pub fn shapes(&self, policy: &Policy) -> Vec<Ranked<KeyShape>> {
