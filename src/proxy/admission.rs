@@ -92,21 +92,26 @@ async fn admit(
     let client = Client::new(seat.number, origin.or(peer));
     worker.record(|recorder| recorder.connected(&client));
 
-    let upstream = backend.upstream();
-    match env.dialer.dial(&upstream).await {
-        Ok((server, server_address)) => {
+    let dial = async {
+        let upstream = backend.upstream().await?;
+        match env.dialer.dial(&upstream).await {
+            Ok(dialled) => Ok((dialled, upstream)),
+            Err(error) => Err(format!("cannot reach {}: {error}", upstream.address)),
+        }
+    };
+    match dial.await {
+        Ok(((server, server_address), upstream)) => {
             let is_stranger = !is_local(peer) || !is_local(origin);
             let needs_password =
                 env.config.protected_mode && is_stranger && is_local(server_address);
-            let session =
-                Session::new(client, (backend.addresses)(local), needs_password, Instant::now());
+            let addresses = (backend.addresses)(local, &upstream);
+            let session = Session::new(client, addresses, needs_password, Instant::now());
             Some((
                 Rc::new(RefCell::new(Connection::new(session, stream, server, backend, upstream))),
                 seat,
             ))
         }
-        Err(error) => {
-            let failure = format!("cannot reach {}: {error}", upstream.address);
+        Err(failure) => {
             env.observatory.health.upstream_errors.fetch_add(1, Relaxed);
             worker.complaints.warn(&failure);
             worker.record(|recorder| recorder.disconnected(&client, "the server is unreachable"));

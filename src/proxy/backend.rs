@@ -7,8 +7,10 @@ use std::{
     time::Duration,
 };
 
-use arc_swap::ArcSwap;
-use tokio::net::{TcpStream, UnixStream};
+use tokio::{
+    net::{TcpStream, UnixStream},
+    sync::watch,
+};
 
 use super::{stream::Stream, tls::Tls};
 use crate::{
@@ -17,30 +19,57 @@ use crate::{
 };
 
 pub struct Backend {
-    upstream: ArcSwap<Upstream>,
-    /// Makes the translator for a client, from the address on which it reached the proxy.
-    pub addresses: Box<dyn Fn(Option<IpAddr>) -> Arc<dyn Addresses> + Send + Sync>,
+    target: watch::Sender<Target>,
+    pub addresses: Box<MakeAddresses>,
+}
+
+/// Makes a client's translator, from the address on which it reached the proxy and its server.
+type MakeAddresses = dyn Fn(Option<IpAddr>, &Arc<Upstream>) -> Arc<dyn Addresses> + Send + Sync;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Target {
+    Server(Arc<Upstream>),
+    /// Will be known in a moment, for which clients wait.
+    Awaited,
+    /// Clients are turned away with this reason.
+    Missing(String),
 }
 
 impl Backend {
     pub fn new(
-        upstream: Upstream,
-        addresses: impl Fn(Option<IpAddr>) -> Arc<dyn Addresses> + Send + Sync + 'static,
+        target: Target,
+        addresses: impl Fn(Option<IpAddr>, &Arc<Upstream>) -> Arc<dyn Addresses> + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Arc::new(Self { upstream: ArcSwap::from_pointee(upstream), addresses: Box::new(addresses) })
+        Arc::new(Self { target: watch::Sender::new(target), addresses: Box::new(addresses) })
     }
 
-    pub fn upstream(&self) -> Arc<Upstream> {
-        self.upstream.load_full()
+    /// The server for a new client, or why there is none.
+    pub async fn upstream(&self) -> Result<Arc<Upstream>, String> {
+        let mut changes = self.target.subscribe();
+        loop {
+            match &*changes.borrow_and_update() {
+                Target::Server(upstream) => return Ok(upstream.clone()),
+                Target::Missing(reason) => return Err(reason.clone()),
+                Target::Awaited => {}
+            }
+            _ = changes.changed().await;
+        }
     }
 
-    /// Sends new clients elsewhere. The workers close the old server's at their next tick.
-    pub fn switch(&self, upstream: Upstream) {
-        self.upstream.store(Arc::new(upstream));
+    /// Sends new clients elsewhere, and returns whether that is a change. The workers close the old
+    /// server's connections at their next tick.
+    pub fn switch(&self, target: Target) -> bool {
+        self.target.send_if_modified(|current| {
+            let differs = *current != target;
+            if differs {
+                *current = target;
+            }
+            differs
+        })
     }
 
     pub fn still_uses(&self, upstream: &Arc<Upstream>) -> bool {
-        Arc::ptr_eq(&self.upstream.load(), upstream)
+        matches!(&*self.target.borrow(), Target::Server(current) if Arc::ptr_eq(current, upstream))
     }
 }
 

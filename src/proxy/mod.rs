@@ -90,7 +90,7 @@ impl Proxy {
         let doorman = Arc::new(Doorman::new(env.clone(), workers.dispatcher()));
         let (mut intake, mut services) = (JoinSet::new(), JoinSet::new());
         let (address, backend) = topology::start(&env, &doorman, &mut intake).await?;
-        let upstream = backend.upstream().address.to_string();
+        let upstream = topology::describe(&env.config);
 
         services.spawn(upkeep::run(env.clone(), reloader)?);
         if let Some(config) = env.config.http.clone() {

@@ -25,6 +25,14 @@ pub struct Side {
     timeout: Duration,
 }
 
+/// The server is there, and said no. The rest of its text may repeat the command, password and all.
+#[derive(Debug, thiserror::Error)]
+#[error("{command} was answered with {code}")]
+pub struct Refused {
+    command: String,
+    pub code: String,
+}
+
 impl Side {
     pub async fn open(
         dialer: &Dialer,
@@ -64,13 +72,19 @@ impl Side {
     pub async fn require(&mut self, words: &[&[u8]]) -> io::Result<BytesMut> {
         let reply = self.exchange(words).await?;
         match Reply::new(&reply).error_code() {
-            // The rest of an error's text may repeat the command, password and all.
-            Some(code) => Err(io::Error::other(format!(
-                "{} was answered with {}",
-                words[0].escape_ascii(),
-                code.escape_ascii()
-            ))),
+            Some(code) => Err(io::Error::other(Refused {
+                command: words[0].escape_ascii().to_string(),
+                code: code.escape_ascii().to_string(),
+            })),
             None => Ok(reply),
+        }
+    }
+
+    /// Waits, for however long, until the server sends something unasked.
+    pub async fn await_push(&mut self) -> io::Result<()> {
+        match self.stream.read(&mut [0; 1024]).await? {
+            0 => Err(closed()),
+            _ => Ok(()),
         }
     }
 
@@ -88,10 +102,7 @@ impl Side {
                 let scanned = bytes.len();
                 bytes.reserve(16 * 1024);
                 if self.stream.read_buf(&mut bytes).await? == 0 {
-                    return Err(io::Error::new(
-                        io::ErrorKind::UnexpectedEof,
-                        "the server closed the connection",
-                    ));
+                    return Err(closed());
                 } else if scanner.scan(&bytes[scanned..]).map_err(|_| not_resp())?.is_some() {
                     return Ok(bytes);
                 } else if bytes.len() > MAX_REPLY {
@@ -103,11 +114,21 @@ impl Side {
     }
 }
 
+impl Refused {
+    pub fn within(error: &io::Error) -> Option<&Self> {
+        error.get_ref()?.downcast_ref()
+    }
+}
+
 /// The value of a field, in an answer that lists names and values in turn.
 pub fn field<'a>(answer: &'a OwnedFrame, name: &str) -> Option<&'a OwnedFrame> {
     let OwnedFrame::Array(items) = answer else { return None };
     let is_named = |pair: &&[OwnedFrame]| matches!(&pair[0], OwnedFrame::BulkString(found) if found == name.as_bytes());
     items.chunks_exact(2).find(is_named).map(|pair| &pair[1])
+}
+
+fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed the connection")
 }
 
 fn not_resp() -> io::Error {

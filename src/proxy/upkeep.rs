@@ -87,8 +87,9 @@ fn adopt(env: &Environment, loaded: Result<Config, ConfigError>, baseline: &Serv
 pub async fn watch_upstream(env: Arc<Environment>, backend: Arc<Backend>) {
     let is_up = &env.observatory.health.upstream_up;
     loop {
-        let upstream = backend.upstream();
-        if let Ok(mut side) = Side::open(&env.dialer, &upstream, None).await {
+        if let Ok(upstream) = backend.upstream().await
+            && let Ok(mut side) = Side::open(&env.dialer, &upstream, None).await
+        {
             while backend.still_uses(&upstream)
                 && let Ok(answer) = side.ask(&[b"PING"]).await
             {

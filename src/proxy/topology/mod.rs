@@ -1,15 +1,28 @@
-//! Finds the servers, and opens a port for each.
+//! Finds the servers, opens a port for each, and keeps their real addresses from clients.
 
-use std::sync::Arc;
+mod cluster;
+mod sentinel;
+mod standalone;
 
+use std::{io, sync::Arc, time::Duration};
+
+use bytes::BytesMut;
+use redis_protocol::resp2::types::{OwnedFrame, Resp2Frame};
 use tokio::task::JoinSet;
 
 use super::{
     Environment,
-    backend::Backend,
+    backend::{Backend, Dialer},
     listener::{Doorman, Listener},
+    side::{Side, field},
 };
-use crate::{command::Spec, config::Address, session::Addresses};
+use crate::{
+    config::{Address, ServerConfig, Topology, Upstream},
+    resp::{encode_error, parse_integer},
+};
+
+/// How often Sentinels and cluster nodes are asked where the servers are.
+const POLL_PERIOD: Duration = Duration::from_secs(1);
 
 /// Spawns the accepting tasks into `intake`. Returns the main port and what is behind it.
 pub async fn start(
@@ -19,16 +32,73 @@ pub async fn start(
 ) -> anyhow::Result<(Address, Arc<Backend>)> {
     let listener = Listener::bind(&env.config.listen, env.config.reuse_port)?;
     let address = listener.address.clone();
-    let backend = Backend::new(env.config.upstream.clone(), |_| Arc::new(Standalone));
+    let backend = match &env.config.topology {
+        Topology::Standalone => standalone::start(env, intake).await,
+        Topology::Sentinel(config) => sentinel::start(env, config, intake),
+        Topology::Cluster(config) => cluster::start(env, config, doorman, &address, intake),
+    };
     intake.spawn(doorman.clone().serve(listener, backend.clone()));
     Ok((address, backend))
 }
 
-#[derive(Debug)]
-struct Standalone;
+/// What the proxy stands in front of, for the log and the dashboard.
+pub fn describe(config: &ServerConfig) -> String {
+    match &config.topology {
+        Topology::Standalone => config.upstream.address.to_string(),
+        Topology::Sentinel(sentinel) => format!("{} (Sentinel)", sentinel.primary),
+        Topology::Cluster(_) => format!("{} (cluster)", config.upstream.address),
+    }
+}
 
-impl Addresses for Standalone {
-    fn translate(&self, _command: Option<&Spec>, _reply: &[u8]) -> Option<Vec<u8>> {
-        None
+/// What a server says of itself to a stranger.
+enum Greeting {
+    Open {
+        mode: String,
+        is_primary: bool,
+    },
+    /// It is a Redis, and says no more without a password.
+    NeedsLogin,
+    /// Any other answer, as from a server that has no HELLO.
+    Unclear,
+}
+
+async fn greet(dialer: &Dialer, upstream: &Upstream) -> io::Result<Greeting> {
+    let answer = Side::open(dialer, upstream, None).await?.ask(&[b"HELLO"]).await?;
+    Ok(match (&answer, text(&answer, "mode")) {
+        (_, Some(mode)) => Greeting::Open {
+            mode: mode.to_owned(),
+            is_primary: text(&answer, "role") == Some("master"),
+        },
+        (OwnedFrame::Error(error), _) if error.starts_with("NOAUTH") => Greeting::NeedsLogin,
+        _ => Greeting::Unclear,
+    })
+}
+
+fn text<'a>(answer: &'a OwnedFrame, name: &str) -> Option<&'a str> {
+    field(answer, name)?.as_str()
+}
+
+/// Whether an error ends in `host:port`. One that does not is a script's own, whatever its code.
+fn names_a_server(error: &[u8]) -> bool {
+    let mut parts = error.trim_ascii_end().rsplit(|&byte| byte == b':');
+    parts.next().and_then(parse_integer).is_some()
+}
+
+fn error_reply(text: &str) -> Vec<u8> {
+    let mut reply = BytesMut::new();
+    encode_error(&mut reply, text.as_bytes());
+    reply.into()
+}
+
+/// Logs a lasting fault once, and again only when it changes or comes back.
+#[derive(Default)]
+struct Complaint(Option<String>);
+
+impl Complaint {
+    fn update(&mut self, fault: Option<String>) {
+        if let Some(fault) = fault.as_ref().filter(|_| fault != self.0) {
+            tracing::warn!("{fault}");
+        }
+        self.0 = fault;
     }
 }

@@ -1,0 +1,69 @@
+//! One server, which has no business naming others.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::task::JoinSet;
+
+use super::{Greeting, error_reply, greet, names_a_server};
+use crate::{
+    command::Spec,
+    proxy::{
+        Environment,
+        backend::{Backend, Target},
+    },
+    session::Addresses,
+};
+
+/// How long the check may hold up the start. It then goes on beside the clients.
+const HEAD_START: Duration = Duration::from_millis(500);
+
+const IS_CLUSTER_NODE: &str = "the upstream is a cluster node, and would send clients round the \
+    proxy. Add a [cluster] section to respguard's configuration.";
+const IS_SENTINEL: &str = "the upstream is a Sentinel, and would send clients round the proxy. Name \
+    it in a [sentinel] section of respguard's configuration, and connect as to a plain server.";
+const IS_REPLICA: &str =
+    "the upstream is a replica, and its redirection would lead round the proxy.";
+
+pub async fn start(env: &Arc<Environment>, intake: &mut JoinSet<()>) -> Arc<Backend> {
+    let mut check = Box::pin(check(env.clone()));
+    if tokio::time::timeout(HEAD_START, &mut check).await.is_err() {
+        intake.spawn(check);
+    }
+    backend(Target::Server(Arc::new(env.config.upstream.clone())))
+}
+
+/// A backend whose clients are told no server's address.
+pub fn backend(target: Target) -> Arc<Backend> {
+    Backend::new(target, |_, _| Arc::new(Withheld))
+}
+
+/// Runs once: polling would show in the server's MONITOR and statistics.
+async fn check(env: Arc<Environment>) {
+    let upstream = &env.config.upstream;
+    match greet(&env.dialer, upstream).await {
+        Ok(Greeting::Open { mode, .. }) if mode == "cluster" => {
+            tracing::error!("{IS_CLUSTER_NODE}")
+        }
+        Ok(Greeting::Open { mode, .. }) if mode == "sentinel" => tracing::error!("{IS_SENTINEL}"),
+        Ok(_) => {}
+        Err(error) => {
+            tracing::warn!("the upstream {} does not answer yet: {error}", upstream.address)
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Withheld;
+
+impl Addresses for Withheld {
+    fn translate(&self, command: Option<&Spec>, reply: &[u8]) -> Option<Vec<u8>> {
+        let (code, reason) = match command {
+            Some(spec) if spec.name == "SENTINEL" => ("ERR respguard[sentinel]", IS_SENTINEL),
+            None if !names_a_server(reply) => return None,
+            // Clients take READONLY as the sign to reconnect, which finds the new primary.
+            None if reply.starts_with(b"-REDIRECT") => ("READONLY respguard[upstream]", IS_REPLICA),
+            _ => ("ERR respguard[cluster]", IS_CLUSTER_NODE),
+        };
+        Some(error_reply(&format!("{code}: {reason}")))
+    }
+}
