@@ -107,7 +107,7 @@ pub struct ClusterConfig {
 }
 
 /// Used only to ask where the servers are, never for a client.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct DiscoveryLogin(pub Arc<Credentials>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -220,14 +220,6 @@ impl fmt::Display for Address {
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Self {
         Self::Tcp { host: address.ip().to_string(), port: address.port() }
-    }
-}
-
-impl PartialEq for DiscoveryLogin {
-    fn eq(&self, other: &Self) -> bool {
-        use secrecy::ExposeSecret;
-        self.0.user == other.0.user
-            && self.0.password.expose_secret() == other.0.password.expose_secret()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use secrecy::SecretSlice;
+use secrecy::{ExposeSecret, SecretSlice};
 
 #[derive(Debug, Clone)]
 pub struct Client {
@@ -31,6 +31,12 @@ pub struct Client {
 pub struct Credentials {
     pub user: Box<[u8]>,
     pub password: SecretSlice<u8>,
+}
+
+impl PartialEq for Credentials {
+    fn eq(&self, other: &Self) -> bool {
+        self.user == other.user && self.password.expose_secret() == other.password.expose_secret()
+    }
 }
 
 /// Whether the proxy will see, and recognise, the reply to the command at hand.

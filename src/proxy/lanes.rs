@@ -1,4 +1,4 @@
-//! A worker's shared lanes: one for each server, user, database and protocol that is busy.
+//! A worker's shared lanes: one for each server, login, database and protocol that is busy.
 
 use std::{
     cell::{Cell, RefCell},
@@ -13,7 +13,7 @@ use super::{connection::Connection, side::Side, stream::Stream, worker::Worker};
 use crate::{
     config::Upstream,
     guard::Client,
-    session::{Context, Lane, LaneBroken, ServerId, Session},
+    session::{Context, Lane, LaneBroken, LaneKey, ServerId, Session},
 };
 
 const MAX_LANES: usize = 64;
@@ -33,9 +33,7 @@ pub struct Lanes(RefCell<Vec<Rc<LaneHandle>>>);
 
 pub struct LaneHandle {
     upstream: Arc<Upstream>,
-    user: Arc<str>,
-    db: u32,
-    resp3: bool,
+    key: LaneKey,
     state: RefCell<State>,
     last_wanted: Cell<Instant>,
 }
@@ -69,9 +67,11 @@ impl Lanes {
         rider: &Rc<RefCell<Connection>>,
         cx: &mut Context,
     ) {
-        let Some(key) = session.wanted_lane(cx) else { return };
-        if !last_lane.as_ref().is_some_and(|handle| handle.serves(key)) {
-            *last_lane = self.find_or_add(upstream, key, cx.now);
+        if !session.wants_lane(cx) {
+            return;
+        }
+        if !last_lane.as_ref().is_some_and(|handle| handle.serves(session)) {
+            *last_lane = self.find_or_add(upstream, session, cx.now);
         }
         let Some(handle) = last_lane else { return };
         handle.last_wanted.set(cx.now);
@@ -121,22 +121,20 @@ impl Lanes {
     fn find_or_add(
         &self,
         upstream: &Arc<Upstream>,
-        key: (&Arc<str>, u32, bool),
+        session: &Session,
         now: Instant,
     ) -> Option<Rc<LaneHandle>> {
         let mut lanes = self.0.borrow_mut();
         let found = lanes
             .iter()
-            .find(|handle| Arc::ptr_eq(&handle.upstream, upstream) && handle.serves(key))
+            .find(|handle| Arc::ptr_eq(&handle.upstream, upstream) && handle.serves(session))
             .cloned();
         found.or_else(|| {
             let state = RefCell::new(State::Wanted { demand: 0, last_client: 0 });
-            let (user, db, resp3) = (key.0.clone(), key.1, key.2);
+
             let handle = Rc::new(LaneHandle {
                 upstream: upstream.clone(),
-                user,
-                db,
-                resp3,
+                key: session.lane_key(),
                 state,
                 last_wanted: Cell::new(now),
             });
@@ -147,8 +145,8 @@ impl Lanes {
 
 impl LaneHandle {
     #[inline]
-    fn serves(&self, key: (&Arc<str>, u32, bool)) -> bool {
-        (&self.user, self.db, self.resp3) == key && !matches!(*self.state.borrow(), State::Closed)
+    fn serves(&self, session: &Session) -> bool {
+        session.has_lane_key(&self.key) && !matches!(*self.state.borrow(), State::Closed)
     }
 
     async fn run(self: Rc<Self>, worker: Rc<Worker>, client: Client) {
@@ -157,7 +155,7 @@ impl LaneHandle {
             Err(error) => {
                 tracing::info!(
                     "no shared lane for user {:?}, whose clients keep to their own connections: {error}",
-                    self.user
+                    client.user.as_deref().unwrap_or_default()
                 );
                 self.state.replace(State::Failed(Instant::now()));
                 return;
@@ -191,7 +189,7 @@ impl LaneHandle {
             ServerId::from_info(&info).ok_or_else(|| io::Error::other("INFO gives no run_id"))?;
         side.require(&[
             b"HELLO",
-            if self.resp3 { b"3" } else { b"2" },
+            if self.key.resp3 { b"3" } else { b"2" },
             b"SETNAME",
             b"respguard-lane",
         ])

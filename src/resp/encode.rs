@@ -3,11 +3,21 @@
 use bytes::{BufMut, BytesMut};
 use redis_protocol::resp2::{encode::extend_encode_borrowed, types::BorrowedFrame};
 
+use super::Request;
+
 /// Appends a request made of `args`.
 pub fn encode_request<'a>(out: &mut BytesMut, args: impl IntoIterator<Item = &'a [u8]>) {
     let args: Vec<_> = args.into_iter().map(BorrowedFrame::BulkString).collect();
     extend_encode_borrowed(out, &BorrowedFrame::Array(&args), false)
         .expect("the encoder grows the buffer to fit");
+}
+
+/// Appends `request` with more arguments at its end.
+pub fn encode_extended(out: &mut BytesMut, request: &Request, more: &[&[u8]]) {
+    let header = request.bytes().iter().position(|&byte| byte == b'$').unwrap_or_default();
+    encode_header(out, b'*', request.arg_count() + more.len());
+    out.extend_from_slice(&request.bytes()[header..]);
+    more.iter().for_each(|arg| encode_bulk(out, arg));
 }
 
 /// Appends a line such as `*3` or `$5`.

@@ -31,7 +31,7 @@ impl<R> Lane<R> {
         Self { server, unsent, riders, scanner, is_mid_reply: false }
     }
 
-    /// Takes the batch of a session that [wants](Session::wanted_lane) this lane, and says whether it did.
+    /// Takes the batch of a session that [wants](Session::wants_lane) this lane, and says whether it did.
     #[inline]
     pub fn board(&mut self, rider: R, session: &mut Session, cx: &mut Context) -> bool {
         let replies = (self.unsent.len() < MAX_UNSENT)

@@ -28,7 +28,7 @@ pub use lane::{Lane, LaneBroken};
 pub use limits::Limits;
 pub use observer::{AuditLevel, Exchange, Observer, Tally};
 pub use question::{Question, Response};
-pub use sharing::ServerId;
+pub use sharing::{LaneKey, ServerId};
 
 use std::{
     sync::Arc,

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     command::{Command, Effect, Role, ScriptRole},
     guard::{Evidence, Replies, Rewrite, Script, Verdict, rules},
-    resp::{ProtocolError, Read, RequestReader, encode_request},
+    resp::{ProtocolError, Read, RequestReader, encode_extended, encode_request},
 };
 
 /// The request cannot be taken yet; the session has paused.
@@ -58,6 +58,10 @@ impl Session {
 
     /// Returns how much of `input` is done with.
     fn take_requests(&mut self, input: &[u8], cx: &mut Context) -> usize {
+        if self.releasable.is_some() {
+            // The batch has ended: its TTLs are attached before anything else is sent.
+            self.pause.get_or_insert(Until::Idle);
+        }
         let mut reader = std::mem::take(&mut self.reader);
         let mut taken = 0;
         while taken < input.len() && self.pause.is_none() {
@@ -189,9 +193,11 @@ impl Session {
         let out = &mut self.upstream;
         match (rewrite, notes.tracking) {
             (Some(Rewrite::AppendExpiry(millis)), _) => {
-                let mut digits = itoa::Buffer::new();
-                let option = [b"PX", digits.format(millis).as_bytes()];
-                encode_request(out, command.args().map(|arg| arg as &[u8]).chain(option));
+                encode_extended(
+                    out,
+                    command,
+                    &[b"PX", itoa::Buffer::new().format(millis).as_bytes()],
+                );
             }
             (Some(Rewrite::Rename(name)), _) => {
                 encode_request(

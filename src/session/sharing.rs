@@ -10,7 +10,7 @@ use bytes::Buf;
 use super::{Context, Session, in_flight::Errand};
 use crate::{
     command::{Access, Role, Spec},
-    guard::{Mode, Policy, Share, fingerprint},
+    guard::{Credentials, Mode, Policy, Share, fingerprint},
     resp::Reply,
 };
 
@@ -24,6 +24,15 @@ const AFTER_LARGE_REPLY: Duration = Duration::from_secs(5);
 
 /// The own connection is used this often, so that the server's `timeout` and idle figures stay true.
 const OWN_CONNECTION_FRESH: Duration = Duration::from_millis(500);
+
+/// Clients with equal keys cannot tell one another's connections apart. The whole login counts,
+/// since an authentication module may choose the user by the password.
+#[derive(Debug, Clone, PartialEq)]
+pub struct LaneKey {
+    login: Option<Arc<Credentials>>,
+    db: Option<u32>,
+    pub resp3: bool,
+}
 
 /// Stands for a server's `run_id`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -108,9 +117,9 @@ impl Sharing {
 }
 
 impl Session {
-    /// The user, database and protocol of the lane that the waiting batch could take.
+    /// Whether the waiting batch may take a lane.
     #[inline]
-    pub fn wanted_lane(&self, cx: &Context) -> Option<(&Arc<str>, u32, bool)> {
+    pub fn wants_lane(&self, cx: &Context) -> bool {
         let (Sharing { batch, .. }, state) = (&self.sharing, &self.state);
         let least_share = if batch.has_writes { Share::All } else { Share::Reads };
         let is_allowed = cx.policy.mode == Mode::Enforce && cx.policy.share >= least_share;
@@ -122,22 +131,33 @@ impl Session {
             || state.subscriptions.any());
         let is_alone = self.in_flight.len() == batch.commands && !self.frame.has_begun();
         let keeps_up = self.output.is_empty() && cx.now >= self.sharing.barred_until;
-        let is_vouched_for = self.sharing.is_proven && cx.now < self.sharing.own_fresh_until;
-        if is_allowed
+        let is_vouched_for = self.client.user.is_some()
+            && self.sharing.is_proven
+            && cx.now < self.sharing.own_fresh_until;
+        is_allowed
             && !batch.is_private
             && is_small
             && is_stateless
             && is_alone
             && keeps_up
             && is_vouched_for
-        {
-            Some((self.client.user.as_ref()?, state.db?, state.resp3))
-        } else {
-            None
+    }
+
+    pub fn lane_key(&self) -> LaneKey {
+        LaneKey {
+            login: self.client.credentials.clone(),
+            db: self.state.db,
+            resp3: self.state.resp3,
         }
     }
 
-    /// Call after [`wanted_lane`](Self::wanted_lane). Moves the batch to `lane_input` and returns the
+    #[inline]
+    pub fn has_lane_key(&self, key: &LaneKey) -> bool {
+        (&self.client.credentials, self.state.db, self.state.resp3)
+            == (&key.login, key.db, key.resp3)
+    }
+
+    /// Call after [`wants_lane`](Self::wants_lane). Moves the batch to `lane_input` and returns the
     /// number of replies due, unless the own connection may reach another server than the lane.
     #[inline]
     pub(super) fn move_batch(

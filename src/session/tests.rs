@@ -124,9 +124,7 @@ impl Talk {
 
     fn boards(&mut self, commands: &str) -> bool {
         self.client_says(commands);
-        self.with(|session, lane, cx| {
-            session.wanted_lane(cx).is_some() && lane.board((), session, cx)
-        })
+        self.with(|session, lane, cx| session.wants_lane(cx) && lane.board((), session, cx))
     }
 }
 

@@ -31,9 +31,9 @@ impl Twins {
         self.agree(&format!("seed {seed}: {lines:?}"), |wire| {
             let (mut rng, mut rest) = (Rng::with_seed(seed), &bytes[..]);
             while !rest.is_empty() {
-                let longest = if seed.is_multiple_of(3) { 20 } else { 2000 };
+                let longest = if seed.is_multiple_of(7) { 30 } else { 1000 };
                 wire.write(rest.split_off(..rng.usize(1..=longest).min(rest.len())).unwrap());
-                std::thread::yield_now();
+                std::thread::sleep(std::time::Duration::from_micros(20));
             }
             wire.until("over\r\n")
         });

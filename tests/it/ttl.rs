@@ -144,7 +144,7 @@ fn the_apps_intent_comes_first() {
     }
     for (lines, last_reply, key, seconds) in cases {
         let pipelined = || proxy.connect().pipeline(lines).pop().unwrap();
-        let pooled = || lines.iter().map(|line| proxy.call(line)).last().unwrap();
+        let pooled = || lines.iter().map(|line| proxy.call(line)).collect::<String>();
         let transacted =
             || proxy.connect().pipeline(&[&["MULTI"], lines, &["EXEC"]].concat()).pop().unwrap();
         for (way, run) in [

@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use super::{Context, Session, Until};
+use super::{Context, Session};
 use crate::{
     command::{Change, Command, Effect, Spec},
     guard::fingerprint,
@@ -130,7 +130,6 @@ impl Session {
         });
         if !expiries.debts.is_empty() {
             self.releasable.get_or_insert(self.output.len());
-            self.pause.get_or_insert(Until::Idle);
         }
         // To the app the key had no TTL, so its PERSIST removed none.
         (removed_ours && command.spec.effect == Effect::Persists).then(|| b":0\r\n".into())
