@@ -229,6 +229,8 @@ impl Session {
         }
         let next_command_depends_on_reply = match role {
             Role::Auth | Role::Hello | Role::Reset | Role::Select | Role::Uncounted => true,
+            // Exceptions and findings go by the client's name.
+            Role::SetName => true,
             Role::Script(ScriptRole::LoadLibrary | ScriptRole::DropLibraries) => true,
             Role::ReplyMode => self.state.in_transaction,
             Role::Exec | Role::Discard => self.client.db.is_none(),
