@@ -4,9 +4,9 @@ use std::{
     ffi::OsString,
     fs::File,
     io::{self, BufWriter, IsTerminal, Write},
-    os::unix::process::ExitStatusExt,
+    os::unix::process::{CommandExt, ExitStatusExt},
     path::{Path, PathBuf},
-    process::{ExitCode, ExitStatus},
+    process::{ExitCode, ExitStatus, Stdio},
     sync::atomic::Ordering::Relaxed,
 };
 
@@ -19,7 +19,6 @@ use tokio::{
     process::Command,
     signal::unix::{SignalKind, signal},
 };
-
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 
@@ -60,7 +59,11 @@ enum FailOn {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(mut args: RunArgs) -> anyhow::Result<ExitCode> {
-    let login = args.flags.take_url_login();
+    let mut login = args.flags.take_url_login();
+    if args.flags.sandbox {
+        // It has no users, and would refuse the login that was meant for another server.
+        (login.user, login.password) = (None, None);
+    }
     args.flags.listen.get_or_insert(Address::Tcp { host: "127.0.0.1".into(), port: 0 });
     let mut config = args.flags.source().load()?;
     // The command is a plain local client, whatever stands in front of the proxy in production.
@@ -90,11 +93,15 @@ pub async fn run(mut args: RunArgs) -> anyhow::Result<ExitCode> {
         eprintln!();
         report.write(Format::Text, &mut anstream::stderr())?;
     }
-    if let Some((path, format)) = &args.report {
-        save(&report, path, *format).with_context(|| format!("cannot write {}", path.display()))?;
+    let mut fails = report.fails();
+    if let Some((path, format)) = &args.report
+        && let Err(error) = save(&report, path, *format)
+    {
+        anstream::eprintln!("error: cannot write {}: {error}", path.display());
+        fails = true;
     }
     Ok(match status.code().or(status.signal().map(|signal| 128 + signal)) {
-        Some(0) => ExitCode::from(u8::from(report.fails())),
+        Some(0) => ExitCode::from(u8::from(fails)),
         code => ExitCode::from(code.unwrap_or(1) as u8),
     })
 }
@@ -113,9 +120,9 @@ async fn supervise(
     command.args(&words[1..]).env("REDIS_HOST", host).env("REDIS_PORT", port.to_string());
     command.env("REDIS_URL", url(proxy, login));
     // A group of its own lets us end all that it starts, but would cut it off from a terminal.
-    let has_own_group = !io::stdin().is_terminal();
-    if has_own_group {
-        command.process_group(0);
+    let group = (!io::stdin().is_terminal()).then(Group::start).transpose()?;
+    if let Some(group) = &group {
+        command.process_group(group.id().as_raw_pid());
     }
     let mut hangups = signal(SignalKind::hangup())?;
     let mut child =
@@ -124,18 +131,45 @@ async fn supervise(
         .id()
         .and_then(|id| Pid::from_raw(id.try_into().ok()?))
         .context("the command has no process id")?;
-    let status = loop {
+    loop {
         let signal = tokio::select! {
-            status = child.wait() => break status?,
+            status = child.wait() => return Ok(status?),
             signal = signals.next() => signal,
             _ = hangups.recv() => Signal::HUP,
         };
-        _ = if has_own_group { kill_process_group(pid, signal) } else { kill_process(pid, signal) };
-    };
-    if has_own_group {
-        _ = kill_process_group(pid, Signal::KILL);
+        _ = match &group {
+            Some(group) => kill_process_group(group.id(), signal),
+            // The terminal has sent it Ctrl-C already, and a second one often means "skip the clean-up".
+            None if signal == Signal::INT => continue,
+            None => kill_process(pid, signal),
+        };
     }
-    Ok(status)
+}
+
+/// A process group whose members are killed when this is dropped, or when this process dies.
+struct Group {
+    leader: std::process::Child,
+}
+
+impl Group {
+    const LEADER: &str = "trap '' HUP INT TERM; read -r _; kill -9 0";
+
+    fn start() -> anyhow::Result<Self> {
+        let mut leader = std::process::Command::new("sh");
+        leader.args(["-c", Self::LEADER]).stdin(Stdio::piped()).process_group(0);
+        Ok(Self { leader: leader.spawn().context("cannot run sh")? })
+    }
+
+    fn id(&self) -> Pid {
+        Pid::from_child(&self.leader)
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        _ = kill_process_group(self.id(), Signal::KILL);
+        _ = self.leader.wait();
+    }
 }
 
 fn url(proxy: &Address, login: &UrlLogin) -> String {

@@ -12,7 +12,7 @@ use anyhow::{Context as _, ensure};
 use tempfile::TempDir;
 use tokio::net::UnixStream;
 
-use crate::config::{Address, ServerConfig, Upstream};
+use crate::config::{Address, ServerConfig, Topology, Upstream};
 
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -25,7 +25,7 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// Starts one if `wanted`, and makes it the upstream in `config`.
+    /// Starts one if `wanted`, and makes it the only server in `config`.
     pub async fn start_if(wanted: bool, config: &mut ServerConfig) -> anyhow::Result<Option<Self>> {
         if !wanted {
             return Ok(None);
@@ -49,6 +49,7 @@ impl Sandbox {
             .process_group(0)
             .spawn()?;
         config.upstream = Upstream { address: Address::Unix(socket.clone()), tls: false };
+        config.topology = Topology::Standalone;
         let (sandbox, start) = (Self { keeper, _folder: folder }, Instant::now());
         while UnixStream::connect(&socket).await.is_err() {
             ensure!(

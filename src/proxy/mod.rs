@@ -89,10 +89,11 @@ impl Proxy {
         let workers = Workers::start(&env)?;
         let doorman = Arc::new(Doorman::new(env.clone(), workers.dispatcher()));
         let (mut intake, mut services) = (JoinSet::new(), JoinSet::new());
+        // Before the port opens, since SIGHUP would end the process until then.
+        services.spawn(upkeep::run(env.clone(), reloader)?);
         let (address, backend) = topology::start(&env, &doorman, &mut intake).await?;
         let upstream = topology::describe(&env.config);
 
-        services.spawn(upkeep::run(env.clone(), reloader)?);
         if let Some(config) = env.config.http.clone() {
             let listener = listener::bind_tcp(config.listen, env.config.reuse_port)
                 .with_context(|| format!("cannot serve HTTP on {}", config.listen))?;

@@ -16,7 +16,7 @@ const GUARDED: [&str; 6] = ["/", "/metrics", "/api/", "/api/findings", "/live.js
 fn metrics_count_what_happened() {
     let (_server, proxy) = start("127.0.0.1:0", CACHE);
     let flushes = r#"respguard_verdicts_total{rule="flush",action="block",enforced="true"}"#;
-    assert_eq!(metric(&proxy, flushes), Some(0.0));
+    assert_eq!(proxy.metric(flushes), 0.0);
 
     let mut client = proxy.connect();
     client.pipeline(&["GET a", "GET b", "HSET cache:1 f v", "KEYS *", "FLUSHALL", "FLUSHDB"]);
@@ -31,7 +31,7 @@ fn metrics_count_what_happened() {
         ("respguard_upstream_up", 1.0),
         ("respguard_audit_lost_records_total", 0.0),
     ] {
-        eventually(series, || metric(&proxy, series) == Some(expected));
+        eventually(series, || proxy.metric(series) == expected);
     }
 }
 
@@ -40,7 +40,7 @@ fn latencies_form_a_cumulative_histogram() {
     let (_server, proxy) = start("127.0.0.1:0", "");
     proxy.connect().pipeline(&["GET a"; 100]);
     let count = "respguard_command_duration_seconds_count";
-    eventually("all are counted", || metric(&proxy, count) == Some(100.0));
+    eventually("all are counted", || proxy.metric(count) == 100.0);
 
     let text = proxy.get("/metrics");
     let buckets: Vec<(f64, f64)> = (text.lines())
@@ -49,7 +49,7 @@ fn latencies_form_a_cumulative_histogram() {
         .collect();
     assert!(buckets.is_sorted_by(|a, b| a.0 < b.0 && a.1 <= b.1), "{buckets:?}");
     assert_eq!(buckets.last(), Some(&(f64::INFINITY, 100.0)));
-    let mean = metric(&proxy, "respguard_command_duration_seconds_sum").unwrap() / 100.0;
+    let mean = proxy.metric("respguard_command_duration_seconds_sum") / 100.0;
     let slowest = buckets.iter().find(|bucket| bucket.1 == 100.0).unwrap().0;
     assert!(0.0 < mean && mean <= slowest, "{mean} {buckets:?}");
 }
@@ -64,8 +64,8 @@ fn verdicts_stay_exact_past_the_cap_on_findings_and_traffic_adds_no_label() {
     }
     let flushes = r#"respguard_verdicts_total{rule="flush",action="block",enforced="false"}"#;
     let unknown = r#"respguard_commands_total{command="UNKNOWN"}"#;
-    eventually("all are counted", || metric(&proxy, unknown) == Some(300.0));
-    assert_eq!(metric(&proxy, flushes), Some(300.0));
+    eventually("all are counted", || proxy.metric(unknown) == 300.0);
+    assert_eq!(proxy.metric(flushes), 300.0);
     assert!(!proxy.get("/metrics").to_lowercase().contains("stranger"));
     assert!(proxy.get("/").contains("Would block"));
 }
@@ -234,11 +234,6 @@ fn request(proxy: &Proxy, method: &str, path: &str, headers: &str) -> String {
 
 fn status(response: &str) -> u16 {
     response.split(' ').nth(1).unwrap().parse().unwrap()
-}
-
-fn metric(proxy: &Proxy, series: &str) -> Option<f64> {
-    let text = proxy.get("/metrics");
-    text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
 }
 
 fn metric_names(text: &str) -> BTreeSet<&str> {

@@ -1,10 +1,14 @@
 //! Real servers, the real binary, and a client that shows every byte.
 
+mod load;
 mod process;
 mod proxy;
 mod server;
+#[cfg(target_os = "linux")]
+mod vitals;
 mod wire;
 
+pub use load::Load;
 pub use process::{Process, free_port};
 pub use proxy::{Proxy, respguard};
 pub use server::Server;

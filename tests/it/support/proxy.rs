@@ -97,6 +97,13 @@ impl Proxy {
         stream.read_to_string(&mut response).unwrap();
         response
     }
+
+    /// A series of `/metrics`, named with its labels. A missing one is NaN, which equals nothing.
+    pub fn metric(&self, series: &str) -> f64 {
+        let metrics = self.get("/metrics");
+        let value = metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        value.map_or(f64::NAN, |value| value.parse().unwrap())
+    }
 }
 
 fn address_after(process: &Process, lead: &str) -> String {

@@ -1,0 +1,167 @@
+//! `respguard run` as a CI job meets it.
+
+use std::{fs, path::Path, process::Command};
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+/// In the script, `redis COMMAND` sends a command through the proxy and prints its reply's first line.
+fn job(flags: &[&str], script: &str) -> Process {
+    const PRELUDE: &str = r#"redis() {
+        exec 3<>"/dev/tcp/$REDIS_HOST/$REDIS_PORT"
+        printf '%s\r\n' "$@" >&3
+        head -n $# <&3
+    }"#;
+    let (mut command, folder) = (respguard(), tempfile::tempdir().unwrap());
+    command.env("TMPDIR", folder.path()).arg("run").args(flags);
+    Process::spawn(command.args(["--", "bash", "-c", &format!("{PRELUDE}\n{script}")]), folder)
+}
+
+fn exit_code(flags: &[&str], script: &str) -> i32 {
+    job(&[&["--sandbox"], flags].concat(), script).wait().code().unwrap()
+}
+
+/// A zombie counts as gone: who reaps an orphan is not up to the proxy.
+fn is_running(id: &str) -> bool {
+    let state = Command::new("ps").args(["-o", "stat=", "-p", id]).output().unwrap().stdout;
+    state.trim_ascii().first().is_some_and(|&state| state != b'Z')
+}
+
+fn has_sandbox(folder: &Path) -> bool {
+    let mut names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
+    names.any(|name| name.to_string_lossy().starts_with("respguard-"))
+}
+
+#[test]
+fn the_command_is_told_where_the_proxy_is_and_how_to_log_in() {
+    let server = Server::start(&["requirepass p@ss/word"]);
+    let upstream = format!("redis://default:p%40ss%2Fword@{}/3", server.address());
+    let script = r#"echo "$REDIS_URL $REDIS_HOST $REDIS_PORT" > variables; redis 'AUTH p@ss/word' 'SET a 1'"#;
+    let mut job = job(&["--upstream", &upstream], script);
+    assert!(job.wait().success());
+    let variables = fs::read_to_string(job.path("variables")).unwrap();
+    let port = variables.split_whitespace().last().unwrap();
+    assert_eq!(
+        variables,
+        format!("redis://default:p%40ss%2Fword@127.0.0.1:{port}/3 127.0.0.1 {port}\n")
+    );
+    assert_eq!(server.connect().pipeline(&["AUTH p@ss/word", "GET a"])[1], "$1¶1¶");
+    assert!(port != server.port.to_string() && !job.log().contains("word"));
+}
+
+#[test]
+fn a_sandbox_replaces_every_server_that_the_settings_name() {
+    let real = Server::start(&[]);
+    let config = real.path("sentinel.toml");
+    fs::write(&config, format!("[sentinel]\nprimary = 'main'\nsentinels = ['{}']", real.address()))
+        .unwrap();
+    let upstream = format!("redis://app:secret@{}/2", real.address());
+    let flags = ["--sandbox", "--upstream", &upstream, "--config", config.to_str().unwrap()];
+    let mut job = job(&flags, "echo $REDIS_URL; redis 'SET a 1'");
+    assert!(job.wait().success());
+    let url = job.logged("redis://");
+    assert!(url.starts_with("redis://127.0.0.1:") && url.ends_with("/2"), "{url}");
+    job.logged("+OK");
+    assert_eq!(real.info("total_connections_received"), "1");
+}
+
+#[test]
+fn findings_fail_the_run_from_the_chosen_action_up() {
+    for (command, by_default, on_warn) in
+        [("GET a", 0, 0), ("SETNX a 1", 0, 1), ("KEYS *", 0, 1), ("FLUSHALL", 1, 1)]
+    {
+        let script = format!("redis '{command}'");
+        let codes = (exit_code(&[], &script), exit_code(&["--fail-on", "warn"], &script));
+        assert_eq!(codes, (by_default, on_warn), "{command}");
+    }
+    assert_eq!(exit_code(&["--observe"], "redis FLUSHALL | grep +OK"), 1);
+}
+
+#[test]
+fn the_commands_own_failure_keeps_its_exit_code() {
+    assert_eq!(exit_code(&[], "redis FLUSHALL; exit 7"), 7);
+    assert_eq!(exit_code(&[], "kill -9 $$"), 137);
+    assert_eq!(exit_code(&["--report", "nowhere/report.json"], "exit 7"), 7);
+    assert_eq!(exit_code(&["--report", "nowhere/report.json"], "redis PING"), 1);
+    assert_eq!(exit_code(&["--report", "report.pdf"], "true"), 2);
+}
+
+#[test]
+fn a_command_that_cannot_start_is_named() {
+    let mut command = respguard();
+    command.args(["run", "--sandbox", "--", "./missing"]);
+    let mut job = Process::spawn(&mut command, tempfile::tempdir().unwrap());
+    assert_eq!(job.wait().code(), Some(1));
+    job.logged("cannot run ./missing");
+}
+
+#[test]
+fn the_report_gives_client_shape_and_fix_in_each_format() {
+    for (file, start) in
+        [("r.txt", ""), ("r.json", "{"), ("r.xml", "<?xml"), ("r.html", "<!doctype html")]
+    {
+        let script = "redis 'CLIENT SETNAME mailer' 'SETNX lock:41 hush' 'SETNX lock:42 hush'";
+        let mut job = job(&["--sandbox", "--report", file], script);
+        assert!(job.wait().success());
+        let saved = fs::read_to_string(job.path(file)).unwrap();
+        assert!(saved.to_lowercase().starts_with(start), "{saved}");
+        for report in [saved, job.log()] {
+            let parts = ["nx-without-expiry", "mailer", "lock:{", "fix"];
+            assert!(parts.iter().all(|part| report.to_lowercase().contains(part)), "{report}");
+            assert!(!report.contains("hush") && !report.contains('\x1b'), "{report}");
+        }
+    }
+}
+
+#[test]
+fn a_run_that_saw_no_client_says_so() {
+    for (script, warns) in [("true", true), ("redis PING", false)] {
+        let mut job = job(&["--sandbox"], script);
+        assert!(job.wait().success());
+        assert_eq!(job.log().contains("WARNING: no client connected"), warns);
+    }
+}
+
+#[test]
+fn rules_that_need_a_few_seconds_get_them() {
+    let mut job =
+        job(&["--sandbox", "--fail-on", "warn"], "redis 'INCR logins:'{1..200} > /dev/null");
+    assert_eq!(job.wait().code(), Some(1));
+    job.logged("counter-without-expiry");
+}
+
+#[test]
+fn signals_reach_the_command_while_the_proxy_still_serves() {
+    for (signal, name) in [(Signal::INT, "INT"), (Signal::TERM, "TERM"), (Signal::HUP, "HUP")] {
+        let script =
+            format!("trap 'redis PING; exit 9' {name}; echo started; while :; do sleep 0.05; done");
+        let mut job = job(&["--sandbox"], &script);
+        job.logged("started");
+        assert_eq!(job.stop(signal).code(), Some(9));
+        job.logged("+PONG");
+    }
+}
+
+#[test]
+fn nothing_is_left_running_however_the_run_ends() {
+    const SCRIPT: &str = r#"sleep 600 &
+        exec 3<>"/dev/tcp/$REDIS_HOST/$REDIS_PORT"; printf 'INFO server\r\n' >&3
+        echo "started $$ $! $(grep -m1 process_id <&3 | tr -dc 0-9)"
+        until [ -e finish ]; do sleep 0.05; done"#;
+    for signal in [None, Some(Signal::TERM), Some(Signal::KILL)] {
+        let mut job = job(&["--sandbox"], SCRIPT);
+        let started = job.logged("started");
+        let ids: Vec<_> = started.split(' ').skip(1).collect();
+        assert!(
+            ids.len() == 3 && ids.iter().all(|id| is_running(id)) && has_sandbox(&job.path(""))
+        );
+        match signal {
+            Some(signal) => job.signal(signal),
+            None => fs::write(job.path("finish"), "").unwrap(),
+        }
+        job.wait();
+        eventually("all have ended", || !ids.iter().any(|id| is_running(id)));
+        eventually("the sandbox is removed", || !has_sandbox(&job.path("")));
+    }
+}
