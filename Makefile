@@ -4,6 +4,8 @@ SERVER = server
 ARGS =
 # Where the demo serves its dashboard.
 HTTP = 127.0.0.1:9380
+# How long each fuzz target runs.
+FUZZ_SECONDS = 300
 
 WITH = tools/with.sh
 CRATES = Cargo.toml $(wildcard fuzz/Cargo.toml)
@@ -12,7 +14,7 @@ BUILT = $(or $(CARGO_TARGET_DIR),target)/debug
 WEB = .tools/web/node_modules/.bin
 BIOME = $(WEB)/biome check --indent-style=space --line-width=100 --error-on-warnings
 
-.PHONY: help run demo test check test-all lint format docs bench corpus clients
+.PHONY: help run demo test check test-all lint format docs bench fuzz corpus clients
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -64,6 +66,13 @@ docs: ## Write docs/rules.md from the rules' own text
 
 bench: ## Compare with twemproxy, HAProxy and a direct connection (Linux; ARGS=--help for more)
 	$(WITH) $(SERVER) nutcracker haproxy -- cargo bench --bench proxies -- $(ARGS)
+
+# Sanitizers need a nightly compiler, and have little to find where there is no `unsafe`.
+fuzz: ## Run each fuzz target for five minutes (needs cargo-fuzz and a C++ compiler)
+	targets=$$(cargo fuzz list) && for target in $$targets; do \
+		cargo fuzz run --sanitizer none $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -max_len=512 -len_control=0 || exit 1; \
+	done
 
 corpus: ## Judge the Lua scripts that real libraries ship
 	tools/corpus.sh
