@@ -1,7 +1,6 @@
 //! Sessions and lanes joined to the scripted server in memory. The fuzzer chooses what moves next.
 
 use std::{
-    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -12,7 +11,8 @@ use respguard::{
     command::Spec,
     guard::{Client, Probe, Script, Sighting, Witness},
     session::{
-        Addresses, Context, Exchange, Lane, Observer, Question, Response, ServerId, Session,
+        Addresses, Context, Exchange, Lane, LaneKey, Observer, Question, Response, ServerId,
+        Session,
     },
 };
 
@@ -42,7 +42,7 @@ pub enum Step {
 pub struct Network {
     pub store: Store,
     pub links: Vec<Link>,
-    lanes: BTreeMap<(u32, bool), (Lane<usize>, Peer)>,
+    lanes: Vec<SharedLink>,
 }
 
 /// A client, its session, and the server's end of its own connection.
@@ -50,6 +50,13 @@ pub struct Link {
     pub unsent: Vec<u8>,
     pub received: Vec<u8>,
     pub session: Option<Session>,
+    peer: Peer,
+}
+
+/// A lane and the server's end of it.
+struct SharedLink {
+    key: LaneKey,
+    lane: Lane<usize>,
     peer: Peer,
 }
 
@@ -97,9 +104,9 @@ impl Network {
                 session.handle_requests(unsent.drain(..moved).as_slice(), cx);
             }
             Step::ProxyWrites(most) if !session.upstream().is_empty() => {
-                let key = session.wanted_lane(cx).map(|(_, db, resp3)| (db, resp3));
-                let lane = key.map(|key| self.lanes.entry(key).or_insert_with(|| open_lane(key)));
-                if !lane.is_some_and(|(lane, _)| lane.board(client, session, cx)) {
+                let has_boarded = session.wants_lane(cx)
+                    && lane_for(session, &mut self.lanes).board(client, session, cx);
+                if !has_boarded {
                     let bytes = start(session.upstream(), most);
                     peer.receive(bytes, &mut self.store);
                     session.advance_upstream(bytes.len(), cx.now);
@@ -137,17 +144,17 @@ impl Network {
     }
 
     fn write_lanes(&mut self, most: u8) -> usize {
-        let write = |(lane, peer): &mut (Lane<usize>, Peer)| {
+        let write = |SharedLink { lane, peer, .. }: &mut SharedLink| {
             let length = start(lane.unsent(), most).len();
             peer.receive(&lane.unsent()[..length], &mut self.store);
             lane.advance(length);
             length
         };
-        self.lanes.values_mut().map(write).sum()
+        self.lanes.iter_mut().map(write).sum()
     }
 
     fn read_lanes(&mut self, most: u8, cx: &mut Context) -> usize {
-        let read = |(lane, peer): &mut (Lane<usize>, Peer)| {
+        let read = |SharedLink { lane, peer, .. }: &mut SharedLink| {
             let mut bytes = start(&peer.output, most);
             let length = bytes.len();
             while !bytes.is_empty() {
@@ -157,7 +164,7 @@ impl Network {
             peer.output.drain(..length);
             length
         };
-        self.lanes.values_mut().map(read).sum()
+        self.lanes.iter_mut().map(read).sum()
     }
 }
 
@@ -165,10 +172,16 @@ fn start(bytes: &[u8], most: u8) -> &[u8] {
     &bytes[..bytes.len().min(usize::from(most) + 1)]
 }
 
-fn open_lane((db, resp3): (u32, bool)) -> (Lane<usize>, Peer) {
-    let mut peer = Peer::default();
-    (peer.db, peer.resp3) = (db as u8, resp3);
-    (Lane::new(ServerId::from_info(crate::INFO).unwrap()), peer)
+fn lane_for<'a>(session: &Session, lanes: &'a mut Vec<SharedLink>) -> &'a mut Lane<usize> {
+    let index =
+        lanes.iter().position(|link| session.has_lane_key(&link.key)).unwrap_or_else(|| {
+            let (key, mut peer) = (session.lane_key(), Peer::default());
+            (peer.db, peer.resp3) = (session.client().db.unwrap() as u8, key.resp3);
+            let lane = Lane::new(ServerId::from_info(crate::INFO).unwrap());
+            lanes.push(SharedLink { key, lane, peer });
+            lanes.len() - 1
+        });
+    &mut lanes[index].lane
 }
 
 fn respond(question: Question) -> Response {
