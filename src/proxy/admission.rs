@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    backend::{Backend, within},
+    backend::{Backend, WhenDown, within},
     connection::Connection,
     proxy_header,
     stream::{Stream, is_local},
@@ -116,7 +116,9 @@ async fn admit(
             worker.complaints.warn(&failure);
             worker.record(|recorder| recorder.disconnected(&client, "the server is unreachable"));
             let mut reply = BytesMut::new();
-            encode_error(&mut reply, format!("ERR respguard[upstream]: {failure}").as_bytes());
+            if backend.when_down == WhenDown::Explain {
+                encode_error(&mut reply, format!("ERR respguard[upstream]: {failure}").as_bytes());
+            }
             _ = say_goodbye(stream, reply.into()).await;
             None
         }

@@ -21,6 +21,7 @@ use crate::{
 pub struct Backend {
     target: watch::Sender<Target>,
     pub addresses: Box<MakeAddresses>,
+    pub when_down: WhenDown,
 }
 
 /// Makes a client's translator, from the address on which it reached the proxy and its server.
@@ -35,12 +36,25 @@ pub enum Target {
     Missing(String),
 }
 
+/// What a client gets when its server cannot be reached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WhenDown {
+    Explain,
+    /// A cluster client looks for a node's successor when a connection fails, not after an error.
+    HangUp,
+}
+
 impl Backend {
     pub fn new(
         target: Target,
+        when_down: WhenDown,
         addresses: impl Fn(Option<IpAddr>, &Arc<Upstream>) -> Arc<dyn Addresses> + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Arc::new(Self { target: watch::Sender::new(target), addresses: Box::new(addresses) })
+        Arc::new(Self {
+            target: watch::Sender::new(target),
+            addresses: Box::new(addresses),
+            when_down,
+        })
     }
 
     /// The server for a new client, or why there is none.

@@ -9,7 +9,7 @@ use crate::{
     command::Spec,
     proxy::{
         Environment,
-        backend::{Backend, Target},
+        backend::{Backend, Target, WhenDown},
     },
     session::Addresses,
 };
@@ -34,7 +34,7 @@ pub async fn start(env: &Arc<Environment>, intake: &mut JoinSet<()>) -> Arc<Back
 
 /// A backend whose clients are told no server's address.
 pub fn backend(target: Target) -> Arc<Backend> {
-    Backend::new(target, |_, _| Arc::new(Withheld))
+    Backend::new(target, WhenDown::Explain, |_, _| Arc::new(Withheld))
 }
 
 /// Runs once: polling would show in the server's MONITOR and statistics.

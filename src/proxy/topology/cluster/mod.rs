@@ -21,7 +21,7 @@ use crate::{
     config::{Address, ClusterConfig, Upstream},
     proxy::{
         Environment,
-        backend::{Backend, Target},
+        backend::{Backend, Target, WhenDown},
         listener::Doorman,
         upkeep::Throttle,
     },
@@ -47,7 +47,8 @@ pub fn start(
         table: Mutex::default(),
         complaints: Throttle::default(),
     });
-    let seed = cluster.backend(Target::Server(Arc::new(env.config.upstream.clone())));
+    let seed =
+        cluster.backend(Target::Server(Arc::new(env.config.upstream.clone())), WhenDown::Explain);
     intake.spawn(cluster.keep_current(seed.clone()));
     seed
 }
@@ -71,9 +72,9 @@ struct Node {
 }
 
 impl Cluster {
-    fn backend(self: &Arc<Self>, target: Target) -> Arc<Backend> {
+    fn backend(self: &Arc<Self>, target: Target, when_down: WhenDown) -> Arc<Backend> {
         let cluster = self.clone();
-        Backend::new(target, move |reached: Option<IpAddr>, server: &Arc<Upstream>| {
+        Backend::new(target, when_down, move |reached: Option<IpAddr>, server: &Arc<Upstream>| {
             let host = cluster.config.announce.clone().or(reached.map(|ip| ip.to_string()));
             let host = host.unwrap_or_else(|| LOOPBACK.into());
             Arc::new(Translator { cluster: cluster.clone(), host, server: server.clone() })

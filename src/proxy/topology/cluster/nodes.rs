@@ -15,7 +15,7 @@ use super::{
 use crate::{
     config::{Address, Upstream},
     proxy::{
-        backend::{Backend, Target},
+        backend::{Backend, Target, WhenDown},
         listener::Listener,
     },
 };
@@ -185,7 +185,7 @@ impl Cluster {
         let _main_thread = self.runtime.enter();
         let address = Address::Tcp { host: host_of(&self.main_port).into(), port };
         let listener = Listener::bind(&address, self.env.config.reuse_port)?;
-        let backend = self.backend(Target::Awaited);
+        let backend = self.backend(Target::Awaited, WhenDown::HangUp);
         let accepting = self.runtime.spawn(self.doorman.clone().serve(listener, backend.clone()));
         Ok(Door { backend, accepting: accepting.abort_handle() })
     }
