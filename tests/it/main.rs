@@ -2,6 +2,7 @@
 
 mod audit;
 mod cli;
+mod cluster;
 mod commands;
 mod config;
 mod faults;
@@ -16,7 +17,10 @@ mod report;
 mod rules;
 mod run;
 mod scripts;
+mod sentinel;
 mod shutdown;
+mod sockets;
 pub mod support;
+mod tls;
 mod ttl;
 mod ttl_model;

@@ -1,5 +1,6 @@
 //! Real servers, the real binary, and a client that shows every byte.
 
+mod cluster;
 mod load;
 mod process;
 mod proxy;
@@ -8,13 +9,17 @@ mod server;
 mod vitals;
 mod wire;
 
+pub use cluster::{Cluster, free_ports};
 pub use load::Load;
 pub use process::{Process, free_port};
 pub use proxy::{Proxy, respguard};
 pub use server::Server;
 pub use wire::{Wire, encode, show};
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
 
 /// How long anything may take before a test gives up. Generous, since no test measures speed.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -37,5 +42,14 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     while !holds() {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Tells a test's threads to stop, also when the test fails.
+pub struct SetOnDrop<'a>(pub &'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
     }
 }
