@@ -1,4 +1,5 @@
 use std::{
+    io::ErrorKind,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -74,9 +75,12 @@ fn work(id: usize, address: &str, stop: &AtomicBool, rounds: &AtomicU64) -> Outc
     let (mut outcome, mut connection) = (Outcome::default(), None);
     while !stop.load(Relaxed) {
         thread::sleep(Duration::from_millis(1));
-        let Some(mut wire) = connection.take().or_else(|| Wire::try_connect(address).ok()) else {
-            outcome.refusals += 1;
-            continue;
+        let mut wire = match connection.take().map_or_else(|| Wire::try_connect(address), Ok) {
+            Ok(wire) => wire,
+            Err(error) => {
+                outcome.refusals += u64::from(error.kind() == ErrorKind::ConnectionRefused);
+                continue;
+            }
         };
         if round(&mut wire, id, rounds.load(Relaxed), &mut outcome).is_some() {
             rounds.fetch_add(1, Relaxed);
