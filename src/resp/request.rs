@@ -175,6 +175,12 @@ impl RequestReader {
         }
     }
 
+    /// The bytes held for a half-read request. With short arguments they outweigh the request itself.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        if self.expected == 0 { 0 } else { size_of_val(&self.args[..]) }
+    }
+
     /// Frees memory, unless a request is half read.
     pub fn trim(&mut self) {
         if self.expected == 0 {

@@ -296,7 +296,7 @@ impl Session {
         let buffers =
             self.input.len() + self.upstream.len() + self.output.len() + self.frame.kept();
         let queues = self.in_flight.bytes() + self.queued.bytes() + self.refusals.bytes();
-        buffers + queues + self.walk.as_ref().map_or(0, |walk| walk.bytes())
+        buffers + queues + self.reader.bytes() + self.walk.as_ref().map_or(0, |walk| walk.bytes())
     }
 
     /// Frees every buffer that is empty.

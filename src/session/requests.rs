@@ -37,7 +37,8 @@ impl Session {
         let mut input = std::mem::take(&mut self.input);
         let taken = self.take_requests(&input, cx);
         input.advance(taken);
-        self.input = input;
+        // Else the start of the next request would pin a huge one's memory, unseen by the limits.
+        self.input = if taken > input.len().max(4 << 20) { input[..].into() } else { input };
     }
 
     /// Sends a command of the proxy's own on the client's connection.

@@ -185,3 +185,17 @@ fn a_slow_reader_leaves_its_backlog_in_the_server_and_loses_nothing() {
     assert!((0..100).all(|_| reader.frame().unwrap().len() == "$1000000\r\n".len() + 1_000_002));
     assert!(proxy.megabytes("VmHWM") < peak + 20);
 }
+
+#[test]
+fn a_huge_request_is_freed_even_if_the_next_one_stalls() {
+    let (_server, proxy) = start("");
+    let mut client = proxy.connect();
+    client.call("PING");
+    returns_to_its_level(&proxy, || {
+        let exists = |length: usize| {
+            format!("*2\r\n$6\r\nEXISTS\r\n${length}\r\n{}\r\n", "k".repeat(length))
+        };
+        let requests = exists(40 << 20) + &exists(4000)[..3000];
+        assert_eq!(client.write(requests.as_bytes()).reply(), ":0¶");
+    });
+}

@@ -87,6 +87,13 @@ fn the_buffer_of_one_client() {
 }
 
 #[test]
+fn the_list_of_a_requests_arguments_counts_as_buffered() {
+    let (_server, proxy) = start("[limits]\nclient_buffer = '1mb'");
+    let request = format!("*1000000\r\n{}", "$0\r\n\r\n".repeat(80_000));
+    assert!(proxy.connect().write(request.as_bytes()).rest().contains("limits.client_buffer"));
+}
+
+#[test]
 fn a_reply_or_a_pipeline_may_be_larger_than_the_buffer() {
     let (server, proxy) = start("[limits]\nclient_buffer = '2mb'");
     server.call("SETRANGE big 19999999 x");
