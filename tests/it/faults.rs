@@ -138,8 +138,11 @@ fn running_out_of_descriptors_neither_spins_nor_exits() {
 
 #[test]
 fn under_a_memory_cap_bad_clients_harm_nobody_else() {
-    let (server, proxy) =
-        start("[limits]\nargument = '64mb'\nclient_buffer = '8mb'\ntotal_buffer = '16mb'");
+    let limits = "[limits]\nargument = '64mb'\nclient_buffer = '8mb'\ntotal_buffer = '16mb'";
+    let (server, mut command) = (Server::start(&[]), respguard());
+    // Else glibc keeps what the proxy has freed.
+    command.env("MALLOC_MMAP_THRESHOLD_", "1048576");
+    let proxy = Proxy::launch_with(command, limits, &["--upstream", &server.address()]);
     server.call("SETRANGE big 999999 x");
     proxy.limit(Resource::Data, 128 << 20);
     // Writes `more` until the proxy hangs up, and reads nothing.
