@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use bytes::{Buf, BytesMut};
 
-use super::expiry::Tracking;
+use super::{buffer, expiry::Tracking};
 use crate::{
     command::{Command, Role, Spec, UNKNOWN},
     guard::{Ruling, Script},
@@ -175,10 +175,8 @@ impl InFlight {
     }
 
     pub fn trim(&mut self) {
-        if self.is_empty() {
-            *self = Self::default();
-        } else if self.journal.len() < 1024 {
-            self.journal = BytesMut::from(&self.journal[..]);
+        buffer::shrink(&mut self.journal);
+        if self.pending.len() <= 1 {
             self.pending.shrink_to_fit();
         }
     }

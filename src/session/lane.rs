@@ -44,7 +44,7 @@ impl<R> Lane<R> {
     }
 
     pub fn advance(&mut self, sent: usize) {
-        self.unsent.advance(sent);
+        if sent == self.unsent.len() { self.unsent.clear() } else { self.unsent.advance(sent) }
     }
 
     /// Whose replies come next.

@@ -7,6 +7,7 @@
 //! on one move: where a command must know the state that earlier ones leave, the session stops
 //! taking requests until that queue is empty.
 
+mod buffer;
 mod context;
 mod expiry;
 mod in_flight;
@@ -35,7 +36,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::{Buf, BytesMut};
+use bytes::BytesMut;
 
 use self::{
     expiry::Expiries,
@@ -240,7 +241,7 @@ impl Session {
 
     #[inline]
     pub fn advance_output(&mut self, sent: usize) {
-        self.output.advance(sent);
+        buffer::consume(&mut self.output, sent);
         self.releasable = self.releasable.map(|releasable| releasable - sent);
     }
 
@@ -301,11 +302,9 @@ impl Session {
 
     /// Frees every buffer that is empty.
     pub fn trim(&mut self) {
-        for buffer in [&mut self.input, &mut self.upstream, &mut self.output] {
-            if buffer.len() < 1024 {
-                *buffer = BytesMut::from(&buffer[..]);
-            }
-        }
+        [&mut self.input, &mut self.upstream, &mut self.output]
+            .into_iter()
+            .for_each(buffer::shrink);
         self.reader.trim();
         self.in_flight.trim();
         self.queued.trim();

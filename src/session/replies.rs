@@ -41,6 +41,7 @@ impl PartialFrame {
 impl Session {
     /// Takes bytes from the client's own connection.
     pub fn handle_replies(&mut self, mut bytes: &[u8], cx: &mut Context) {
+        self.output.reserve(bytes.len());
         while let Some(&first) = bytes.first().filter(|_| self.ending.is_none()) {
             if self.state.is_raw {
                 self.output.extend_from_slice(bytes);

@@ -2,10 +2,8 @@
 
 use std::{sync::Arc, time::Instant};
 
-use bytes::Buf;
-
 use super::{
-    Context, HIGH_WATER, InputEnd, Session, Until,
+    Context, HIGH_WATER, InputEnd, Session, Until, buffer,
     in_flight::{Errand, Handling, Notes, Pending},
     state::Silence,
 };
@@ -36,9 +34,8 @@ impl Session {
     pub(super) fn take_buffered(&mut self, cx: &mut Context) {
         let mut input = std::mem::take(&mut self.input);
         let taken = self.take_requests(&input, cx);
-        input.advance(taken);
-        // Else the start of the next request would pin a huge one's memory, unseen by the limits.
-        self.input = if taken > input.len().max(4 << 20) { input[..].into() } else { input };
+        buffer::consume(&mut input, taken);
+        self.input = input;
     }
 
     /// Sends a command of the proxy's own on the client's connection.
@@ -65,6 +62,7 @@ impl Session {
         }
         let mut reader = std::mem::take(&mut self.reader);
         let mut taken = 0;
+        self.upstream.reserve(input.len().min(HIGH_WATER));
         while taken < input.len() && self.pause.is_none() {
             match reader.read(&input[taken..], &cx.shared.limits.request) {
                 Ok(Read::Request(request, length)) => match self.take(Command::new(request), cx) {

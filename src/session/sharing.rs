@@ -5,9 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Buf;
+use bytes::BytesMut;
 
-use super::{Context, Session, in_flight::Errand};
+use super::{Context, Session, buffer, in_flight::Errand};
 use crate::{
     command::{Access, Role, Spec},
     guard::{Credentials, Mode, Policy, Share, fingerprint},
@@ -163,7 +163,7 @@ impl Session {
     pub(super) fn move_batch(
         &mut self,
         server: ServerId,
-        lane_input: &mut bytes::BytesMut,
+        lane_input: &mut BytesMut,
         cx: &mut Context,
     ) -> Option<usize> {
         if self.sharing.server.is_none() {
@@ -200,7 +200,7 @@ impl Session {
     /// Settles the batch on the own connection, even if none of it could be sent yet.
     #[inline]
     pub fn advance_upstream(&mut self, sent: usize, now: Instant) {
-        self.upstream.advance(sent);
+        buffer::consume(&mut self.upstream, sent);
         self.sharing.batch = Batch::default();
         self.sharing.own_fresh_until = now + OWN_CONNECTION_FRESH;
     }

@@ -267,9 +267,18 @@ fn a_replication_stream_is_relayed_raw() {
     let proxy = Proxy::start(&server, "[rules.server-admin]\naction = 'warn'", &[]);
     let mut replica = proxy.connect();
     replica.pipeline(&["REPLCONF capa eof", "REPLCONF rdb-only 1"]);
-    let stream = replica.write(b"SYNC\r\n").rest();
-    let mark = &stream.trim_start().strip_prefix("$EOF:").unwrap()[..40];
-    assert!(stream.ends_with(mark) && stream.len() > 100);
+    replica.write(b"SYNC\r\n");
+    let byte = || {
+        let mut byte = [0];
+        std::io::Read::read_exact(&mut replica.socket, &mut byte)
+            .map(|()| char::from(byte[0]))
+            .unwrap()
+    };
+    let header: String = std::iter::repeat_with(byte)
+        .skip_while(|&c| c == '\n')
+        .take_while(|&c| c != '\n')
+        .collect();
+    assert!(replica.until(header.strip_prefix("$EOF:").unwrap().trim_end()).len() > 100);
 }
 
 #[test]

@@ -21,23 +21,23 @@ measured slow. Loops over KEYS, ARGV or a capped reply are fine.",
     bad: r#"EVAL "while redis.call('LPOP', KEYS[1]) do end" 1 jobs"#,
     good: r#"EVAL "for i = 1, 100 do redis.call('LPOP', KEYS[1]) end" 1 jobs"#,
     settings: &[SLOW],
-    build: |settings| Box::new(UnboundedScript { slow: settings.time(&SLOW) }),
+    build: |settings| Box::new(UnboundedScript { slow: SlowLog::new(settings.time(&SLOW)) }),
 };
 
 const SLOW: Setting = Setting {
     name: "slow",
     default: Value::Time(Duration::from_millis(100)),
-    about: "From this latency a loop over a whole collection is reported",
+    about: "From this time in SLOWLOG a loop over a whole collection is reported",
 };
 
 struct UnboundedScript {
-    slow: Duration,
+    slow: SlowLog,
 }
 
 impl Check for UnboundedScript {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match spec.role {
-            Role::Script(_) => vec![Trigger::Request, Trigger::Slow(self.slow)],
+            Role::Script(_) => vec![Trigger::Request, self.slow.trigger()],
             _ => Vec::new(),
         }
     }
@@ -58,15 +58,13 @@ impl Check for UnboundedScript {
     }
 
     fn reply(&self, case: &mut Case, answer: &Answer) {
-        let Evidence { command, script: Some(script), .. } = **case else { return };
+        let Some(script) = case.script else { return };
         let whole =
             script.analysis.loops.iter().find(|found| found.kind == LoopKind::WholeCollection);
-        if let Some(found) = whole.filter(|_| answer.latency >= self.slow && case.runs_script()) {
-            let (line, reason, millis) =
-                (found.line, found.kind.reason(), answer.latency.as_millis());
-            let detail =
-                format_args!("line {line} of {script}: {reason}, and a call took {millis} ms");
-            case.flag_as(Action::Warn, command.first_key(), detail);
+        if let Some(found) = whole.filter(|_| case.runs_script()) {
+            let (line, reason) = (found.line, found.kind.reason());
+            let subject = format_args!("line {line} of {script}: {reason}, and a call");
+            self.slow.flag_if_slow(case, answer, subject);
         }
     }
 }
@@ -74,7 +72,7 @@ impl Check for UnboundedScript {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{guard::testing::Trial, resp::Reply};
+    use crate::guard::testing::{Trial, slow_log};
 
     #[test]
     fn the_finding_names_the_line() {
@@ -84,13 +82,13 @@ mod tests {
     }
 
     #[test]
-    fn a_whole_collection_counts_only_when_slow() {
-        let mut trial = Trial::of(&RULE, Action::Block);
-        let script = "for _, member in ipairs(redis.call('SMEMBERS', KEYS[1])) do redis.call('DEL', member) end";
-        for (millis, findings) in [(1, 0), (500, 1)] {
-            let answer =
-                Answer { reply: Reply::new(b":1\r\n"), latency: Duration::from_millis(millis) };
-            assert_eq!(trial.judge(&["EVAL", script, "1", "k"], Some(answer)).refusal, None);
+    fn a_whole_collection_counts_only_when_the_server_found_it_slow() {
+        let line = "EVAL for\t_,m\tin\tipairs(redis.call('SMEMBERS',KEYS[1]))do\tredis.call('DEL',m)end 1 k";
+        for (waited, ran, findings) in [(1, 1, 0), (500, 20, 0), (500, 400, 1)] {
+            let mut trial = Trial::of(&RULE, Action::Block);
+            trial.latency = Duration::from_millis(waited);
+            assert_eq!(trial.exchange(line, ":1¶").refusal, None);
+            trial.answer_probes_with(&slow_log(&[(ran, line)]));
             assert_eq!(trial.found.findings.len(), findings);
         }
     }
