@@ -22,58 +22,74 @@ pub fn find(name: &str) -> Option<&'static Spec> {
     by_words(words.next()?, words.next()).filter(|_| words.next().is_none())
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn by_words(name: &[u8], subcommand: Option<&[u8]>) -> Option<&'static Spec> {
-    let mut slot = hash(0, name);
+    let mut packed = pack(0, name);
     if let Some(subcommand) = subcommand {
-        slot = hash(hash(slot, b" "), subcommand);
+        packed = pack(pack(packed, b" "), subcommand);
     }
+    let mut index = home(packed);
     loop {
-        let spec = match SLOTS[slot % SLOT_COUNT] {
-            0 => return None,
-            id => &COMMANDS[usize::from(id)],
-        };
-        let matches = match (strip_word(spec.name.as_bytes(), name), subcommand) {
-            (Some([]), None) => true,
-            (Some([b' ', rest @ ..]), Some(word)) => strip_word(rest, word) == Some(&[]),
-            _ => false,
-        };
-        if matches {
+        let slot = &SLOTS[index % SLOT_COUNT];
+        let spec = slot.spec?;
+        let is_proven = || subcommand.is_none() && slot.is_short && name.len() == spec.name.len();
+        if slot.packed == packed && (is_proven() || spells(spec, name, subcommand)) {
             return Some(spec);
         }
-        slot = slot.wrapping_add(1);
+        index += 1;
     }
 }
 
-const SLOT_COUNT: usize = 4096;
+const SLOT_COUNT: usize = 2048;
 
-static SLOTS: [u16; SLOT_COUNT] = {
-    let mut slots = [0; SLOT_COUNT];
+#[derive(Clone, Copy)]
+struct Slot {
+    packed: u64,
+    spec: Option<&'static Spec>,
+    /// The name is at most eight letters, so `packed` and its length tell it from any other word.
+    is_short: bool,
+}
+
+static SLOTS: [Slot; SLOT_COUNT] = {
+    let mut slots = [Slot { packed: 0, spec: None, is_short: false }; SLOT_COUNT];
     let mut id = 1;
     while id < ROWS.len() {
-        let mut slot = hash(0, ROWS[id].name.as_bytes()) % SLOT_COUNT;
-        while slots[slot] != 0 {
-            slot = (slot + 1) % SLOT_COUNT;
+        let name = ROWS[id].name.as_bytes();
+        let (packed, mut letters) = (pack(0, name), 0);
+        while letters < name.len() && name[letters].is_ascii_uppercase() {
+            letters += 1;
         }
-        slots[slot] = id as u16;
+        let mut index = home(packed);
+        while slots[index].spec.is_some() {
+            index = (index + 1) % SLOT_COUNT;
+        }
+        slots[index] = Slot {
+            packed,
+            spec: Some(&COMMANDS[id]),
+            is_short: letters == name.len() && letters <= 8,
+        };
         id += 1;
     }
     slots
 };
 
-/// Ignores case, and whatever is past the length of any real name.
-const fn hash(mut state: usize, word: &[u8]) -> usize {
+/// Keeps the last eight bytes, with letters in upper case. No real name is longer than the cut.
+#[inline(always)]
+const fn pack(mut packed: u64, word: &[u8]) -> u64 {
     let mut index = 0;
-    while index < word.len() && index < 64 {
-        state = state.wrapping_mul(33).wrapping_add((word[index] | 0x20) as usize);
+    while index < word.len() && index < 32 {
+        packed = packed << 8 | (word[index] & !0x20) as u64;
         index += 1;
     }
-    state
+    packed
 }
 
-#[inline]
-fn strip_word<'a>(name: &'a [u8], word: &[u8]) -> Option<&'a [u8]> {
-    let (start, rest) = name.split_at_checked(word.len())?;
-    let same = |(&ours, theirs): (&u8, &u8)| ours == theirs.to_ascii_uppercase() && ours != b' ';
-    start.iter().zip(word).all(same).then_some(rest)
+const fn home(packed: u64) -> usize {
+    (packed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - SLOT_COUNT.ilog2())) as usize
+}
+
+fn spells(spec: &Spec, name: &[u8], subcommand: Option<&[u8]>) -> bool {
+    let (ours, theirs) = (spec.name.split(' '), [name].into_iter().chain(subcommand));
+    ours.clone().count() == theirs.clone().count()
+        && ours.zip(theirs).all(|(ours, theirs)| ours.as_bytes().eq_ignore_ascii_case(theirs))
 }

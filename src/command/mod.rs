@@ -26,7 +26,7 @@ pub struct Command<'a> {
 }
 
 impl<'a> Command<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn new(request: Request<'a>) -> Self {
         let name = request.arg(0).unwrap_or_default();
         let spec = match lookup::by_words(name, None) {

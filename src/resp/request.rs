@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::BytesMut;
 
-use super::{encode_request, inline, parse_integer};
+use super::{encode_request, inline, parse_integer, plain_length};
 
 /// The longest inline command or header line, as in Redis.
 const MAX_LINE: usize = 64 * 1024;
@@ -118,8 +118,37 @@ pub struct RequestReader {
 impl RequestReader {
     /// Reads the request at the start of `input`. After [`Read::Partial`], call again with the same
     /// bytes and more.
-    #[inline]
+    #[inline(always)]
     pub fn read<'a>(
+        &'a mut self,
+        input: &'a [u8],
+        limits: &RequestLimits,
+    ) -> Result<Read<'a>, ProtocolError> {
+        match self.read_whole(input, limits) {
+            Some(length) => {
+                Ok(Read::Request(Request { bytes: &input[..length], args: &self.args }, length))
+            }
+            None => self.read_any(input, limits),
+        }
+    }
+
+    /// The usual case: a request that is canonical, within the limits and all there. Returns its length.
+    #[inline(always)]
+    fn read_whole(&mut self, input: &[u8], limits: &RequestLimits) -> Option<usize> {
+        let (b'*', 0, 0) = (input.first()?, self.expected, self.searched) else { return None };
+        let (count, mut at) =
+            plain_length(input, 1).filter(|&(count, _)| (1..=limits.args).contains(&count))?;
+        self.args.clear();
+        for _ in 0..count {
+            let (length, start) = plain_length(input, at + 1).filter(|_| input[at] == b'$')?;
+            at = start + length + 2;
+            input.get(at - 2..at).filter(|&terminator| terminator == b"\r\n")?;
+            self.args.push(start as u32..(start + length) as u32);
+        }
+        (at <= limits.bytes.min(limits.arg_bytes)).then_some(at)
+    }
+
+    fn read_any<'a>(
         &'a mut self,
         input: &'a [u8],
         limits: &RequestLimits,
@@ -189,7 +218,6 @@ impl RequestReader {
     }
 
     /// Returns whether all of the arguments are in.
-    #[inline]
     fn read_args(&mut self, input: &[u8], limits: &RequestLimits) -> Result<bool, ProtocolError> {
         while self.args.len() < self.expected {
             let length = match self.awaited.take() {
@@ -217,22 +245,8 @@ impl RequestReader {
         Ok(true)
     }
 
-    /// Reads the number of a `*` or `$` line. Nearly all have one or two digits.
-    #[inline(always)]
+    /// Reads the number of a `*` or `$` line.
     fn header(&mut self, input: &[u8], kind: u8) -> Result<Option<i64>, ProtocolError> {
-        let (number, length) = match input[self.position..] {
-            [first, ones @ b'0'..=b'9', b'\r', b'\n', ..] if first == kind => (ones - b'0', 4),
-            [first, tens @ b'1'..=b'9', ones @ b'0'..=b'9', b'\r', b'\n', ..] if first == kind => {
-                ((tens - b'0') * 10 + (ones - b'0'), 5)
-            }
-            _ => return self.any_header(input, kind),
-        };
-        self.position += length;
-        self.searched = 0;
-        Ok(Some(number.into()))
-    }
-
-    fn any_header(&mut self, input: &[u8], kind: u8) -> Result<Option<i64>, ProtocolError> {
         let (too_big, invalid) = match kind {
             b'*' => (ProtocolError::CountLineTooBig, ProtocolError::InvalidCount),
             _ => (ProtocolError::LengthLineTooBig, ProtocolError::InvalidLength),

@@ -1,5 +1,7 @@
 //! Finds where replies end, in constant memory, however deep or large they are.
 
+use super::plain_length;
+
 /// The bytes are not RESP.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Garbled;
@@ -32,7 +34,7 @@ impl ReplyScanner {
     #[inline]
     pub fn scan(&mut self, input: &[u8]) -> Result<Option<usize>, Garbled> {
         if self.missing == 0 {
-            if let Some(length) = short_frame(input) {
+            if let Some(length) = flat_frame(input) {
                 self.values = 1;
                 return Ok(Some(length));
             }
@@ -59,7 +61,7 @@ impl ReplyScanner {
             at += match &mut self.step {
                 Step::Kind => {
                     self.values += 1;
-                    if let Some(length) = short_frame(rest) {
+                    if let Some(length) = flat_frame(rest) {
                         self.missing -= 1;
                         length
                     } else {
@@ -132,17 +134,19 @@ impl Step {
     }
 }
 
-/// The length of the frame at the start of `input`, for the few forms that make up most traffic.
+/// The length of the string, integer or nil at the start of `input`, if all of it is there. These
+/// make up most traffic. `None` says nothing: [`ReplyScanner`] reads every frame.
 #[inline(always)]
-fn short_frame(input: &[u8]) -> Option<usize> {
-    let length = match *input {
-        [b'$', ones @ b'0'..=b'9', b'\r', ..] => usize::from(ones - b'0') + 6,
-        [b'$', tens @ b'0'..=b'9', ones @ b'0'..=b'9', b'\r', ..] => {
-            usize::from((tens - b'0') * 10 + (ones - b'0')) + 7
+pub fn flat_frame(input: &[u8]) -> Option<usize> {
+    match input {
+        [b'+', b'O', b'K', b'\r', b'\n', ..] | [b'$', b'-', b'1', b'\r', b'\n', ..] => Some(5),
+        [b'$', ..] => {
+            let (length, payload) = plain_length(input, 1)?;
+            Some(payload + length + 2).filter(|&end| end <= input.len())
         }
-        [b'+', b'O', b'K', b'\r', ..] | [b'$', b'-', b'1', b'\r', ..] => 5,
-        [b':', b'0'..=b'9', b'\r', ..] => 4,
-        _ => return None,
-    };
-    (length <= input.len()).then_some(length)
+        [b':' | b'_', ..] => {
+            input.iter().take(24).position(|&byte| byte == b'\n').map(|end| end + 1)
+        }
+        _ => None,
+    }
 }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// A longer request is remembered with its values cut to [`KEPT_OF_VALUE`] bytes.
-const KEPT_WHOLE: usize = 512;
+pub const KEPT_WHOLE: usize = 2048;
 const KEPT_OF_VALUE: usize = 64;
 
 /// Keeps each command as bytes, to be read again only if its reply turns out to be of interest.
@@ -116,6 +116,17 @@ impl InFlight {
             .push_back(Pending { journal_length: (self.journal.len() - start) as u32, ..pending });
     }
 
+    /// For a command that is kept whole, and whose bytes follow by [`push_bytes`](Self::push_bytes).
+    #[inline]
+    pub fn push_ahead_of_bytes(&mut self, pending: Pending) {
+        self.pending.push_back(Pending { journal_length: pending.size, ..pending });
+    }
+
+    #[inline]
+    pub fn push_bytes(&mut self, requests: &[u8]) {
+        self.journal.extend_from_slice(requests);
+    }
+
     pub fn push_errand(&mut self, errand: Errand, now: Instant) {
         self.pending.push_back(Pending::unnamed(Handling::Errand(errand), now));
     }
@@ -136,10 +147,15 @@ impl InFlight {
     }
 
     #[inline]
-    pub fn discard_front(&mut self) {
-        if let Some(head) = self.pending.pop_front() {
-            self.journal.advance(head.journal_length as usize);
-        }
+    pub fn discard(&mut self, count: usize) {
+        let heads = std::iter::from_fn(|| self.pending.pop_front()).take(count);
+        let length = heads.map(|head| head.journal_length as usize).sum();
+        buffer::consume(&mut self.journal, length);
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = &Pending> {
+        self.pending.iter()
     }
 
     pub fn pop(&mut self) -> Option<(Pending, BytesMut)> {

@@ -68,6 +68,12 @@ impl<R> Lane<R> {
                 Some(b'>') if !self.is_mid_reply => return Err(LaneBroken),
                 Some(_) => {}
             }
+            if let Some((count @ 1.., length)) =
+                session.as_mut().map(|session| session.relay_run(bytes, *due, cx))
+            {
+                (bytes, *due) = (&bytes[length..], *due - count);
+                continue;
+            }
             let end = self.scanner.scan(bytes).map_err(|_| LaneBroken)?;
             let (piece, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
             if let Some(session) = &mut session {

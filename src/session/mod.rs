@@ -19,6 +19,7 @@ mod refusal;
 mod replies;
 mod reporting;
 mod requests;
+mod routine;
 mod sharing;
 mod state;
 mod subscriptions;

@@ -103,12 +103,9 @@ impl Default for Tally {
 
 impl Tally {
     #[inline]
-    pub(super) fn count_reply(&mut self, reply: &Reply, latency: Option<Duration>) {
-        self.error_replies += u64::from(reply.is_error());
-        if let Some(latency) = latency {
-            let micros = latency.as_secs() * 1_000_000 + u64::from(latency.subsec_micros());
-            self.latencies[(u64::BITS - micros.leading_zeros()).min(31) as usize] += 1;
-            self.latency_sum += latency;
-        }
+    pub(super) fn count_latency(&mut self, latency: Duration, replies: u32) {
+        let micros = latency.as_secs() * 1_000_000 + u64::from(latency.subsec_micros());
+        self.latencies[(u64::BITS - micros.leading_zeros()).min(31) as usize] += u64::from(replies);
+        self.latency_sum += latency * replies;
     }
 }

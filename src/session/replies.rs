@@ -41,11 +41,13 @@ impl PartialFrame {
 impl Session {
     /// Takes bytes from the client's own connection.
     pub fn handle_replies(&mut self, mut bytes: &[u8], cx: &mut Context) {
-        self.output.reserve(bytes.len());
         while let Some(&first) = bytes.first().filter(|_| self.ending.is_none()) {
             if self.state.is_raw {
                 self.output.extend_from_slice(bytes);
                 break;
+            } else if let (1.., length) = self.relay_run(bytes, usize::MAX, cx) {
+                bytes = &bytes[length..];
+                continue;
             } else if self.state.in_transaction && first == b'*' && self.awaits_exec() {
                 self.scanner.stop_after_header();
             }
@@ -151,7 +153,7 @@ impl Session {
         let Some((head, request)) = queue.peek() else { return };
         self.sharing.note_success(head.spec, reply, cx.now);
         self.report(head, request, Some(reply), cx);
-        self.awaiting_mut().discard_front();
+        self.awaiting_mut().discard(1);
         if self.state.executing {
             self.finish_exec_if_complete(cx);
         }
@@ -169,7 +171,7 @@ impl Session {
         let role = head.spec.role;
         match head.handling {
             Handling::Errand(errand) => {
-                self.in_flight.discard_front();
+                self.in_flight.discard(1);
                 self.handle_errand(errand, &reply, cx);
             }
             Handling::Walk => self.handle_page(&reply, cx),
@@ -237,7 +239,7 @@ impl Session {
     pub(super) fn conclude_head(&mut self, reply: &Reply, cx: &mut Context) {
         if let Some((head, request)) = self.in_flight.peek() {
             self.report(head, request, Some(reply), cx);
-            self.in_flight.discard_front();
+            self.in_flight.discard(1);
         }
     }
 

@@ -43,6 +43,17 @@ impl Sampler {
         Some(weight)
     }
 
+    /// How many commands may go by before the next draw.
+    #[inline]
+    pub fn undrawn(&self) -> usize {
+        self.until_next as usize
+    }
+
+    #[inline]
+    pub fn pass_over(&mut self, count: usize) {
+        self.until_next -= count as u32;
+    }
+
     pub fn relax(&mut self) {
         self.rarity = match std::mem::take(&mut self.drawn_this_tick) {
             0 => self.rarity / 2,
@@ -66,7 +77,8 @@ impl Session {
         let latency = cx.now.saturating_duration_since(pending.sent_at);
         let (mut judged, mut weight) = (false, None);
         if let Some(&reply) = reply {
-            cx.worker.tally.count_reply(&reply, (!pending.may_block).then_some(latency));
+            cx.worker.tally.error_replies += u64::from(reply.is_error());
+            cx.worker.tally.count_latency(latency, u32::from(!pending.may_block));
             judged = cx.policy.concerns_reply(pending.spec, &Answer { reply, latency });
             weight = cx.worker.sampler.draw();
         }

@@ -8,7 +8,7 @@ use super::{
     state::Silence,
 };
 use crate::{
-    command::{Command, Effect, Role, ScriptRole},
+    command::{Command, Role, ScriptRole},
     guard::{Evidence, Replies, Rewrite, Script, Verdict, rules},
     resp::{ProtocolError, Read, RequestReader, encode_extended, encode_request},
 };
@@ -61,10 +61,25 @@ impl Session {
             self.pause.get_or_insert(Until::Idle);
         }
         let mut reader = std::mem::take(&mut self.reader);
-        let mut taken = 0;
-        self.upstream.reserve(input.len().min(HIGH_WATER));
-        while taken < input.len() && self.pause.is_none() {
-            match reader.read(&input[taken..], &cx.shared.limits.request) {
+        let (mut run_start, mut taken) = (0, 0);
+        while taken < input.len() && self.pause.is_none() && self.input_end.is_none() {
+            if taken > HIGH_WATER {
+                self.pause = Some(Until::Sent);
+                break;
+            }
+            let read = reader.read(&input[taken..], &cx.shared.limits.request);
+            if let Ok(Read::Request(request, length)) = read
+                && std::ptr::eq(request.bytes(), &input[taken..taken + length])
+                && let command = Command::new(request)
+                && self.is_routine(&command, cx)
+            {
+                self.join_run(&command, cx.now);
+                cx.worker.tally.commands[command.spec.id] += 1;
+                taken += length;
+                continue;
+            }
+            self.send_run(&input[std::mem::replace(&mut run_start, taken)..taken]);
+            match read {
                 Ok(Read::Request(request, length)) => match self.take(Command::new(request), cx) {
                     Ok(()) => taken += length,
                     Err(NotYet) => break,
@@ -79,36 +94,18 @@ impl Session {
                 }
                 Err(error) => self.reject_input(error, cx),
             }
-            if self.input_end.is_some() {
-                return input.len();
-            } else if taken > HIGH_WATER && taken < input.len() {
-                self.pause.get_or_insert(Until::Sent);
-            }
+            run_start = taken;
+        }
+        self.send_run(&input[run_start..taken]);
+        if self.input_end.is_some() {
+            return input.len();
         }
         self.reader = reader;
         taken
     }
 
-    #[inline(always)]
-    fn take(&mut self, command: Command, cx: &mut Context) -> Result<(), NotYet> {
-        let is_routine = matches!(command.spec.role, Role::Short | Role::Plain)
-            && self.client.replies == Replies::Counted
-            && !(self.state.asking || cx.audit_failed)
-            && !cx.policy.concerns_request(&command)
-            && !(cx.policy.attaches_ttls() && command.spec.effect != Effect::None);
-        if is_routine {
-            self.upstream.extend_from_slice(command.bytes());
-            self.in_flight.push(&command, Pending::new(&command, Handling::Relay, cx.now));
-            self.sharing.add_to_batch(command.spec);
-        } else {
-            self.take_with_care(command, cx)?;
-        }
-        cx.worker.tally.commands[command.spec.id] += 1;
-        Ok(())
-    }
-
     /// Whatever can make the command wait comes before the verdict, so that it is judged once.
-    fn take_with_care(&mut self, command: Command, cx: &mut Context) -> Result<(), NotYet> {
+    fn take(&mut self, command: Command, cx: &mut Context) -> Result<(), NotYet> {
         let command = self.identify(command, cx)?;
         if self.must_go_alone(&command, cx) || self.expiries_come_first(&command) {
             self.wait_until_idle()?;
@@ -127,6 +124,7 @@ impl Session {
             }
         };
         self.send(command, verdict, script, is_silent, cx);
+        cx.worker.tally.commands[command.spec.id] += 1;
         Ok(())
     }
 

@@ -19,7 +19,7 @@ const MAX_COMMANDS: usize = 64;
 const MAX_BYTES: usize = 8 * 1024;
 
 /// A client with a reply this large stays off the lanes for a while.
-const LARGE_REPLY: usize = 8 * 1024;
+pub const LARGE_REPLY: usize = 8 * 1024;
 const AFTER_LARGE_REPLY: Duration = Duration::from_secs(5);
 
 /// The own connection is used this often, so that the server's `timeout` and idle figures stay true.
@@ -54,7 +54,7 @@ pub struct Sharing {
     on_lane: bool,
     has_shared_writes: bool,
     /// The server has answered a short command on the own connection since the last change of login.
-    is_proven: bool,
+    pub is_proven: bool,
     /// The own connection's server; `None` until asked.
     server: Option<Option<ServerId>>,
     own_fresh_until: Instant,
