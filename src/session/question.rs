@@ -8,7 +8,7 @@ use redis_protocol::resp2::types::{OwnedFrame, Resp2Frame};
 use super::{Context, Session, Until, requests::NotYet};
 use crate::{
     command::{self, Access, Command, Effect, Keys, Role, Spec, Success, UNKNOWN},
-    guard::{RecentMap, Script, ScriptName, ScriptSource, fingerprint},
+    guard::{RecentMap, Script, ScriptName, ScriptSource, fingerprint_of},
 };
 
 /// Hashing a longer script would hold up the worker's other clients.
@@ -102,7 +102,10 @@ impl Session {
         if !is_worth_asking {
             return Ok(command);
         }
-        let (commands, id) = (&cx.shared.commands, fingerprint(None, &name.to_ascii_uppercase()));
+        // One who is refused the answer must not keep it from the others.
+        let asker = (&self.client.user, self.client.credentials.is_some());
+        let (commands, id) =
+            (&cx.shared.commands, fingerprint_of((asker, name.to_ascii_uppercase())));
         if let Some(Response::Frame(info)) =
             self.response.take_if(|response| matches!(response, Response::Frame(_)))
         {

@@ -156,7 +156,7 @@ impl Session {
                 Handling::Walk
             }
             _ => {
-                notes.tracking = self.track_expiry(&command, rewrite, cx);
+                notes.tracking = self.track_expiry(&command, notes.script.as_deref(), rewrite, cx);
                 self.encode(&command, rewrite, &notes);
                 self.expect(&command, is_silent, cx);
                 Handling::of(&command, &notes)

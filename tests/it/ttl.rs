@@ -123,6 +123,18 @@ fn a_write_that_failed_or_changed_nothing_starts_no_clock() {
 }
 
 #[test]
+fn a_script_that_only_reads_leaves_the_policys_ttl_as_it_is() {
+    let (server, proxy) = start(POLICY);
+    let (mut client, reads) = (proxy.connect(), "EVAL \"return redis.call('get', KEYS[1])\" 1 c:k");
+    for lines in [&["MULTI", "INCR c:k", reads, "EXEC"][..], &["INCR c:k", reads]] {
+        client.pipeline(lines);
+        assert!(POLICYS.contains(&ttl(&server, "c:k")), "{lines:?}");
+        client.pipeline(&[reads, "RENAME c:k kept"]);
+        assert_eq!(ttl(&server, "kept"), -1);
+    }
+}
+
+#[test]
 fn the_apps_intent_comes_first() {
     let (server, proxy) = start(POLICY);
     let mut cases = vec![
@@ -234,8 +246,10 @@ fn a_ttl_that_cannot_be_attached_is_a_finding_and_the_write_stands() {
 
 #[test]
 fn the_server_says_where_the_keys_of_an_unknown_command_are() {
-    let server = Server::start(&["rename-command HSET HS.PUT"]);
+    let server = Server::start(&["rename-command HSET HS.PUT", "user narrow on >n ~* +get"]);
     let proxy = Proxy::start(&server, POLICY, &[]);
+    // That one user may not ask must not cost the others their TTLs.
+    proxy.connect().pipeline(&["AUTH narrow n", "HS.PUT c:k f v"]);
     assert_eq!(proxy.connect().pipeline(&["HS.PUT c:k c:f v", "hs.put c:j f v"]), [":1¶"; 2]);
     assert!(POLICYS.contains(&ttl(&server, "c:k")) && POLICYS.contains(&ttl(&server, "c:j")));
 }

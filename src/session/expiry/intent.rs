@@ -5,7 +5,7 @@ use bytes::BytesMut;
 use super::Expiries;
 use crate::{
     command::{Change, Command, Condition, Effect, ExpireCondition, Role},
-    guard::{Replies, Rewrite, fingerprint},
+    guard::{Replies, Rewrite, Script, fingerprint},
     resp::encode_request,
     session::{Context, Session},
 };
@@ -65,10 +65,14 @@ impl Session {
     pub(in crate::session) fn track_expiry(
         &mut self,
         command: &Command,
+        script: Option<&Script>,
         rewrite: Option<Rewrite>,
         cx: &Context,
     ) -> Option<Tracking> {
-        if !cx.policy.attaches_ttls() || command.spec.effect == Effect::None {
+        if !cx.policy.attaches_ttls()
+            || command.spec.effect == Effect::None
+            || script.is_some_and(|script| !script.may_write(*command))
+        {
             return None;
         }
         let attaches = rewrite == Some(Rewrite::AttachExpiry);
