@@ -41,6 +41,11 @@ impl Refusals {
         Some(swapped)
     }
 
+    /// Its marker was answered with another error.
+    pub fn forget_oldest(&mut self) {
+        self.texts.pop_front();
+    }
+
     pub fn bytes(&self) -> usize {
         self.texts.len() * 256
     }

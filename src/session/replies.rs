@@ -175,7 +175,12 @@ impl Session {
                 self.handle_errand(errand, &reply, cx);
             }
             Handling::Walk => self.handle_page(&reply, cx),
-            Handling::Refused => self.answer(&reply, cx),
+            Handling::Refused => {
+                if swapped.is_none() {
+                    self.refusals.forget_oldest();
+                }
+                self.answer(&reply, cx)
+            }
             _ if self.state.in_transaction && reply.is_queued() => {
                 self.handle_queued(role, &reply, cx)
             }
@@ -295,7 +300,11 @@ impl Session {
                 (self.state.logged_in, self.state.denied_without_login) =
                     (!needs_login, needs_login)
             }
-            Errand::ReplyMode => self.state.obeys_client_reply = Some(!reply.is_error()),
+            Errand::ReplyMode => {
+                self.state.obeys_client_reply = Some(!reply.is_error());
+                // No other reply may come to show it.
+                self.state.logged_in |= !reply.is_error();
+            }
             Errand::ServerId => self.sharing.learn_server(reply),
             Errand::Asking => {}
             Errand::Expiry => self.handle_follow_up(reply, cx),

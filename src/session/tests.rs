@@ -202,6 +202,13 @@ fn a_modules_command_is_described_once_and_then_covered() {
 }
 
 #[test]
+fn a_refusal_that_the_server_overrules_is_forgotten() {
+    let mut talk = Talk::new();
+    talk.exchange("FLUSHALL; FLUSHALL", "-NOAUTH¶-NOAUTH¶");
+    assert_eq!(talk.session.buffered(), 0);
+}
+
+#[test]
 fn a_large_reply_streams() {
     let mut talk = Talk::new();
     talk.client_says("LRANGE l 0 -1");

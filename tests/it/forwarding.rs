@@ -209,6 +209,15 @@ fn logins_and_their_limits() {
 }
 
 #[test]
+fn a_loader_may_switch_replies_off_before_it_has_had_one() {
+    let twins = Twins::start(&[]);
+    let large = format!("SET k {}", "v".repeat(500_000));
+    twins.agree("a large first write", |wire| {
+        wire.send(&["CLIENT REPLY OFF", &large, "CLIENT REPLY ON", "STRLEN k"]).replies(2).concat()
+    });
+}
+
+#[test]
 fn a_client_may_write_everything_before_it_reads() {
     let (_server, proxy) = start("");
     let (mut client, value) = (proxy.connect(), "v".repeat(1000));
