@@ -45,8 +45,11 @@ impl Matcher {
             let mut calls = evidence.script.into_iter().flat_map(|script| script.calls(command));
             calls.any(|(_, called)| called.is_some_and(|called| pattern.names(called)))
         };
+        // Nearly every module's command has its key first.
+        let likely_key = command.arg(1).filter(|_| command.spec.role == Role::Unknown);
+        let keys = || command.keys().chain(likely_key);
         any_of(&self.commands, |pattern| pattern.matches(evidence) || calls(pattern))
-            && any_of(&self.keys, |glob| command.keys().any(|key| glob.matches(key)))
+            && any_of(&self.keys, |glob| keys().any(|key| glob.matches(key)))
             && self.matches_sender(evidence, true)
     }
 
@@ -63,6 +66,7 @@ impl Matcher {
             |pattern: &CommandPattern| called.is_some_and(|called| pattern.names(called));
         any_of(&self.commands, |pattern| pattern.matches(evidence) || names_call(pattern))
             && (self.keys.is_empty() || keys_match())
+            && (self.dbs.is_empty() || !self.overreaches(called.unwrap_or(command.spec)))
             && self.matches_sender(evidence, false)
     }
 
@@ -75,6 +79,12 @@ impl Matcher {
             CommandPattern::Reads => spec.access == Access::Read,
             CommandPattern::Writes => matches!(spec.access, Access::Write | Access::Admin),
         })
+    }
+
+    /// Whether the command harms other databases than the selected one, and is not named.
+    fn overreaches(&self, spec: &Spec) -> bool {
+        matches!(spec.name, "FLUSHALL" | "SWAPDB")
+            && !self.commands.iter().any(|pattern| pattern.names(spec))
     }
 
     fn matches_sender(&self, evidence: &Evidence, unknown_matches: bool) -> bool {

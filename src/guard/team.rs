@@ -79,7 +79,7 @@ impl Check for TeamCheck {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         let TeamRule { matcher, allowed_keys, .. } = &self.rule;
         let needs_keys = !matcher.keys.is_empty() || !allowed_keys.is_empty();
-        let is_spared = (needs_keys && spec.keys == Keys::None)
+        let is_spared = (needs_keys && spec.keys == Keys::None && spec.role != Role::Unknown)
             || (matcher.commands.is_empty() && steers_connection(spec));
         Trigger::Request.only_if(matcher.may_select(spec) && !is_spared)
     }
@@ -200,6 +200,14 @@ mod tests {
         ] {
             assert_eq!(trial.flags(line), refused, "{line}");
         }
+    }
+
+    #[test]
+    fn a_rule_by_key_takes_the_first_argument_of_a_modules_command_for_its_key() {
+        let (commands, keys) = (vec![CommandPattern::Writes], vec![Glob::new("billing:*")]);
+        let matcher = Matcher { commands, keys, ..Matcher::default() };
+        let mut trial = blocking(TeamRule { matcher, ..TeamRule::default() });
+        assert!(trial.flags("JSON.SET billing:1 $ 1") && !trial.flags("BF.ADD seen billing:1"));
     }
 
     #[test]

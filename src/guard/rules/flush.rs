@@ -80,6 +80,18 @@ mod tests {
     }
 
     #[test]
+    fn an_exception_for_one_database_spares_the_others() {
+        let mut rule = ActiveRule::built_in(&RULE, Action::Block, Settings::default());
+        let matcher = Matcher { dbs: vec![0], ..Matcher::default() };
+        rule.exceptions.push(Exception { matcher, reason: String::new() });
+        let mut trial = Trial::with(vec![rule]);
+        assert!(trial.send("FLUSHDB").refusal.is_none());
+        for line in ["FLUSHALL", "SWAPDB 1 2", "EVAL redis.call('flushall') 0"] {
+            assert!(trial.send(line).refusal.is_some(), "{line}");
+        }
+    }
+
+    #[test]
     fn an_exception_needs_its_command_and_a_confirmed_database() {
         let mut rule = ActiveRule::built_in(&RULE, Action::Block, Settings::default());
         let commands = vec![CommandPattern::Known(command::find("FLUSHDB").unwrap())];
