@@ -98,8 +98,22 @@ fn batch(rng: &mut Rng, alphabet: &[&str], now: i64) -> Vec<String> {
         return commands(rng, 6);
     }
     let end = if rng.u8(..5) == 0 { "DISCARD" } else { "EXEC" };
-    [commands(rng, 2), vec!["MULTI".into()], commands(rng, 4), vec![end.into()], commands(rng, 2)]
-        .concat()
+    let (before, queued) = (commands(rng, 2), without_guesses(commands(rng, 4)));
+    [before, vec!["MULTI".into()], queued, vec![end.into()], commands(rng, 2)].concat()
+}
+
+/// Drops each conditional expiry that is queued behind a command that may fail or do nothing. The
+/// proxy must send it before that outcome is known, so it cannot be exact.
+fn without_guesses(mut queued: Vec<String>) -> Vec<String> {
+    const UNCERTAIN: [&str; 8] = ["NX", "XX", "GT", "LT", "RENAME", "COPY", "GET", "STORE"];
+    let mut is_certain = true;
+    queued.retain(|line| {
+        let may_do_nothing = UNCERTAIN.iter().any(|sign| line.contains(sign));
+        let keeps = is_certain || !(may_do_nothing && line.starts_with("EXPIREAT"));
+        is_certain &= !may_do_nothing;
+        keeps
+    });
+    queued
 }
 
 fn command(rng: &mut Rng, alphabet: &[&str], now: i64) -> String {
