@@ -6,6 +6,7 @@ use foldhash::{HashMap, quality::RandomState};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::wording::Done;
 use crate::guard::{Action, Client, Sighting, write_shape};
 
 /// Past this many findings of one rule, new ones are counted together by action.
@@ -95,6 +96,18 @@ impl Findings {
 }
 
 impl Finding {
+    pub(super) fn done(&self) -> Done {
+        Done::of(self.action, self.enforced)
+    }
+
+    /// The example, with the shape in question if the example does not show it.
+    pub(super) fn subject(&self) -> String {
+        match &self.shape {
+            Some(shape) if !self.example.contains(shape) => format!("{} on {shape}", self.example),
+            _ => self.example.clone(),
+        }
+    }
+
     pub(super) fn key(&self) -> FindingKey {
         let Self { rule, action, enforced, command, shape, sender, .. } = self;
         (rule.clone(), *action, *enforced, command.clone(), shape.clone(), sender.clone())

@@ -10,6 +10,7 @@ mod printable;
 mod recorder;
 pub mod report;
 pub mod traffic;
+mod wording;
 
 pub use findings::{Finding, Findings, Sender};
 pub use health::Health;

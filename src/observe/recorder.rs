@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     config::AuditConfig,
-    guard::{Action, Client, Probe, Sighting, Witness},
+    guard::{Client, Probe, Sighting, Witness},
     session::{Exchange, Observer, Tally},
 };
 
@@ -118,13 +118,7 @@ impl Observer for Recorder {
 /// Called when a finding is new, and again at 10, 100, 1,000 and so on, without the advice.
 fn log(finding: &Finding) {
     let Finding { rule, example, detail, count, .. } = finding;
-    let verb = match (finding.action, finding.enforced) {
-        (Action::Block, true) => "blocked",
-        (Action::Block, false) => "would block",
-        (Action::Rewrite, true) => "rewrote",
-        (Action::Rewrite, false) => "would rewrite",
-        _ => "saw",
-    };
+    let verb = finding.done().verb;
     let advice = |text| (*count == 1).then_some(text);
     let (harm, fix) = (advice(&*finding.harm), advice(&*finding.fix));
     let client = finding.sender.to_string();

@@ -8,7 +8,7 @@ use foldhash::HashSet;
 use super::format;
 use crate::{
     guard::Action,
-    observe::{Finding, report::subject},
+    observe::{Finding, wording::Done},
 };
 
 #[derive(Template)]
@@ -75,7 +75,7 @@ impl Summary {
             };
             let count = findings.iter().filter(counted).map(|finding| finding.count).sum();
             let class = if count == 0 { "off" } else { action.as_str() };
-            (class, label(action, enforced), format::count(count))
+            (class, Done::of(action, enforced).label, format::count(count))
         };
         let tiles = [Action::Block, Action::Rewrite, Action::Warn].map(tile).into();
         Self { headline, explanation, saw_nothing, tiles }
@@ -105,7 +105,7 @@ impl<'a> FindingList<'a> {
             let mut rows = members.iter().take(limit).map(|finding| Row::new(finding));
             Group {
                 first,
-                label: label(first.action, first.enforced),
+                label: first.done().label,
                 count: members.iter().map(|finding| finding.count).sum(),
                 last: when(members.iter().fold(first.last, |last, finding| last.max(finding.last))),
                 open: rows.by_ref().take(OPEN_ROWS).collect(),
@@ -126,20 +126,10 @@ impl Group<'_> {
 impl Row {
     fn new(finding: &Finding) -> Self {
         Self {
-            example: format::visible(&subject(finding)),
+            example: format::visible(&finding.subject()),
             detail: format::visible(&finding.detail),
             sender: format::sender(&finding.sender),
             count: format::count(finding.count),
         }
-    }
-}
-
-fn label(action: Action, enforced: bool) -> &'static str {
-    match (action, enforced) {
-        (Action::Block, true) => "Blocked",
-        (Action::Block, false) => "Would block",
-        (Action::Rewrite, true) => "Rewritten",
-        (Action::Rewrite, false) => "Would rewrite",
-        (Action::Warn | Action::Off, _) => "Warned",
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::observe::{Sender, printable::printable};
+use crate::observe::{Sender, printable, wording};
 
 /// `950`, `9,500`, `95.0k`, `9.50M`.
 pub fn count(number: u64) -> String {
@@ -15,9 +15,9 @@ pub fn count(number: u64) -> String {
     }
 }
 
-/// `1 rule`, `2 rules`.
+/// `1 rule`, `95.0k commands`.
 pub fn plural(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+    wording::counted(number, noun, count)
 }
 
 pub fn rate(per_second: f64) -> String {

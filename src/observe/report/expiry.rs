@@ -6,7 +6,7 @@ use super::{Count, filter::removes_elements, record::Record};
 use crate::{
     command::{Effect, Role, Spec},
     guard::{Action, TtlPolicies, job_queue_under, rules},
-    observe::printable::printable,
+    observe::printable,
 };
 
 /// What was done to the keys of one shape.

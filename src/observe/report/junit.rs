@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::{Report, verdict};
-use crate::observe::{Finding, printable::printable};
+use super::Report;
+use crate::observe::{Finding, printable};
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     let mut junit = quick_junit::Report::new("respguard");
@@ -38,7 +38,7 @@ fn case(finding: &Finding, report: &Report) -> TestCase {
     let description =
         format!("{example}\nclient: {sender}\ncount: {count}\nharm: {harm}\nfix: {fix}");
     let subject = format!("{command} {shape}");
-    let name = format!("{}: {} by {sender}", verdict(finding), subject.trim_end());
+    let name = format!("{}: {} by {sender}", finding.done().tag, subject.trim_end());
 
     let mut case = TestCase::new(name, TestCaseStatus::success());
     case.set_classname(format!("respguard.{rule}"));

@@ -16,8 +16,6 @@ mod traffic;
 pub use digest::{Damage, Digest, Place};
 pub use filter::{CommandFilter, Filter, KeyFilter};
 
-pub(super) use text::subject;
-
 use std::{
     io::{self, Write},
     path::Path,
@@ -155,16 +153,5 @@ impl Format {
             "html" | "htm" => Some(Self::Html),
             _ => None,
         }
-    }
-}
-
-/// What was done about a finding, or in observe mode what would have been.
-fn verdict(finding: &Finding) -> &'static str {
-    match (finding.action, finding.enforced) {
-        (Action::Block, true) => "blocked",
-        (Action::Block, false) => "would block",
-        (Action::Rewrite, true) => "rewritten",
-        (Action::Rewrite, false) => "would rewrite",
-        (Action::Warn | Action::Off, _) => "warning",
     }
 }

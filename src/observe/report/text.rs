@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use anstyle::{AnsiColor, Style};
 use humantime::{format_rfc3339_millis, format_rfc3339_seconds};
 
-use super::{Count, Matches, Period, Report, Traffic, verdict};
+use super::{Count, Matches, Period, Report, Traffic};
 use crate::{
     guard::Action,
-    observe::{Finding, printable::printable},
+    observe::{Finding, printable, wording},
 };
 
 const WIDTH: usize = 100;
@@ -42,16 +42,16 @@ fn write_rule(findings: &[&Finding], out: &mut dyn Write) -> io::Result<()> {
     let first = findings[0];
     let style = colour(first.action);
     let (rule, detail) = (printable(&first.rule), printable(&first.detail));
-    writeln!(out, "{style}{}[{rule}]{style:#}{BOLD}: {detail}{BOLD:#}", verdict(first))?;
+    writeln!(out, "{style}{}[{rule}]{style:#}{BOLD}: {detail}{BOLD:#}", first.done().tag)?;
 
     let shown = &findings[..findings.len().min(SHOWN_PER_RULE)];
     let width = shown.iter().map(|finding| grouped(finding.count).len()).max().unwrap_or(0);
     for finding in shown {
-        let (count, subject) = (grouped(finding.count), subject(finding));
+        let (count, subject) = (grouped(finding.count), finding.subject());
         let subject = printable(&subject);
         writeln!(out, "  {count:>width$} × {BOLD}{subject}{BOLD:#}  by {}", finding.sender)?;
-        if (verdict(finding), &finding.detail) != (verdict(first), &first.detail) {
-            let (verdict, detail) = (verdict(finding), printable(&finding.detail));
+        if (finding.done().tag, &finding.detail) != (first.done().tag, &first.detail) {
+            let (verdict, detail) = (finding.done().tag, printable(&finding.detail));
             writeln!(out, "  {:width$}   {DIM}{verdict}: {detail}{DIM:#}", "")?;
         }
     }
@@ -65,16 +65,6 @@ fn write_rule(findings: &[&Finding], out: &mut dyn Write) -> io::Result<()> {
         }
     }
     writeln!(out)
-}
-
-/// The example, with the shape in question if the example does not show it.
-pub fn subject(finding: &Finding) -> String {
-    match &finding.shape {
-        Some(shape) if !finding.example.contains(shape) => {
-            format!("{} on {shape}", finding.example)
-        }
-        _ => finding.example.clone(),
-    }
 }
 
 fn write_summary(findings: &[Finding], rules: usize, out: &mut dyn Write) -> io::Result<()> {
@@ -178,7 +168,7 @@ fn colour(action: Action) -> Style {
 }
 
 fn counted(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
+    wording::counted(count, noun, grouped)
 }
 
 fn grouped(count: u64) -> String {

@@ -1,0 +1,31 @@
+//! The words that the log, the reports and the dashboard share.
+
+use crate::guard::Action;
+
+/// What was done about a finding, or in observe mode what would have been.
+pub struct Done {
+    /// Starts an entry of a report, as in `blocked[flush]`.
+    pub tag: &'static str,
+    /// Heads a tile or a card on a page.
+    pub label: &'static str,
+    /// Starts a line of the log, as in "rewrote `KEYS *`".
+    pub verb: &'static str,
+}
+
+impl Done {
+    pub fn of(action: Action, enforced: bool) -> Self {
+        let (tag, label, verb) = match (action, enforced) {
+            (Action::Block, true) => ("blocked", "Blocked", "blocked"),
+            (Action::Block, false) => ("would block", "Would block", "would block"),
+            (Action::Rewrite, true) => ("rewritten", "Rewritten", "rewrote"),
+            (Action::Rewrite, false) => ("would rewrite", "Would rewrite", "would rewrite"),
+            (Action::Warn | Action::Off, _) => ("warning", "Warned", "saw"),
+        };
+        Self { tag, label, verb }
+    }
+}
+
+/// `1 rule`, `2 rules`, with the number as `show` writes it.
+pub fn counted(number: u64, noun: &str, show: fn(u64) -> String) -> String {
+    format!("{} {noun}{}", show(number), if number == 1 { "" } else { "s" })
+}
