@@ -6,7 +6,7 @@ use foldhash::{HashMap, quality::RandomState};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::wording::Done;
+use super::{rfc3339, wording::Done};
 use crate::guard::{Action, Client, Sighting, write_shape};
 
 /// Past this many findings of one rule, new ones are counted together by action.
@@ -167,36 +167,4 @@ impl std::fmt::Display for Sender {
 
 fn ip(client: &Client) -> Option<IpAddr> {
     client.address.map(|address| address.ip().to_canonical())
-}
-
-pub(super) mod rfc3339 {
-    use std::time::SystemTime;
-
-    use serde::{
-        Deserializer, Serializer,
-        de::{Error, Visitor},
-    };
-
-    pub fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&humantime::format_rfc3339_millis(*time))
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SystemTime, D::Error> {
-        deserializer.deserialize_str(TimeVisitor)
-    }
-
-    /// Spares a report one allocation for each record.
-    struct TimeVisitor;
-
-    impl Visitor<'_> for TimeVisitor {
-        type Value = SystemTime;
-
-        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-            f.write_str("a time in UTC")
-        }
-
-        fn visit_str<E: Error>(self, text: &str) -> Result<SystemTime, E> {
-            humantime::parse_rfc3339(text).map_err(E::custom)
-        }
-    }
 }

@@ -4,11 +4,11 @@ pub mod audit;
 mod findings;
 mod health;
 pub mod http;
-mod metrics;
 mod page;
 mod printable;
 mod recorder;
 pub mod report;
+mod rfc3339;
 pub mod traffic;
 mod wording;
 

@@ -4,6 +4,7 @@ mod access;
 mod api;
 mod chart;
 mod dashboard;
+mod prometheus;
 mod server;
 
 use std::{
@@ -24,7 +25,7 @@ use axum::{
 use tokio::net::TcpListener;
 
 use self::{access::Access, api::Snapshot, dashboard::Dashboard};
-use super::{Findings, Health, Traffic, metrics, page};
+use super::{Findings, Health, Traffic, page};
 use crate::{config::HttpConfig, guard::Policy};
 
 /// What the endpoint shows.
@@ -81,7 +82,7 @@ async fn front_page(State(sources): Shared) -> Result<Html<String>, StatusCode> 
 }
 
 async fn scrape(State(sources): Shared) -> impl IntoResponse {
-    typed("text/plain; version=0.0.4; charset=utf-8", metrics::render(&sources))
+    typed("text/plain; version=0.0.4; charset=utf-8", prometheus::render(&sources))
 }
 
 async fn traffic(State(sources): Shared) -> impl IntoResponse {

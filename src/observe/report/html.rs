@@ -79,13 +79,13 @@ mod tests {
             harm: HOSTILE.into(),
             fix: HOSTILE.into(),
         }]);
-        report.traffic = Some(Traffic {
+        report.traffic = Some(Totals {
             busiest_commands: counts(),
             busiest_clients: counts(),
             busiest_shapes: counts(),
             without_expiry: counts(),
             ttl_config: "prefix = \"<img src=x>\"".into(),
-            ..Traffic::default()
+            ..Totals::default()
         });
         let listed = vec![Match {
             time: UNIX_EPOCH,
@@ -113,7 +113,7 @@ mod tests {
         for outside in ["<script", "<link", "href=", "src=", "url("] {
             assert!(!html(&report).contains(outside), "{outside}");
         }
-        report.traffic = Some(Traffic::default());
+        report.traffic = Some(Totals::default());
         assert!(html(&report).contains("No traffic") && !html(&report).contains("All clear"));
     }
 }

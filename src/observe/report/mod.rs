@@ -24,7 +24,7 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Finding, Sender, findings::rfc3339, printable::escape_json};
+use super::{Finding, Sender, printable::escape_json, rfc3339};
 use crate::guard::Action;
 
 #[derive(Debug, Clone, Serialize)]
@@ -35,7 +35,7 @@ pub struct Report {
     #[serde(skip)]
     pub fail_on: Action,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub traffic: Option<Traffic>,
+    pub traffic: Option<Totals>,
     /// Present if a filter was given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub matches: Option<Matches>,
@@ -50,7 +50,7 @@ pub enum Format {
 }
 
 #[derive(Debug, Default, Clone, Serialize)]
-pub struct Traffic {
+pub struct Totals {
     pub commands: u64,
     /// Commands that were answered with an error.
     pub errors: u64,

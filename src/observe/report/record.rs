@@ -15,7 +15,7 @@ use serde::{
 
 use crate::{
     guard::Action,
-    observe::{Finding, Sender, audit::FORMAT_VERSION, findings::rfc3339},
+    observe::{Finding, Sender, audit::FORMAT_VERSION, rfc3339},
 };
 
 /// Fields that a later release added are ignored.

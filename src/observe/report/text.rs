@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anstyle::{AnsiColor, Style};
 use humantime::{format_rfc3339_millis, format_rfc3339_seconds};
 
-use super::{Count, Matches, Period, Report, Traffic};
+use super::{Count, Matches, Period, Report, Totals};
 use crate::{
     guard::Action,
     observe::{Finding, printable, wording},
@@ -82,12 +82,12 @@ fn write_summary(findings: &[Finding], rules: usize, out: &mut dyn Write) -> io:
     writeln!(out, "{style}{findings}{style:#} from {rules}: {}.", parts.join(", "))
 }
 
-fn write_traffic(traffic: &Traffic, out: &mut dyn Write) -> io::Result<()> {
+fn write_traffic(traffic: &Totals, out: &mut dyn Write) -> io::Result<()> {
     write!(out, "{BOLD}{}{BOLD:#}", counted(traffic.commands, "command"))?;
     if let Some(Period { first, last }) = traffic.period {
         write!(out, " from {} to {}", format_rfc3339_seconds(first), format_rfc3339_seconds(last))?;
     }
-    let Traffic { connections, errors, failed_logins, .. } = *traffic;
+    let Totals { connections, errors, failed_logins, .. } = *traffic;
     for (count, noun) in
         [(connections, "connection"), (errors, "error"), (failed_logins, "failed login")]
     {
@@ -146,7 +146,7 @@ fn write_matches(matches: &Matches, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, ".\n")
 }
 
-fn write_caveats(traffic: &Traffic, out: &mut dyn Write) -> io::Result<()> {
+fn write_caveats(traffic: &Totals, out: &mut dyn Write) -> io::Result<()> {
     for (count, noun, fate) in [
         (traffic.lost_records, "record", "lost while the log could not be written"),
         (traffic.damaged_lines, "damaged line", "skipped"),

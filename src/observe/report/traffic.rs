@@ -3,7 +3,7 @@
 use bstr::ByteSlice;
 
 use super::{
-    Count, Period, Traffic,
+    Count, Period, Totals,
     expiry::{self, ShapeUse},
     record::Record,
     table::Table,
@@ -17,7 +17,7 @@ use crate::{
 const RANKED: usize = 10;
 
 pub struct TrafficTally {
-    pub totals: Traffic,
+    pub totals: Totals,
     commands: Table<u64>,
     clients: Table<(Sender, u64)>,
     shapes: Table<ShapeUse>,
@@ -30,7 +30,7 @@ pub struct TrafficTally {
 impl TrafficTally {
     pub fn new() -> Self {
         Self {
-            totals: Traffic::default(),
+            totals: Totals::default(),
             commands: Table::new(|&count| count),
             clients: Table::new(|&(_, count)| count),
             shapes: Table::new(ShapeUse::weight),
@@ -70,7 +70,7 @@ impl TrafficTally {
     }
 
     /// `policies` are those that the configuration has already.
-    pub fn finish(self, policies: &TtlPolicies) -> Traffic {
+    pub fn finish(self, policies: &TtlPolicies) -> Totals {
         let name = |name: &[u8]| name.to_str_lossy().into_owned();
         let mut shapes: Vec<_> = self.shapes.iter().map(|(key, used)| (name(key), used)).collect();
         shapes.sort_unstable_by(|a, b| a.0.cmp(&b.0));
@@ -79,7 +79,7 @@ impl TrafficTally {
         };
         let without_expiry =
             if self.has_plain_commands { by_shape(ShapeUse::without_expiry) } else { Vec::new() };
-        Traffic {
+        Totals {
             busiest_commands: ranked(self.commands.iter().map(|(key, &count)| (name(key), count))),
             busiest_clients: ranked(
                 self.clients.iter().map(|(_, (sender, count))| (sender.to_string(), *count)),

@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use metrics::{Key, counter, describe_counter, describe_gauge, gauge};
 use metrics_exporter_prometheus::{LabelSet, PrometheusBuilder, formatting};
 
-use super::{Finding, Health, http::Sources};
+use super::Sources;
 use crate::{
     command::COMMANDS,
     guard::{Action, Mode, Policy},
+    observe::{Finding, Health},
     session::Tally,
 };
 

@@ -1,0 +1,31 @@
+//! Times in JSON, for `#[serde(with = "rfc3339")]`.
+
+use std::time::SystemTime;
+
+use serde::{
+    Deserializer, Serializer,
+    de::{Error, Visitor},
+};
+
+pub fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&humantime::format_rfc3339_millis(*time))
+}
+
+pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SystemTime, D::Error> {
+    deserializer.deserialize_str(TimeVisitor)
+}
+
+/// Spares a report one allocation for each record.
+struct TimeVisitor;
+
+impl Visitor<'_> for TimeVisitor {
+    type Value = SystemTime;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a time in UTC")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<SystemTime, E> {
+        humantime::parse_rfc3339(text).map_err(E::custom)
+    }
+}
