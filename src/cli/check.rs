@@ -12,7 +12,7 @@ use super::{
 use crate::{
     config::{
         AuditConfig, Config, HttpConfig, ProxyLimits, ServerConfig, TeamEntry, TlsConfig, Topology,
-        Upstream,
+        Upstream, is_stdio,
         units::{AUDIT_LEVELS, MODES, SHARES, show_size, show_value},
     },
     guard::{Action, ActiveRule, Exception, Policy, TeamRule, TtlPolicy, rules},
@@ -109,17 +109,18 @@ fn describe_audit(audit: &AuditConfig) -> String {
     let level = AUDIT_LEVELS.name(audit.level);
     let keys = if audit.key_shapes { "key shapes" } else { "full keys" };
     let required = if audit.required { ", required" } else { "" };
-    if audit.path == Path::new("-") {
+    if is_stdio(&audit.path) {
         return format!("stdout, level {level}, {keys}{required}");
     }
     let (path, size, keep) = (audit.path.display(), show_size(audit.max_size), audit.keep);
     format!("{path}, level {level}, {keys}{required}, rotated at {size}, {keep} kept")
 }
 
-fn describe_http(HttpConfig { listen, token }: &HttpConfig) -> String {
-    match token {
+fn describe_http(http: &HttpConfig) -> String {
+    let listen = http.listen;
+    match http.token {
         Some(_) => format!("{listen}, with a token"),
-        None if listen.ip().is_loopback() => listen.to_string(),
+        None if http.is_loopback() => listen.to_string(),
         None => format!("{listen}, health checks only, since there is no token"),
     }
 }

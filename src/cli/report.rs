@@ -9,7 +9,7 @@ use std::{
         fd::AsFd,
         unix::{ffi::OsStrExt, fs::MetadataExt},
     },
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::ExitCode,
     time::SystemTime,
 };
@@ -19,7 +19,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::BAD_USAGE;
 use crate::{
-    config::Source,
+    config::{Source, is_stdio},
     guard::Action,
     observe::report::{CommandFilter, Damage, Digest, Filter, Format, KeyFilter},
 };
@@ -98,9 +98,9 @@ fn read_all(paths: &[PathBuf], digest: &mut Digest) -> anyhow::Result<()> {
     let warn = |message: String| progress.suspend(|| anstream::eprintln!("warning: {message}"));
     let mut seen = HashSet::new();
     for path in paths {
-        let name = if is_stdin(path) { "stdin".into() } else { path.display().to_string() };
+        let name = if is_stdio(path) { "stdin".into() } else { path.display().to_string() };
         let cannot_read = || format!("cannot read {name}");
-        let input = if is_stdin(path) {
+        let input = if is_stdio(path) {
             io::stdin().as_fd().try_clone_to_owned().map(File::from)
         } else {
             File::open(path)
@@ -137,10 +137,6 @@ fn progress_bar(paths: &[PathBuf]) -> ProgressBar {
     };
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     bar.with_style(style).with_finish(ProgressFinish::AndClear)
-}
-
-fn is_stdin(path: &Path) -> bool {
-    path == Path::new("-")
 }
 
 fn bad_usage(message: &str) -> ExitCode {

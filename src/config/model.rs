@@ -1,6 +1,12 @@
 //! The configuration once it has been checked.
 
-use std::{fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::TeamEntry;
 use crate::{
@@ -93,7 +99,8 @@ pub struct SentinelConfig {
     /// The name under which the Sentinels know the primary.
     pub primary: String,
     pub sentinels: Vec<Upstream>,
-    pub login: Option<DiscoveryLogin>,
+    /// Used only to ask where the servers are, never for a client.
+    pub login: Option<Arc<Credentials>>,
 }
 
 /// The upstream is the seed.
@@ -103,12 +110,9 @@ pub struct ClusterConfig {
     pub announce: Option<String>,
     /// The ports from which each node gets its own.
     pub ports: std::ops::RangeInclusive<u16>,
-    pub login: Option<DiscoveryLogin>,
+    /// Used only to ask where the servers are, never for a client.
+    pub login: Option<Arc<Credentials>>,
 }
-
-/// Used only to ask where the servers are, never for a client.
-#[derive(Debug, Clone, PartialEq)]
-pub struct DiscoveryLogin(pub Arc<Credentials>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct AuditConfig {
@@ -205,6 +209,18 @@ impl AuditConfig {
             keep: 10,
         }
     }
+}
+
+impl HttpConfig {
+    /// Whether only this machine can connect.
+    pub fn is_loopback(&self) -> bool {
+        self.listen.ip().to_canonical().is_loopback()
+    }
+}
+
+/// Whether the path is `-`, which stands for stdin or stdout.
+pub fn is_stdio(path: &Path) -> bool {
+    path == Path::new("-")
 }
 
 impl fmt::Display for Address {

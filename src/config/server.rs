@@ -9,8 +9,8 @@ use std::{
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
-    AuditConfig, ClusterConfig, DiscoveryLogin, HttpConfig, Mistake, Overrides, ProxyLimits,
-    SentinelConfig, ServerConfig, TlsConfig, TlsIdentity, Topology, Upstream,
+    AuditConfig, ClusterConfig, HttpConfig, Mistake, Overrides, ProxyLimits, SentinelConfig,
+    ServerConfig, TlsConfig, TlsIdentity, Topology, Upstream,
     address::{parse_host, parse_http, parse_listen, parse_server, parse_upstream},
     table::{Parsed, Table},
     units::{self, AUDIT_KEYS, AUDIT_LEVELS, DAY, TERABYTE},
@@ -162,15 +162,15 @@ fn topology(top: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<Top
     }
 }
 
-fn login(table: &mut Table, variable: Option<SecretString>) -> Parsed<Option<DiscoveryLogin>> {
+fn login(table: &mut Table, variable: Option<SecretString>) -> Parsed<Option<Arc<Credentials>>> {
     let user = table.get("user", units::line)?;
     let Some(password) = variable.or(table.get("password", secret)?) else {
         return if user.is_some() { Err(table.missing("password")) } else { Ok(None) };
     };
-    Ok(Some(DiscoveryLogin(Arc::new(Credentials {
+    Ok(Some(Arc::new(Credentials {
         user: user.as_deref().unwrap_or("default").as_bytes().into(),
         password: password.expose_secret().as_bytes().to_vec().into(),
-    }))))
+    })))
 }
 
 fn port_range(text: &str) -> Parsed<RangeInclusive<u16>> {

@@ -58,14 +58,14 @@ fn objection(prefix: &str, expires: bool) -> Option<Mistake> {
 
 /// A bare number is seconds, as in EXPIRE.
 fn ttl(text: &str) -> Parsed<Option<Duration>> {
+    const NO_EXPIRY: &str = r#"write ttl = "none" for keys that must not expire"#;
     match text.trim().parse::<i64>() {
         _ if is_none(text) => Ok(None),
-        Ok(..=0) => Err(Mistake::new("a TTL must be above zero")
-            .help(r#"write ttl = "none" for keys that must not expire"#)),
+        Ok(..=0) => Err(Mistake::new("a TTL must be above zero").help(NO_EXPIRY)),
         Ok(seconds) => units::time(&format!("{seconds}s"), LONGEST).map(Some),
-        Err(_) => units::time(text, LONGEST).map(Some).map_err(|mistake| {
-            mistake.or_help(r#"write ttl = "none" for keys that must not expire"#)
-        }),
+        Err(_) => {
+            units::time(text, LONGEST).map(Some).map_err(|mistake| mistake.or_help(NO_EXPIRY))
+        }
     }
 }
 

@@ -51,7 +51,7 @@ fn every_section_reaches_its_setting() {
     let Topology::Sentinel(sentinel) = server.topology else { panic!("no Sentinel") };
     let addresses: Vec<_> = sentinel.sentinels.iter().map(|s| s.address.to_string()).collect();
     assert_eq!(addresses, ["a:26379", "[::1]:5"]);
-    assert_eq!(&*sentinel.login.unwrap().0.user, b"default");
+    assert_eq!(&*sentinel.login.unwrap().user, b"default");
 }
 
 #[test]

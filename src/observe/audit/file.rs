@@ -14,7 +14,7 @@ use super::{
     FORMAT_VERSION,
     line::{Line, count_lines},
 };
-use crate::config::AuditConfig;
+use crate::config::{AuditConfig, is_stdio};
 
 #[derive(Debug)]
 pub struct LogFile {
@@ -45,7 +45,7 @@ impl LogFile {
     pub fn reopen(&mut self) -> io::Result<()> {
         // Opening a pipe waits for a reader, and with that for ever if the reader has gone.
         let is_pipe = |metadata: fs::Metadata| metadata.file_type().is_fifo();
-        if !is_stdout(&self.config.path) && !fs::metadata(&self.config.path).is_ok_and(is_pipe) {
+        if !is_stdio(&self.config.path) && !fs::metadata(&self.config.path).is_ok_and(is_pipe) {
             (self.file, self.is_torn) = open(&self.config.path)?;
         }
         Ok(())
@@ -99,7 +99,7 @@ impl LogFile {
     /// Rotates the file if a record of this length would overfill it. Returns how much to write next.
     fn make_room(&mut self, record: usize) -> io::Result<usize> {
         let metadata = self.file.metadata()?;
-        if !metadata.is_file() || is_stdout(&self.config.path) {
+        if !metadata.is_file() || is_stdio(&self.config.path) {
             return Ok(MAX_WRITE);
         }
         let room = self.config.max_size.saturating_sub(metadata.len());
@@ -144,7 +144,7 @@ impl LogFile {
         let written = &self.numbered[..written];
         let torn = written.iter().rev().take_while(|&&byte| byte != b'\n').count() as u64;
         let cut = || self.file.set_len(self.file.metadata()?.len().saturating_sub(torn));
-        self.is_torn = torn > 0 && (is_stdout(&self.config.path) || cut().is_err());
+        self.is_torn = torn > 0 && (is_stdio(&self.config.path) || cut().is_err());
         count_lines(written)
     }
 }
@@ -153,17 +153,13 @@ const MAX_WRITE: usize = 1 << 20;
 /// The most that the version, the number and the line break add to a record.
 const NUMBER_BYTES: usize = 40;
 
-fn is_stdout(path: &Path) -> bool {
-    path == Path::new("-")
-}
-
 fn rotated(path: &Path, age: usize) -> PathBuf {
     path.with_added_extension(age.to_string())
 }
 
 /// Also tells whether the file ends in the middle of a line.
 fn open(path: &Path) -> io::Result<(File, bool)> {
-    if is_stdout(path) {
+    if is_stdio(path) {
         return Ok((io::stdout().as_fd().try_clone_to_owned()?.into(), false));
     }
     let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
@@ -187,7 +183,7 @@ fn last_number(path: &Path) -> Option<u64> {
 
 /// The end of a regular file that can be read.
 fn tail(path: &Path, length: u64) -> Option<Vec<u8>> {
-    let size = fs::metadata(path).ok().filter(|file| file.is_file() && !is_stdout(path))?.len();
+    let size = fs::metadata(path).ok().filter(|file| file.is_file() && !is_stdio(path))?.len();
     let mut tail = vec![0; size.min(length) as usize];
     File::open(path).ok()?.read_exact_at(&mut tail, size.saturating_sub(length)).ok()?;
     Some(tail)

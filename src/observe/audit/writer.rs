@@ -14,7 +14,7 @@ use super::{
     queue::Queue,
 };
 use crate::{
-    config::AuditConfig,
+    config::{AuditConfig, units::AUDIT_LEVELS},
     observe::{Finding, findings::FindingKey, printable::printable_json},
 };
 
@@ -56,7 +56,7 @@ impl Writer {
         Line::begin(&mut record, SystemTime::now(), "start")
             .word("respguard", env!("CARGO_PKG_VERSION"))
             .number("pid", std::process::id())
-            .word("level", &format!("{:?}", config.level).to_lowercase())
+            .word("level", AUDIT_LEVELS.name(config.level))
             .end();
         writer.write(&record);
         writer

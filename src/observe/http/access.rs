@@ -26,7 +26,7 @@ impl Access {
     pub fn new(config: HttpConfig) -> Self {
         match config.token {
             Some(token) => Self::Token(token),
-            None if is_loopback(config.listen.ip()) => Self::LocalHost,
+            None if config.is_loopback() => Self::LocalHost,
             None => Self::Nobody,
         }
     }
@@ -77,10 +77,7 @@ fn offered_token(authorization: &[u8]) -> Option<Vec<u8>> {
 fn names_this_machine(host: &[u8]) -> bool {
     Authority::try_from(host).is_ok_and(|authority| {
         let name = authority.host().trim_matches(['[', ']']);
-        name.eq_ignore_ascii_case("localhost") || name.parse().is_ok_and(is_loopback)
+        name.eq_ignore_ascii_case("localhost")
+            || name.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
     })
-}
-
-fn is_loopback(ip: IpAddr) -> bool {
-    ip.to_canonical().is_loopback()
 }

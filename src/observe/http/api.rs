@@ -9,7 +9,8 @@ use serde::Serialize;
 
 use super::Sources;
 use crate::{
-    guard::{Action, ActiveRule, Mode, Policy, Share, TtlPolicy},
+    config::units::{MODES, SHARES},
+    guard::{Action, ActiveRule, Policy, TtlPolicy},
     observe::{Finding, traffic::Overview},
 };
 
@@ -90,15 +91,8 @@ pub fn status(sources: &Sources) -> Status {
 
 pub fn policy(policy: &Policy) -> PolicyView {
     PolicyView {
-        mode: match policy.mode {
-            Mode::Enforce => "enforce",
-            Mode::Observe => "observe",
-        },
-        share: match policy.share {
-            Share::Off => "off",
-            Share::Reads => "reads",
-            Share::All => "all",
-        },
+        mode: MODES.name(policy.mode),
+        share: SHARES.name(policy.share),
         rules: policy.rules().iter().map(rule).collect(),
         ttls: policy.ttls.all().iter().map(ttl).collect(),
     }

@@ -75,7 +75,7 @@ impl Watcher {
 
     /// An event only prompts the next question, so one that is lost costs a period at most.
     async fn listen(&self, complaint: &mut Complaint) -> io::Result<Infallible> {
-        let login = self.config.login.as_ref().map(|login| &*login.0);
+        let login = self.config.login.as_deref();
         let open = || Side::open(&self.env.dialer, self.sentinel(), login);
         let (mut questions, mut events) = (open().await?, open().await?);
         // A user who may not subscribe is left with polling.
