@@ -1,6 +1,7 @@
 //! The command line: a file for each subcommand.
 
 mod check;
+mod child;
 mod completions;
 mod explain;
 pub mod flags;
@@ -43,9 +44,9 @@ enum Task {
     /// List the built-in rules, or explain one
     Rules(rules::RulesFlags),
     /// Sum up audit logs or a capture of MONITOR, or find out who touched a key
-    Report(report::Args),
+    Report(report::ReportFlags),
     /// Run a command against the proxy, and fail if it breaks a rule
-    Run(Box<run::RunArgs>),
+    Run(Box<run::RunFlags>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -56,10 +57,10 @@ pub fn main() -> ExitCode {
         Some(Task::Check(flags)) => check::main(&flags),
         Some(Task::Explain(flags)) => explain::main(flags),
         Some(Task::Rules(flags)) => rules::main(&flags),
-        Some(Task::Report(args)) => report::main(args),
-        None => serve::serve(cli.serve),
-        Some(Task::Run(args)) => run::run(*args),
+        Some(Task::Report(flags)) => report::main(flags),
+        Some(Task::Run(flags)) => run::run(*flags),
         Some(Task::Completions { shell }) => completions::main(shell),
+        None => serve::serve(cli.serve),
     };
     outcome.unwrap_or_else(|error| explain_failure(&error))
 }

@@ -28,7 +28,7 @@ use crate::{
 const NAMED_DAMAGE: u64 = 20;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ReportFlags {
     /// Audit logs or captures of `redis-cli MONITOR`, gzipped or not; `-` or none reads stdin
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -68,8 +68,8 @@ enum FailOn {
     Never,
 }
 
-pub fn main(args: Args) -> anyhow::Result<ExitCode> {
-    let Args { mut files, since, until, .. } = args;
+pub fn main(flags: ReportFlags) -> anyhow::Result<ExitCode> {
+    let ReportFlags { mut files, since, until, .. } = flags;
     if since.zip(until).is_some_and(|(since, until)| since > until) {
         return Ok(bad_usage("--since is later than --until"));
     } else if files.is_empty() && io::stdin().is_terminal() {
@@ -77,20 +77,20 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     } else if files.is_empty() {
         files.push("-".into());
     }
-    let policy = Source { file: args.config, ..Source::default() }.load()?.policy;
-    let keys = args.key.iter().map(|pattern| KeyFilter::new(pattern.as_bytes())).collect();
-    let filter = Filter { since, until, users: args.user, commands: args.command, keys };
-    let mut digest = Digest::new(policy, filter, args.limit);
+    let policy = Source { file: flags.config, ..Source::default() }.load()?.policy;
+    let keys = flags.key.iter().map(|pattern| KeyFilter::new(pattern.as_bytes())).collect();
+    let filter = Filter { since, until, users: flags.user, commands: flags.command, keys };
+    let mut digest = Digest::new(policy, filter, flags.limit);
     if let Err(error) = read_all(&files, &mut digest) {
         return Ok(bad_usage(&format!("{error:#}")));
     }
 
     let mut report = digest.finish();
-    report.fail_on = if args.fail_on == FailOn::Warn { Action::Warn } else { Action::Block };
+    report.fail_on = if flags.fail_on == FailOn::Warn { Action::Warn } else { Action::Block };
     let mut out = anstream::stdout().lock();
-    report.write(args.format, &mut out)?;
+    report.write(flags.format, &mut out)?;
     out.flush()?;
-    Ok(ExitCode::from(u8::from(args.fail_on != FailOn::Never && report.fails())))
+    Ok(ExitCode::from(u8::from(flags.fail_on != FailOn::Never && report.fails())))
 }
 
 fn read_all(paths: &[PathBuf], digest: &mut Digest) -> anyhow::Result<()> {

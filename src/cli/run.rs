@@ -3,28 +3,20 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io::{self, BufWriter, IsTerminal, Write},
-    os::unix::process::{CommandExt, ExitStatusExt},
+    io::{self, BufWriter, Write},
+    os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
-    process::{ExitCode, ExitStatus, Stdio},
+    process::ExitCode,
     sync::atomic::Ordering::Relaxed,
 };
 
-use anyhow::{Context as _, bail};
 use clap::{Args, ValueEnum};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use secrecy::ExposeSecret;
-use tokio::{
-    process::Command,
-    signal::unix::{SignalKind, signal},
-};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 
-use super::{flags::ServeFlags, sandbox::Sandbox, signals::Signals};
+use super::{child::supervise, flags::ServeFlags, sandbox::Sandbox, signals::Signals};
 use crate::{
-    config::{Address, UrlLogin},
+    config::Address,
     guard::Action,
     observe::{
         FINDINGS_TARGET,
@@ -34,9 +26,9 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct RunArgs {
+pub struct RunFlags {
     #[command(flatten)]
-    flags: ServeFlags,
+    serve: ServeFlags,
 
     /// The mildest finding that fails the run; a rewrite counts as a warning
     #[arg(long, value_name = "ACTION", default_value = "block", ignore_case = true)]
@@ -58,31 +50,31 @@ enum FailOn {
 }
 
 #[tokio::main(flavor = "current_thread")]
-pub async fn run(mut args: RunArgs) -> anyhow::Result<ExitCode> {
-    let mut login = args.flags.take_url_login();
-    if args.flags.sandbox {
+pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
+    let mut login = flags.serve.take_url_login();
+    if flags.serve.sandbox {
         // It has no users, and would refuse the login that was meant for another server.
         (login.user, login.password) = (None, None);
     }
-    args.flags.listen.get_or_insert(Address::Tcp { host: "127.0.0.1".into(), port: 0 });
-    let mut config = args.flags.source().load()?;
+    flags.serve.listen.get_or_insert(Address::Tcp { host: "127.0.0.1".into(), port: 0 });
+    let mut config = flags.serve.source().load()?;
     // The command is a plain local client, whatever stands in front of the proxy in production.
     (config.server.proxy_protocol, config.server.tls.identity) = (false, None);
     // The report at the end says it better than a log mixed into the command's output.
-    args.flags.init_logging(
+    flags.serve.init_logging(
         Targets::new().with_default(Level::WARN).with_target(FINDINGS_TARGET, Level::ERROR),
     );
     let mut signals = Signals::catch()?;
-    let _sandbox = Sandbox::start_if(args.flags.sandbox, &mut config.server).await?;
+    let _sandbox = Sandbox::start_if(flags.serve.sandbox, &mut config.server).await?;
 
     let proxy = Proxy::start(config, None).await?;
     let observatory = proxy.observatory().clone();
-    let status = supervise(&args.command, proxy.address(), &login, &mut signals).await;
+    let status = supervise(&flags.command, proxy.address(), &login, &mut signals).await;
     proxy.stop(true, async { _ = signals.next().await }).await;
     let status = status?;
 
     let mut report = Report::from_findings(observatory.findings.snapshot());
-    report.fail_on = if let FailOn::Warn = args.fail_on { Action::Warn } else { Action::Block };
+    report.fail_on = if let FailOn::Warn = flags.fail_on { Action::Warn } else { Action::Block };
     if observatory.health.connections_accepted.load(Relaxed) == 0 {
         let loud = anstyle::AnsiColor::Yellow.on_default().bold();
         anstream::eprintln!(
@@ -90,11 +82,11 @@ pub async fn run(mut args: RunArgs) -> anyhow::Result<ExitCode> {
              Have the command read REDIS_URL, or REDIS_HOST and REDIS_PORT."
         );
     } else {
-        eprintln!();
+        anstream::eprintln!();
         report.write(Format::Text, &mut anstream::stderr())?;
     }
     let mut fails = report.fails();
-    if let Some((path, format)) = &args.report
+    if let Some((path, format)) = &flags.report
         && let Err(error) = save(&report, path, *format)
     {
         anstream::eprintln!("error: cannot write {}: {error}", path.display());
@@ -104,83 +96,6 @@ pub async fn run(mut args: RunArgs) -> anyhow::Result<ExitCode> {
         Some(0) => ExitCode::from(u8::from(fails)),
         code => ExitCode::from(code.unwrap_or(1) as u8),
     })
-}
-
-/// Runs the command to its end, passing signals on.
-async fn supervise(
-    words: &[OsString],
-    proxy: &Address,
-    login: &UrlLogin,
-    signals: &mut Signals,
-) -> anyhow::Result<ExitStatus> {
-    let Address::Tcp { host, port } = proxy else {
-        bail!("`run` needs a TCP address to listen on, not {proxy}")
-    };
-    let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).env("REDIS_HOST", host).env("REDIS_PORT", port.to_string());
-    command.env("REDIS_URL", url(proxy, login));
-    // A group of its own lets us end all that it starts, but would cut it off from a terminal.
-    let group = (!io::stdin().is_terminal()).then(Group::start).transpose()?;
-    if let Some(group) = &group {
-        command.process_group(group.id().as_raw_pid());
-    }
-    let mut hangups = signal(SignalKind::hangup())?;
-    let mut child =
-        command.spawn().with_context(|| format!("cannot run {}", words[0].display()))?;
-    let pid = child
-        .id()
-        .and_then(|id| Pid::from_raw(id.try_into().ok()?))
-        .context("the command has no process id")?;
-    loop {
-        let signal = tokio::select! {
-            status = child.wait() => return Ok(status?),
-            signal = signals.next() => signal,
-            _ = hangups.recv() => Signal::HUP,
-        };
-        _ = match &group {
-            Some(group) => kill_process_group(group.id(), signal),
-            // The terminal has sent it Ctrl-C already, and a second one often means "skip the clean-up".
-            None if signal == Signal::INT => continue,
-            None => kill_process(pid, signal),
-        };
-    }
-}
-
-/// A process group whose members are killed when this is dropped, or when this process dies.
-struct Group {
-    leader: std::process::Child,
-}
-
-impl Group {
-    const LEADER: &str = "trap '' HUP INT TERM; read -r _; kill -9 0";
-
-    fn start() -> anyhow::Result<Self> {
-        let mut leader = std::process::Command::new("sh");
-        leader.args(["-c", Self::LEADER]).stdin(Stdio::piped()).process_group(0);
-        Ok(Self { leader: leader.spawn().context("cannot run sh")? })
-    }
-
-    fn id(&self) -> Pid {
-        Pid::from_child(&self.leader)
-    }
-}
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        _ = kill_process_group(self.id(), Signal::KILL);
-        _ = self.leader.wait();
-    }
-}
-
-fn url(proxy: &Address, login: &UrlLogin) -> String {
-    let encode = |text: &str| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
-    let user = login.user.as_deref().map(encode).unwrap_or_default();
-    let who = match &login.password {
-        Some(password) => format!("{user}:{}@", encode(password.expose_secret())),
-        None if user.is_empty() => user,
-        None => format!("{user}@"),
-    };
-    format!("redis://{who}{proxy}{}", login.db.map(|db| format!("/{db}")).unwrap_or_default())
 }
 
 fn save(report: &Report, path: &Path, format: Format) -> io::Result<()> {
