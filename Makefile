@@ -9,6 +9,8 @@ FUZZ_SECONDS = 300
 
 WITH = tools/with.sh
 CRATES = Cargo.toml $(wildcard fuzz/Cargo.toml)
+# `cargo fmt` cannot find these modules, which a macro declares.
+FORMAT_RULES = rustfmt --edition 2024 src/guard/rules/*.rs
 SCRIPTS = .ci/run $(wildcard tools/*.sh)
 BUILT = $(or $(CARGO_TARGET_DIR),target)/debug
 WEB = .tools/web/node_modules/.bin
@@ -48,6 +50,7 @@ lint: $(WEB) ## Run rustfmt, clippy, shellcheck, tsc and Biome (needs npm)
 		cargo fmt --manifest-path $$crate --check && \
 		cargo clippy --manifest-path $$crate --all-targets -- -D warnings || exit 1; \
 	done
+	$(FORMAT_RULES) --check
 	cargo clippy --test '*' -- -D warnings
 	shellcheck $(SCRIPTS)
 	$(WEB)/tsc --allowJs --strict --noEmit --target es2022 templates/live.js
@@ -59,6 +62,7 @@ $(WEB):
 format: $(WEB) ## Format the code
 	$(BIOME) --write templates/live.js templates/style
 	for crate in $(CRATES); do cargo fmt --manifest-path $$crate || exit 1; done
+	$(FORMAT_RULES)
 
 docs: ## Write docs/rules.md from the rules' own text
 	cargo build --quiet

@@ -1,56 +1,43 @@
 //! The built-in rules, a file each, with their reference text and their tests.
 
-mod big_reply;
-mod big_value;
-mod blocking_del;
-mod cache_stampede;
-mod counter_without_expiry;
-mod eviction_policy;
-mod flush;
-mod hot_key;
-mod keys;
-mod lossy_queue;
-mod missing_ttl;
-mod monitor;
-mod nx_without_expiry;
-mod script_churn;
-mod server_admin;
-mod slow_command;
-mod synchronized_expiry;
-mod ttl_escaped;
-mod ttl_removed;
-mod unbounded_script;
-mod uncapped_stream;
-mod unchecked_script;
-mod unsafe_unlock;
-
 use super::Rule;
 
-pub static ALL: &[&Rule] = &[
-    &keys::RULE,
-    &flush::RULE,
-    &server_admin::RULE,
-    &nx_without_expiry::RULE,
-    &unbounded_script::RULE,
-    &missing_ttl::RULE,
-    &ttl_removed::RULE,
-    &ttl_escaped::RULE,
-    &unchecked_script::RULE,
-    &unsafe_unlock::RULE,
-    &counter_without_expiry::RULE,
-    &big_value::RULE,
-    &big_reply::RULE,
-    &uncapped_stream::RULE,
-    &hot_key::RULE,
-    &cache_stampede::RULE,
-    &synchronized_expiry::RULE,
-    &script_churn::RULE,
-    &slow_command::RULE,
-    &monitor::RULE,
-    &eviction_policy::RULE,
-    &blocking_del::RULE,
-    &lossy_queue::RULE,
-];
+/// Declares each module and lists its `RULE`, so that no rule is compiled and yet left out.
+/// `cargo fmt` does not look inside a macro; `make format` reaches these files.
+macro_rules! rules {
+    ($($module:ident,)*) => {
+        $(mod $module;)*
+
+        /// In the order of the reference.
+        pub static ALL: &[&Rule] = &[$(&$module::RULE),*];
+    };
+}
+
+rules! {
+    keys,
+    flush,
+    server_admin,
+    nx_without_expiry,
+    unbounded_script,
+    missing_ttl,
+    ttl_removed,
+    ttl_escaped,
+    unchecked_script,
+    unsafe_unlock,
+    counter_without_expiry,
+    big_value,
+    big_reply,
+    uncapped_stream,
+    hot_key,
+    cache_stampede,
+    synchronized_expiry,
+    script_churn,
+    slow_command,
+    monitor,
+    eviction_policy,
+    blocking_del,
+    lossy_queue,
+}
 
 pub static KEYS: &Rule = &keys::RULE;
 pub static MISSING_TTL: &Rule = &missing_ttl::RULE;
