@@ -12,7 +12,7 @@ use std::{
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use support::{PATIENCE, Proxy, Server, eventually, respguard};
+use support::{PATIENCE, Proxy, eventually, respguard, start_with_http};
 use tempfile::TempDir;
 
 const NAME: &str = "<img/src=x/onerror=window.injected=1>";
@@ -24,7 +24,7 @@ const OVERFLOWS: &str =
 
 #[test]
 fn the_dashboard_updates_live_and_keeps_markup_as_text() {
-    let (_server, mut proxy) = start("");
+    let (_server, mut proxy) = start_with_http("");
     let mut browser = Browser::open(&format!("http://{}/", proxy.http_address()));
     browser.wait_for("h1", "Waiting for traffic");
     browser.wait_for("#welcome", &proxy.address);
@@ -65,7 +65,7 @@ fn the_dashboard_updates_live_and_keeps_markup_as_text() {
 
 #[test]
 fn the_dashboard_follows_the_colour_scheme_and_fits_a_phone() {
-    let (_server, proxy) = start("");
+    let (_server, proxy) = start_with_http("");
     misbehave(&proxy);
     proxy.connect().pipeline(&[&format!("CLIENT SETNAME {}", "w".repeat(200)), "FLUSHDB"]);
     let mut browser = Browser::open(&format!("http://{}/", proxy.http_address()));
@@ -87,7 +87,7 @@ fn the_dashboard_follows_the_colour_scheme_and_fits_a_phone() {
 
 #[test]
 fn a_browser_logs_in_once_with_the_token() {
-    let (_server, proxy) = start("[http]\ntoken = 'correct-horse-battery'");
+    let (_server, proxy) = start_with_http("[http]\ntoken = 'correct-horse-battery'");
     let address = format!("http://me:correct-horse-battery@{}/", proxy.http_address());
     let mut browser = Browser::open(&address);
     browser.wait_for("h1", "Waiting for traffic");
@@ -97,7 +97,7 @@ fn a_browser_logs_in_once_with_the_token() {
 
 #[test]
 fn the_report_stands_alone_and_keeps_markup_as_text() {
-    let (_server, mut proxy) = start("[audit]\npath = 'audit.jsonl'");
+    let (_server, mut proxy) = start_with_http("[audit]\npath = 'audit.jsonl'");
     misbehave(&proxy);
     proxy.stop(Signal::TERM);
     let mut report = respguard();
@@ -111,12 +111,6 @@ fn the_report_stands_alone_and_keeps_markup_as_text() {
     assert_ne!(browser.evaluate(radius), "0px", "the style applies");
     assert_eq!(browser.evaluate(IS_INJECTED), false);
     assert_eq!(browser.complaints, Vec::<Value>::new());
-}
-
-fn start(config: &str) -> (Server, Proxy) {
-    let server = Server::start(&[]);
-    let proxy = Proxy::start(&server, config, &["--http", "127.0.0.1:0"]);
-    (server, proxy)
 }
 
 fn misbehave(proxy: &Proxy) {

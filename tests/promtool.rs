@@ -4,12 +4,11 @@
 pub mod support;
 
 use assert_cmd::Command;
-use support::{Proxy, Server, eventually};
+use support::{eventually, start_with_http};
 
 #[test]
 fn the_metrics_are_well_formed() {
-    let server = Server::start(&[]);
-    let proxy = Proxy::start(&server, "", &["--http", "127.0.0.1:0"]);
+    let (_server, proxy) = start_with_http("");
     proxy.connect().pipeline(&["SETNX lock 1", "FLUSHALL", "KEYS *", "CONFIG GET port"]);
     eventually("the commands are counted", || proxy.get("/metrics").contains("CONFIG GET"));
     let response = proxy.get("/metrics");
@@ -20,7 +19,7 @@ fn the_metrics_are_well_formed() {
 #[test]
 fn the_alerts_fire_on_trouble_and_only_then() {
     promtool(&["check", "rules", "config/alerts.yml"]).assert().success();
-    promtool(&["test", "rules", "tests/data/alerts.test.yml"]).assert().success();
+    promtool(&["test", "rules", "tests/fixtures/alerts.test.yml"]).assert().success();
 }
 
 #[test]

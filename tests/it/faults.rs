@@ -13,8 +13,6 @@ use rustix::process::{Resource, Signal};
 
 use crate::support::*;
 
-const HTTP: [&str; 2] = ["--http", "127.0.0.1:0"];
-
 fn wait_until_ready_is(proxy: &Proxy, status: &str) {
     eventually(&format!("/readyz says {status}"), || proxy.get("/readyz").contains(status));
 }
@@ -34,7 +32,7 @@ fn returns_to_its_level(proxy: &Proxy, strain: impl FnOnce()) {
 fn an_unreachable_server_is_named_and_then_found() {
     let port = free_port();
     let upstream = format!("127.0.0.1:{port}");
-    let proxy = Proxy::launch("", &[&["--upstream", &upstream][..], &HTTP].concat());
+    let proxy = Proxy::launch("", &["--upstream", &upstream, "--http", "127.0.0.1:0"]);
     let complaint = format!("cannot reach {upstream}: ");
     let reply = proxy.connect().send(&["PING"]).rest();
     assert!(reply.starts_with(&format!("-ERR respguard[upstream]: {complaint}")), "{reply}");
@@ -60,8 +58,7 @@ fn a_command_whose_outcome_is_unknown_gets_no_reply_and_no_second_try() {
 
 #[test]
 fn the_server_is_killed_frozen_and_restarted_under_load() {
-    let mut server = Server::start(&[]);
-    let proxy = Proxy::start(&server, "[limits]\nconnect_timeout = '1s'", &HTTP);
+    let (mut server, proxy) = start_with_http("[limits]\nconnect_timeout = '1s'");
     wait_until_ready_is(&proxy, " 200 ");
     returns_to_its_level(&proxy, || {
         let load = Load::start(&proxy.address);
@@ -84,8 +81,7 @@ fn the_server_is_killed_frozen_and_restarted_under_load() {
 
 #[test]
 fn a_server_that_thaws_finds_its_clients_waiting() {
-    let server = Server::start(&[]);
-    let proxy = Proxy::start(&server, "[limits]\nconnect_timeout = '2s'", &HTTP);
+    let (server, proxy) = start_with_http("[limits]\nconnect_timeout = '2s'");
     let load = Load::start(&proxy.address);
     wait_until_ready_is(&proxy, " 200 ");
     server.signal(Signal::STOP);
@@ -139,10 +135,7 @@ fn running_out_of_descriptors_neither_spins_nor_exits() {
 #[test]
 fn under_a_memory_cap_bad_clients_harm_nobody_else() {
     let limits = "[limits]\nargument = '64mb'\nclient_buffer = '8mb'\ntotal_buffer = '16mb'";
-    let (server, mut command) = (Server::start(&[]), respguard());
-    // Else glibc keeps what the proxy has freed.
-    command.env("MALLOC_MMAP_THRESHOLD_", "1048576");
-    let proxy = Proxy::launch_with(command, limits, &["--upstream", &server.address()]);
+    let (server, proxy) = start(limits);
     server.call("SETRANGE big 999999 x");
     proxy.limit(Resource::Data, 128 << 20);
     // Writes `more` until the proxy hangs up, and reads nothing.

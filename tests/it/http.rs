@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Proxy, Server, Wire, eventually};
+use crate::support::{Proxy, Server, Wire, eventually, start_with, start_with_http};
 
 const CACHE: &str = "[[ttl]]\nprefix = 'cache:'\nttl = '5m'";
 const TOKEN: &str = "correct:horse-battery-staple";
@@ -14,7 +14,7 @@ const GUARDED: [&str; 6] = ["/", "/metrics", "/api/", "/api/findings", "/live.js
 
 #[test]
 fn metrics_count_what_happened() {
-    let (_server, proxy) = start("127.0.0.1:0", CACHE);
+    let (_server, proxy) = start_with_http(CACHE);
     let flushes = r#"respguard_verdicts_total{rule="flush",action="block",enforced="true"}"#;
     assert_eq!(proxy.metric(flushes), 0.0);
 
@@ -37,7 +37,7 @@ fn metrics_count_what_happened() {
 
 #[test]
 fn latencies_form_a_cumulative_histogram() {
-    let (_server, proxy) = start("127.0.0.1:0", "");
+    let (_server, proxy) = start_with_http("");
     proxy.connect().pipeline(&["GET a"; 100]);
     let count = "respguard_command_duration_seconds_count";
     eventually("all are counted", || proxy.metric(count) == 100.0);
@@ -56,7 +56,7 @@ fn latencies_form_a_cumulative_histogram() {
 
 #[test]
 fn verdicts_stay_exact_past_the_cap_on_findings_and_traffic_adds_no_label() {
-    let (_server, proxy) = start("127.0.0.1:0", "mode = 'observe'");
+    let (_server, proxy) = start_with_http("mode = 'observe'");
     let mut client = proxy.connect();
     for number in 0..300 {
         let name = format!("CLIENT SETNAME stranger{number}");
@@ -72,7 +72,7 @@ fn verdicts_stay_exact_past_the_cap_on_findings_and_traffic_adds_no_label() {
 
 #[test]
 fn alerts_grafana_and_the_manual_name_only_real_metrics() {
-    let (_server, proxy) = start("127.0.0.1:0", "");
+    let (_server, proxy) = start_with_http("");
     proxy.call("PING");
     eventually("a command is counted", || proxy.get("/metrics").contains("command=\"PING\""));
     let output = proxy.get("/metrics");
@@ -103,7 +103,7 @@ fn alerts_grafana_and_the_manual_name_only_real_metrics() {
 
 #[test]
 fn readiness_follows_the_upstream_and_liveness_does_not() {
-    let (mut server, proxy) = start("127.0.0.1:0", "");
+    let (mut server, proxy) = start_with_http("");
     let status = |path| status(&proxy.get(path));
     eventually("the proxy is ready", || status("/readyz") == 200);
     server.stop(Signal::KILL);
@@ -116,7 +116,7 @@ fn readiness_follows_the_upstream_and_liveness_does_not() {
 
 #[test]
 fn the_api_gives_findings_traffic_and_policy_but_no_secret() {
-    let (_server, proxy) = start("127.0.0.1:0", CACHE);
+    let (_server, proxy) = start_with_http(CACHE);
     let mut client = proxy.connect();
     client.pipeline(&["CLIENT SETNAME shop", "AUTH hunter2"]);
     for _ in 0..10 {
@@ -152,7 +152,7 @@ fn the_api_gives_findings_traffic_and_policy_but_no_secret() {
 
 #[test]
 fn on_loopback_only_a_local_host_name_is_served() {
-    let (_server, proxy) = start("127.0.0.1:0", "");
+    let (_server, proxy) = start_with_http("");
     let status = |path, host| status(&request(&proxy, "GET", path, &format!("Host: {host}")));
     for host in ["localhost", "LocalHost:1", "127.0.0.1:9380", "[::1]:9380"] {
         assert_eq!(status("/", host), 200, "{host}");
@@ -165,7 +165,7 @@ fn on_loopback_only_a_local_host_name_is_served() {
 
 #[test]
 fn elsewhere_and_without_a_token_only_health_checks_are_served() {
-    let (_server, proxy) = start("0.0.0.0:0", "");
+    let (_server, proxy) = start_with("", &["--http", "0.0.0.0:0"]);
     for path in GUARDED {
         let response = request(&proxy, "GET", path, "Host: localhost");
         assert!(
@@ -180,7 +180,8 @@ fn elsewhere_and_without_a_token_only_health_checks_are_served() {
 fn a_token_is_needed_wherever_it_is_set() {
     let basic = |login: &str| format!("Basic {}", BASE64_STANDARD.encode(login));
     for listen in ["0.0.0.0:0", "127.0.0.1:0"] {
-        let (_server, proxy) = start(listen, &format!("[http]\ntoken = '{TOKEN}'"));
+        let (_server, proxy) =
+            start_with(&format!("[http]\ntoken = '{TOKEN}'"), &["--http", listen]);
         let get = |path, authorization: &str| {
             request(&proxy, "GET", path, &format!("Host: pod\r\nAuthorization: {authorization}"))
         };
@@ -202,7 +203,7 @@ fn a_token_is_needed_wherever_it_is_set() {
 
 #[test]
 fn pages_are_read_only_and_carry_a_strict_content_policy() {
-    let (_server, proxy) = start("127.0.0.1:0", "");
+    let (_server, proxy) = start_with_http("");
     assert_eq!(status(&request(&proxy, "POST", "/api/policy", "Host: localhost")), 405);
     for response in GUARDED.map(|path| proxy.get(path)) {
         assert!(response.contains("content-security-policy: default-src 'none';"), "{response}");
@@ -212,19 +213,13 @@ fn pages_are_read_only_and_carry_a_strict_content_policy() {
 
 #[test]
 fn idle_connections_are_closed_and_never_keep_a_health_check_out() {
-    let (_server, proxy) = start("127.0.0.1:0", "");
+    let (_server, proxy) = start_with_http("");
     let address = proxy.http_address();
     let mut idle: Vec<_> = (0..100).map(|_| Wire::connect(&address)).collect();
     idle[99].write(b"GET / HTTP/1.1\r\n");
     assert_eq!(status(&proxy.get("/healthz")), 200);
     assert_eq!(idle[0].rest(), "", "the oldest makes room");
     assert_eq!(idle[99].rest(), "", "the newest runs out of time");
-}
-
-fn start(listen: &str, config: &str) -> (Server, Proxy) {
-    let server = Server::start(&[]);
-    let proxy = Proxy::start(&server, config, &["--http", listen]);
-    (server, proxy)
 }
 
 fn request(proxy: &Proxy, method: &str, path: &str, headers: &str) -> String {

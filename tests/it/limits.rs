@@ -103,8 +103,7 @@ fn a_reply_or_a_pipeline_may_be_larger_than_the_buffer() {
 
 #[test]
 fn the_buffers_of_all_clients() {
-    let server = Server::start(&[]);
-    let proxy = Proxy::start(&server, "[limits]\ntotal_buffer = '6mb'", &["--http", "127.0.0.1:0"]);
+    let (_server, proxy) = start_with_http("[limits]\ntotal_buffer = '6mb'");
     let buffered = || proxy.metric("respguard_buffered_bytes");
     let mut first = proxy.connect();
     first.write(&endless_set(4 << 20));

@@ -122,12 +122,12 @@ fn a_team_makes_an_endpoint_read_only() {
     let mut client = proxy.connect();
     let mut by_sha = |source: &str| {
         let loaded = client.call(&format!("SCRIPT LOAD \"{source}\""));
-        format!("EVALSHA {} 1 k", loaded.split('¶').nth(1).unwrap())
+        format!("EVALSHA {} 1 k", payload(&loaded))
     };
     let reading = by_sha("return redis.call('GET', KEYS[1])");
     let writing = by_sha("local call = redis.call return call('INCR', KEYS[1])");
     let unseen = server.call("SCRIPT LOAD \"return redis.call('DEL', KEYS[1])\"");
-    let unseen = format!("EVALSHA {} 1 k", unseen.split('¶').nth(1).unwrap());
+    let unseen = format!("EVALSHA {} 1 k", payload(&unseen));
     let by_argument = "EVAL \"return redis.call(ARGV[1], KEYS[1])\" 1 k";
 
     for line in ["DEL k", &writing, &unseen, &format!("{by_argument} INCR")] {

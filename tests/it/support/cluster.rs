@@ -3,7 +3,7 @@ use std::{
     sync::atomic::{AtomicU16, Ordering::Relaxed},
 };
 
-use super::{Server, eventually};
+use super::{Server, eventually, payload};
 
 /// A real cluster. The first nodes are its primaries, and share the slots equally.
 pub struct Cluster {
@@ -52,7 +52,7 @@ impl Cluster {
     }
 
     pub fn id(&self, node: usize) -> String {
-        self.nodes[node].call("CLUSTER MYID").split('¶').nth(1).unwrap().to_owned()
+        payload(&self.nodes[node].call("CLUSTER MYID")).to_owned()
     }
 
     pub fn slot(&self, key: &str) -> i64 {

@@ -14,7 +14,7 @@ pub use load::Load;
 pub use process::{Process, free_port};
 pub use proxy::{Proxy, respguard};
 pub use server::Server;
-pub use wire::{Wire, encode, show};
+pub use wire::{Wire, encode, payload, show};
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -26,8 +26,17 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A server, and a proxy with this configuration in front of it.
 pub fn start(config: &str) -> (Server, Proxy) {
+    start_with(config, &[])
+}
+
+/// Like [`start`], with the HTTP endpoint on a free port.
+pub fn start_with_http(config: &str) -> (Server, Proxy) {
+    start_with(config, &["--http", "127.0.0.1:0"])
+}
+
+pub fn start_with(config: &str, args: &[&str]) -> (Server, Proxy) {
     let server = Server::start(&[]);
-    let proxy = Proxy::start(&server, config, &[]);
+    let proxy = Proxy::start(&server, config, args);
     (server, proxy)
 }
 

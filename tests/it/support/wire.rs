@@ -145,6 +145,12 @@ pub fn encode(lines: &[impl AsRef<str>]) -> Vec<u8> {
     bytes.into()
 }
 
+/// The text of a bulk string as [`show`] gives it.
+#[track_caller]
+pub fn payload(reply: &str) -> &str {
+    reply.split('¶').nth(1).expect("a bulk string")
+}
+
 pub fn show(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).replace("\r\n", "¶")
 }
