@@ -1,8 +1,8 @@
 //! `respguard rules`: lists the built-in rules, explains one, or writes their reference page.
 
 use std::{
-    fmt::{self, Write as _},
-    io::{self, Write as _},
+    fmt,
+    io::{self, Write},
     process::ExitCode,
 };
 
@@ -106,6 +106,20 @@ safe way. `block` answers with an error such as `-NOPERM respguard[flush]: ...`;
 open, and a transaction is aborted. [Configuration](configuration.md) shows how to set actions, make
 exceptions and add your own rules. `respguard rules ID` prints the same text in a terminal.
 
+The examples have one command on each line, as `redis-cli` takes it, and a short notation for traffic:
+
+| Notation | Meaning |
+|---|---|
+| `100 times: ...` | One client sends the command 100 times |
+| `10 clients: ...` | Each of 10 clients sends it once |
+| `for 5s: ...` | One client keeps sending it for 5 seconds |
+| `on the server: ...` | It goes straight to Redis, not through the proxy |
+| `{n}` | The number of the repetition or client: 1, 2, 3 and so on |
+| `{5..9}` | A number in that range, each in turn |
+| `{2mb}` | A value of that size |
+
+The built-in rules:
+
 | Rule | Default | Acts on |
 |---|---|---|
 ";
@@ -125,8 +139,7 @@ fn default_table(f: &mut fmt::Formatter, rule: &Rule) -> fmt::Result {
     };
     let width = rule.settings.iter().map(|setting| assignment(setting).len()).max().unwrap_or(0);
     write!(f, "[rules.{}]\naction = \"{}\"", rule.id, rule.default)?;
-    rule.settings.iter().try_for_each(|setting| {
-        f.write_char('\n')?;
-        write!(f, "{:width$}  # {}", assignment(setting), setting.about)
-    })
+    rule.settings
+        .iter()
+        .try_for_each(|setting| write!(f, "\n{:width$}  # {}", assignment(setting), setting.about))
 }
