@@ -11,6 +11,7 @@ use super::*;
 use crate::{command::CommandBuf, resp::Reply};
 
 /// An arbitrary instant to count from.
+#[expect(clippy::disallowed_methods, reason = "there is no other way to get an Instant")]
 pub fn start_of_time() -> Instant {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     *START
