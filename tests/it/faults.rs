@@ -3,8 +3,8 @@
 #![cfg(target_os = "linux")]
 
 use std::{
-    fs,
-    io::Write,
+    fs::{self, File},
+    io::{BufRead, BufReader, Write},
     thread,
     time::{Duration, Instant},
 };
@@ -100,14 +100,16 @@ fn a_thousand_reloads_under_load() {
         ["share = 'all'\n", "mode = 'observe'\n", "[[ttl]]\nprefix = 'own:'\nttl = '1h'\n"];
     returns_to_its_level(&proxy, || {
         let load = Load::start(&proxy.address);
-        let reloads = || proxy.log().matches("reloaded the policy").count();
+        let mut log = BufReader::new(File::open(proxy.path("output.log")).unwrap());
         for (done, policy) in policies.iter().cycle().take(1000).enumerate() {
             fs::write(proxy.path("respguard.toml"), policy).unwrap();
             proxy.signal(Signal::HUP);
-            let start = Instant::now();
-            while reloads() <= done {
+            let (start, mut news) = (Instant::now(), String::new());
+            while !news.contains("reloaded the policy") {
                 assert!(start.elapsed() < PATIENCE, "reload {done} did not happen");
-                thread::sleep(Duration::from_millis(1));
+                if log.read_line(&mut news).unwrap() == 0 {
+                    thread::sleep(Duration::from_millis(1));
+                }
             }
         }
         let outcome = load.finish();
@@ -189,7 +191,7 @@ fn a_huge_request_is_freed_even_if_the_next_one_stalls() {
     client.call("PING");
     returns_to_its_level(&proxy, || {
         let exists = |length: usize| {
-            format!("*2\r\n$6\r\nEXISTS\r\n${length}\r\n{}\r\n", "k".repeat(length))
+            format!("*3\r\n$7\r\nHEXISTS\r\n$1\r\nk\r\n${length}\r\n{}\r\n", "f".repeat(length))
         };
         let requests = exists(40 << 20) + &exists(4000)[..3000];
         assert_eq!(client.write(requests.as_bytes()).reply(), ":0¶");
