@@ -33,7 +33,9 @@ fn is_separator(byte: u8) -> bool {
 
 /// Keeps the leading words of a segment. From the first id on, all of it may be one token.
 fn write_segment(segment: &[u8], out: &mut String) {
-    if segment.contains(&b'@') {
+    if !segment.is_empty() && segment.iter().all(u8::is_ascii_digit) {
+        return out.push_str("{id}");
+    } else if segment.contains(&b'@') {
         return out.push_str("{email}");
     } else if segment.contains(&b'.') && std::str::from_utf8(segment).is_ok_and(is_ipv4) {
         return out.push_str("{ip}");
@@ -67,17 +69,20 @@ fn is_ipv4(text: &str) -> bool {
 
 /// Whether `letters`, which is `word` without its trailing digits, reads like something a person wrote.
 fn is_word(letters: &[u8], word: &[u8]) -> bool {
-    let is_vowel = |byte: &u8| matches!(byte | 0x20, b'a' | b'e' | b'i' | b'o' | b'u' | b'y');
-    let capitals = letters.iter().filter(|byte| byte.is_ascii_uppercase()).count();
-    let capitals_allowed =
-        if word == letters { letters.len().div_ceil(3) } else { letters.len() / 4 };
-    let is_hex = word.len() >= 4 && word.iter().all(u8::is_ascii_hexdigit);
-    letters.is_empty()
-        || (letters.len() <= 24
-            && letters.iter().all(u8::is_ascii_alphabetic)
-            && !(is_hex && (word.len() >= 8 || word.len() > letters.len()))
-            && (capitals == letters.len() || capitals <= capitals_allowed)
-            && letters.split(is_vowel).all(|consonants| consonants.len() <= 5))
+    let (mut capitals, mut consonants, mut is_hex) = (0, 0, true);
+    for &letter in letters {
+        let is_vowel = matches!(letter | 0x20, b'a' | b'e' | b'i' | b'o' | b'u' | b'y');
+        consonants = if is_vowel { 0 } else { consonants + 1 };
+        capitals += usize::from(letter.is_ascii_uppercase());
+        is_hex &= letter.is_ascii_hexdigit();
+        if !letter.is_ascii_alphabetic() || consonants > 5 {
+            return false;
+        }
+    }
+    let (length, has_digits) = (letters.len(), word.len() > letters.len());
+    let is_hash = is_hex && word.len() >= if has_digits { 4 } else { 8 };
+    let is_camel_case = capitals <= if has_digits { length / 4 } else { length.div_ceil(3) };
+    length == 0 || (length <= 24 && !is_hash && (is_camel_case || (capitals == length && length <= 12)))
 }
 
 #[cfg(test)]
@@ -97,6 +102,7 @@ mod tests {
             ("sess:Xk3-fine_Qz9", "sess:{id}"),
             ("sess:kqzvbnmwrtxa", "sess:{id}"),
             ("sess:aXbYcZdQeR", "sess:{id}"),
+("OTP:JBSWYDPEHPKAXOPE", "OTP:{id}"),
             ("rate:10.0.0.1:ann@example.com", "rate:{ip}:{email}"),
             ("{cart:9}:deadbeef", "{cart:{id}}:{id}"),
             ("k:\x1b[31m<b>\"", "k:{id}[{id}"),

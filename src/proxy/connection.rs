@@ -46,6 +46,7 @@ pub struct Connection {
     /// The task wakes by itself when either socket has something to read.
     is_listening: bool,
     accounted: usize,
+    ticks_since_poll: u8,
 }
 
 impl Connection {
@@ -69,6 +70,7 @@ impl Connection {
             server_is_shut: false,
             is_listening: false,
             accounted: 0,
+ticks_since_poll: 0,
         }
     }
 
@@ -80,6 +82,7 @@ impl Connection {
         this: &Rc<RefCell<Self>>,
     ) -> Poll<()> {
         self.waker.clone_from(task.waker());
+self.ticks_since_poll = 0;
         let buffer = &mut **worker.buffer.borrow_mut();
         worker.with_context(&self.upstream.clone(), |cx| {
             let (mut server_is_quiet, mut client_is_quiet) = (false, false);
@@ -149,7 +152,9 @@ impl Connection {
         if !self.backend.still_uses(&self.upstream) {
             self.session.end("the primary has changed");
         }
-        if trims {
+        // Once when the client falls silent, and now and then while it is busy.
+        self.ticks_since_poll = self.ticks_since_poll.saturating_add(1);
+        if self.ticks_since_poll == 2 || (self.ticks_since_poll == 1 && trims) {
             self.session.trim();
         }
         if self.session.ending().is_some() || worker.phase() != Phase::Serving {

@@ -14,7 +14,7 @@ use tokio::{
     net::{TcpStream, UnixStream},
 };
 
-/// TCP has a variant of its own so that the common case needs no allocation and no indirect call.
+/// TCP has a variant of its own, since it needs neither a box nor flushing.
 pub enum Stream {
     Tcp(TcpStream),
     Other(Box<dyn Transport>),
@@ -51,7 +51,9 @@ impl Stream {
             }
         }
         // TLS may still hold records back, from this call or an earlier one.
-        _ = Pin::new(self).poll_flush(task)?;
+        if let Self::Other(stream) = self {
+            _ = Pin::new(stream).poll_flush(task)?;
+        }
         Ok(sent)
     }
 
