@@ -22,7 +22,7 @@ help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 run: ## Serve on 127.0.0.1:6380 in front of a throwaway server, fetched if there is none
-	$(WITH) $(SERVER) -- cargo run --release -- --sandbox $(ARGS)
+	$(WITH) $(SERVER) -- cargo run --release -- --sandbox --config config/respguard.toml $(ARGS)
 
 demo: ## Show the dashboard on a throwaway server with misbehaving apps
 	cargo build --bin respguard --example demo

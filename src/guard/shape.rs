@@ -82,7 +82,8 @@ fn is_word(letters: &[u8], word: &[u8]) -> bool {
     let (length, has_digits) = (letters.len(), word.len() > letters.len());
     let is_hash = is_hex && word.len() >= if has_digits { 4 } else { 8 };
     let is_camel_case = capitals <= if has_digits { length / 4 } else { length.div_ceil(3) };
-    length == 0 || (length <= 24 && !is_hash && (is_camel_case || (capitals == length && length <= 12)))
+    length == 0
+        || (length <= 24 && !is_hash && (is_camel_case || (capitals == length && length <= 12)))
 }
 
 #[cfg(test)]
@@ -102,7 +103,7 @@ mod tests {
             ("sess:Xk3-fine_Qz9", "sess:{id}"),
             ("sess:kqzvbnmwrtxa", "sess:{id}"),
             ("sess:aXbYcZdQeR", "sess:{id}"),
-("OTP:JBSWYDPEHPKAXOPE", "OTP:{id}"),
+            ("OTP:JBSWYDPEHPKAXOPE", "OTP:{id}"),
             ("rate:10.0.0.1:ann@example.com", "rate:{ip}:{email}"),
             ("{cart:9}:deadbeef", "{cart:{id}}:{id}"),
             ("k:\x1b[31m<b>\"", "k:{id}[{id}"),

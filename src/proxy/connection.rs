@@ -70,7 +70,7 @@ impl Connection {
             server_is_shut: false,
             is_listening: false,
             accounted: 0,
-ticks_since_poll: 0,
+            ticks_since_poll: 0,
         }
     }
 
@@ -82,7 +82,7 @@ ticks_since_poll: 0,
         this: &Rc<RefCell<Self>>,
     ) -> Poll<()> {
         self.waker.clone_from(task.waker());
-self.ticks_since_poll = 0;
+        self.ticks_since_poll = 0;
         let buffer = &mut **worker.buffer.borrow_mut();
         worker.with_context(&self.upstream.clone(), |cx| {
             let (mut server_is_quiet, mut client_is_quiet) = (false, false);
