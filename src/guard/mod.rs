@@ -32,7 +32,7 @@ pub use shape::{shape, write_shape};
 pub use slow_log::SlowLog;
 pub use team::{Rate, RateScope, TeamRule};
 pub use ttl::{TtlPolicies, TtlPolicy, job_queue_under};
-pub use words::has_word;
+pub use words::{has_word, is_named_like_a_lock};
 
 #[cfg(test)]
 pub(crate) mod testing;

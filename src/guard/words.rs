@@ -13,6 +13,10 @@ pub fn has_word(key: &[u8], words: &[&str]) -> bool {
     })
 }
 
+pub fn is_named_like_a_lock(key: &[u8]) -> bool {
+    has_word(key, &["lock", "redlock", "mutex"])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

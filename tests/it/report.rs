@@ -140,7 +140,7 @@ fn a_real_capture_shows_the_client_behind_a_script() {
 }
 
 #[test]
-fn suggested_ttls_are_a_valid_configuration_and_spare_queues() {
+fn suggested_ttls_are_a_valid_configuration_and_spare_queues_and_locks() {
     let traffic = &report(CAPTURE, &[])["traffic"];
     assert_eq!(
         column(&traffic["without_expiry"], "name"),
@@ -148,10 +148,7 @@ fn suggested_ttls_are_a_valid_configuration_and_spare_queues() {
     );
     let suggested = traffic["ttl_config"].as_str().unwrap();
     let policies = &toml::from_str::<Value>(suggested).unwrap()["ttl"];
-    assert_eq!(
-        *policies,
-        json!([{"prefix": "lock:", "ttl": "24h"}, {"prefix": "page:", "ttl": "5m"}])
-    );
+    assert_eq!(*policies, json!([{"prefix": "page:", "ttl": "5m"}]));
 
     let config = tempfile::NamedTempFile::new().unwrap();
     fs::write(&config, suggested).unwrap();

@@ -47,7 +47,7 @@ impl Check for UnsafeUnlock {
         // A script that releases a lock names it first; a queue's scripts name a dozen other keys.
         let key_count = if command.spec.effect == Effect::Opaque { 1 } else { usize::MAX };
         let keys = command.keys().take(key_count);
-        for key in keys.filter(|key| has_word(key, &["lock", "redlock", "mutex"])) {
+        for key in keys.filter(|key| is_named_like_a_lock(key)) {
             let lock = fingerprint(client.db, key);
             if sets {
                 self.held.insert(lock, (), now);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Count, filter::removes_elements, record::Record};
 use crate::{
     command::{Effect, Role, Spec},
-    guard::{Action, TtlPolicies, job_queue_under, rules},
+    guard::{Action, TtlPolicies, is_named_like_a_lock, job_queue_under, rules},
     observe::printable,
 };
 
@@ -68,7 +68,7 @@ impl ShapeUse {
     }
 }
 
-/// A block for each bare shape whose prefix reaches no queue, no script's keys and no present policy.
+/// A block for each bare shape whose prefix reaches no queue, lock, script's key or present policy.
 pub fn suggest(bare: &[Count], shapes: &[(String, &ShapeUse)], policies: &TtlPolicies) -> String {
     let mut prefixes: Vec<&str> = Vec::new();
     let mut blocks = Vec::new();
@@ -78,7 +78,9 @@ pub fn suggest(bare: &[Count], shapes: &[(String, &ShapeUse)], policies: &TtlPol
             shape.starts_with(prefix) || literal_start(shape).is_some_and(|s| prefix.starts_with(s))
         };
         let is_unsafe = job_queue_under(prefix.as_bytes()).is_some()
-            || shapes.iter().any(|(shape, used)| used.must_stay && may_reach(shape));
+            || shapes.iter().any(|(shape, used)| {
+                may_reach(shape) && (used.must_stay || is_named_like_a_lock(shape.as_bytes()))
+            });
         let has_policy =
             policies.all().iter().any(|policy| prefix.as_bytes().starts_with(&policy.prefix));
         if !is_unsafe && !has_policy && !prefixes.contains(&prefix) {
