@@ -36,10 +36,10 @@ pub struct ReportFlags {
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
     /// The rules that judge a MONITOR capture
-    #[arg(long, env = "RESPGUARD_CONFIG", value_name = "FILE")]
+    #[arg(short, long, env = "RESPGUARD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The least finding that gives exit code 1
-    #[arg(long, value_enum, default_value = "warn")]
+    /// The mildest finding that gives exit code 1
+    #[arg(long, value_enum, value_name = "ACTION", default_value = "warn")]
     fail_on: FailOn,
     /// From this time on: 2h (ago), 2027-01-02, '2027-01-02 14:30' (UTC) or RFC 3339
     #[arg(long, value_name = "TIME", value_parser = parse_time, help_heading = "Filters")]

@@ -26,6 +26,7 @@ use crate::{
 };
 
 #[derive(Args)]
+#[command(mut_arg("listen", |listen| listen.help("Where to listen [default: a free port of 127.0.0.1]")))]
 pub struct RunFlags {
     #[command(flatten)]
     serve: ServeFlags,
