@@ -16,13 +16,16 @@ BUILT = $(or $(CARGO_TARGET_DIR),target)/debug
 WEB = .tools/web/node_modules/.bin
 BIOME = $(WEB)/biome check --indent-style=space --line-width=100 --error-on-warnings
 
-.PHONY: help run demo test check test-all lint format docs bench fuzz corpus clients
+.PHONY: help run cli demo test check test-all lint format docs bench fuzz corpus clients
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 run: ## Serve on 127.0.0.1:6380 in front of a throwaway server, fetched if there is none
 	$(WITH) $(SERVER) -- cargo run --release -- --sandbox --config config/respguard.toml $(ARGS)
+
+cli: ## Open redis-cli on the proxy of `make run`
+	$(WITH) $(SERVER) -- redis-cli -p 6380 $(ARGS)
 
 demo: ## Show the dashboard on a throwaway server with misbehaving apps
 	cargo build --bin respguard --example demo

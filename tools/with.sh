@@ -70,6 +70,7 @@ need_debian() {
     rm -rf "$home"
     unpack_debian "$package" "$home"
     write_launcher "$program" "$home"
+    [[ $package != redis-server ]] || write_launcher redis-cli "$home"
   fi
   PATH="$home/bin:$PATH"
 }
