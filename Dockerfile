@@ -1,3 +1,4 @@
+# Not the slim image: jemalloc is built with make and a C compiler.
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
@@ -24,5 +25,5 @@ ENV RESPGUARD_LISTEN=0.0.0.0:6380 \
 EXPOSE 6380 9380
 
 HEALTHCHECK --interval=10s --timeout=3s --start-period=5s \
-    CMD ["sh", "-c", "curl --fail --silent --show-error --noproxy '*' http://$RESPGUARD_HTTP/healthz || exit 1"]
+    CMD ["sh", "-c", "curl --fail --silent --show-error --noproxy '*' http://localhost:${RESPGUARD_HTTP##*:}/healthz || exit 1"]
 ENTRYPOINT ["respguard"]
