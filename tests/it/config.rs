@@ -71,7 +71,14 @@ fn every_setting_of_every_rule_can_be_written_as_it_is_shown() {
 
 #[test]
 fn the_manuals_examples_load_and_its_limits_are_the_defaults() {
-    let examples: Vec<_> = MANUAL.split("```toml\n").skip(1).collect();
+    let pages = [
+        MANUAL,
+        include_str!("../../docs/audit.md"),
+        include_str!("../../docs/ci.md"),
+        include_str!("../../docs/monitoring.md"),
+        include_str!("../../docs/topologies.md"),
+    ];
+    let examples: Vec<_> = pages.iter().flat_map(|page| page.split("```toml\n").skip(1)).collect();
     assert!(examples.len() >= 10);
     for example in examples.iter().filter_map(|rest| rest.split("```").next()) {
         assert_eq!(load(example).server.limits, load("").server.limits, "{example}");
