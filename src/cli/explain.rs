@@ -4,7 +4,7 @@ use std::{
     ffi::OsString,
     net::{IpAddr, SocketAddr},
     process::ExitCode,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
@@ -22,7 +22,7 @@ use crate::{
     config::{Config, units::show_size},
     guard::{
         Action, ActiveRule, Client, Evidence, Exception, Mode, Policy, Probe, Rewrite, RuleInfo,
-        Script, ScriptSource, Share, Sighting, TtlPolicies, Verdict, Witness, rules,
+        Script, ScriptSource, Scripts, Share, Sighting, TtlPolicies, Verdict, Witness, rules,
     },
     observe::printable,
     resp,
@@ -73,16 +73,11 @@ pub fn main(flags: ExplainFlags) -> anyhow::Result<ExitCode> {
     };
     let mut buffer = CommandBuf::new(&split(flags.words));
     let (command, now) = (buffer.command(), Instant::now());
-    let (script, lua) = match ScriptSource::of(&command) {
-        Some(ScriptSource::Text(text)) => {
-            let mut out_of_time = || now.elapsed() > Duration::from_secs(2);
-            (Some(Script::analyse(text, &mut out_of_time)), text)
-        }
-        Some(ScriptSource::Name(name)) => (Some(Script::unseen(&name)), &[][..]),
-        None => (None, &[][..]),
-    };
+    let source = ScriptSource::of(&command);
+    let script = source.as_ref().map(|source| Scripts::default().resolve(source, Instant::now));
+    let lua = if let Some(ScriptSource::Text(text)) = source { text } else { &[] };
     let db_size = Some(flags.db_size);
-    let evidence = Evidence { command, client: &client, now, script: script.as_ref(), db_size };
+    let evidence = Evidence { command, client: &client, now, script: script.as_deref(), db_size };
     explanation(&config, &evidence, &String::from_utf8_lossy(lua)).print()?;
     Ok(ExitCode::SUCCESS)
 }

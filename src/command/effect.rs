@@ -80,7 +80,7 @@ impl<'a> Command<'a> {
     }
 
     /// Whether a command of the SET family stored its value; `None` where the reply does not tell.
-    pub fn set_succeeded(&self, reply: &Reply) -> Option<bool> {
+    fn set_succeeded(&self, reply: &Reply) -> Option<bool> {
         if reply.is_error() {
             return Some(false);
         }

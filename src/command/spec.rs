@@ -159,6 +159,19 @@ pub enum Success {
     RangeWritten,
 }
 
+impl Spec {
+    /// What the command does, if it reaches every key of a database or slot without naming any.
+    pub fn damage(&self) -> Option<&'static str> {
+        match self.name {
+            "FLUSHALL" => Some("erase every database"),
+            "FLUSHDB" => Some("erase the whole database"),
+            "SWAPDB" => Some("swap two databases under their clients"),
+            "CLUSTER FLUSHSLOT" => Some("erase every key of a slot"),
+            _ => None,
+        }
+    }
+}
+
 impl Role {
     /// Whether such a command neither changes the connection's state nor, by itself, holds it up.
     pub fn is_self_contained(self) -> bool {

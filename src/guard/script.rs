@@ -75,11 +75,6 @@ impl ScriptName {
 impl Script {
     const UNSEEN: &str = "its text has not passed through this proxy";
 
-    /// Can take long, so call it off the worker, with a budget.
-    pub fn analyse(text: &[u8], out_of_time: &mut dyn FnMut() -> bool) -> Self {
-        Self::new(Some(Sha1::digest(text).into()), lua::analyse(text, out_of_time))
-    }
-
     /// Stands for code that could be neither seen nor read back.
     pub fn unseen(name: &ScriptName) -> Self {
         let sha = if let ScriptName::Sha(sha) = name { Some(*sha) } else { None };
@@ -168,6 +163,25 @@ pub struct Scripts(Cache<ScriptName, (Arc<Script>, Instant), BySize>);
 impl Scripts {
     /// A function can be replaced by a route that the proxy does not see.
     const FUNCTION_LIFETIME: Duration = Duration::from_secs(60);
+
+    /// Junk takes a Lua parser quadratic time. A real script takes a few milliseconds.
+    const ANALYSIS_BUDGET: Duration = Duration::from_secs(1);
+
+    /// The script as far as it can be known without a server. New text is analysed, which can take
+    /// long, so call this off the worker.
+    pub fn resolve(&self, source: &ScriptSource, clock: impl Fn() -> Instant) -> Arc<Script> {
+        let (name, start) = (source.name(), clock());
+        let script = Arc::new(match (self.get(&name, start), source, &name) {
+            (Some((known, _)), ..) if !known.is_unseen() => return known,
+            (_, ScriptSource::Text(text), ScriptName::Sha(sha)) => Script::new(
+                Some(*sha),
+                lua::analyse(text, &mut || clock() > start + Self::ANALYSIS_BUDGET),
+            ),
+            _ => Script::unseen(&name),
+        });
+        self.insert(name, script.clone(), start);
+        script
+    }
 
     /// The script, and whether it is time to read it back from the server again.
     pub fn get(&self, name: &ScriptName, now: Instant) -> Option<(Arc<Script>, bool)> {

@@ -3,6 +3,9 @@
 /// A shape is printable ASCII, and at most about this long.
 const MAX_LENGTH: usize = 120;
 
+/// A key may be huge, and is shaped on the worker.
+const READ_OF_KEY: usize = 1024;
+
 /// `session:3f9a0c1e` gives `session:{id}`.
 pub fn shape(key: &[u8]) -> String {
     let mut shape = String::new();
@@ -13,6 +16,7 @@ pub fn shape(key: &[u8]) -> String {
 /// Like [`shape`], into a buffer that can be used again.
 pub fn write_shape(key: &[u8], out: &mut String) {
     out.clear();
+    let key = &key[..key.len().min(READ_OF_KEY)];
     for part in key.split_inclusive(|&byte| is_separator(byte)) {
         if out.len() > MAX_LENGTH {
             out.truncate(MAX_LENGTH);
@@ -112,6 +116,11 @@ mod tests {
         ] {
             assert_eq!(shape(key.as_bytes()), expected);
         }
+    }
+
+    #[test]
+    fn only_the_start_of_a_huge_key_is_read() {
+        assert_eq!(shape(format!("blob:{}:tail", "7".repeat(5000)).as_bytes()), "blob:{id}");
     }
 
     #[test]

@@ -85,13 +85,11 @@ impl Trial {
     pub fn judge(&mut self, words: &[&str], answer: Option<Answer>) -> Verdict {
         let mut buffer = CommandBuf::new(words);
         let command = buffer.command();
-        let script = ScriptSource::of(&command).map(|source| match source {
-            ScriptSource::Text(text) => Script::analyse(text, &mut || false),
-            ScriptSource::Name(name) => Script::unseen(&name),
-        });
+        let script = ScriptSource::of(&command)
+            .map(|source| Scripts::default().resolve(&source, start_of_time));
         let Self { policy, client, now, db_size, weight, found, .. } = self;
         let evidence =
-            Evidence { command, client, now: *now, script: script.as_ref(), db_size: *db_size };
+            Evidence { command, client, now: *now, script: script.as_deref(), db_size: *db_size };
         let verdict = policy.judge_request(&evidence, found);
         if let Some(answer) = answer {
             if verdict.watch_reply || policy.concerns_reply(command.spec, &answer) {

@@ -2,15 +2,22 @@
 
 /// Whether one of `words`, or its plural, is a whole word of the key, in any case: `lock` is in
 /// `jobLock:7` and `JOB_LOCKS`, but not in `block` or `lockout`.
+#[inline]
 pub fn has_word(key: &[u8], words: &[&str]) -> bool {
     let same_word = |a: &u8, b: &u8| {
         b.is_ascii_lowercase() && a.is_ascii_alphabetic()
             || b.is_ascii_uppercase() && a.is_ascii_uppercase()
     };
-    key[..key.len().min(256)].chunk_by(same_word).any(|found| {
-        let ([singular @ .., b's' | b'S'] | singular) = found;
-        words.iter().any(|word| singular.eq_ignore_ascii_case(word.as_bytes()))
-    })
+    let key = &key[..key.len().min(256)];
+    let begins_a_word = |pair: &[u8]| {
+        words.iter().any(|word| word.as_bytes().starts_with(&[pair[0] | 0x20, pair[1] | 0x20]))
+    };
+    // Most keys fail this first test, which is much cheaper than splitting them.
+    key.windows(2).any(begins_a_word)
+        && key.chunk_by(same_word).any(|found| {
+            let ([singular @ .., b's' | b'S'] | singular) = found;
+            words.iter().any(|word| singular.eq_ignore_ascii_case(word.as_bytes()))
+        })
 }
 
 pub fn is_named_like_a_lock(key: &[u8]) -> bool {

@@ -42,6 +42,11 @@ impl Observatory {
         Recorder { observatory: self.clone(), audit, probes: Vec::new() }
     }
 
+    /// How many audit records could not be written.
+    pub fn audit_lost(&self) -> u64 {
+        self.audit.as_ref().map_or(0, |audit| audit.lost())
+    }
+
     /// Brings the audit log's counts of findings up to date.
     pub fn audit_findings(&self) {
         if let Some(audit) = &self.audit {

@@ -144,9 +144,7 @@ impl Proxy {
 
 impl Environment {
     fn http_sources(&self, listen: &Address, upstream: String) -> http::Sources {
-        let Observatory { findings, traffic, health, audit } = self.observatory.clone();
-        let audit_lost = Box::new(move || audit.as_ref().map_or(0, |audit| audit.lost()));
-        let (policy, listen) = (self.policy.clone(), listen.to_string());
-        http::Sources { findings, traffic, health, policy, audit_lost, listen, upstream }
+        let (observatory, policy) = (self.observatory.clone(), self.policy.clone());
+        http::Sources { observatory, policy, listen: listen.to_string(), upstream }
     }
 }

@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use redis_protocol::resp2::types::{OwnedFrame, Resp2Frame};
@@ -22,8 +22,6 @@ use crate::{
     session::{Question, Response},
 };
 
-/// Junk takes a Lua parser quadratic time. A real script takes a few milliseconds.
-const ANALYSIS_BUDGET: Duration = Duration::from_secs(1);
 const LARGE_SCRIPT: usize = 64 * 1024;
 
 /// The bounds on work that is done on the side.
@@ -92,15 +90,7 @@ impl Inquiry {
         };
         let _permit = queue.acquire().await;
         let analysis = tokio::task::spawn_blocking(move || {
-            let (name, start) = (ScriptSource::Text(&text).name(), Instant::now());
-            let known =
-                env.sessions.scripts.get(&name, start).filter(|(script, _)| !script.is_unseen());
-            known.map(|(script, _)| script).unwrap_or_else(|| {
-                let script =
-                    Arc::new(Script::analyse(&text, &mut || start.elapsed() > ANALYSIS_BUDGET));
-                env.sessions.scripts.insert(name, script.clone(), start);
-                script
-            })
+            env.sessions.scripts.resolve(&ScriptSource::Text(&text), Instant::now)
         });
         analysis
             .await

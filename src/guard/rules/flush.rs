@@ -27,17 +27,17 @@ struct Flush;
 
 impl Check for Flush {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        Trigger::Request.only_if(damage(spec).is_some() || matches!(spec.role, Role::Script(_)))
+        Trigger::Request.only_if(spec.damage().is_some() || matches!(spec.role, Role::Script(_)))
     }
 
     fn request(&self, case: &mut Case) {
         let Evidence { command, script, .. } = **case;
-        if let Some(damage) = damage(command.spec) {
+        if let Some(damage) = command.spec.damage() {
             case.flag(None, format_args!("{} would {damage}", command.name()));
         }
         let Some(script) = script else { return };
         for (line, called) in script.calls(command) {
-            if let Some((called, damage)) = called.zip(called.and_then(damage)) {
+            if let Some((called, damage)) = called.zip(called.and_then(Spec::damage)) {
                 let name = called.name;
                 case.flag_call(
                     called,
@@ -45,16 +45,6 @@ impl Check for Flush {
                 );
             }
         }
-    }
-}
-
-fn damage(spec: &Spec) -> Option<&'static str> {
-    match spec.name {
-        "FLUSHALL" => Some("erase every database"),
-        "FLUSHDB" => Some("erase the whole database"),
-        "SWAPDB" => Some("swap two databases under their clients"),
-        "CLUSTER FLUSHSLOT" => Some("erase every key of a slot"),
-        _ => None,
     }
 }
 

@@ -67,25 +67,25 @@ impl Snapshot {
         let in_force = sources.policy.load();
         Self {
             status: status(sources),
-            findings: sources.findings.snapshot(),
-            traffic: sources.traffic.overview(&in_force, time),
+            findings: sources.observatory.findings.snapshot(),
+            traffic: sources.observatory.traffic.overview(&in_force, time),
             policy: policy(&in_force),
         }
     }
 }
 
 pub fn status(sources: &Sources) -> Status {
-    let totals = sources.traffic.totals();
+    let totals = sources.observatory.traffic.totals();
     Status {
         version: env!("CARGO_PKG_VERSION"),
         listen: sources.listen.clone(),
         upstream: sources.upstream.clone(),
-        upstream_up: sources.health.upstream_up.load(Relaxed),
-        draining: sources.health.draining.load(Relaxed),
-        connections: sources.health.clients.load(Relaxed),
+        upstream_up: sources.observatory.health.upstream_up.load(Relaxed),
+        draining: sources.observatory.health.draining.load(Relaxed),
+        connections: sources.observatory.health.clients.load(Relaxed),
         commands: totals.commands.iter().sum(),
         ttls_attached: totals.ttls_attached,
-        audit_lost: (sources.audit_lost)(),
+        audit_lost: sources.observatory.audit_lost(),
     }
 }
 

@@ -25,17 +25,13 @@ use axum::{
 use tokio::net::TcpListener;
 
 use self::{access::Access, api::Snapshot, dashboard::Dashboard};
-use super::{Findings, Health, Traffic, page};
+use super::{Observatory, page};
 use crate::{config::HttpConfig, guard::Policy};
 
 /// What the endpoint shows.
 pub struct Sources {
-    pub findings: Arc<Findings>,
-    pub traffic: Arc<Traffic>,
-    pub health: Arc<Health>,
+    pub observatory: Observatory,
     pub policy: Arc<ArcSwap<Policy>>,
-    /// How many audit records could not be written.
-    pub audit_lost: Box<dyn Fn() -> u64 + Send + Sync>,
     pub listen: String,
     pub upstream: String,
 }
@@ -50,7 +46,7 @@ pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) 
         .route("/metrics", get(scrape))
         .route("/api/", get(async |State(all): Shared| Json(Snapshot::of(&all, SystemTime::now()))))
         .route("/api/status", get(async |State(all): Shared| Json(api::status(&all))))
-        .route("/api/findings", get(async |State(all): Shared| Json(all.findings.snapshot())))
+        .route("/api/findings", get(async |State(all): Shared| Json(all.observatory.findings.snapshot())))
         .route("/api/traffic", get(traffic))
         .route("/api/policy", get(async |State(all): Shared| Json(api::policy(&all.policy.load()))))
         .fallback((StatusCode::NOT_FOUND, "Try /, /api/, /metrics, /healthz or /readyz.\n"))
@@ -86,13 +82,13 @@ async fn scrape(State(sources): Shared) -> impl IntoResponse {
 }
 
 async fn traffic(State(sources): Shared) -> impl IntoResponse {
-    Json(sources.traffic.overview(&sources.policy.load(), SystemTime::now()))
+    Json(sources.observatory.traffic.overview(&sources.policy.load(), SystemTime::now()))
 }
 
 async fn readiness(State(sources): Shared) -> impl IntoResponse {
-    if sources.health.draining.load(Relaxed) {
+    if sources.observatory.health.draining.load(Relaxed) {
         (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n")
-    } else if !sources.health.upstream_up.load(Relaxed) {
+    } else if !sources.observatory.health.upstream_up.load(Relaxed) {
         (StatusCode::SERVICE_UNAVAILABLE, "the upstream does not answer\n")
     } else {
         (StatusCode::OK, "ready\n")

@@ -15,13 +15,13 @@ use crate::{
 
 /// Label values come from the command table and the configuration, never from traffic.
 pub fn render(sources: &Sources) -> String {
-    let totals = sources.traffic.totals();
+    let totals = sources.observatory.traffic.totals();
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, || {
         record_traffic(&totals);
-        record_verdicts(&sources.policy.load(), &sources.findings.snapshot());
-        record_health(&sources.health);
-        let audit_lost = (sources.audit_lost)();
+        record_verdicts(&sources.policy.load(), &sources.observatory.findings.snapshot());
+        record_health(&sources.observatory.health);
+        let audit_lost = sources.observatory.audit_lost();
         count("audit_lost_records", "Audit records that could not be written.", audit_lost);
         describe_gauge!("respguard_build_info", "Always 1; the label is the version.");
         gauge!("respguard_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);

@@ -55,7 +55,7 @@ impl Filter {
         self.passes_time(record.time)
             && self.passes_user(record.user.as_deref())
             && self.passes_command(record.command(), spec, record.ttl_ms)
-            && (self.keys.is_empty() || reaches_every_key(spec) || names_key())
+            && (self.keys.is_empty() || spec.damage().is_some() || names_key())
     }
 
     pub(super) fn passes_finding(&self, finding: &Finding) -> bool {
@@ -65,7 +65,7 @@ impl Filter {
         self.passes_time(finding.last)
             && self.passes_user(finding.sender.user.as_deref())
             && self.passes_command(&finding.command, spec, None)
-            && (self.keys.is_empty() || reaches_every_key(spec) || self.keys.iter().any(names_key))
+            && (self.keys.is_empty() || spec.damage().is_some() || self.keys.iter().any(names_key))
     }
 
     /// The record's keys that match; all of them if no key was asked for.
@@ -137,10 +137,6 @@ fn may_delete(spec: &Spec) -> bool {
     matches!(spec.effect, Deletes(_) | Expires | Renames | Moves | Replaces | Stores | Opaque)
         || spec.name == "MIGRATE"
         || spec.role == Role::Unknown
-        || reaches_every_key(spec)
+        || spec.damage().is_some()
         || (removes_elements(spec) && spec.effect != None)
-}
-
-fn reaches_every_key(spec: &Spec) -> bool {
-    matches!(spec.name, "FLUSHALL" | "FLUSHDB" | "SWAPDB" | "CLUSTER FLUSHSLOT")
 }

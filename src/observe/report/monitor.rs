@@ -24,9 +24,6 @@ use crate::{
     resp::{Read, RequestLimits, RequestReader},
 };
 
-/// The longest that one script may take to analyse.
-const ANALYSIS_TIME: Duration = Duration::from_secs(1);
-
 /// A line such as `1798887159.216680 [0 10.0.0.7:51234] "del" "cart:1"`.
 pub struct MonitorLine<'a> {
     time: SystemTime,
@@ -182,18 +179,7 @@ fn record<'a>(
 }
 
 fn script_of(command: &Command, scripts: &Scripts, now: Instant) -> Option<Arc<Script>> {
-    let source = ScriptSource::of(command)?;
-    let name = source.name();
-    let known = scripts.get(&name, now).map(|(script, _)| script);
-    let script = known.unwrap_or_else(|| match source {
-        ScriptSource::Name(_) => Arc::new(Script::unseen(&name)),
-        ScriptSource::Text(text) => {
-            let deadline = Instant::now() + ANALYSIS_TIME;
-            let script = Arc::new(Script::analyse(text, &mut || Instant::now() > deadline));
-            scripts.insert(name, script.clone(), now);
-            script
-        }
-    });
+    let script = scripts.resolve(&ScriptSource::of(command)?, Instant::now);
     if command.spec.role == Role::Script(ScriptRole::LoadLibrary) {
         scripts.insert_functions(&script, now);
     }
