@@ -161,8 +161,9 @@ impl Evidence<'_> {
 pub struct Scripts(Cache<ScriptName, (Arc<Script>, Instant), BySize>);
 
 impl Scripts {
-    /// A function can be replaced by a route that the proxy does not see.
-    const FUNCTION_LIFETIME: Duration = Duration::from_secs(60);
+    /// A function can be replaced by a route that the proxy does not see, and what could not be
+    /// read back once may be the next time.
+    const READ_BACK_AFTER: Duration = Duration::from_secs(60);
 
     /// Junk takes a Lua parser quadratic time. A real script takes a few milliseconds.
     const ANALYSIS_BUDGET: Duration = Duration::from_secs(1);
@@ -186,11 +187,8 @@ impl Scripts {
     /// The script, and whether it is time to read it back from the server again.
     pub fn get(&self, name: &ScriptName, now: Instant) -> Option<(Arc<Script>, bool)> {
         let (script, since) = self.0.get(name)?;
-        let is_function = matches!(name, ScriptName::Function(_));
-        Some((
-            script,
-            is_function && now.saturating_duration_since(since) > Self::FUNCTION_LIFETIME,
-        ))
+        let may_change = matches!(name, ScriptName::Function(_)) || script.is_unseen();
+        Some((script, may_change && now.saturating_duration_since(since) > Self::READ_BACK_AFTER))
     }
 
     pub fn insert(&self, name: ScriptName, script: Arc<Script>, now: Instant) {

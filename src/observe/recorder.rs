@@ -1,6 +1,10 @@
 //! Passes what one worker sees to the findings, the log, the audit log and the statistics.
 
-use std::{io, sync::Arc, time::SystemTime};
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
 
 use super::{
     Finding, Findings, Health, Traffic,
@@ -8,7 +12,7 @@ use super::{
 };
 use crate::{
     config::AuditConfig,
-    guard::{Client, Probe, Sighting, Witness},
+    guard::{Client, Probe, RecentMap, Sighting, Witness, fingerprint},
     session::{Exchange, Observer, Tally},
 };
 
@@ -22,6 +26,8 @@ pub struct Observatory {
     pub traffic: Arc<Traffic>,
     pub health: Arc<Health>,
     pub audit: Option<Arc<Audit>>,
+    /// The names under which Redis has accepted a login.
+    users: Arc<RecentMap<()>>,
 }
 
 pub struct Recorder {
@@ -34,7 +40,8 @@ pub struct Recorder {
 impl Observatory {
     pub fn open(audit: Option<&AuditConfig>) -> io::Result<Self> {
         let (findings, traffic, health) = Default::default();
-        Ok(Self { findings, traffic, health, audit: audit.map(Audit::open).transpose()? })
+        let users = Arc::new(RecentMap::new(4096, Duration::from_hours(24 * 30)));
+        Ok(Self { findings, traffic, health, users, audit: audit.map(Audit::open).transpose()? })
     }
 
     pub fn recorder(&self) -> Recorder {
@@ -115,8 +122,14 @@ impl Observer for Recorder {
         self.observatory.traffic.sample(exchange, weight);
     }
 
+    /// A name that Redis has never accepted may be a password in the wrong place.
     fn login(&mut self, client: &Client, user: &[u8], accepted: bool) {
-        self.with_audit(|audit| audit.login(client, user, accepted));
+        let (users, id, now) = (&self.observatory.users, fingerprint(None, user), Instant::now());
+        if accepted {
+            users.insert(id, (), now);
+        }
+        let is_user = user == b"default" || users.get(id, now).is_some();
+        self.with_audit(|audit| audit.login(client, is_user.then_some(user), accepted));
     }
 }
 

@@ -23,6 +23,7 @@ mod routine;
 mod sharing;
 mod state;
 mod subscriptions;
+mod transaction;
 mod walk;
 
 pub use context::{Addresses, Context, Shared, WorkerState};

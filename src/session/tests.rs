@@ -363,3 +363,37 @@ fn the_own_connection_is_used_twice_a_second() {
     talk.exchange("", "$-1¶");
     assert!(talk.boards("GET k"));
 }
+
+/// A full audit log keeps every reply on the general path, which makes that the reference.
+#[test]
+fn runs_of_routine_replies_end_as_they_would_one_by_one() {
+    let large = format!("$2000000¶{}¶", "v".repeat(2_000_000));
+    let kinds = [
+        ("GET k", "$2¶hi¶"),
+        ("GET k", "$-1¶"),
+        ("INCR n", ":-7¶"),
+        ("INCR n", "-ERR no¶"),
+        ("LRANGE l 0 1", "*1¶_¶"),
+        ("WATCH k", "+OK¶"),
+        ("PING", ">1¶+push¶+PONG¶"),
+    ];
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut script: Vec<_> = (0..4000).map(|_| *rng.choice(&kinds).unwrap()).collect();
+    script.push(("GET big", &large));
+    let outcomes = [AuditLevel::All, AuditLevel::Findings].map(|level| {
+        let (mut talk, mut heard) = (Talk::new(), String::new());
+        talk.shared.audit = level;
+        for batch in script.chunks(50) {
+            let (commands, replies): (Vec<_>, String) = batch.iter().copied().unzip();
+            talk.client_says(&commands.join(";"));
+            talk.server_reads();
+            talk.now += Duration::from_micros(300);
+            talk.server_says(&replies);
+            heard += &talk.client_reads();
+        }
+        assert!(talk.session.is_idle() && talk.session.buffered() == 0);
+        assert_eq!(talk.audit.0.last().unwrap(), "GET ok", "big-reply has seen the large one");
+        (heard, format!("{:?}", talk.worker.tally))
+    });
+    assert!(outcomes[0] == outcomes[1]);
+}

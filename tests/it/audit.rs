@@ -50,8 +50,9 @@ fn a_conversation_is_recorded_from_connect_to_disconnect() {
     let mut proxy = Proxy::start(&server, AUDIT, &[]);
     let mut wire = proxy.connect();
     for line in [
-        "AUTH shop no",
+        "AUTH pw shop",
         "AUTH shop pw",
+        "AUTH shop no",
         "CLIENT SETNAME web",
         "SELECT 2",
         "SET k v",
@@ -67,19 +68,19 @@ fn a_conversation_is_recorded_from_connect_to_disconnect() {
     let records = records(&proxy);
     assert_eq!(
         pick(&records, "login", &["as", "outcome"]),
-        json!([["shop", "refused"], ["shop", "ok"]])
+        json!([[null, "refused"], ["shop", "ok"], ["shop", "refused"]])
     );
     let commands =
         pick(&records, "command", &["user", "name", "db", "cmd", "keys", "outcome", "rule"]);
     assert_eq!(
-        commands.as_array().unwrap()[4..],
+        commands.as_array().unwrap()[5..],
         [
             json!(["shop", "web", 2, "SET", ["k"], "ok", null]),
             json!(["shop", "web", 2, "LPOP", ["k"], "WRONGTYPE", null]),
             json!(["shop", "web", 2, "FLUSHALL", null, "NOPERM", "flush"]),
         ]
     );
-    assert_eq!(pick(&records, "command", &["in", "out"])[4], json!([27, 5]));
+    assert_eq!(pick(&records, "command", &["in", "out"])[5], json!([27, 5]));
     assert_eq!(
         (&records[1]["event"], &records.last().unwrap()["event"]),
         (&json!("connect"), &json!("stop"))
@@ -108,6 +109,7 @@ fn no_secret_reaches_the_log_wherever_it_stands() {
         let lines = [
             "AUTH SECRET",
             "AUTH app SECRET",
+            "AUTH SECRET app",
             "HELLO 2 AUTH app SECRET",
             "HELLO 2 SETNAME web AUTH app SECRET",
             "HELLO SECRET",

@@ -9,7 +9,7 @@ use arbitrary::Arbitrary;
 use redis_protocol::resp2::types::OwnedFrame;
 use respguard::{
     command::Spec,
-    guard::{Client, Probe, Script, Sighting, Witness},
+    guard::{Client, Probe, Script, ScriptSource, Scripts, Sighting, Witness},
     session::{
         Addresses, Context, Exchange, Lane, LaneKey, Observer, Question, Response, ServerId,
         Session,
@@ -186,7 +186,9 @@ fn lane_for<'a>(session: &Session, lanes: &'a mut Vec<SharedLink>) -> &'a mut La
 
 fn respond(question: Question) -> Response {
     match question {
-        Question::Analyse(text) => Response::Script(Script::analyse(&text, &mut || false).into()),
+        Question::Analyse(text) => {
+            Response::Script(Scripts::default().resolve(&ScriptSource::Text(&text), Instant::now))
+        }
         Question::ReadBack(name) => Response::Script(Script::unseen(&name).into()),
         Question::MayRunKeys => Response::Frame(None),
         Question::Ask(_) => Response::Frame(Some(OwnedFrame::Integer(0))),

@@ -73,11 +73,13 @@ impl Producer {
         self.end();
     }
 
-    /// `user` is whom the client asked to be.
-    pub fn login(&mut self, client: &Client, user: &[u8], accepted: bool) {
-        self.begin("login", client)
-            .text("as", &user[..user.len().min(MAX_NAME_CHARS)])
-            .word("outcome", if accepted { "ok" } else { "refused" });
+    /// `user` is whom the client asked to be, if that is known to be a user.
+    pub fn login(&mut self, client: &Client, user: Option<&[u8]>, accepted: bool) {
+        let mut line = self.begin("login", client);
+        if let Some(user) = user {
+            line.text("as", &user[..user.len().min(MAX_NAME_CHARS)]);
+        }
+        line.word("outcome", if accepted { "ok" } else { "refused" });
         self.end();
     }
 

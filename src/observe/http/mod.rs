@@ -46,7 +46,10 @@ pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) 
         .route("/metrics", get(scrape))
         .route("/api/", get(async |State(all): Shared| Json(Snapshot::of(&all, SystemTime::now()))))
         .route("/api/status", get(async |State(all): Shared| Json(api::status(&all))))
-        .route("/api/findings", get(async |State(all): Shared| Json(all.observatory.findings.snapshot())))
+        .route(
+            "/api/findings",
+            get(async |State(all): Shared| Json(all.observatory.findings.snapshot())),
+        )
         .route("/api/traffic", get(traffic))
         .route("/api/policy", get(async |State(all): Shared| Json(api::policy(&all.policy.load()))))
         .fallback((StatusCode::NOT_FOUND, "Try /, /api/, /metrics, /healthz or /readyz.\n"))
