@@ -48,7 +48,7 @@ impl Session {
             } else if let (1.., length) = self.relay_run(bytes, usize::MAX, cx) {
                 bytes = &bytes[length..];
                 continue;
-            } else if self.state.in_transaction && first == b'*' && self.awaits_exec() {
+            } else if !self.frame.has_begun() && self.reads_elements_apart(first) {
                 self.scanner.stop_after_header();
             }
             match self.scanner.scan(bytes) {
@@ -104,6 +104,15 @@ impl Session {
                     &mut self.client,
                 );
             }
+        }
+    }
+
+    /// Whether the elements of a frame that starts like this are taken as frames. Those of EXEC
+    /// answer a command each, and among uncounted replies an array can be shorter than it says.
+    fn reads_elements_apart(&self, first: u8) -> bool {
+        match self.client.replies {
+            Replies::Uncounted => matches!(first, b'*' | b'~' | b'%' | b'>' | b'|'),
+            _ => first == b'*' && self.awaits_exec(),
         }
     }
 

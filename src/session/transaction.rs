@@ -7,7 +7,7 @@ use crate::{command::Role, resp::Reply};
 impl Session {
     pub(super) fn awaits_exec(&self) -> bool {
         let is_exec = self.in_flight.front().is_some_and(|head| head.spec.role == Role::Exec);
-        is_exec && !self.frame.has_begun()
+        is_exec && self.state.in_transaction
     }
 
     pub(super) fn handle_queued(&mut self, role: Role, reply: &Reply, cx: &mut Context) {

@@ -63,6 +63,14 @@ fn rules_hold_where_replies_cannot_be_counted() {
 }
 
 #[test]
+fn a_refusal_is_recognised_behind_an_array_that_came_up_short() {
+    let (_server, proxy) = start("");
+    let short_exec = ["MULTI", "REPLCONF ACK 0", "EXEC", "FLUSHALL", "ECHO over"];
+    let heard = proxy.connect().send(&short_exec).until("over\r\n");
+    assert!(heard.contains("¶-NOPERM respguard[flush]"), "{heard}");
+}
+
+#[test]
 fn no_spelling_gets_round() {
     let (server, proxy) = start("");
     server.call("SET a 1");

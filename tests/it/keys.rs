@@ -15,7 +15,9 @@ fn names(reply: &str) -> Vec<&str> {
 
 #[test]
 fn every_key_comes_once_while_the_table_shrinks() {
-    let (server, proxy) = start("");
+    // On a busy machine the deleting script would make the server answer BUSY.
+    let server = Server::start(&["lua-time-limit 600000"]);
+    let proxy = Proxy::start(&server, "", &[]);
     fill(&server, "stay:", 20_000);
     fill(&server, "go:", 200_000);
     let mut client = proxy.connect();
