@@ -139,7 +139,7 @@ fn under_a_memory_cap_bad_clients_harm_nobody_else() {
     let limits = "[limits]\nargument = '64mb'\nclient_buffer = '8mb'\ntotal_buffer = '16mb'";
     let (server, proxy) = start(limits);
     server.call("SETRANGE big 999999 x");
-    proxy.limit(Resource::Data, 128 << 20);
+    proxy.limit(Resource::Data, 256 << 20);
     // Writes `more` until the proxy hangs up, and reads nothing.
     let flood = |start: &[u8], more: &[u8]| {
         let mut client = proxy.connect();
@@ -170,6 +170,9 @@ fn under_a_memory_cap_bad_clients_harm_nobody_else() {
         load.goes_on();
         assert_eq!(load.finish().breaks, 0);
     });
+    // A container's cap counts resident memory, not the address space that the allocator keeps.
+    let peak = proxy.megabytes("VmHWM");
+    assert!(peak < 128, "{peak} MB");
 }
 
 #[test]
