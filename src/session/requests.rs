@@ -138,7 +138,6 @@ impl Session {
     ) {
         let Verdict { refusal, rewrite, ruling, watch_reply } = verdict;
         let mut notes = Notes { ruling, script, watch_reply, tracking: None };
-        let is_counted = self.client.replies != Replies::Uncounted;
         let handling = match (refusal, rewrite) {
             (Some(refusal), _) => {
                 let is_answered = self.client.replies != Replies::Off;
@@ -164,7 +163,7 @@ impl Session {
         };
         let is_answered = match handling {
             Handling::Refused => self.client.replies == Replies::Counted,
-            _ => !is_silent && is_counted && self.client.replies != Replies::Uncounted,
+            _ => !is_silent && self.client.replies != Replies::Uncounted,
         };
         self.state.show_silence(&mut self.client);
 
@@ -286,22 +285,16 @@ impl Session {
     /// Redis applies its own limits to a whole request. This keeps a stranger from making the proxy
     /// buffer a huge partial one.
     fn limit_before_login(&mut self, reader: &RequestReader, cx: &mut Context) {
-        if self.state.logged_in
-            || reader.excess_before_login().is_none()
-            || self.wait_until_idle().is_err()
-        {
+        let excess = if self.state.logged_in { None } else { reader.excess_before_login() };
+        let Some(error) = excess else { return };
+        if self.wait_until_idle().is_err() {
             return;
         }
-        match reader.excess_before_login() {
-            Some(error)
-                if self.state.denied_without_login || self.client.replies != Replies::Counted =>
-            {
-                self.reject_input(error, cx);
-            }
-            _ => {
-                self.run_errand(Errand::LoginLimits, &[b"HELLO"], cx.now);
-                self.pause = Some(Until::Idle);
-            }
+        if self.state.denied_without_login || self.client.replies != Replies::Counted {
+            self.reject_input(error, cx);
+        } else {
+            self.run_errand(Errand::LoginLimits, &[b"HELLO"], cx.now);
+            self.pause = Some(Until::Idle);
         }
     }
 
