@@ -1,31 +1,47 @@
 //! A guardrail proxy for Redis and Valkey.
 //!
-//! Imports point one way: `cli → proxy → session → guard → command → resp`. The last four have no
-//! sockets and no clock, so tests drive them in memory and `explain` uses the code that serves.
+//! A module imports only from those above it in this table. The first six have no sockets and no
+//! clock, so tests drive them in memory and `explain` uses the code that serves.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | [`resp`] | Finds where requests and replies end |
 //! | [`command`] | The one table of commands |
-//! | [`guard`] | The rules: a command in, a verdict and findings out |
-//! | [`session`] | One client's conversation as a state machine |
-//! | [`config`] | The configuration file; builds on the four above |
-//! | [`observe`] | Findings, the audit log, reports and the dashboard; builds on the five above |
+//! | [`lua`] | Analyses scripts |
+//! | [`guard`] | The policy and its rules: a command in, a plan and findings out |
+//! | [`session`] | One client: its state and its replies, in order |
+//! | [`upstream`] | One server connection, and the pool that leases them |
+//! | [`config`] | The configuration file: its schema, diagnostics and reload |
+//! | [`observe`] | Findings, traffic figures and health |
+//! | [`audit`] | The audit log |
+//! | [`undo`] | The store of deleted keys |
+//! | [`report`] | Audit logs and captures, as text, JSON, JUnit or HTML |
+//! | [`web`] | The dashboard and the HTTP endpoint |
 //! | [`proxy`] | Sockets, threads, TLS, Sentinel and Cluster |
+//! | [`admin`] | `scan` and `restore`, which talk to the servers directly |
 //! | [`cli`] | A file for each subcommand |
 
 // Nothing that a peer sends may cause a panic, and stdout may be the audit log.
 #![warn(clippy::unwrap_used, clippy::print_stdout)]
 
+pub mod admin;
+pub mod audit;
 pub mod cli;
 #[warn(clippy::disallowed_methods)]
 pub mod command;
 pub mod config;
 #[warn(clippy::disallowed_methods)]
 pub mod guard;
+#[warn(clippy::disallowed_methods)]
+pub mod lua;
 pub mod observe;
 pub mod proxy;
+pub mod report;
 #[warn(clippy::disallowed_methods)]
 pub mod resp;
 #[warn(clippy::disallowed_methods)]
 pub mod session;
+pub mod undo;
+#[warn(clippy::disallowed_methods)]
+pub mod upstream;
+pub mod web;

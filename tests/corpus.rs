@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use respguard::guard::lua::{Analysis, LoopKind, Word, analyse};
+use respguard::lua::{Analysis, LoopKind, Word, analyse};
 
 /// A library, the file or folder that holds its scripts, and how many the pinned version has.
 const LIBRARIES: &[(&str, &str, usize)] = &[

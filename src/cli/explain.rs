@@ -21,8 +21,9 @@ use crate::{
     command::{Change, Command, CommandBuf, Role},
     config::{Config, units::show_size},
     guard::{
-        Action, ActiveRule, Client, Evidence, Exception, Mode, Policy, Probe, Rewrite, RuleInfo,
-        Script, ScriptSource, Scripts, Share, Sighting, TtlPolicies, Verdict, Witness, rules,
+        Action, ActiveRule, Client, DeferredCheck, Exception, FindingSink, Mode, Occurrence, Plan,
+        Policy, Rewrite, RuleInfo, RuleInput, Script, ScriptSource, Scripts, Share, TtlPolicies,
+        rules,
     },
     observe::printable,
     resp,
@@ -77,8 +78,8 @@ pub fn main(flags: ExplainFlags) -> anyhow::Result<ExitCode> {
     let script = source.as_ref().map(|source| Scripts::default().resolve(source, Instant::now));
     let lua = if let Some(ScriptSource::Text(text)) = source { text } else { &[] };
     let db_size = Some(flags.db_size);
-    let evidence = Evidence { command, client: &client, now, script: script.as_deref(), db_size };
-    explanation(&config, &evidence, &String::from_utf8_lossy(lua)).print()?;
+    let input = RuleInput { command, client: &client, now, script: script.as_deref(), db_size };
+    explanation(&config, &input, &String::from_utf8_lossy(lua)).print()?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -90,14 +91,14 @@ fn split(words: Vec<OsString>) -> Vec<Vec<u8>> {
     }
 }
 
-fn explanation(config: &Config, evidence: &Evidence, lua: &str) -> Page {
-    let (verdict, found) = judge(&config.policy, evidence);
+fn explanation(config: &Config, input: &RuleInput, lua: &str) -> Page {
+    let (plan, found) = judge(&config.policy, input);
     let mut page = Page::default();
-    page.heading(quote(evidence.command.args()));
-    let mut facts = outcome(&config.policy, evidence, &verdict);
-    facts.extend(caveats(config, evidence).into_iter().map(|caveat| ("note", caveat)));
+    page.heading(quote(input.command.args()));
+    let mut facts = outcome(&config.policy, input, &plan);
+    facts.extend(caveats(config, input).into_iter().map(|caveat| ("note", caveat)));
     page.facts(facts);
-    if let Some(refusal) = &verdict.refusal {
+    if let Some(refusal) = &plan.refusal {
         page.heading("The client gets");
         page.verbatim(2, format_args!("-{}", printable(refusal)));
     }
@@ -107,14 +108,14 @@ fn explanation(config: &Config, evidence: &Evidence, lua: &str) -> Page {
             page.verbatim(2, marked);
         }
     }
-    for Probe { due, question, suspicion, .. } in &found.probes {
-        let delay = format_duration(due.saturating_duration_since(evidence.now));
+    for DeferredCheck { due, question, pending, .. } in &found.checks {
+        let delay = format_duration(due.saturating_duration_since(input.now));
         let question = quote(question.iter().map(Vec::as_slice));
         let check = format!("after {delay} the proxy asks `{question}`, and the answer decides");
-        show_rule(&mut page, &suspicion.rule, suspicion.action, ("only if", check));
+        show_rule(&mut page, &pending.rule, pending.action, ("only if", check));
     }
     for rule in config.policy.rules() {
-        if let Some(exception) = exception_that_applied(config, rule, evidence, &found) {
+        if let Some(exception) = exception_that_applied(config, rule, input, &found) {
             page.heading(format_args!("{}: allowed by an exception", rule.info.id));
             page.paragraph(2, describe_exception(exception));
         }
@@ -127,16 +128,16 @@ fn explanation(config: &Config, evidence: &Evidence, lua: &str) -> Page {
     page
 }
 
-fn outcome(policy: &Policy, evidence: &Evidence, verdict: &Verdict) -> Vec<(&'static str, String)> {
-    let (command, mut facts) = (evidence.command, Vec::new());
-    let (action, summary) = match (&verdict.ruling, verdict.rewrite) {
-        _ if verdict.refusal.is_some() && evidence.client.in_transaction => {
+fn outcome(policy: &Policy, input: &RuleInput, plan: &Plan) -> Vec<(&'static str, String)> {
+    let (command, mut facts) = (input.command, Vec::new());
+    let (action, summary) = match (&plan.verdict, plan.rewrite) {
+        _ if plan.refusal.is_some() && input.client.in_transaction => {
             (Action::Block, "refused, which aborts the transaction")
         }
-        _ if verdict.refusal.is_some() || command.hides_its_name() => (Action::Block, "refused"),
+        _ if plan.refusal.is_some() || command.hides_its_name() => (Action::Block, "refused"),
         (_, Some(Rewrite::AttachExpiry)) => (Action::Rewrite, "forwarded, and followed by a TTL"),
         (_, Some(_)) => (Action::Rewrite, "rewritten"),
-        (Some(ruling), _) if !ruling.enforced && ruling.action > Action::Warn => {
+        (Some(verdict), _) if !verdict.enforced && verdict.action > Action::Warn => {
             (Action::Warn, "forwarded unchanged and reported, since the proxy only observes")
         }
         (Some(_), _) => (Action::Warn, "forwarded unchanged, with a warning"),
@@ -146,7 +147,7 @@ fn outcome(policy: &Policy, evidence: &Evidence, verdict: &Verdict) -> Vec<(&'st
         "verdict",
         if action == Action::Off { summary.into() } else { coloured(action, summary) },
     ));
-    match verdict.rewrite {
+    match plan.rewrite {
         Some(Rewrite::Walk(limits)) => {
             let pattern = quote(command.arg(1));
             let (time, size) = (format_duration(limits.timeout), limits.result_bytes as u64);
@@ -156,14 +157,10 @@ fn outcome(policy: &Policy, evidence: &Evidence, verdict: &Verdict) -> Vec<(&'st
         }
         Some(Rewrite::AppendExpiry(millis)) => {
             facts.push(("sent", format!("{} PX {millis}", quote(command.args()))));
-            facts.extend(attached_ttls(policy, evidence, ""));
+            facts.extend(attached_ttls(policy, input, ""));
         }
         Some(Rewrite::AttachExpiry) => {
-            facts.extend(attached_ttls(
-                policy,
-                evidence,
-                ", if the write leaves it without expiry",
-            ));
+            facts.extend(attached_ttls(policy, input, ", if the write leaves it without expiry"));
         }
         Some(Rewrite::Rename(name)) => {
             facts.push(("sent", format!("{name} {}", quote(command.args().skip(1)))));
@@ -173,13 +170,13 @@ fn outcome(policy: &Policy, evidence: &Evidence, verdict: &Verdict) -> Vec<(&'st
     facts
 }
 
-fn attached_ttls(policy: &Policy, evidence: &Evidence, when: &str) -> Vec<(&'static str, String)> {
+fn attached_ttls(policy: &Policy, input: &RuleInput, when: &str) -> Vec<(&'static str, String)> {
     let mut facts = Vec::new();
-    evidence.command.for_each_change(None, |key, change| {
+    input.command.for_each_change(None, |key, change| {
         let db = match change {
             Change::Settled => return,
             Change::Received { db: db @ Some(_), .. } => db,
-            _ => evidence.client.db,
+            _ => input.client.db,
         };
         facts.extend(policy.ttls.covering(db, key).map(|policy| {
             let (key, ttl, prefix) =
@@ -191,15 +188,15 @@ fn attached_ttls(policy: &Policy, evidence: &Evidence, when: &str) -> Vec<(&'sta
 }
 
 /// What a running proxy would know, or do, beyond this one verdict.
-fn caveats(config: &Config, evidence: &Evidence) -> Vec<String> {
-    let (policy, Command { spec, .. }) = (&config.policy, evidence.command);
+fn caveats(config: &Config, input: &RuleInput) -> Vec<String> {
+    let (policy, Command { spec, .. }) = (&config.policy, input.command);
     let fixed = [
         (
             spec.role == Role::Unknown,
             "respguard does not know this command, and counts it as a write",
         ),
         (
-            evidence.script.is_some_and(Script::is_unseen),
+            input.script.is_some_and(Script::is_unseen),
             "a proxy that has seen the script judges its text; explain that with EVAL",
         ),
         (
@@ -209,7 +206,7 @@ fn caveats(config: &Config, evidence: &Evidence) -> Vec<String> {
     ];
     let fixed = fixed.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
     let rates = config.team_rules.iter().filter_map(|entry| {
-        let counts = entry.action != Action::Off && entry.rule.matcher.selects(evidence);
+        let counts = entry.action != Action::Off && entry.rule.matcher.selects(input);
         let rate = entry.rule.rate.filter(|_| counts)?;
         Some(format!("{} acts on more than {rate}", entry.id))
     });
@@ -236,14 +233,15 @@ fn mark_line(lua: &str, detail: &str) -> Option<String> {
 fn exception_that_applied<'a>(
     config: &Config,
     rule: &'a ActiveRule,
-    evidence: &Evidence,
+    input: &RuleInput,
     found: &Found,
 ) -> Option<&'a Exception> {
-    let calls = evidence.script.into_iter().flat_map(|script| script.calls(evidence.command));
+    let calls = input.script.into_iter().flat_map(|script| script.calls(input.command));
     let calls: Vec<_> = calls.map(|(_, called)| called).chain([None]).collect();
-    let exception = rule.exceptions.iter().find(|exception| {
-        calls.iter().any(|&called| exception.matcher.excepts(evidence, called))
-    })?;
+    let exception = rule
+        .exceptions
+        .iter()
+        .find(|exception| calls.iter().any(|&called| exception.matcher.excepts(input, called)))?;
     let id = &*rule.info.id;
     let strict_rule = match config.team_rules.iter().find(|entry| entry.id == id) {
         Some(entry) => entry.rule.clone().activate(id, rule.action),
@@ -251,8 +249,8 @@ fn exception_that_applied<'a>(
     };
     let Policy { mode, share, ttls, .. } = &config.policy;
     let strict = Policy::new(*mode, *share, vec![strict_rule], TtlPolicies::new(ttls.all().into()));
-    let (verdict, would_find) = judge(&strict, evidence);
-    let would_act = verdict.ruling.is_some() || !would_find.probes.is_empty();
+    let (plan, would_find) = judge(&strict, input);
+    let would_act = plan.verdict.is_some() || !would_find.checks.is_empty();
     let did_act = found.findings.iter().any(|finding| finding.rule.id == rule.info.id);
     (would_act && !did_act).then_some(exception)
 }
@@ -273,15 +271,15 @@ fn quote<'a>(words: impl IntoIterator<Item = &'a [u8]>) -> String {
     words.into_iter().map(quote).collect::<Vec<_>>().join(" ")
 }
 
-fn judge(policy: &Policy, evidence: &Evidence) -> (Verdict, Found) {
+fn judge(policy: &Policy, input: &RuleInput) -> (Plan, Found) {
     let mut found = Found::default();
-    (policy.judge_request(evidence, &mut found), found)
+    (policy.judge_request(input, &mut found), found)
 }
 
 #[derive(Default)]
 struct Found {
     findings: Vec<Finding>,
-    probes: Vec<Probe>,
+    checks: Vec<DeferredCheck>,
 }
 
 struct Finding {
@@ -290,12 +288,12 @@ struct Finding {
     detail: String,
 }
 
-impl Witness for Found {
-    fn sighting(&mut self, &Sighting { rule, action, detail, .. }: &Sighting) {
+impl FindingSink for Found {
+    fn occurrence(&mut self, &Occurrence { rule, action, detail, .. }: &Occurrence) {
         self.findings.push(Finding { rule: rule.clone(), action, detail: detail.to_string() });
     }
 
-    fn probe(&mut self, probe: Probe) {
-        self.probes.push(probe);
+    fn defer(&mut self, probe: DeferredCheck) {
+        self.checks.push(probe);
     }
 }

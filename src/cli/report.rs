@@ -21,7 +21,7 @@ use super::BAD_USAGE;
 use crate::{
     config::{Source, is_stdio},
     guard::Action,
-    observe::report::{CommandFilter, Damage, Digest, Filter, Format, KeyFilter},
+    report::{CommandFilter, Damage, Digest, Filter, Format, KeyFilter},
 };
 
 /// More damaged lines of one file than this are only counted.

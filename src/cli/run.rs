@@ -18,11 +18,8 @@ use super::{child::supervise, flags::ServeFlags, sandbox::Sandbox, signals::Sign
 use crate::{
     config::Address,
     guard::Action,
-    observe::{
-        FINDINGS_TARGET,
-        report::{Format, Report},
-    },
-    proxy::Proxy,
+    proxy::{FINDINGS_TARGET, Proxy},
+    report::{Format, Report},
 };
 
 #[derive(Args)]
@@ -69,14 +66,14 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     let _sandbox = Sandbox::start_if(flags.serve.sandbox, &mut config.server).await?;
 
     let proxy = Proxy::start(config, None).await?;
-    let observatory = proxy.observatory().clone();
+    let telemetry = proxy.telemetry().clone();
     let status = supervise(&flags.command, proxy.address(), &login, &mut signals).await;
     proxy.stop(true, async { _ = signals.next().await }).await;
     let status = status?;
 
-    let mut report = Report::from_findings(observatory.findings.snapshot());
+    let mut report = Report::from_findings(telemetry.findings.snapshot());
     report.fail_on = if let FailOn::Warn = flags.fail_on { Action::Warn } else { Action::Block };
-    if observatory.health.connections_accepted.load(Relaxed) == 0 {
+    if telemetry.health.connections_accepted.load(Relaxed) == 0 {
         let loud = anstyle::AnsiColor::Yellow.on_default().bold();
         anstream::eprintln!(
             "\n{loud}WARNING: no client connected to respguard, so this run proves nothing.{loud:#}\n\

@@ -1,6 +1,6 @@
 //! Finds a command's row by name, through a hash table built at compile time.
 
-use super::{Spec, table::ROWS};
+use super::{Access, Spec, table::ROWS};
 
 /// Every command that the proxy knows.
 pub static COMMANDS: [Spec; ROWS.len()] = {
@@ -15,6 +15,9 @@ pub static COMMANDS: [Spec; ROWS.len()] = {
 
 /// The row of every command that has no other.
 pub static UNKNOWN: &Spec = &COMMANDS[0];
+
+/// The row of a finding that is about a connection, not about a command.
+pub static CONNECTION: &Spec = &Spec { name: "(connection)", access: Access::Other, ..ROWS[0] };
 
 /// Looks up a name as people write it: `get`, `CONFIG SET` or `config|set`.
 pub fn find(name: &str) -> Option<&'static Spec> {

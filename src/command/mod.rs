@@ -8,7 +8,7 @@ mod spec;
 mod table;
 
 pub use effect::Change;
-pub use lookup::{COMMANDS, UNKNOWN, find};
+pub use lookup::{COMMANDS, CONNECTION, UNKNOWN, find};
 pub use options::{Condition, ExpireCondition, Expiry, Hello, SetOptions};
 pub use spec::{Access, Channel, Effect, Keys, Role, ScriptRole, Spec, Success};
 
@@ -37,6 +37,11 @@ impl<'a> Command<'a> {
             spec => spec.unwrap_or(UNKNOWN),
         };
         Self { spec, request }
+    }
+
+    /// Stands in for a command where a rule judges a connection.
+    pub fn connection() -> Self {
+        Self { spec: CONNECTION, request: Request::EMPTY }
     }
 
     /// The name in upper case, such as `GET` or `CONFIG SET`; `UNKNOWN` if the table lacks it.

@@ -52,6 +52,10 @@ pub enum Role {
     ReplyMode,
     /// Changes how the server treats this connection from now on.
     Sticky,
+    /// The reply names this connection, so that other clients can refer to it.
+    Identifies,
+    /// Asks for pushes that send the client to another address.
+    Relocates,
     /// Lets the next command reach a migrating slot.
     Asking,
     /// May close the connection, or hold up what follows.
@@ -160,6 +164,22 @@ pub enum Success {
 }
 
 impl Spec {
+    /// Whether the command adds to a number, after which apps often set an expiry of their own.
+    pub fn is_counter(&self) -> bool {
+        matches!(
+            self.name,
+            "INCR"
+                | "INCRBY"
+                | "INCRBYFLOAT"
+                | "INCREX"
+                | "DECR"
+                | "DECRBY"
+                | "HINCRBY"
+                | "HINCRBYFLOAT"
+                | "ZINCRBY"
+        )
+    }
+
     /// What the command does, if it reaches every key of a database or slot without naming any.
     pub fn damage(&self) -> Option<&'static str> {
         match self.name {
@@ -180,6 +200,7 @@ impl Role {
             self,
             Self::Short
                 | Self::Plain
+                | Self::Identifies
                 | Self::StreamRead
                 | Self::Script(Eval | EvalSha | Load | CallFunction)
         )

@@ -1,6 +1,7 @@
 //! The configuration: its schema, its diagnostics and its reload.
 
 mod address;
+mod audit;
 mod diagnostic;
 mod matcher;
 mod model;
@@ -10,12 +11,15 @@ mod source;
 mod table;
 mod team;
 mod ttl;
+mod undo;
 pub mod units;
 mod watcher;
 
 pub use address::{UrlLogin, parse_http, parse_listen, split_login};
+pub use audit::AuditConfig;
 pub use diagnostic::{ConfigError, Mistake};
 pub use model::*;
 pub use source::{Overrides, Source};
 pub use team::TeamEntry;
+pub use undo::UndoConfig;
 pub use watcher::Watcher;

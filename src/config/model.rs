@@ -8,10 +8,10 @@ use std::{
     time::Duration,
 };
 
-use super::TeamEntry;
+use super::{AuditConfig, TeamEntry, UndoConfig};
 use crate::{
     guard::{Credentials, Policy},
-    session::{AuditLevel, Limits},
+    session::Limits,
 };
 
 #[derive(Debug)]
@@ -38,6 +38,7 @@ pub struct ServerConfig {
     pub tls: TlsConfig,
     pub topology: Topology,
     pub audit: Option<AuditConfig>,
+    pub undo: Option<UndoConfig>,
     pub http: Option<HttpConfig>,
 }
 
@@ -114,21 +115,6 @@ pub struct ClusterConfig {
     pub login: Option<Arc<Credentials>>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct AuditConfig {
-    /// `-` is stdout.
-    pub path: PathBuf,
-    pub level: AuditLevel,
-    /// Record shapes instead of keys.
-    pub key_shapes: bool,
-    /// Refuse commands while they cannot be recorded.
-    pub required: bool,
-    /// The size at which the file is rotated.
-    pub max_size: u64,
-    /// How many rotated files are kept.
-    pub keep: usize,
-}
-
 #[derive(Debug, Clone)]
 pub struct HttpConfig {
     pub listen: SocketAddr,
@@ -150,6 +136,7 @@ impl ServerConfig {
             tls,
             topology,
             audit,
+            undo,
             http,
         } = self;
         let topology_section = match (topology, &other.topology) {
@@ -167,6 +154,7 @@ impl ServerConfig {
             ("[tls]", *tls != other.tls),
             (topology_section, *topology != other.topology),
             ("[audit]", *audit != other.audit),
+            ("[undo]", *undo != other.undo),
             ("[http]", *http != other.http),
         ];
         differences.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
@@ -193,20 +181,8 @@ impl Default for ServerConfig {
             tls: TlsConfig::default(),
             topology: Topology::Standalone,
             audit: None,
+            undo: None,
             http: None,
-        }
-    }
-}
-
-impl AuditConfig {
-    pub fn new(path: PathBuf) -> Self {
-        Self {
-            path,
-            level: AuditLevel::All,
-            key_shapes: false,
-            required: false,
-            max_size: 256 << 20,
-            keep: 10,
         }
     }
 }

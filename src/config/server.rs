@@ -12,8 +12,10 @@ use super::{
     AuditConfig, ClusterConfig, HttpConfig, Mistake, Overrides, ProxyLimits, SentinelConfig,
     ServerConfig, TlsConfig, TlsIdentity, Topology, Upstream,
     address::{parse_host, parse_http, parse_listen, parse_server, parse_upstream},
+    audit,
     table::{Parsed, Table},
-    units::{self, AUDIT_KEYS, AUDIT_LEVELS, DAY, TERABYTE},
+    undo,
+    units::{self, DAY, TERABYTE},
 };
 use crate::guard::Credentials;
 
@@ -27,7 +29,8 @@ pub fn read(top: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<Ser
     top.set("proxy_protocol", &mut server.proxy_protocol, units::boolean)?;
     top.set("reuse_port", &mut server.reuse_port, units::boolean)?;
     top.section("limits", |table| limits(table, &mut server.limits))?;
-    server.audit = top.section("audit", |table| audit(table, overrides, folder))?;
+    server.audit = top.section("audit", |table| audit::read(table, overrides, folder))?;
+    server.undo = top.section("undo", |table| undo::read(table, folder))?;
     server.http = top.section("http", |table| http(table, overrides))?;
     server.topology = topology(top, overrides, folder)?;
     apply(overrides, &mut server)?;
@@ -80,21 +83,6 @@ fn limits(table: &mut Table, limits: &mut ProxyLimits) -> Parsed<()> {
     table.set("total_buffer", &mut limits.total_buffer, size(TERABYTE))?;
     table.set("connect_timeout", &mut limits.connect_timeout, time)?;
     table.set("drain_timeout", &mut limits.drain_timeout, time)
-}
-
-fn audit(table: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<AuditConfig> {
-    let in_file = table.get("path", |text| match text {
-        "-" => Ok(text.into()),
-        _ => file(text, folder),
-    })?;
-    let path = overrides.audit.clone().or(in_file).ok_or_else(|| table.missing("path"))?;
-    let mut audit = AuditConfig::new(path);
-    table.set("level", &mut audit.level, |text| AUDIT_LEVELS.parse(text))?;
-    table.set("keys", &mut audit.key_shapes, |text| AUDIT_KEYS.parse(text))?;
-    table.set("required", &mut audit.required, units::boolean)?;
-    table.set("max_size", &mut audit.max_size, |text| units::size(text, 1024..=TERABYTE))?;
-    table.set("keep", &mut audit.keep, |text| units::number(text, 1..=10_000))?;
-    Ok(audit)
 }
 
 fn http(table: &mut Table, overrides: &Overrides) -> Parsed<HttpConfig> {
@@ -185,7 +173,7 @@ fn secret(text: &str) -> Parsed<SecretString> {
     units::line(text).map(|_| text.into())
 }
 
-fn file(text: &str, folder: &Path) -> Parsed<PathBuf> {
+pub fn file(text: &str, folder: &Path) -> Parsed<PathBuf> {
     let path = units::line(text).map_err(|_| Mistake::new("expected the path of a file"))?;
     Ok(folder.join(path))
 }

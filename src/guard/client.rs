@@ -4,6 +4,8 @@ use std::{net::SocketAddr, sync::Arc};
 
 use secrecy::{ExposeSecret, SecretSlice};
 
+use super::Mode;
+
 #[derive(Debug, Clone)]
 pub struct Client {
     /// The connection's number within this process.
@@ -14,13 +16,21 @@ pub struct Client {
     pub user: Option<Arc<str>>,
     /// As Redis confirmed it; `None` likewise, and after a SELECT that waits in a transaction.
     pub db: Option<u32>,
-    /// The client's own word, from CLIENT SETNAME.
+    /// Set by the client with CLIENT SETNAME, and not verified.
     pub name: Option<Arc<str>>,
-    /// The client's own word, from CLIENT SETINFO.
+    /// Set by the client with CLIENT SETINFO, and not verified.
     pub library: Option<Arc<str>>,
+    /// The `[[endpoint]]` that it connected to, if that has a name.
+    pub endpoint: Option<Arc<str>>,
+    /// The `[[service]]` that it belongs to.
+    pub service: Option<Arc<str>>,
+    /// Its service's mode, if that has one.
+    pub mode: Option<Mode>,
     /// Goes up whenever one of the fields above changes.
     pub revision: u32,
     pub credentials: Option<Arc<Credentials>>,
+    /// The server has answered NOAUTH, or may: no reply has shown yet that the client is let in.
+    pub may_lack_login: bool,
     pub in_transaction: bool,
     pub watching: bool,
     pub replies: Replies,
@@ -58,6 +68,10 @@ impl Client {
             db: Some(0),
             name: None,
             library: None,
+            endpoint: None,
+            service: None,
+            mode: None,
+            may_lack_login: false,
             revision: 0,
             credentials: None,
             in_transaction: false,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use ipnet::IpNet;
 
-use super::{Evidence, Glob, Sha};
+use super::{Glob, RuleInput, Sha};
 use crate::command::{Access, Role, Spec};
 
 /// Matches when every field that is not empty has a value that matches.
@@ -39,24 +39,24 @@ pub enum CommandPattern {
 
 impl Matcher {
     /// Matches as a rule does: any key will do, and so will a fact that is unknown.
-    pub fn selects(&self, evidence: &Evidence) -> bool {
-        let command = evidence.command;
+    pub fn selects(&self, input: &RuleInput) -> bool {
+        let command = input.command;
         let calls = |pattern: &CommandPattern| {
-            let mut calls = evidence.script.into_iter().flat_map(|script| script.calls(command));
+            let mut calls = input.script.into_iter().flat_map(|script| script.calls(command));
             calls.any(|(_, called)| called.is_some_and(|called| pattern.names(called)))
         };
         // Nearly every module's command has its key first.
         let likely_key = command.arg(1).filter(|_| command.spec.role == Role::Unknown);
         let keys = || command.keys().chain(likely_key);
-        any_of(&self.commands, |pattern| pattern.matches(evidence) || calls(pattern))
+        any_of(&self.commands, |pattern| pattern.matches(input) || calls(pattern))
             && any_of(&self.keys, |glob| keys().any(|key| glob.matches(key)))
-            && self.matches_sender(evidence, true)
+            && self.matches_sender(input, true)
     }
 
     /// Matches as an exception does: on all of the keys, and on confirmed facts only. `called` is
     /// the command inside a script that the finding is about.
-    pub fn excepts(&self, evidence: &Evidence, called: Option<&Spec>) -> bool {
-        let command = evidence.command;
+    pub fn excepts(&self, input: &RuleInput, called: Option<&Spec>) -> bool {
+        let command = input.command;
         let covered = |key| self.keys.iter().any(|glob| glob.matches(key));
         let keys_match = || match command.name() {
             "KEYS" => command.arg(1).is_some_and(covered),
@@ -64,10 +64,10 @@ impl Matcher {
         };
         let names_call =
             |pattern: &CommandPattern| called.is_some_and(|called| pattern.names(called));
-        any_of(&self.commands, |pattern| pattern.matches(evidence) || names_call(pattern))
+        any_of(&self.commands, |pattern| pattern.matches(input) || names_call(pattern))
             && (self.keys.is_empty() || keys_match())
             && (self.dbs.is_empty() || !self.overreaches(called.unwrap_or(command.spec)))
-            && self.matches_sender(evidence, false)
+            && self.matches_sender(input, false)
     }
 
     /// Whether [`selects`](Self::selects) can hold for any such command.
@@ -87,10 +87,10 @@ impl Matcher {
             && !self.commands.iter().any(|pattern| pattern.names(spec))
     }
 
-    fn matches_sender(&self, evidence: &Evidence, unknown_matches: bool) -> bool {
-        let (client, script) = (evidence.client, evidence.script);
+    fn matches_sender(&self, input: &RuleInput, unknown_matches: bool) -> bool {
+        let (client, script) = (input.client, input.script);
         let db =
-            || client.db.filter(|_| !script.is_some_and(|script| script.selects(evidence.command)));
+            || client.db.filter(|_| !script.is_some_and(|script| script.selects(input.command)));
         let address = client.address.map(|address| address.ip().to_canonical());
         any_of(&self.dbs, |&wanted| db().map_or(unknown_matches, |db| db == wanted))
             && any_of(&self.users, |wanted| {
@@ -105,13 +105,13 @@ impl Matcher {
 }
 
 impl CommandPattern {
-    fn matches(&self, evidence: &Evidence) -> bool {
-        let command = evidence.command;
+    fn matches(&self, input: &RuleInput) -> bool {
+        let command = input.command;
         match self {
             Self::Known(_) => self.names(command.spec),
             Self::Other(name) => command.is_option(0, name),
-            Self::Reads => evidence.access() == Access::Read,
-            Self::Writes => matches!(evidence.access(), Access::Write | Access::Admin),
+            Self::Reads => input.access() == Access::Read,
+            Self::Writes => matches!(input.access(), Access::Write | Access::Admin),
         }
     }
 

@@ -1,33 +1,38 @@
-//! Judges commands: a [`Policy`] and a command go in, a [`Verdict`] and findings come out.
+//! Judges commands: a [`Policy`] and a command go in, a [`Plan`] and findings come out.
 
-mod case;
 mod client;
+mod context;
 mod example;
 mod finding;
 mod glob;
-pub mod lua;
 mod matcher;
+mod plan;
 mod policy;
 mod recent;
 mod rule;
 pub mod rules;
 mod script;
+mod script_cache;
 mod shape;
 mod slow_log;
 mod team;
 mod ttl;
 mod words;
 
-pub use case::{Case, Evidence, Rewrite, Ruling, Verdict, WalkLimits};
 pub use client::{Client, Credentials, Replies};
+pub use context::{RuleContext, RuleInput};
 pub use example::Example;
-pub use finding::{Probe, Sighting, Suspicion, Witness};
+pub use finding::{DeferredCheck, FindingSink, Occurrence, PendingFinding};
 pub use glob::Glob;
 pub use matcher::{CommandPattern, Exception, Matcher};
+pub use plan::{Plan, Rewrite, UsedException, Verdict, WalkLimits};
 pub use policy::{ActiveRule, Mode, Policy, Share};
 pub use recent::{RecentMap, fingerprint, fingerprint_of, shape_fingerprint};
-pub use rule::{Action, Answer, Check, Rule, RuleInfo, Setting, Settings, Trigger, Value};
-pub use script::{Script, ScriptName, ScriptSource, Scripts, Sha};
+pub use rule::{
+    Action, Check, ConnectionEvent, Rule, RuleInfo, Setting, Settings, TimedReply, Trigger, Value,
+};
+pub use script::{Script, ScriptName, ScriptSource, Sha};
+pub use script_cache::Scripts;
 pub use shape::{shape, write_shape};
 pub use slow_log::SlowLog;
 pub use team::{Rate, RateScope, TeamRule};

@@ -1,10 +1,13 @@
 //! The compiled policy: the rules in force, indexed by command.
 
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
 use super::{
-    Action, Answer, Case, Check, Client, Evidence, Exception, Replies, Rule, RuleInfo, Settings,
-    Trigger, TtlPolicies, Verdict, Witness, rules,
+    Action, Check, Client, ConnectionEvent, Exception, FindingSink, Plan, Replies, Rule,
+    RuleContext, RuleInfo, RuleInput, Settings, TimedReply, Trigger, TtlPolicies, rules,
 };
 use crate::command::{COMMANDS, Command, Spec};
 
@@ -13,6 +16,8 @@ pub struct Policy {
     pub mode: Mode,
     pub share: Share,
     pub ttls: TtlPolicies,
+    /// Stands for the whole policy, so that two proxies can be compared.
+    pub hash: String,
     rules: Vec<ActiveRule>,
     hooks: Vec<Hooks>,
     attaches_ttls: bool,
@@ -62,12 +67,18 @@ impl ActiveRule {
 impl Policy {
     pub fn new(mode: Mode, share: Share, rules: Vec<ActiveRule>, ttls: TtlPolicies) -> Self {
         let hooks = COMMANDS.iter().map(|spec| Hooks::compile(spec, &rules, &ttls)).collect();
-        let mut policy = Self { mode, share, ttls, rules, hooks, attaches_ttls: false };
+        let mut policy =
+            Self { hash: String::new(), mode, share, ttls, rules, hooks, attaches_ttls: false };
         policy.attaches_ttls = !policy.ttls.is_empty()
             && policy
                 .enforces(rules::MISSING_TTL)
                 .is_some_and(|rule| rule.action >= Action::Rewrite);
         policy
+    }
+
+    #[inline]
+    pub fn mode_for(&self, client: &Client) -> Mode {
+        client.mode.unwrap_or(self.mode)
     }
 
     /// All rules, those that are off included.
@@ -85,7 +96,7 @@ impl Policy {
         self.attaches_ttls
     }
 
-    /// Whether the verdict depends on [`Evidence::db_size`].
+    /// Whether the verdict depends on [`RuleInput::db_size`].
     pub fn needs_db_size(&self, command: &Command, client: &Client) -> bool {
         command.name() == "KEYS"
             && client.in_transaction
@@ -99,63 +110,75 @@ impl Policy {
         self.hooks[command.spec.id].smallest_request.is_reached_by(command)
     }
 
-    pub fn judge_request(&self, evidence: &Evidence, witness: &mut dyn Witness) -> Verdict {
-        let hooks = &self.hooks[evidence.command.spec.id].request;
-        let due = hooks.iter().filter(|(_, size)| size.is_reached_by(&evidence.command));
-        self.consult(due.map(|&(rule, _)| rule), evidence, witness, |check, case| {
-            check.request(case)
-        })
+    pub fn judge_request(&self, input: &RuleInput, sink: &mut dyn FindingSink) -> Plan {
+        let hooks = &self.hooks[input.command.spec.id].request;
+        let due = hooks.iter().filter(|(_, size)| size.is_reached_by(&input.command));
+        self.consult(due.map(|&(rule, _)| rule), input, sink, |check, cx| check.request(cx))
     }
 
     /// Whether any rule wants to see this reply, though none asked to watch it.
     #[inline]
-    pub fn concerns_reply(&self, spec: &Spec, answer: &Answer) -> bool {
+    pub fn concerns_reply(&self, spec: &Spec, answer: &TimedReply) -> bool {
         let hooks = &self.hooks[spec.id];
         answer.reply.size >= hooks.reply_bytes
             || answer.reply.element_count >= hooks.reply_elements
             || answer.latency >= hooks.latency
             || (hooks.misses && answer.reply.is_nil())
+            || (hooks.errors && answer.reply.is_error())
     }
 
     pub fn judge_reply(
         &self,
-        evidence: &Evidence,
-        answer: &Answer,
-        witness: &mut dyn Witness,
-    ) -> Verdict {
-        let due = self.hooks[evidence.command.spec.id].reply.iter().copied();
-        self.consult(due, evidence, witness, |check, case| check.reply(case, answer))
+        input: &RuleInput,
+        answer: &TimedReply,
+        sink: &mut dyn FindingSink,
+    ) -> Plan {
+        let due = self.hooks[input.command.spec.id].reply.iter().copied();
+        self.consult(due, input, sink, |check, cx| check.reply(cx, answer))
     }
 
     pub fn judge_sample(
         &self,
-        evidence: &Evidence,
-        answer: &Answer,
+        input: &RuleInput,
+        answer: &TimedReply,
         weight: u32,
-        witness: &mut dyn Witness,
+        sink: &mut dyn FindingSink,
     ) {
-        let due = self.hooks[evidence.command.spec.id].sample.iter().copied();
-        self.consult(due, evidence, witness, |check, case| check.sample(case, answer, weight));
+        let due = self.hooks[input.command.spec.id].sample.iter().copied();
+        self.consult(due, input, sink, |check, cx| check.sample(cx, answer, weight));
+    }
+
+    pub fn judge_connection(
+        &self,
+        client: &Client,
+        event: ConnectionEvent,
+        now: Instant,
+        sink: &mut dyn FindingSink,
+    ) {
+        let command = Command::connection();
+        let input = RuleInput { command, client, now, script: None, db_size: None };
+        let due = self.hooks[command.spec.id].connection.iter().copied();
+        self.consult(due, &input, sink, |check, cx| check.connection(cx, event));
     }
 
     fn consult(
         &self,
         rules: impl Iterator<Item = usize>,
-        evidence: &Evidence,
-        witness: &mut dyn Witness,
-        ask: impl Fn(&dyn Check, &mut Case),
-    ) -> Verdict {
-        let mut verdict = Verdict::default();
+        input: &RuleInput,
+        sink: &mut dyn FindingSink,
+        ask: impl Fn(&dyn Check, &mut RuleContext),
+    ) -> Plan {
+        let mut plan = Plan::default();
         for rule in rules.map(|index| &self.rules[index]) {
             ask(
                 &*rule.check,
-                &mut Case { policy: self, evidence, rule, verdict: &mut verdict, witness },
+                &mut RuleContext { policy: self, input, rule, plan: &mut plan, sink },
             );
-            if verdict.refusal.is_some() {
-                return Verdict { rewrite: None, watch_reply: false, ..verdict };
+            if plan.refusal.is_some() {
+                return Plan { rewrite: None, watch_reply: false, ..plan };
             }
         }
-        verdict
+        plan
     }
 }
 
@@ -182,6 +205,8 @@ struct Hooks {
     reply_elements: u64,
     latency: Duration,
     misses: bool,
+    errors: bool,
+    connection: Vec<usize>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -208,6 +233,8 @@ impl Hooks {
             reply_elements: u64::MAX,
             latency: Duration::MAX,
             misses: false,
+            errors: false,
+            connection: Vec::new(),
         };
         for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| rule.action != Action::Off)
         {
@@ -228,7 +255,9 @@ impl Hooks {
             Trigger::Request | Trigger::RequestUnderTtl => return self.add_request(rule, 0, 0),
             Trigger::LargeRequest { bytes, args } => return self.add_request(rule, bytes, args),
             Trigger::Sample => return self.sample.push(rule),
+            Trigger::Connection => return self.connection.push(rule),
             Trigger::Watched => {}
+            Trigger::Error => self.errors = true,
             Trigger::Miss => self.misses = true,
             Trigger::Slow(latency) => self.latency = self.latency.min(latency),
             Trigger::LargeReply { bytes, elements } => {

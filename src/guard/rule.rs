@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::Case;
+use super::RuleContext;
 use crate::{command::Spec, resp::Reply};
 
 /// A built-in rule: its reference text, its settings and its check.
@@ -40,14 +40,31 @@ pub trait Check: Send + Sync {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger>;
 
     /// Judges a command before it is sent.
-    fn request(&self, _case: &mut Case) {}
+    fn request(&self, _case: &mut RuleContext) {}
 
     /// Judges an answered command. Another rule's trigger can cause the call, so check for oneself.
     /// Long values have been cut short by now; keys are whole.
-    fn reply(&self, _case: &mut Case, _answer: &Answer) {}
+    fn reply(&self, _case: &mut RuleContext, _answer: &TimedReply) {}
 
     /// Sees an answered command that was drawn at random, and stands for `weight` commands.
-    fn sample(&self, _case: &mut Case, _answer: &Answer, _weight: u32) {}
+    fn sample(&self, _case: &mut RuleContext, _answer: &TimedReply, _weight: u32) {}
+
+    /// Sees an event of a client's connection. The context's command is [`CONNECTION`].
+    ///
+    /// [`CONNECTION`]: crate::command::CONNECTION
+    fn connection(&self, _cx: &mut RuleContext, _event: ConnectionEvent) {}
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ConnectionEvent {
+    /// It has been open for about a second, by when a client has logged in and named itself.
+    Established,
+    Closed {
+        commands: u64,
+        was_established: bool,
+    },
+    /// The server refused a connection for this client, because it has reached `maxclients`.
+    ServerFull,
 }
 
 /// A cheap test that the policy makes on a rule's behalf, so that most commands call no rule.
@@ -59,7 +76,7 @@ pub enum Trigger {
     RequestUnderTtl,
     /// [`Check::request`], from this many bytes or this many arguments, the name included.
     LargeRequest { bytes: usize, args: usize },
-    /// [`Check::reply`], if [`Case::watch_reply`] was called.
+    /// [`Check::reply`], if [`RuleContext::watch_reply`] was called.
     Watched,
     /// [`Check::reply`], if the reply is nil.
     Miss,
@@ -67,8 +84,12 @@ pub enum Trigger {
     LargeReply { bytes: usize, elements: u64 },
     /// [`Check::reply`], from this latency.
     Slow(Duration),
+    /// [`Check::reply`], if the reply is an error.
+    Error,
     /// [`Check::sample`].
     Sample,
+    /// [`Check::connection`]. It counts for [`CONNECTION`](crate::command::CONNECTION) only.
+    Connection,
 }
 
 impl Trigger {
@@ -80,7 +101,7 @@ impl Trigger {
 
 /// A reply, and how long it took to come.
 #[derive(Debug, Clone, Copy)]
-pub struct Answer<'a> {
+pub struct TimedReply<'a> {
     pub reply: Reply<'a>,
     pub latency: Duration,
 }

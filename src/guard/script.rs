@@ -1,19 +1,14 @@
-//! What is known about each script and function, by SHA or by name.
+//! What a script or a function does.
 
-use std::{
-    fmt,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{fmt, sync::Arc};
 
-use quick_cache::{Weighter, sync::Cache};
 use sha1::{Digest, Sha1};
 
-use super::{
-    Evidence,
-    lua::{self, Analysis, Call, Word},
+use super::RuleInput;
+use crate::{
+    command::{Access, Command, CommandBuf, Role, ScriptRole, Spec},
+    lua::{Analysis, Call, Word},
 };
-use crate::command::{Access, Command, CommandBuf, Role, ScriptRole, Spec};
 
 pub type Sha = [u8; 20];
 
@@ -25,7 +20,7 @@ pub struct Script {
     pub analysis: Analysis,
     /// The row of each of the analysis's calls whose name is in the source.
     literal_calls: Vec<Option<&'static Spec>>,
-    functions: Vec<(ScriptName, Arc<Script>)>,
+    pub(super) functions: Vec<(ScriptName, Arc<Script>)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -109,7 +104,7 @@ impl Script {
             .any(|(_, called)| called.is_some_and(|called| called.role == Role::Select))
     }
 
-    fn new(sha: Option<Sha>, mut analysis: Analysis) -> Self {
+    pub(super) fn new(sha: Option<Sha>, mut analysis: Analysis) -> Self {
         let function = |(name, analysis): (String, _)| {
             (ScriptName::function(name.as_bytes()), Arc::new(Self::new(sha, analysis)))
         };
@@ -118,7 +113,7 @@ impl Script {
         Self { sha, analysis, literal_calls, functions }
     }
 
-    fn weight(&self) -> u64 {
+    pub(super) fn weight(&self) -> u64 {
         let functions: u64 = self.functions.iter().map(|(_, function)| function.weight()).sum();
         functions + 400 + 100 * (self.analysis.calls.len() + self.analysis.loops.len()) as u64
     }
@@ -134,7 +129,7 @@ impl fmt::Display for Script {
     }
 }
 
-impl Evidence<'_> {
+impl RuleInput<'_> {
     /// The command's access; for one that runs a script, what the script does.
     pub fn access(&self) -> Access {
         match (self.command.spec.access, self.script) {
@@ -153,72 +148,6 @@ impl Evidence<'_> {
             self.command.spec.role,
             Role::Script(ScriptRole::Eval | ScriptRole::EvalSha | ScriptRole::CallFunction)
         )
-    }
-}
-
-/// The scripts seen lately, in at most about 16 MB.
-#[derive(Debug)]
-pub struct Scripts(Cache<ScriptName, (Arc<Script>, Instant), BySize>);
-
-impl Scripts {
-    /// A function can be replaced by a route that the proxy does not see, and what could not be
-    /// read back once may be the next time.
-    const READ_BACK_AFTER: Duration = Duration::from_secs(60);
-
-    /// Junk takes a Lua parser quadratic time. A real script takes a few milliseconds.
-    const ANALYSIS_BUDGET: Duration = Duration::from_secs(1);
-
-    /// The script as far as it can be known without a server. New text is analysed, which can take
-    /// long, so call this off the worker.
-    pub fn resolve(&self, source: &ScriptSource, clock: impl Fn() -> Instant) -> Arc<Script> {
-        let (name, start) = (source.name(), clock());
-        let script = Arc::new(match (self.get(&name, start), source, &name) {
-            (Some((known, _)), ..) if !known.is_unseen() => return known,
-            (_, ScriptSource::Text(text), ScriptName::Sha(sha)) => Script::new(
-                Some(*sha),
-                lua::analyse(text, &mut || clock() > start + Self::ANALYSIS_BUDGET),
-            ),
-            _ => Script::unseen(&name),
-        });
-        self.insert(name, script.clone(), start);
-        script
-    }
-
-    /// The script, and whether it is time to read it back from the server again.
-    pub fn get(&self, name: &ScriptName, now: Instant) -> Option<(Arc<Script>, bool)> {
-        let (script, since) = self.0.get(name)?;
-        let may_change = matches!(name, ScriptName::Function(_)) || script.is_unseen();
-        Some((script, may_change && now.saturating_duration_since(since) > Self::READ_BACK_AFTER))
-    }
-
-    pub fn insert(&self, name: ScriptName, script: Arc<Script>, now: Instant) {
-        self.0.insert(name, (script, now));
-    }
-
-    /// Records that the server holds this library.
-    pub fn insert_functions(&self, library: &Script, now: Instant) {
-        for (name, function) in &library.functions {
-            self.insert(name.clone(), function.clone(), now);
-        }
-    }
-
-    pub fn forget_functions(&self) {
-        self.0.retain(|name, _| matches!(name, ScriptName::Sha(_)));
-    }
-}
-
-impl Default for Scripts {
-    fn default() -> Self {
-        Self(Cache::with_weighter(4096, 16 << 20, BySize))
-    }
-}
-
-#[derive(Debug, Clone)]
-struct BySize;
-
-impl Weighter<ScriptName, (Arc<Script>, Instant)> for BySize {
-    fn weight(&self, _: &ScriptName, (script, _): &(Arc<Script>, Instant)) -> u64 {
-        script.weight()
     }
 }
 

@@ -10,7 +10,9 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use redis_protocol::resp2::types::{OwnedFrame, Resp2Frame};
 
-use super::{Answer, Case, Evidence, RecentMap, Suspicion, Trigger, fingerprint_of};
+use super::{
+    PendingFinding, RecentMap, RuleContext, RuleInput, TimedReply, Trigger, fingerprint_of,
+};
 
 /// Reads the log at most twice a second, however many replies are late.
 pub struct SlowLog(Arc<Inquiry>);
@@ -36,9 +38,14 @@ impl SlowLog {
 
     /// If the reply was late, and the log then shows that the command itself was slow, warns that
     /// `subject` "held the server for 350 ms".
-    pub fn flag_if_slow(&self, case: &mut Case, answer: &Answer, subject: impl fmt::Display) {
-        let (Evidence { command, client, now, .. }, inquiry) = (**case, &self.0);
-        if answer.latency < inquiry.max_time || command.may_block() || case.is_excepted(None) {
+    pub fn flag_if_slow(
+        &self,
+        cx: &mut RuleContext,
+        answer: &TimedReply,
+        subject: impl fmt::Display,
+    ) {
+        let (RuleInput { command, client, now, .. }, inquiry) = (**cx, &self.0);
+        if answer.latency < inquiry.max_time || command.may_block() || cx.is_excepted(None) {
             return;
         }
         let user = fingerprint_of(&client.user);
@@ -49,8 +56,8 @@ impl SlowLog {
             }
             let (end, suspects) = round.insert((now + ROUND, Arc::default())).clone();
             let (inquiry, question) = (inquiry.clone(), [&b"SLOWLOG"[..], b"GET", b"32"]);
-            case.probe(None, ROUND, &question, move |log, suspicion| match log? {
-                OwnedFrame::Array(log) => inquiry.blame(log, &suspects, end, suspicion),
+            cx.confirm_later(None, ROUND, &question, move |log, pending| match log? {
+                OwnedFrame::Array(log) => inquiry.blame(log, &suspects, end, pending),
                 OwnedFrame::Error(error) if !error.starts_with("BUSY") => {
                     inquiry.refused_users.insert(user, (), end);
                     None
@@ -63,7 +70,8 @@ impl SlowLog {
         if suspects.len() < MAX_SUSPECTS {
             let name = client.name.as_deref().unwrap_or_default().as_bytes();
             let suspect = suspects.entry(signature(name, command.args()));
-            suspect.or_insert_with(|| (case.suspicion(command.first_key()), subject.to_string()));
+            suspect
+                .or_insert_with(|| (cx.pending_finding(command.first_key()), subject.to_string()));
         }
     }
 }
@@ -79,7 +87,7 @@ struct Inquiry {
 }
 
 /// The commands with a late reply and what to call each, by [`signature`].
-type Suspects = Mutex<HashMap<u64, (Suspicion, String)>>;
+type Suspects = Mutex<HashMap<u64, (PendingFinding, String)>>;
 
 impl Inquiry {
     /// Puts the slowest suspect that the log confirms in `suspicion`. Nothing but a duration is
@@ -89,7 +97,7 @@ impl Inquiry {
         log: &[OwnedFrame],
         suspects: &Suspects,
         now: Instant,
-        suspicion: &mut Suspicion,
+        pending: &mut PendingFinding,
     ) -> Option<String> {
         let mut suspects = suspects.lock();
         let confirmed = log.iter().filter_map(Entry::parse).filter(|entry| {
@@ -99,7 +107,7 @@ impl Inquiry {
         });
         let slowest = confirmed.max_by_key(|entry| entry.time)?;
         let (culprit, subject) = suspects.remove(&slowest.signature)?;
-        *suspicion = culprit;
+        *pending = culprit;
         Some(format!("{subject} held the server for {} ms", slowest.time.as_millis()))
     }
 }

@@ -15,8 +15,8 @@ use governor::{
 };
 
 use super::{
-    Action, ActiveRule, Case, Check, Client, Glob, Matcher, RecentMap, RuleInfo, Settings, Trigger,
-    fingerprint_of,
+    Action, ActiveRule, Check, Client, Glob, Matcher, RecentMap, RuleContext, RuleInfo, Settings,
+    Trigger, fingerprint_of,
 };
 use crate::command::{Keys, Role, Spec};
 
@@ -84,28 +84,28 @@ impl Check for TeamCheck {
         Trigger::Request.only_if(matcher.may_select(spec) && !is_spared)
     }
 
-    fn request(&self, case: &mut Case) {
+    fn request(&self, cx: &mut RuleContext) {
         let TeamRule { matcher, allowed_keys, .. } = &self.rule;
-        if !matcher.selects(case) {
+        if !matcher.selects(cx) {
             return;
         }
         let any_matches = |globs: &[Glob], key| globs.iter().any(|glob| glob.matches(key));
-        let key = case.command.keys().find(|key| {
+        let key = cx.command.keys().find(|key| {
             (matcher.keys.is_empty() || any_matches(&matcher.keys, key))
                 && !any_matches(allowed_keys, key)
         });
-        let name = case.command.name();
+        let name = cx.command.name();
         match &self.limiter {
             _ if key.is_none() && !allowed_keys.is_empty() => {}
             // What an exception lets through uses up nobody's allowance.
-            Some(limiter) if case.is_excepted(None) || limiter.admits(case.client, case.now) => {}
+            Some(limiter) if cx.is_excepted(None) || limiter.admits(cx.client, cx.now) => {}
             Some(Limiter { rate, .. }) => {
-                case.flag(key, format_args!("{name} exceeds the rate of {rate}"));
+                cx.flag(key, format_args!("{name} exceeds the rate of {rate}"));
             }
             None if allowed_keys.is_empty() => {
-                case.flag(key, format_args!("{name} is not allowed here"));
+                cx.flag(key, format_args!("{name} is not allowed here"));
             }
-            None => case.flag(key, "the key's name matches none of the allowed patterns"),
+            None => cx.flag(key, "the key's name matches none of the allowed patterns"),
         }
     }
 }
@@ -162,10 +162,10 @@ impl Limiter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::{CommandPattern, Exception, testing::Trial};
+    use crate::guard::{CommandPattern, Exception, testing::Harness};
 
-    fn blocking(rule: TeamRule) -> Trial {
-        Trial::with(vec![rule.activate("ours", Action::Block)])
+    fn blocking(rule: TeamRule) -> Harness {
+        Harness::with(vec![rule.activate("ours", Action::Block)])
     }
 
     fn limited(per: RateScope) -> TeamRule {
@@ -173,17 +173,17 @@ mod tests {
         TeamRule { rate: Some(rate), ..TeamRule::default() }
     }
 
-    fn admitted(trial: &mut Trial, attempts: usize) -> usize {
-        (0..attempts).filter(|_| !trial.flags("GET k")).count()
+    fn admitted(harness: &mut Harness, attempts: usize) -> usize {
+        (0..attempts).filter(|_| !harness.flags("GET k")).count()
     }
 
     #[test]
     fn a_read_only_endpoint_stops_writing_scripts_and_lets_reading_ones_through() {
         let matcher = Matcher { commands: vec![CommandPattern::Writes], ..Matcher::default() };
         let message = "Write through the primary endpoint.".into();
-        let mut trial = blocking(TeamRule { matcher, message, ..TeamRule::default() });
+        let mut harness = blocking(TeamRule { matcher, message, ..TeamRule::default() });
         assert_eq!(
-            trial.send("set k v").refusal.unwrap(),
+            harness.send("set k v").refusal.unwrap(),
             "NOPERM respguard[ours]: SET is not allowed here. Write through the primary endpoint."
         );
         for (line, refused) in [
@@ -198,7 +198,7 @@ mod tests {
             ("GET k", false),
             ("MULTI", false),
         ] {
-            assert_eq!(trial.flags(line), refused, "{line}");
+            assert_eq!(harness.flags(line), refused, "{line}");
         }
     }
 
@@ -206,26 +206,26 @@ mod tests {
     fn a_rule_by_key_takes_the_first_argument_of_a_modules_command_for_its_key() {
         let (commands, keys) = (vec![CommandPattern::Writes], vec![Glob::new("billing:*")]);
         let matcher = Matcher { commands, keys, ..Matcher::default() };
-        let mut trial = blocking(TeamRule { matcher, ..TeamRule::default() });
-        assert!(trial.flags("JSON.SET billing:1 $ 1") && !trial.flags("BF.ADD seen billing:1"));
+        let mut harness = blocking(TeamRule { matcher, ..TeamRule::default() });
+        assert!(harness.flags("JSON.SET billing:1 $ 1") && !harness.flags("BF.ADD seen billing:1"));
     }
 
     #[test]
     fn naming_concerns_every_key_that_the_matcher_selects() {
         let matcher = Matcher { keys: vec![Glob::new("user:*")], ..Matcher::default() };
         let allowed_keys = vec![Glob::new("user:*:cart"), Glob::new("user:*:profile")];
-        let mut trial = blocking(TeamRule { matcher, allowed_keys, ..TeamRule::default() });
-        assert!(trial.flags("MGET user:1:cart user:1:stuff"));
-        assert!(!trial.flags("MGET user:1:cart user:1:profile other") && !trial.flags("PING"));
+        let mut harness = blocking(TeamRule { matcher, allowed_keys, ..TeamRule::default() });
+        assert!(harness.flags("MGET user:1:cart user:1:stuff"));
+        assert!(!harness.flags("MGET user:1:cart user:1:profile other") && !harness.flags("PING"));
     }
 
     #[test]
     fn a_rate_admits_a_burst_and_then_refills() {
-        let mut trial = blocking(limited(RateScope::All));
-        assert_eq!(admitted(&mut trial, 5), 2);
+        let mut harness = blocking(limited(RateScope::All));
+        assert_eq!(admitted(&mut harness, 5), 2);
         for (millis, expected) in [(499, 0), (1, 1), (1000, 2), (60_000, 2)] {
-            trial.now += Duration::from_millis(millis);
-            assert_eq!(admitted(&mut trial, 5), expected, "after {millis} ms");
+            harness.now += Duration::from_millis(millis);
+            assert_eq!(admitted(&mut harness, 5), expected, "after {millis} ms");
         }
     }
 
@@ -236,13 +236,13 @@ mod tests {
             (RateScope::User, [2, 2, 0]),
             (RateScope::All, [2, 0, 0]),
         ] {
-            let mut trial = blocking(limited(per));
+            let mut harness = blocking(limited(per));
             let senders =
                 [("10.0.0.1:1", "web"), ("[::ffff:10.0.0.1]:2", "jobs"), ("10.0.0.2:1", "web")];
             let counts = senders.map(|(address, user)| {
-                trial.client.address = address.parse().ok();
-                trial.client.user = Some(user.into());
-                admitted(&mut trial, 3)
+                harness.client.address = address.parse().ok();
+                harness.client.user = Some(user.into());
+                admitted(&mut harness, 3)
             });
             assert_eq!(counts, expected, "{per:?}");
         }
@@ -253,9 +253,9 @@ mod tests {
         let mut rule = limited(RateScope::All).activate("ours", Action::Block);
         let matcher = Matcher { keys: vec![Glob::new("health")], ..Matcher::default() };
         rule.exceptions.push(Exception { matcher, reason: String::new() });
-        let mut trial = Trial::with(vec![rule]);
-        assert!(!trial.flags("GET health") && !trial.flags("SELECT 1"));
-        assert_eq!(admitted(&mut trial, 5), 2);
-        assert!(!trial.flags("MULTI") && !trial.flags("EXEC"));
+        let mut harness = Harness::with(vec![rule]);
+        assert!(!harness.flags("GET health") && !harness.flags("SELECT 1"));
+        assert_eq!(admitted(&mut harness, 5), 2);
+        assert!(!harness.flags("MULTI") && !harness.flags("EXEC"));
     }
 }

@@ -30,7 +30,7 @@ pub fn slow_log(entries: &[(i64, &str)]) -> OwnedFrame {
 }
 
 /// A policy, a client and a clock.
-pub struct Trial {
+pub struct Harness {
     pub policy: Policy,
     pub client: Client,
     pub now: Instant,
@@ -46,10 +46,10 @@ pub struct Trial {
 pub struct Found {
     /// Each as `rule action: detail`.
     pub findings: Vec<String>,
-    pub probes: Vec<Probe>,
+    pub checks: Vec<DeferredCheck>,
 }
 
-impl Trial {
+impl Harness {
     /// Only this rule, with this action, and a one-minute TTL policy on `cache:`.
     pub fn of(rule: &Rule, action: Action) -> Self {
         Self::with(vec![ActiveRule::built_in(rule, action, Settings::default())])
@@ -71,33 +71,33 @@ impl Trial {
     }
 
     /// Judges words separated by spaces.
-    pub fn send(&mut self, line: &str) -> Verdict {
+    pub fn send(&mut self, line: &str) -> Plan {
         self.judge(&line.split(' ').collect::<Vec<_>>(), None)
     }
 
     /// Judges a command and then its reply, in which `¶` is CRLF.
-    pub fn exchange(&mut self, line: &str, reply: &str) -> Verdict {
+    pub fn exchange(&mut self, line: &str, reply: &str) -> Plan {
         let reply = reply.replace('¶', "\r\n");
-        let answer = Answer { reply: Reply::new(reply.as_bytes()), latency: self.latency };
+        let answer = TimedReply { reply: Reply::new(reply.as_bytes()), latency: self.latency };
         self.judge(&line.split(' ').collect::<Vec<_>>(), Some(answer))
     }
 
-    pub fn judge(&mut self, words: &[&str], answer: Option<Answer>) -> Verdict {
+    pub fn judge(&mut self, words: &[&str], answer: Option<TimedReply>) -> Plan {
         let mut buffer = CommandBuf::new(words);
         let command = buffer.command();
         let script = ScriptSource::of(&command)
             .map(|source| Scripts::default().resolve(&source, start_of_time));
         let Self { policy, client, now, db_size, weight, found, .. } = self;
-        let evidence =
-            Evidence { command, client, now: *now, script: script.as_deref(), db_size: *db_size };
-        let verdict = policy.judge_request(&evidence, found);
+        let input =
+            RuleInput { command, client, now: *now, script: script.as_deref(), db_size: *db_size };
+        let plan = policy.judge_request(&input, found);
         if let Some(answer) = answer {
-            if verdict.watch_reply || policy.concerns_reply(command.spec, &answer) {
-                policy.judge_reply(&evidence, &answer, found);
+            if plan.watch_reply || policy.concerns_reply(command.spec, &answer) {
+                policy.judge_reply(&input, &answer, found);
             }
-            policy.judge_sample(&evidence, &answer, *weight, found);
+            policy.judge_sample(&input, &answer, *weight, found);
         }
-        verdict
+        plan
     }
 
     /// Whether the command alone causes a finding.
@@ -108,24 +108,24 @@ impl Trial {
     }
 
     /// Gives every waiting probe this integer as its answer.
-    pub fn answer_probes(&mut self, answer: i64) {
-        self.answer_probes_with(&OwnedFrame::Integer(answer));
+    pub fn answer_checks(&mut self, answer: i64) {
+        self.answer_checks_with(&OwnedFrame::Integer(answer));
     }
 
-    pub fn answer_probes_with(&mut self, answer: &OwnedFrame) {
-        for probe in std::mem::take(&mut self.found.probes) {
+    pub fn answer_checks_with(&mut self, answer: &OwnedFrame) {
+        for probe in std::mem::take(&mut self.found.checks) {
             probe.conclude(Some(answer), &mut self.found);
         }
     }
 }
 
-impl Witness for Found {
-    fn sighting(&mut self, sighting: &Sighting) {
+impl FindingSink for Found {
+    fn occurrence(&mut self, occurrence: &Occurrence) {
         self.findings
-            .push(format!("{} {}: {}", sighting.rule.id, sighting.action, sighting.detail));
+            .push(format!("{} {}: {}", occurrence.rule.id, occurrence.action, occurrence.detail));
     }
 
-    fn probe(&mut self, probe: Probe) {
-        self.probes.push(probe);
+    fn defer(&mut self, probe: DeferredCheck) {
+        self.checks.push(probe);
     }
 }

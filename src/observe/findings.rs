@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{rfc3339, wording::Done};
-use crate::guard::{Action, Client, Sighting, write_shape};
+use crate::guard::{Action, Client, Occurrence, write_shape};
 
 /// Past this many findings of one rule, new ones are counted together by action.
 const MAX_PER_RULE: usize = 200;
@@ -44,7 +44,7 @@ pub struct Sender {
 }
 
 /// What tells one finding from another.
-pub(super) type FindingKey = (Arc<str>, Action, bool, String, Option<String>, Sender);
+pub type FindingKey = (Arc<str>, Action, bool, String, Option<String>, Sender);
 
 #[derive(Debug, Default)]
 pub struct Findings {
@@ -60,11 +60,16 @@ struct Table {
 
 impl Findings {
     /// Counts a sighting, and shows `updated` the finding that it belongs to.
-    pub fn record(&self, sighting: &Sighting, time: SystemTime, updated: impl FnOnce(&Finding)) {
+    pub fn record(
+        &self,
+        occurrence: &Occurrence,
+        time: SystemTime,
+        updated: impl FnOnce(&Finding),
+    ) {
         thread_local!(static SHAPE: RefCell<String> = RefCell::default());
         SHAPE.with_borrow_mut(|shape| {
-            write_shape(sighting.key.unwrap_or_default(), shape);
-            let Sighting { rule, action, enforced, command, client, .. } = *sighting;
+            write_shape(occurrence.key.unwrap_or_default(), shape);
+            let Occurrence { rule, action, enforced, command, client, .. } = *occurrence;
             let kind = (&rule.id, action, enforced);
             let sender = (&client.user, &client.name, &client.library, ip(client));
             let mut id = self.hasher.hash_one((kind, command, &shape, sender));
@@ -78,7 +83,7 @@ impl Findings {
                 id = if overflows { self.hasher.hash_one(kind) } else { id };
             }
             let finding = findings.entry(id).or_insert_with(|| {
-                let finding = Finding::new(sighting, shape, time);
+                let finding = Finding::new(occurrence, shape, time);
                 if overflows { finding.for_all_others() } else { finding }
             });
             finding.count += 1;
@@ -96,49 +101,49 @@ impl Findings {
 }
 
 impl Finding {
-    pub(super) fn done(&self) -> Done {
+    pub fn done(&self) -> Done {
         Done::of(self.action, self.enforced)
     }
 
     /// The example, with the shape in question if the example does not show it.
-    pub(super) fn subject(&self) -> String {
+    pub fn subject(&self) -> String {
         match &self.shape {
             Some(shape) if !self.example.contains(shape) => format!("{} on {shape}", self.example),
             _ => self.example.clone(),
         }
     }
 
-    pub(super) fn key(&self) -> FindingKey {
+    pub fn key(&self) -> FindingKey {
         let Self { rule, action, enforced, command, shape, sender, .. } = self;
         (rule.clone(), *action, *enforced, command.clone(), shape.clone(), sender.clone())
     }
 
     /// Puts the most forceful and then the most frequent first.
-    pub(super) fn sort(findings: &mut [Self]) {
+    pub fn sort(findings: &mut [Self]) {
         findings.sort_by(|a, b| {
             (b.action, b.count).cmp(&(a.action, a.count)).then_with(|| a.key().cmp(&b.key()))
         });
     }
 
-    fn new(sighting: &Sighting, shape: &str, time: SystemTime) -> Self {
+    fn new(occurrence: &Occurrence, shape: &str, time: SystemTime) -> Self {
         Self {
-            rule: sighting.rule.id.clone(),
-            action: sighting.action,
-            enforced: sighting.enforced,
-            command: sighting.command.into(),
-            shape: sighting.key.map(|_| shape.into()),
-            sender: Sender::from(sighting.client),
+            rule: occurrence.rule.id.clone(),
+            action: occurrence.action,
+            enforced: occurrence.enforced,
+            command: occurrence.command.into(),
+            shape: occurrence.key.map(|_| shape.into()),
+            sender: Sender::from(occurrence.client),
             count: 0,
             first: time,
             last: time,
-            detail: sighting.detail.to_string(),
-            example: sighting.example.to_string(),
-            harm: sighting.rule.harm.clone(),
-            fix: sighting.rule.fix.clone(),
+            detail: occurrence.detail.to_string(),
+            example: occurrence.example.to_string(),
+            harm: occurrence.rule.harm.clone(),
+            fix: occurrence.rule.fix.clone(),
         }
     }
 
-    pub(super) fn for_all_others(self) -> Self {
+    pub fn for_all_others(self) -> Self {
         let sender = Sender { name: Some("(others)".into()), ..Sender::default() };
         Self { shape: Some("(others)".into()), sender, ..self }
     }

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use parking_lot::Mutex;
+
 #[derive(Debug, Default)]
 pub struct Health {
     /// Client connections that are open now.
@@ -17,7 +19,12 @@ pub struct Health {
     pub buffered_bytes: AtomicU64,
     pub reloads: AtomicU64,
     pub failed_reloads: AtomicU64,
-    /// The upstream answered when it was last asked.
-    pub upstream_up: AtomicBool,
+    /// Why the configuration file, as it is now, is not in force.
+    pub rejected_config: Mutex<Option<String>>,
+    /// Lines that were dropped because nobody reads the log.
+    pub dropped_log_lines: AtomicU64,
+    /// Connections to the server that are open now, lanes included.
+    pub upstream_connections: AtomicU64,
+    pub upstream_connections_opened: AtomicU64,
     pub draining: AtomicBool,
 }

@@ -1,19 +1,23 @@
-//! What the proxy tells people: findings, the audit log, metrics and the dashboard.
+//! What the proxy knows about its traffic and about itself: findings, traffic figures and health.
 
-pub mod audit;
 mod findings;
 mod health;
-pub mod http;
-mod page;
-mod printable;
-mod recorder;
-pub mod report;
-mod rfc3339;
+pub mod printable;
+pub mod rfc3339;
 pub mod traffic;
-mod wording;
+pub mod wording;
 
-pub use findings::{Finding, Findings, Sender};
+pub use findings::{Finding, FindingKey, Findings, Sender};
 pub use health::Health;
 pub use printable::printable;
-pub use recorder::{FINDINGS_TARGET, Observatory, Recorder};
 pub use traffic::Traffic;
+
+use std::sync::Arc;
+
+/// Everything that the workers report to.
+#[derive(Clone, Default)]
+pub struct Telemetry {
+    pub findings: Arc<Findings>,
+    pub traffic: Arc<Traffic>,
+    pub health: Arc<Health>,
+}

@@ -35,23 +35,23 @@ pub struct Arrival {
     pub socket: Socket,
     pub peer: Option<SocketAddr>,
     pub backend: Arc<Backend>,
-    pub seat: Seat,
+    pub seat: ClientPermit,
 }
 
 /// Counts as a connected client until it is dropped.
-pub struct Seat {
+pub struct ClientPermit {
     number: u64,
     health: Arc<Health>,
 }
 
-impl Seat {
+impl ClientPermit {
     pub fn take(health: Arc<Health>) -> Self {
         health.clients.fetch_add(1, Relaxed);
         Self { number: health.connections_accepted.fetch_add(1, Relaxed) + 1, health }
     }
 }
 
-impl Drop for Seat {
+impl Drop for ClientPermit {
     fn drop(&mut self) {
         self.health.clients.fetch_sub(1, Relaxed);
     }
@@ -75,7 +75,7 @@ pub async fn serve(worker: Rc<Worker>, arrival: Arrival, _load: Arc<()>) {
 async fn admit(
     worker: &Worker,
     Arrival { socket, peer, backend, seat }: Arrival,
-) -> Option<(Rc<RefCell<Connection>>, Seat)> {
+) -> Option<(Rc<RefCell<Connection>>, ClientPermit)> {
     let env = &worker.env;
     let local = socket
         .local_addr()
@@ -112,7 +112,7 @@ async fn admit(
             ))
         }
         Err(failure) => {
-            env.observatory.health.upstream_errors.fetch_add(1, Relaxed);
+            env.outputs.telemetry.health.upstream_errors.fetch_add(1, Relaxed);
             worker.complaints.warn(&failure);
             worker.record(|recorder| recorder.disconnected(&client, "the server is unreachable"));
             let mut reply = BytesMut::new();

@@ -169,7 +169,7 @@ impl Connection {
     /// Closes the server's side, and returns the client's with what is still to be said on it.
     pub fn close(mut self, worker: &Worker) -> (Stream, Vec<u8>) {
         let (reason, health) =
-            (self.session.ending().unwrap_or_default(), &worker.env.observatory.health);
+            (self.session.ending().unwrap_or_default(), &worker.env.outputs.telemetry.health);
         let last_words = self.session.output().to_vec();
         health.buffered_bytes.fetch_sub(self.accounted as u64, Relaxed);
         health.upstream_errors.fetch_add(u64::from(self.session.was_cut_off()), Relaxed);
@@ -268,7 +268,7 @@ impl Connection {
         let accounted = buffered / ACCOUNTING_STEP * ACCOUNTING_STEP;
         if accounted != self.accounted {
             let (total, change) = (
-                &worker.env.observatory.health.buffered_bytes,
+                &worker.env.outputs.telemetry.health.buffered_bytes,
                 accounted.wrapping_sub(self.accounted) as u64,
             );
             let total = total.fetch_add(change, Relaxed).wrapping_add(change);
@@ -288,7 +288,7 @@ impl Connection {
             "closing {sender}: {} buffered bytes are over {limit}",
             self.session.buffered()
         ));
-        worker.env.observatory.health.connections_refused.fetch_add(1, Relaxed);
+        worker.env.outputs.telemetry.health.connections_refused.fetch_add(1, Relaxed);
         self.session.handle_overflow(&format!(
             "ERR respguard[limits]: more is buffered for this client than {limit} allows"
         ));

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{connection::Connection, side::Side, stream::Stream, worker::Worker};
+use super::{connection::Connection, internal::InternalConnection, stream::Stream, worker::Worker};
 use crate::{
     config::Upstream,
     guard::Client,
@@ -161,7 +161,7 @@ impl LaneHandle {
                 return;
             }
         };
-        let health = &worker.env.observatory.health;
+        let health = &worker.env.outputs.telemetry.health;
         let waker = std::future::poll_fn(|task| Poll::Ready(task.waker().clone())).await;
         self.state.replace(State::Open(Box::new(OpenLane { lane: Lane::new(server), waker })));
         health.lanes.fetch_add(1, Relaxed);
@@ -183,7 +183,8 @@ impl LaneHandle {
     }
 
     async fn open(&self, worker: &Worker, client: &Client) -> io::Result<(Stream, ServerId)> {
-        let mut side = Side::open_as(&worker.env.dialer, &self.upstream, client).await?;
+        let mut side =
+            InternalConnection::open_as(&worker.env.dialer, &self.upstream, client).await?;
         let info = side.require(&ServerId::QUESTION).await?;
         let server =
             ServerId::from_info(&info).ok_or_else(|| io::Error::other("INFO gives no run_id"))?;

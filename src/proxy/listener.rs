@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, UnixListener};
 
 use super::{
     Environment,
-    admission::{Arrival, Seat},
+    admission::{Arrival, ClientPermit},
     backend::Backend,
     upkeep::Throttle,
     worker::Dispatcher,
@@ -27,11 +27,11 @@ use crate::config::Address;
 const RESERVED_DESCRIPTORS: u64 = 256;
 
 pub struct Listener {
-    socket: Acceptor,
+    socket: ListeningSocket,
     pub address: Address,
 }
 
-enum Acceptor {
+enum ListeningSocket {
     Tcp(TcpListener),
     Unix(UnixListener),
 }
@@ -42,11 +42,11 @@ impl Listener {
             let socket = listen(&resolve(address)?, reuse_port)?;
             io::Result::Ok(match socket.local_addr()?.as_socket() {
                 Some(bound) => Self {
-                    socket: Acceptor::Tcp(TcpListener::from_std(socket.into())?),
+                    socket: ListeningSocket::Tcp(TcpListener::from_std(socket.into())?),
                     address: bound.into(),
                 },
                 None => Self {
-                    socket: Acceptor::Unix(UnixListener::from_std(socket.into())?),
+                    socket: ListeningSocket::Unix(UnixListener::from_std(socket.into())?),
                     address: address.clone(),
                 },
             })
@@ -56,19 +56,21 @@ impl Listener {
 
     async fn accept(&self) -> io::Result<(Socket, Option<SocketAddr>)> {
         Ok(match &self.socket {
-            Acceptor::Tcp(listener) => {
+            ListeningSocket::Tcp(listener) => {
                 let (stream, peer) = listener.accept().await?;
                 (stream.into_std()?.into(), Some(peer))
             }
-            Acceptor::Unix(listener) => (listener.accept().await?.0.into_std()?.into(), None),
+            ListeningSocket::Unix(listener) => {
+                (listener.accept().await?.0.into_std()?.into(), None)
+            }
         })
     }
 
     /// Asks the kernel directly, which may know of connections that tokio has not heard of yet.
     fn accept_now(&self) -> io::Result<(Socket, Option<SocketAddr>)> {
         let (socket, peer) = match &self.socket {
-            Acceptor::Tcp(listener) => SockRef::from(listener).accept()?,
-            Acceptor::Unix(listener) => SockRef::from(listener).accept()?,
+            ListeningSocket::Tcp(listener) => SockRef::from(listener).accept()?,
+            ListeningSocket::Unix(listener) => SockRef::from(listener).accept()?,
         };
         socket.set_nonblocking(true)?;
         Ok((socket, peer.as_socket()))
@@ -88,14 +90,14 @@ pub fn bind_tcp(address: SocketAddr, reuse_port: bool) -> io::Result<TcpListener
 }
 
 /// Admits clients while there is room, and deals them out to the workers.
-pub struct Doorman {
+pub struct Acceptor {
     env: Arc<Environment>,
     dispatcher: Dispatcher,
     max_clients: u64,
     complaints: Throttle,
 }
 
-impl Doorman {
+impl Acceptor {
     pub fn new(env: Arc<Environment>, dispatcher: Dispatcher) -> Self {
         let descriptors = raise_descriptor_limit();
         let affordable = descriptors.saturating_sub(RESERVED_DESCRIPTORS.min(descriptors / 2)) / 2;
@@ -113,13 +115,13 @@ impl Doorman {
 
     /// Accepts until the future is dropped.
     pub async fn serve(self: Arc<Self>, listener: Listener, backend: Arc<Backend>) {
-        let door = Door { doorman: self, listener, backend };
+        let door = Door { acceptor: self, listener, backend };
         loop {
             match door.listener.accept().await {
                 Ok(accepted) => door.admit(accepted),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    door.doorman
+                    door.acceptor
                         .complaints
                         .warn(format_args!("cannot accept a connection: {error}"));
                     tokio::time::sleep(Duration::from_millis(50)).await;
@@ -130,15 +132,15 @@ impl Doorman {
 }
 
 struct Door {
-    doorman: Arc<Doorman>,
+    acceptor: Arc<Acceptor>,
     listener: Listener,
     backend: Arc<Backend>,
 }
 
 impl Door {
     fn admit(&self, (socket, peer): (Socket, Option<SocketAddr>)) {
-        let Doorman { env, dispatcher, max_clients, complaints } = &*self.doorman;
-        let health = &env.observatory.health;
+        let Acceptor { env, dispatcher, max_clients, complaints } = &*self.acceptor;
+        let health = &env.outputs.telemetry.health;
 
         if health.clients.load(Relaxed) >= *max_clients {
             health.connections_refused.fetch_add(1, Relaxed);
@@ -146,7 +148,7 @@ impl Door {
             _ = socket.send(b"-ERR max number of clients reached\r\n");
             return;
         }
-        let (seat, backend) = (Seat::take(health.clone()), self.backend.clone());
+        let (seat, backend) = (ClientPermit::take(health.clone()), self.backend.clone());
         dispatcher.dispatch(Arrival { socket, peer, backend, seat });
     }
 }

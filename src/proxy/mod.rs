@@ -6,21 +6,29 @@
 mod admission;
 mod backend;
 mod connection;
+mod internal;
 mod lanes;
 mod listener;
 mod proxy_header;
 mod questions;
-mod side;
+mod recorder;
 mod stream;
 mod tls;
 mod topology;
 mod upkeep;
 mod worker;
 
+pub use backend::Dialer;
+pub use internal::{InternalConnection, Refused, field};
+pub use recorder::FINDINGS_TARGET;
+pub use tls::Tls;
 pub use upkeep::Reloader;
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -29,17 +37,18 @@ use arc_swap::ArcSwap;
 use tokio::task::JoinSet;
 
 use self::{
-    backend::Dialer,
-    listener::Doorman,
+    listener::Acceptor,
     questions::Researcher,
-    tls::Tls,
+    recorder::Outputs,
     worker::{Order, Workers},
 };
 use crate::{
+    audit::Audit,
     config::{Address, Config, ServerConfig},
     guard::Policy,
-    observe::{Observatory, http},
+    observe::Telemetry,
     session::{AuditLevel, Shared},
+    web,
 };
 
 /// Lets a client that connected just before the ports closed send its first commands.
@@ -61,7 +70,8 @@ struct Environment {
     config: ServerConfig,
     policy: Arc<ArcSwap<Policy>>,
     sessions: Shared,
-    observatory: Observatory,
+    outputs: Arc<Outputs>,
+    upstream_up: Arc<AtomicBool>,
     tls: Arc<Tls>,
     dialer: Dialer,
     researcher: Researcher,
@@ -73,8 +83,8 @@ impl Proxy {
         Config { server, policy, .. }: Config,
         reloader: Option<Reloader>,
     ) -> anyhow::Result<Self> {
-        let observatory =
-            Observatory::open(server.audit.as_ref()).context("cannot open the audit log")?;
+        let audit = server.audit.as_ref().map(Audit::open).transpose();
+        let outputs = Outputs::new(audit.context("cannot open the audit log")?);
         let audit_level = server.audit.as_ref().map_or(AuditLevel::Off, |audit| audit.level);
         let tls = Arc::new(Tls::load(&server)?);
         let env = Arc::new(Environment {
@@ -83,22 +93,23 @@ impl Proxy {
             dialer: Dialer::new(tls.clone(), server.limits.connect_timeout),
             researcher: Researcher::default(),
             config: server,
-            observatory,
+            outputs,
+            upstream_up: Arc::default(),
             tls,
         });
         let workers = Workers::start(&env)?;
-        let doorman = Arc::new(Doorman::new(env.clone(), workers.dispatcher()));
+        let acceptor = Arc::new(Acceptor::new(env.clone(), workers.dispatcher()));
         let (mut intake, mut services) = (JoinSet::new(), JoinSet::new());
         // Before the port opens, since SIGHUP would end the process until then.
         services.spawn(upkeep::run(env.clone(), reloader)?);
-        let (address, backend) = topology::start(&env, &doorman, &mut intake).await?;
+        let (address, backend) = topology::start(&env, &acceptor, &mut intake).await?;
         let upstream = topology::describe(&env.config);
 
         if let Some(config) = env.config.http.clone() {
             let listener = listener::bind_tcp(config.listen, env.config.reuse_port)
                 .with_context(|| format!("cannot serve HTTP on {}", config.listen))?;
             tracing::info!("dashboard and metrics on http://{}", listener.local_addr()?);
-            services.spawn(http::serve(
+            services.spawn(web::serve(
                 listener,
                 config,
                 env.http_sources(&address, upstream.clone()),
@@ -115,17 +126,17 @@ impl Proxy {
         &self.address
     }
 
-    pub fn observatory(&self) -> &Observatory {
-        &self.env.observatory
+    pub fn telemetry(&self) -> &Telemetry {
+        &self.env.outputs.telemetry
     }
 
     /// Stops accepting, and lets work in flight finish until the drain timeout or until `hurry`.
     /// With `settle`, it also waits for the rules that need a few seconds.
     pub async fn stop(mut self, settle: bool, hurry: impl Future<Output = ()>) {
-        let observatory = &self.env.observatory;
-        observatory.health.draining.store(true, Relaxed);
+        let telemetry = &self.env.outputs.telemetry;
+        telemetry.health.draining.store(true, Relaxed);
         self.intake.shutdown().await;
-        if observatory.health.clients.load(Relaxed) > 0 {
+        if telemetry.health.clients.load(Relaxed) > 0 {
             tokio::time::sleep(NEWCOMERS_GRACE).await;
         }
         self.workers.order(|| Order::Drain { settle });
@@ -137,14 +148,24 @@ impl Proxy {
         self.workers.order(|| Order::Stop);
         self.workers.finished().await;
         self.services.shutdown().await;
-        observatory.audit_findings();
-        observatory.audit.iter().for_each(|audit| audit.close());
+        self.env.outputs.audit_findings();
+        self.env.outputs.audit.iter().for_each(|audit| audit.close());
     }
 }
 
 impl Environment {
-    fn http_sources(&self, listen: &Address, upstream: String) -> http::Sources {
-        let (observatory, policy) = (self.observatory.clone(), self.policy.clone());
-        http::Sources { observatory, policy, listen: listen.to_string(), upstream }
+    fn http_sources(&self, listen: &Address, upstream: String) -> web::Sources {
+        let (telemetry, policy) = (self.outputs.telemetry.clone(), self.policy.clone());
+        web::Sources {
+            audit: self.outputs.audit.clone(),
+            telemetry,
+            endpoints: vec![web::Endpoint {
+                name: None,
+                policy,
+                listen: listen.to_string(),
+                upstream,
+                upstream_up: self.upstream_up.clone(),
+            }],
+        }
     }
 }

@@ -14,7 +14,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{
     Environment,
-    side::{Side, field},
+    internal::{InternalConnection, field},
 };
 use crate::{
     config::Upstream,
@@ -66,9 +66,12 @@ impl Inquiry {
         side.ask(&words.iter().map(AsRef::as_ref).collect::<Vec<_>>()).await.ok()
     }
 
-    async fn connect(&self) -> io::Result<(Side, SemaphorePermit<'_>)> {
+    async fn connect(&self) -> io::Result<(InternalConnection, SemaphorePermit<'_>)> {
         let permit = self.env.researcher.connections.acquire().await.map_err(io::Error::other)?;
-        Ok((Side::open_as(&self.env.dialer, &self.upstream, &self.client).await?, permit))
+        Ok((
+            InternalConnection::open_as(&self.env.dialer, &self.upstream, &self.client).await?,
+            permit,
+        ))
     }
 
     /// Redis checks the permission when it queues a command. Closing the connection discards it.

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use redis_protocol::resp2::types::OwnedFrame;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Environment, backend::Backend, side::Side};
+use super::{Environment, backend::Backend, internal::InternalConnection};
 use crate::config::{Config, ConfigError, ServerConfig, Watcher};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -45,8 +45,8 @@ pub fn run(
     Ok(async move {
         loop {
             let is_asked = tokio::time::timeout(PERIOD, hangups.recv()).await.is_ok();
-            env.observatory.audit_findings();
-            env.observatory.audit.iter().filter(|_| is_asked).for_each(|audit| audit.reopen());
+            env.outputs.audit_findings();
+            env.outputs.audit.iter().filter(|_| is_asked).for_each(|audit| audit.reopen());
             if let Some(Reloader { watcher, baseline }) = &mut reloader
                 && let Some(loaded) = watcher.poll(is_asked)
             {
@@ -62,7 +62,7 @@ pub fn run(
 }
 
 fn adopt(env: &Environment, loaded: Result<Config, ConfigError>, baseline: &ServerConfig) {
-    let health = &env.observatory.health;
+    let health = &env.outputs.telemetry.health;
     match loaded {
         Ok(Config { server, policy, .. }) => {
             env.policy.store(Arc::new(policy));
@@ -85,10 +85,10 @@ fn adopt(env: &Environment, loaded: Result<Config, ConfigError>, baseline: &Serv
 
 /// Keeps `/readyz` true to the upstream, by a PING each second on one connection.
 pub async fn watch_upstream(env: Arc<Environment>, backend: Arc<Backend>) {
-    let is_up = &env.observatory.health.upstream_up;
+    let is_up = &env.upstream_up;
     loop {
         if let Ok(upstream) = backend.upstream().await
-            && let Ok(mut side) = Side::open(&env.dialer, &upstream, None).await
+            && let Ok(mut side) = InternalConnection::open(&env.dialer, &upstream, None).await
         {
             while backend.still_uses(&upstream)
                 && let Ok(answer) = side.ask(&[b"PING"]).await

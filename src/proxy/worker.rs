@@ -22,19 +22,19 @@ use super::{
     connection::Connection,
     lanes::Lanes,
     questions::Inquiry,
+    recorder::Recorder,
     upkeep::Throttle,
 };
 use crate::{
     config::Upstream,
-    guard::{Policy, Probe},
-    observe::Recorder,
+    guard::{DeferredCheck, Policy},
     session::{Context, WorkerState},
 };
 
 const TICK: Duration = Duration::from_millis(100);
 const TICKS_PER_TRIM: u32 = 10;
 const READ_BUFFER: usize = 128 * 1024;
-const MAX_PROBES: usize = 1024;
+const MAX_CHECKS: usize = 1024;
 
 /// The main thread's hold on the workers.
 pub struct Workers {
@@ -119,7 +119,7 @@ pub struct Worker {
     pub complaints: Throttle,
     local: RefCell<Local>,
     connections: RefCell<Slab<Weak<RefCell<Connection>>>>,
-    probes: RefCell<JoinSet<()>>,
+    checks: RefCell<JoinSet<()>>,
     phase: Cell<Phase>,
     waits_for_audit: Cell<bool>,
     this: Weak<Worker>,
@@ -135,7 +135,7 @@ impl Worker {
     fn new(env: Arc<Environment>) -> Rc<Self> {
         let policy = arc_swap::Cache::new(env.policy.clone());
         let local =
-            Local { policy, state: WorkerState::default(), recorder: env.observatory.recorder() };
+            Local { policy, state: WorkerState::default(), recorder: env.outputs.recorder() };
         Rc::new_cyclic(|this| Self {
             env,
             lanes: Lanes::default(),
@@ -143,7 +143,7 @@ impl Worker {
             complaints: Throttle::default(),
             local: RefCell::new(local),
             connections: RefCell::default(),
-            probes: RefCell::default(),
+            checks: RefCell::default(),
             phase: Cell::new(Phase::Serving),
             waits_for_audit: Cell::new(false),
             this: this.clone(),
@@ -172,12 +172,12 @@ impl Worker {
             observer: recorder,
             audit_failed: self
                 .env
-                .observatory
+                .outputs
                 .audit
                 .as_ref()
                 .is_some_and(|audit| audit.refuses_commands()),
         });
-        while let Some(probe) = recorder.probes.pop() {
+        while let Some(probe) = recorder.checks.pop() {
             self.schedule(probe, upstream);
         }
         result
@@ -200,8 +200,7 @@ impl Worker {
     /// A writer that is behind slows clients down. They are woken once it has caught up.
     #[inline]
     pub fn must_wait_for_audit(&self) -> bool {
-        let Some(audit) = self.env.observatory.audit.as_ref().filter(|audit| audit.is_behind())
-        else {
+        let Some(audit) = self.env.outputs.audit.as_ref().filter(|audit| audit.is_behind()) else {
             return false;
         };
         if let Some(worker) = self.this.upgrade().filter(|_| !self.waits_for_audit.replace(true)) {
@@ -222,7 +221,7 @@ impl Worker {
         clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
         while self.phase() == Phase::Serving
             || !clients.is_empty()
-            || (settles && !self.probes.borrow().is_empty())
+            || (settles && !self.checks.borrow().is_empty())
         {
             tokio::select! {
                 Some(_) = clients.join_next() => {}
@@ -256,10 +255,10 @@ impl Worker {
     fn tick(&self, trims: bool) {
         self.for_each_connection(|connection| connection.tick(self, trims));
         self.lanes.tick(Instant::now());
-        while self.probes.borrow_mut().try_join_next().is_some() {}
+        while self.checks.borrow_mut().try_join_next().is_some() {}
         let Local { state, recorder, .. } = &mut *self.local.borrow_mut();
         state.handle_tick();
-        recorder.publish(&mut state.tally);
+        recorder.publish(&mut state.counters);
     }
 
     fn for_each_connection(&self, mut visit: impl FnMut(&mut Connection)) {
@@ -271,17 +270,17 @@ impl Worker {
     }
 
     #[cold]
-    fn schedule(&self, probe: Probe, upstream: &Arc<Upstream>) {
-        let mut probes = self.probes.borrow_mut();
-        let Some(worker) = self.this.upgrade().filter(|_| probes.len() < MAX_PROBES) else {
+    fn schedule(&self, probe: DeferredCheck, upstream: &Arc<Upstream>) {
+        let mut checks = self.checks.borrow_mut();
+        let Some(worker) = self.this.upgrade().filter(|_| checks.len() < MAX_CHECKS) else {
             return;
         };
         let inquiry = Inquiry {
             env: self.env.clone(),
             upstream: upstream.clone(),
-            client: probe.suspicion.client.clone(),
+            client: probe.pending.client.clone(),
         };
-        probes.spawn_local(async move {
+        checks.spawn_local(async move {
             tokio::time::sleep_until(probe.due.into()).await;
             let answer = inquiry.ask(&probe.question).await;
             worker.record(|recorder| probe.conclude(answer.as_ref(), recorder));

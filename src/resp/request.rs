@@ -17,6 +17,10 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
+    /// A request whose name is empty.
+    pub const EMPTY: Self =
+        Self { bytes: b"*1\r\n$0\r\n\r\n", args: &[Range { start: 8, end: 8 }] };
+
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {
         self.bytes

@@ -1,11 +1,16 @@
 //! What a session borrows from its surroundings.
 
 use std::{
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
     time::{Duration, Instant},
 };
 
-use super::{AuditLevel, Limits, Observer, Tally, question::LearnedCommands, reporting::Sampler};
+use super::{
+    AuditLevel, Counters, Limits, Observer, question::LearnedCommands, reporting::Sampler,
+};
 use crate::{
     command::Spec,
     guard::{Policy, RecentMap, Scripts},
@@ -36,6 +41,8 @@ pub struct Shared {
     pub limits: Limits,
     pub audit: AuditLevel,
     pub scripts: Scripts,
+    /// How often a client has been told that the server is busy or loading.
+    pub unavailable_replies: AtomicU64,
     /// The keys whose present TTL is the proxy's, not the app's. At most about 40 MB.
     pub(super) attachments: RecentMap<()>,
     pub(super) commands: LearnedCommands,
@@ -53,6 +60,7 @@ impl Shared {
             limits,
             audit,
             scripts: Scripts::default(),
+            unavailable_replies: AtomicU64::new(0),
             attachments: RecentMap::new(1_200_000, Duration::from_secs(30)),
             commands: LearnedCommands::default(),
             lacks_expire_options: AtomicBool::new(false),
@@ -65,7 +73,7 @@ impl Shared {
 /// What the sessions of one worker share.
 #[derive(Debug, Default)]
 pub struct WorkerState {
-    pub tally: Tally,
+    pub counters: Counters,
     pub(super) sampler: Sampler,
     /// Reads a command again when its reply has come.
     pub(super) reader: RequestReader,

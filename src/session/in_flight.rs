@@ -7,7 +7,7 @@ use bytes::{Buf, BytesMut};
 use super::{buffer, expiry::Tracking};
 use crate::{
     command::{Command, Role, Spec, UNKNOWN},
-    guard::{Ruling, Script},
+    guard::{Script, UsedException, Verdict},
     resp::{encode_bulk, encode_header},
 };
 
@@ -67,7 +67,8 @@ pub enum Errand {
 /// What only a few commands carry.
 #[derive(Debug, Default)]
 pub struct Notes {
-    pub ruling: Option<Ruling>,
+    pub verdict: Option<Verdict>,
+    pub exception: Option<UsedException>,
     pub script: Option<Arc<Script>>,
     pub watch_reply: bool,
     pub tracking: Option<Tracking>,

@@ -29,7 +29,7 @@ mod walk;
 pub use context::{Addresses, Context, Shared, WorkerState};
 pub use lane::{Lane, LaneBroken};
 pub use limits::Limits;
-pub use observer::{AuditLevel, Exchange, Observer, Tally};
+pub use observer::{AuditLevel, Counters, Exchange, Observer};
 pub use question::{Question, Response};
 pub use sharing::{LaneKey, ServerId};
 

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use crate::{
     command::{Access, COMMANDS, Command},
-    guard::{Client, Ruling, Witness},
+    guard::{Client, FindingSink, UsedException, Verdict},
     resp::Reply,
 };
 
-pub trait Observer: Witness {
+pub trait Observer: FindingSink {
     /// A command has ended, answered or not. Called once for each command that the
     /// [`AuditLevel`] covers.
     fn command(&mut self, exchange: &Exchange);
@@ -31,7 +31,8 @@ pub struct Exchange<'a> {
     pub client: &'a Client,
     /// The request's length in bytes.
     pub size: usize,
-    pub ruling: Option<&'a Ruling>,
+    pub verdict: Option<&'a Verdict>,
+    pub exception: Option<&'a UsedException>,
     /// `None` if the outcome is unknown. A queued command has the reply that EXEC gave it, or else
     /// the error `EXECABORT` or `DISCARDED`.
     pub reply: Option<Reply<'a>>,
@@ -51,11 +52,11 @@ pub enum AuditLevel {
 
 impl AuditLevel {
     #[inline]
-    pub(super) fn covers(self, access: Access, has_ruling: bool) -> bool {
+    pub(super) fn covers(self, access: Access, has_verdict: bool) -> bool {
         match self {
             Self::Off => false,
-            Self::Findings => has_ruling,
-            Self::Writes => has_ruling || matches!(access, Access::Write | Access::Admin),
+            Self::Findings => has_verdict,
+            Self::Writes => has_verdict || matches!(access, Access::Write | Access::Admin),
             Self::All => true,
         }
     }
@@ -63,7 +64,7 @@ impl AuditLevel {
 
 /// A worker's counts since they were last published.
 #[derive(Debug, Clone)]
-pub struct Tally {
+pub struct Counters {
     /// Commands taken, by their position in [`COMMANDS`].
     pub commands: Vec<u64>,
     /// Bucket `n` counts replies that took under `2^n` microseconds, and no lower bucket does.
@@ -82,7 +83,7 @@ pub struct Tally {
     pub walks_failed: u64,
 }
 
-impl Default for Tally {
+impl Default for Counters {
     fn default() -> Self {
         Self {
             commands: vec![0; COMMANDS.len()],
@@ -101,7 +102,7 @@ impl Default for Tally {
     }
 }
 
-impl Tally {
+impl Counters {
     #[inline]
     pub(super) fn count_latency(&mut self, latency: Duration, replies: u32) {
         let micros = latency.as_secs() * 1_000_000 + u64::from(latency.subsec_micros());

@@ -69,7 +69,7 @@ impl Session {
     /// Takes the next part of a frame. With its last part comes its count of elements.
     #[inline(always)]
     pub(super) fn handle_piece(&mut self, piece: &[u8], elements: Option<u64>, cx: &mut Context) {
-        cx.worker.tally.bytes_out += piece.len() as u64;
+        cx.worker.counters.bytes_out += piece.len() as u64;
         match elements {
             Some(elements) if !self.frame.has_begun() => {
                 let reply = Reply::measured(piece, piece.len(), elements);
@@ -239,6 +239,10 @@ impl Session {
         match frame.error_code()? {
             b"MOVED" | b"ASK" | b"REDIRECT" => {
                 self.addresses.translate(None, frame.bytes()).map(|bytes| bytes[..].into())
+            }
+            b"BUSY" | b"LOADING" => {
+                cx.shared.unavailable_replies.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+                None
             }
             _ => self.refusals.swap(frame.bytes(), &cx.shared.marker),
         }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     command::Command,
-    guard::{Answer, Evidence},
+    guard::{RuleInput, TimedReply},
     resp::Reply,
 };
 
@@ -77,9 +77,9 @@ impl Session {
         let latency = cx.now.saturating_duration_since(pending.sent_at);
         let (mut judged, mut weight) = (false, None);
         if let Some(&reply) = reply {
-            cx.worker.tally.error_replies += u64::from(reply.is_error());
-            cx.worker.tally.count_latency(latency, u32::from(!pending.may_block));
-            judged = cx.policy.concerns_reply(pending.spec, &Answer { reply, latency });
+            cx.worker.counters.error_replies += u64::from(reply.is_error());
+            cx.worker.counters.count_latency(latency, u32::from(!pending.may_block));
+            judged = cx.policy.concerns_reply(pending.spec, &TimedReply { reply, latency });
             weight = cx.worker.sampler.draw();
         }
         if judged
@@ -99,7 +99,10 @@ impl Session {
         }
         if let Some(request) = cx.worker.reader.reread(request) {
             let exchange = self.exchange(head, Command { spec: head.spec, request }, None, latency);
-            if cx.shared.audit.covers(head.spec.access, exchange.ruling.is_some()) {
+            if cx.shared.audit.covers(
+                head.spec.access,
+                exchange.verdict.is_some() || exchange.exception.is_some(),
+            ) {
                 cx.observer.waiting(&exchange);
             }
         }
@@ -120,26 +123,30 @@ impl Session {
         let latency = cx.now.saturating_duration_since(pending.sent_at);
         let mut exchange = self.exchange(pending, command, reply, latency);
 
-        let mut late_ruling = None;
+        let mut late_verdict = None;
         if let Some(reply) = reply.filter(|_| pending.handling != Handling::Refused) {
             let script = notes.and_then(|notes| notes.script.as_deref());
-            let evidence =
-                Evidence { command, client: &self.client, now: cx.now, script, db_size: None };
+            let input =
+                RuleInput { command, client: &self.client, now: cx.now, script, db_size: None };
             // A walk takes long by design, and holds the server for none of that time.
             let latency = if pending.handling == Handling::Walk { Duration::ZERO } else { latency };
-            let answer = Answer { reply, latency };
+            let answer = TimedReply { reply, latency };
             if judged || notes.is_some_and(|notes| notes.watch_reply) {
-                late_ruling = cx.policy.judge_reply(&evidence, &answer, cx.observer).ruling;
+                late_verdict = cx.policy.judge_reply(&input, &answer, cx.observer).verdict;
             }
             if let Some(weight) = weight {
-                cx.policy.judge_sample(&evidence, &answer, weight, cx.observer);
+                cx.policy.judge_sample(&input, &answer, weight, cx.observer);
             }
         }
-        exchange.ruling = exchange.ruling.or(late_ruling.as_ref());
+        exchange.verdict = exchange.verdict.or(late_verdict.as_ref());
         if let Some(weight) = weight {
             cx.observer.sample(&exchange, weight);
         }
-        if cx.shared.audit.covers(pending.spec.access, exchange.ruling.is_some()) {
+        if cx
+            .shared
+            .audit
+            .covers(pending.spec.access, exchange.verdict.is_some() || exchange.exception.is_some())
+        {
             cx.observer.command(&exchange);
         }
     }
@@ -151,12 +158,13 @@ impl Session {
         reply: Option<Reply<'a>>,
         latency: Duration,
     ) -> Exchange<'a> {
-        let ruling = pending.notes.as_ref().and_then(|notes| notes.ruling.as_ref());
+        let verdict = pending.notes.as_ref().and_then(|notes| notes.verdict.as_ref());
         Exchange {
             command,
             client: &self.client,
             size: pending.size as usize,
-            ruling,
+            verdict,
+            exception: pending.notes.as_ref().and_then(|notes| notes.exception.as_ref()),
             reply,
             latency,
         }

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     command::{Command, Role, ScriptRole},
-    guard::{Evidence, Replies, Rewrite, Script, Verdict, rules},
+    guard::{Plan, Replies, Rewrite, RuleInput, Script, rules},
     resp::{ProtocolError, Read, RequestReader, encode_extended, encode_request},
 };
 
@@ -18,7 +18,7 @@ pub(super) struct NotYet;
 
 impl Session {
     pub fn handle_requests(&mut self, bytes: &[u8], cx: &mut Context) {
-        cx.worker.tally.bytes_in += bytes.len() as u64;
+        cx.worker.counters.bytes_in += bytes.len() as u64;
         if self.input_end.is_some() {
             return;
         }
@@ -74,7 +74,7 @@ impl Session {
                 && self.is_routine(&command, cx)
             {
                 self.join_run(&command, cx.now);
-                cx.worker.tally.commands[command.spec.id] += 1;
+                cx.worker.counters.commands[command.spec.id] += 1;
                 taken += length;
                 continue;
             }
@@ -114,30 +114,31 @@ impl Session {
         let script = self.script_of(&command, cx)?;
         let db_size = self.db_size_for(&command, cx)?;
         self.response = None;
+        self.client.may_lack_login = !self.state.logged_in;
 
-        let verdict = match self.own_refusal(&command, cx) {
-            refusal @ Some(_) => Verdict { refusal, ..Verdict::default() },
+        let plan = match self.own_refusal(&command, cx) {
+            refusal @ Some(_) => Plan { refusal, ..Plan::default() },
             None => {
                 let (client, script) = (&self.client, script.as_deref());
-                let evidence = Evidence { command, client, now: cx.now, script, db_size };
-                cx.policy.judge_request(&evidence, cx.observer)
+                let input = RuleInput { command, client, now: cx.now, script, db_size };
+                cx.policy.judge_request(&input, cx.observer)
             }
         };
-        self.send(command, verdict, script, is_silent, cx);
-        cx.worker.tally.commands[command.spec.id] += 1;
+        self.send(command, plan, script, is_silent, cx);
+        cx.worker.counters.commands[command.spec.id] += 1;
         Ok(())
     }
 
     fn send(
         &mut self,
         command: Command,
-        verdict: Verdict,
+        plan: Plan,
         script: Option<Arc<Script>>,
         is_silent: bool,
         cx: &mut Context,
     ) {
-        let Verdict { refusal, rewrite, ruling, watch_reply } = verdict;
-        let mut notes = Notes { ruling, script, watch_reply, tracking: None };
+        let Plan { refusal, rewrite, verdict, exception, watch_reply } = plan;
+        let mut notes = Notes { verdict, exception, script, watch_reply, tracking: None };
         let handling = match (refusal, rewrite) {
             (Some(refusal), _) => {
                 let is_answered = self.client.replies != Replies::Off;
@@ -169,7 +170,8 @@ impl Session {
 
         let mut pending = Pending::new(&command, handling, cx.now);
         pending.may_block = command.may_block();
-        let has_notes = notes.ruling.is_some()
+        let has_notes = notes.verdict.is_some()
+            || notes.exception.is_some()
             || notes.script.is_some()
             || notes.watch_reply
             || notes.tracking.is_some();
@@ -299,7 +301,7 @@ impl Session {
     }
 
     fn reject_input(&mut self, error: ProtocolError, cx: &mut Context) {
-        cx.worker.tally.protocol_errors += 1;
+        cx.worker.counters.protocol_errors += 1;
         self.input_end = Some(InputEnd::Invalid(error));
     }
 }

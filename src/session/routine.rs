@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     command::{Command, Effect, Role},
-    guard::{Answer, Replies},
+    guard::{Replies, TimedReply},
     resp::{Reply, flat_frame},
 };
 
@@ -68,7 +68,7 @@ impl Session {
             else {
                 break;
             };
-            let answer = Answer { reply: Reply::new(&bytes[length..length + size]), latency };
+            let answer = TimedReply { reply: Reply::new(&bytes[length..length + size]), latency };
             if pending.sent_at != sent_at
                 || cx.policy.concerns_reply(pending.spec, &answer)
                 || cx.shared.audit.covers(pending.spec.access, false)
@@ -84,8 +84,8 @@ impl Session {
             self.state.logged_in = true;
             self.sharing.is_proven |= has_short;
             cx.worker.sampler.pass_over(count);
-            cx.worker.tally.bytes_out += length as u64;
-            cx.worker.tally.count_latency(latency, count as u32);
+            cx.worker.counters.bytes_out += length as u64;
+            cx.worker.counters.count_latency(latency, count as u32);
         }
         (count, length)
     }

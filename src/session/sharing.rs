@@ -177,7 +177,7 @@ impl Session {
         self.upstream.clear();
         self.sharing.on_lane = true;
         self.sharing.has_shared_writes |= batch.has_writes;
-        cx.worker.tally.shared_commands += batch.commands as u64;
+        cx.worker.counters.shared_commands += batch.commands as u64;
         Some(batch.commands)
     }
 

@@ -9,8 +9,8 @@ use super::*;
 use crate::{
     command::Spec,
     guard::{
-        ActiveRule, Mode, Policy, Probe, Share, Sighting, TtlPolicies, TtlPolicy, Witness,
-        testing::start_of_time,
+        ActiveRule, DeferredCheck, FindingSink, Mode, Occurrence, Policy, Share, TtlPolicies,
+        TtlPolicy, testing::start_of_time,
     },
     resp::{Read, RequestLimits},
 };
@@ -128,9 +128,9 @@ impl Talk {
     }
 }
 
-impl Witness for Audit {
-    fn sighting(&mut self, _: &Sighting) {}
-    fn probe(&mut self, _: Probe) {}
+impl FindingSink for Audit {
+    fn occurrence(&mut self, _: &Occurrence) {}
+    fn defer(&mut self, _: DeferredCheck) {}
 }
 
 impl Observer for Audit {
@@ -393,7 +393,7 @@ fn runs_of_routine_replies_end_as_they_would_one_by_one() {
         }
         assert!(talk.session.is_idle() && talk.session.buffered() == 0);
         assert_eq!(talk.audit.0.last().unwrap(), "GET ok", "big-reply has seen the large one");
-        (heard, format!("{:?}", talk.worker.tally))
+        (heard, format!("{:?}", talk.worker.counters))
     });
     assert!(outcomes[0] == outcomes[1]);
 }

@@ -89,7 +89,7 @@ impl Session {
             );
         } else if page.is_error() {
             self.walk = None;
-            cx.worker.tally.walks_failed += 1;
+            cx.worker.counters.walks_failed += 1;
             return self.answer(page, cx);
         }
         let mut parts = page.elements();
@@ -123,7 +123,7 @@ impl Session {
 
     fn finish_walk(&mut self, cx: &mut Context) {
         let Some(walk) = self.walk.take() else { return };
-        cx.worker.tally.walks_finished += 1;
+        cx.worker.counters.walks_finished += 1;
         let mut header = BytesMut::new();
         encode_header(&mut header, b'*', walk.seen.len());
         self.output.extend_from_slice(&header);
@@ -136,7 +136,7 @@ impl Session {
 
     fn fail_walk(&mut self, text: &str, cx: &mut Context) {
         self.walk = None;
-        cx.worker.tally.walks_failed += 1;
+        cx.worker.counters.walks_failed += 1;
         let mut error = BytesMut::new();
         encode_error(&mut error, text.as_bytes());
         self.answer(&Reply::new(&error), cx);

@@ -197,7 +197,7 @@ impl Gate {
     }
 }
 
-/// Side by side, since most of the time goes to waiting for the rules to settle.
+/// InternalConnection by side, since most of the time goes to waiting for the rules to settle.
 fn play_examples(example: fn(&Rule) -> &'static str) -> Vec<(&'static Rule, Vec<Finding>)> {
     let start = |&rule: &&'static Rule| {
         let run = move || {

@@ -9,7 +9,7 @@ use arbitrary::Arbitrary;
 use redis_protocol::resp2::types::OwnedFrame;
 use respguard::{
     command::Spec,
-    guard::{Client, Probe, Script, ScriptSource, Scripts, Sighting, Witness},
+    guard::{Client, DeferredCheck, FindingSink, Occurrence, Script, ScriptSource, Scripts},
     session::{
         Addresses, Context, Exchange, Lane, LaneKey, Observer, Question, Response, ServerId,
         Session,
@@ -218,7 +218,7 @@ impl Observer for Auditor {
     fn login(&mut self, _: &Client, _: &[u8], _: bool) {}
 }
 
-impl Witness for Auditor {
-    fn sighting(&mut self, _: &Sighting) {}
-    fn probe(&mut self, _: Probe) {}
+impl FindingSink for Auditor {
+    fn occurrence(&mut self, _: &Occurrence) {}
+    fn defer(&mut self, _: DeferredCheck) {}
 }

@@ -47,13 +47,13 @@ impl Check for BigReply {
             .only_if(returns_data && spec.name != "KEYS")
     }
 
-    fn reply(&self, case: &mut Case, answer: &Answer) {
-        let (command, Reply { size, element_count, .. }) = (case.command, answer.reply);
+    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+        let (command, Reply { size, element_count, .. }) = (cx.command, answer.reply);
         let is_page = || command.name().ends_with("SCAN") || command.name().starts_with('X');
         if element_count > self.max_elements && !is_page() {
-            case.flag(command.first_key(), format_args!("the reply has {element_count} elements"));
+            cx.flag(command.first_key(), format_args!("the reply has {element_count} elements"));
         } else if size > self.max_size {
-            case.flag(command.first_key(), format_args!("the reply has {size} bytes"));
+            cx.flag(command.first_key(), format_args!("the reply has {size} bytes"));
         }
     }
 }
@@ -63,7 +63,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn only_data_over_a_limit_counts() {
@@ -76,10 +76,10 @@ mod tests {
             (&["COMMAND", "DOCS"], 2 << 20, 90_000, 0),
             (&["EXEC"], 2 << 20, 90_000, 0),
         ] {
-            let mut trial = Trial::of(&RULE, Action::Warn);
+            let mut harness = Harness::of(&RULE, Action::Warn);
             let reply = Reply::measured(b"*", size, elements);
-            trial.judge(words, Some(Answer { reply, latency: Duration::ZERO }));
-            assert_eq!(trial.found.findings.len(), findings, "{words:?}");
+            harness.judge(words, Some(TimedReply { reply, latency: Duration::ZERO }));
+            assert_eq!(harness.found.findings.len(), findings, "{words:?}");
         }
     }
 }

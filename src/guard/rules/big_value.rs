@@ -52,18 +52,18 @@ impl Check for BigValue {
         }]
     }
 
-    fn request(&self, case: &mut Case) {
-        let command = case.command;
+    fn request(&self, cx: &mut RuleContext) {
+        let command = cx.command;
         let (name, arguments) = (command.name(), command.arg_count() - 1);
         let mut sizes = command.args().map(<[u8]>::len).enumerate();
         if let Some((at, size)) = sizes.find(|&(_, size)| size > self.max_size) {
             let key = command.key_positions().take_while(|&key| key <= at).last();
             let key = key.and_then(|key| command.arg(key));
-            case.flag(key, format_args!("an argument of {name} has {size} bytes"));
+            cx.flag(key, format_args!("an argument of {name} has {size} bytes"));
         } else if arguments > self.max_arguments {
-            case.flag(command.first_key(), format_args!("{name} has {arguments} arguments"));
+            cx.flag(command.first_key(), format_args!("{name} has {arguments} arguments"));
         } else if let Some(offset) = byte_offset(&command).filter(|&at| at > self.max_offset) {
-            case.flag(command.first_key(), format_args!("{name} pads the value to {offset} bytes"));
+            cx.flag(command.first_key(), format_args!("{name} pads the value to {offset} bytes"));
         }
     }
 }
@@ -80,11 +80,11 @@ fn byte_offset(command: &Command) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn each_limit_is_the_last_value_that_passes() {
-        let mut trial = Trial::of(&RULE, Action::Block);
+        let mut harness = Harness::of(&RULE, Action::Block);
         for over in [0, 1] {
             for line in [
                 format!("MSET a 1 b {}", "x".repeat((1 << 20) + over)),
@@ -92,7 +92,7 @@ mod tests {
                 format!("SETRANGE k {} x", (64 << 20) + over),
                 format!("SETBIT k {} 1", ((64 << 20) + over) * 8),
             ] {
-                assert_eq!(trial.send(&line).refusal.is_some(), over == 1, "{line:.20}");
+                assert_eq!(harness.send(&line).refusal.is_some(), over == 1, "{line:.20}");
             }
         }
     }
@@ -100,6 +100,6 @@ mod tests {
     #[test]
     fn many_modest_values_may_add_up() {
         let pair = format!(" k {}", "x".repeat(600_000));
-        assert!(!Trial::of(&RULE, Action::Warn).flags(&format!("MSET{pair}{pair}")));
+        assert!(!Harness::of(&RULE, Action::Warn).flags(&format!("MSET{pair}{pair}")));
     }
 }

@@ -24,14 +24,14 @@ impl Check for BlockingDel {
         Trigger::Request.only_if(spec.name == "DEL")
     }
 
-    fn request(&self, case: &mut Case) {
+    fn request(&self, cx: &mut RuleContext) {
         // With no key, the error must name the command that the client sent.
-        let key @ Some(_) = case.command.first_key() else { return };
-        if case.action() == Action::Rewrite {
-            case.rewrite(Rewrite::Rename("UNLINK"));
-            case.flag(key, "DEL would free the memory while others wait, so it becomes UNLINK");
+        let key @ Some(_) = cx.command.first_key() else { return };
+        if cx.action() == Action::Rewrite {
+            cx.rewrite(Rewrite::Rename("UNLINK"));
+            cx.flag(key, "DEL would free the memory while others wait, so it becomes UNLINK");
         } else {
-            case.flag(key, "DEL frees the memory while others wait");
+            cx.flag(key, "DEL frees the memory while others wait");
         }
     }
 }
@@ -39,13 +39,13 @@ impl Check for BlockingDel {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn renames_only_a_valid_del_and_only_when_told_to() {
-        let mut trial = Trial::of(&RULE, Action::Rewrite);
-        assert_eq!(trial.send("del a b").rewrite, Some(Rewrite::Rename("UNLINK")));
-        assert_eq!(trial.send("DEL").rewrite, None);
-        assert_eq!(Trial::of(&RULE, Action::Warn).send("DEL a").rewrite, None);
+        let mut harness = Harness::of(&RULE, Action::Rewrite);
+        assert_eq!(harness.send("del a b").rewrite, Some(Rewrite::Rename("UNLINK")));
+        assert_eq!(harness.send("DEL").rewrite, None);
+        assert_eq!(Harness::of(&RULE, Action::Warn).send("DEL a").rewrite, None);
     }
 }

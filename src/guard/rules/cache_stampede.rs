@@ -89,33 +89,33 @@ impl Check for CacheStampede {
     }
 
     /// Sees a write.
-    fn request(&self, case: &mut Case) {
-        let Some((key, slot)) = self.follow(case) else { return };
+    fn request(&self, cx: &mut RuleContext) {
+        let Some((key, slot)) = self.follow(cx) else { return };
         let last = slot.load(Relaxed);
         if last & KEY != key & KEY {
             return;
         }
-        let is_plain = |case: &Case| {
-            let set = case.command.set_options();
-            set.is_some_and(|set| set.condition == Condition::Always) && !case.client.watching
+        let is_plain = |cx: &RuleContext| {
+            let set = cx.command.set_options();
+            set.is_some_and(|set| set.condition == Condition::Always) && !cx.client.watching
         };
-        if last & CROWDED == 0 || !is_plain(case) {
+        if last & CROWDED == 0 || !is_plain(cx) {
             return slot.store(0, Relaxed);
         }
-        let counts = self.crowds.update(key, case.now, |entry| {
+        let counts = self.crowds.update(key, cx.now, |entry| {
             entry.take_if(|crowd| {
-                self.is_over(crowd, case.now) || crowd.missed.count_ones() < self.min_clients
+                self.is_over(crowd, cx.now) || crowd.missed.count_ones() < self.min_clients
             });
             let crowd = entry.as_mut()?;
-            crowd.wrote |= 1 << seat(case.client);
+            crowd.wrote |= 1 << seat(cx.client);
             let counts = (crowd.missed.count_ones(), crowd.wrote.count_ones());
             entry.take_if(|_| counts.1 >= self.min_clients);
             Some(counts)
         });
         match counts {
             Some((_, wrote)) if wrote < self.min_clients => return,
-            Some((missed, wrote)) => case.flag(
-                case.command.first_key(),
+            Some((missed, wrote)) => cx.flag(
+                cx.command.first_key(),
                 format_args!("{missed} connections missed the key together, and {wrote} or more then wrote it"),
             ),
             None => {}
@@ -124,30 +124,30 @@ impl Check for CacheStampede {
     }
 
     /// Sees a miss.
-    fn reply(&self, case: &mut Case, answer: &Answer) {
-        let Some((key, slot)) = self.follow(case).filter(|_| answer.reply.is_nil()) else { return };
-        let (last, seat) = (slot.load(Relaxed), seat(case.client));
+    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+        let Some((key, slot)) = self.follow(cx).filter(|_| answer.reply.is_nil()) else { return };
+        let (last, seat) = (slot.load(Relaxed), seat(cx.client));
         if last & KEY != key & KEY {
             return slot.store(key & KEY | seat, Relaxed);
         } else if last & SEAT == seat {
             return;
         }
         slot.store(key & KEY | CROWDED | seat, Relaxed);
-        self.crowds.update(key, case.now, |entry| {
-            entry.take_if(|crowd| self.is_over(crowd, case.now));
-            let first = Crowd { since: case.now, missed: 1 << (last & SEAT), wrote: 0 };
+        self.crowds.update(key, cx.now, |entry| {
+            entry.take_if(|crowd| self.is_over(crowd, cx.now));
+            let first = Crowd { since: cx.now, missed: 1 << (last & SEAT), wrote: 0 };
             entry.get_or_insert(first).missed |= 1 << seat;
         });
     }
 
-    fn sample(&self, case: &mut Case, _: &Answer, weight: u32) {
-        let elapsed = case.now.saturating_duration_since(*self.start.get_or_init(|| case.now));
+    fn sample(&self, cx: &mut RuleContext, _: &TimedReply, weight: u32) {
+        let elapsed = cx.now.saturating_duration_since(*self.start.get_or_init(|| cx.now));
         let followed = if weight < HEAVY { ALL_KEYS } else { elapsed.as_secs() / 10 % 8 };
         if self.followed.load(Relaxed) != followed {
             self.followed.store(followed, Relaxed);
         }
-        if case.command.name() == "SET" && case.command.arg_count() == 3 {
-            self.request(case);
+        if cx.command.name() == "SET" && cx.command.arg_count() == 3 {
+            self.request(cx);
         }
     }
 }
@@ -155,8 +155,8 @@ impl Check for CacheStampede {
 impl CacheStampede {
     /// The key's fingerprint and its place among the last misses, if it is followed at present.
     #[inline]
-    fn follow(&self, case: &Case) -> Option<(u64, &AtomicU64)> {
-        let key = fingerprint(case.client.db, case.command.first_key()?);
+    fn follow(&self, cx: &RuleContext) -> Option<(u64, &AtomicU64)> {
+        let key = fingerprint(cx.client.db, cx.command.first_key()?);
         let followed = self.followed.load(Relaxed);
         (followed == ALL_KEYS || followed == key >> 61)
             .then(|| (key, &self.last_misses[key as usize & (self.last_misses.len() - 1)]))
@@ -175,12 +175,12 @@ fn seat(client: &Client) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
-    fn each(trial: &mut Trial, clients: u64, exchanges: &[(&str, &str)]) {
+    fn each(harness: &mut Harness, clients: u64, exchanges: &[(&str, &str)]) {
         for id in 0..clients {
-            trial.client.id = id;
-            exchanges.iter().for_each(|(line, reply)| drop(trial.exchange(line, reply)));
+            harness.client.id = id;
+            exchanges.iter().for_each(|(line, reply)| drop(harness.exchange(line, reply)));
         }
     }
 
@@ -197,33 +197,33 @@ mod tests {
             (30, 30, "SET page v NX EX 60", 0),
             (30, 30, "SET other v EX 60", 0),
         ] {
-            let mut trial = Trial::of(&RULE, Action::Warn);
-            each(&mut trial, missing, &[MISS, MISS]);
-            each(&mut trial, writing, &[(write, "+OK¶"), (write, "+OK¶")]);
-            assert_eq!(trial.found.findings.len(), findings, "{missing}, {writing}: {write}");
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            each(&mut harness, missing, &[MISS, MISS]);
+            each(&mut harness, writing, &[(write, "+OK¶"), (write, "+OK¶")]);
+            assert_eq!(harness.found.findings.len(), findings, "{missing}, {writing}: {write}");
         }
     }
 
     #[test]
     fn clients_that_take_turns_or_come_late_are_no_crowd() {
-        let (mut trial, write) = (Trial::of(&RULE, Action::Warn), ("SET page v EX 60", "+OK¶"));
-        each(&mut trial, 50, &[MISS, write, ("DEL page", ":1¶")]);
-        each(&mut trial, 50, &[MISS]);
-        trial.now += Duration::from_secs(11);
-        each(&mut trial, 50, &[write]);
-        assert_eq!(trial.found.findings.len(), 0);
+        let (mut harness, write) = (Harness::of(&RULE, Action::Warn), ("SET page v EX 60", "+OK¶"));
+        each(&mut harness, 50, &[MISS, write, ("DEL page", ":1¶")]);
+        each(&mut harness, 50, &[MISS]);
+        harness.now += Duration::from_secs(11);
+        each(&mut harness, 50, &[write]);
+        assert_eq!(harness.found.findings.len(), 0);
     }
 
     #[test]
     fn under_heavy_traffic_every_key_has_its_turn() {
-        let mut trial = Trial::of(&RULE, Action::Warn);
-        trial.weight = 500;
+        let mut harness = Harness::of(&RULE, Action::Warn);
+        harness.weight = 500;
         for _ in 0..8 {
-            trial.exchange("GET other", "$1¶v¶");
-            each(&mut trial, 10, &[MISS]);
-            each(&mut trial, 10, &[("SET page v EX 1", "+OK¶")]);
-            trial.now += Duration::from_secs(10);
+            harness.exchange("GET other", "$1¶v¶");
+            each(&mut harness, 10, &[MISS]);
+            each(&mut harness, 10, &[("SET page v EX 1", "+OK¶")]);
+            harness.now += Duration::from_secs(10);
         }
-        assert_eq!(trial.found.findings.len(), 1);
+        assert_eq!(harness.found.findings.len(), 1);
     }
 }

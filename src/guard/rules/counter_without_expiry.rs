@@ -28,7 +28,7 @@ counters are not reported, and neither are those whose expiry is set elsewhere, 
             min_keys: settings.number(&MIN_KEYS),
             created: RecentMap::new(8192, MEMORY),
             unexpired: RecentMap::new(4096, MEMORY),
-            probed_shapes: RecentMap::new(4096, Duration::from_secs(30)),
+            checked_shapes: RecentMap::new(4096, Duration::from_secs(30)),
         })
     },
 };
@@ -49,7 +49,7 @@ struct CounterWithoutExpiry {
     created: RecentMap<()>,
     /// For each shape, the new counters less the EXPIREs.
     unexpired: RecentMap<u64>,
-    probed_shapes: RecentMap<()>,
+    checked_shapes: RecentMap<()>,
 }
 
 impl Check for CounterWithoutExpiry {
@@ -59,8 +59,8 @@ impl Check for CounterWithoutExpiry {
     }
 
     /// Ignores the weight, since one key that is drawn says nothing of how many others there are.
-    fn sample(&self, case: &mut Case, answer: &Answer, _weight: u32) {
-        let Evidence { command, client: &Client { db, .. }, now, .. } = **case;
+    fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, _weight: u32) {
+        let RuleInput { command, client: &Client { db, .. }, now, .. } = **cx;
         let Some(key) = command.first_key() else { return };
         if command.spec.effect == Effect::Expires {
             return self.unexpired.update(shape_fingerprint(db, key), now, |count| {
@@ -68,7 +68,7 @@ impl Check for CounterWithoutExpiry {
             });
         }
         if !starts_from_zero(&command, &answer.reply)
-            || case.policy.ttls.covering(db, key).is_some()
+            || cx.policy.ttls.covering(db, key).is_some()
             || !self.created.insert_new(fingerprint(db, key), (), now)
         {
             return;
@@ -78,8 +78,8 @@ impl Check for CounterWithoutExpiry {
             *count.get_or_insert(0) += 1;
             count.take_if(|count| *count >= self.min_keys).is_some()
         });
-        if is_many && self.probed_shapes.insert_new(shape, (), now) {
-            case.probe(Some(key), GRACE, &[b"PTTL", key], |ttl, _| {
+        if is_many && self.checked_shapes.insert_new(shape, (), now) {
+            cx.confirm_later(Some(key), GRACE, &[b"PTTL", key], |ttl, _| {
                 (ttl == Some(&OwnedFrame::Integer(-1)))
                     .then(|| "many counters of this shape are created, and get no expiry".into())
             });
@@ -105,16 +105,16 @@ fn starts_from_zero(command: &Command, reply: &Reply) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
-    fn repeat(exchanges: &[(&str, &str)]) -> Trial {
-        let mut trial = Trial::of(&RULE, Action::Warn);
+    fn repeat(exchanges: &[(&str, &str)]) -> Harness {
+        let mut harness = Harness::of(&RULE, Action::Warn);
         for n in 0..500 {
             for (line, reply) in exchanges {
-                trial.exchange(&line.replace('#', &n.to_string()), reply);
+                harness.exchange(&line.replace('#', &n.to_string()), reply);
             }
         }
-        trial
+        harness
     }
 
     #[test]
@@ -126,10 +126,10 @@ mod tests {
             ("INCR hits:#", ":1¶", 57_000, 0),
             ("INCR hits:#", ":1¶", -2, 0),
         ] {
-            let mut trial = repeat(&[(line, reply)]);
-            assert_eq!(trial.found.probes.len(), 1, "{line}");
-            trial.answer_probes(ttl);
-            assert_eq!(trial.found.findings.len(), findings, "{line}");
+            let mut harness = repeat(&[(line, reply)]);
+            assert_eq!(harness.found.checks.len(), 1, "{line}");
+            harness.answer_checks(ttl);
+            assert_eq!(harness.found.findings.len(), findings, "{line}");
         }
     }
 
@@ -142,7 +142,7 @@ mod tests {
             &[("INCR cache:hits:#", ":1¶")],
             &[("INCRBY hits:# x", "-ERR value is not an integer¶")],
         ] {
-            assert_eq!(repeat(exchanges).found.probes.len(), 0, "{exchanges:?}");
+            assert_eq!(repeat(exchanges).found.checks.len(), 0, "{exchanges:?}");
         }
     }
 }

@@ -65,9 +65,9 @@ impl Check for EvictionPolicy {
         Trigger::Sample.only_if(takes_jobs || spec.effect == Effect::Sets)
     }
 
-    fn sample(&self, case: &mut Case, _: &Answer, weight: u32) {
-        let (traffic, commands) = match case.command.set_options() {
-            _ if case.command.spec.effect != Effect::Sets => (Traffic::Queue, &self.queue_commands),
+    fn sample(&self, cx: &mut RuleContext, _: &TimedReply, weight: u32) {
+        let (traffic, commands) = match cx.command.set_options() {
+            _ if cx.command.spec.effect != Effect::Sets => (Traffic::Queue, &self.queue_commands),
             Some(set) if set.expiry.is_set() && set.condition == Condition::Always => {
                 (Traffic::Cache, &self.cache_commands)
             }
@@ -79,11 +79,13 @@ impl Check for EvictionPolicy {
             matches!(traffic, Traffic::Cache) && self.queue_commands.load(Relaxed) > 0;
         if is_enough
             && !is_outranked
-            && !case.is_excepted(None)
-            && self.probed.insert_new(traffic as u64, (), case.now)
+            && !cx.is_excepted(None)
+            && self.probed.insert_new(traffic as u64, (), cx.now)
         {
             let question: &[&[u8]] = &[b"INFO", b"memory"];
-            case.probe(None, Duration::ZERO, question, move |info, _| mismatch(traffic, info?));
+            cx.confirm_later(None, Duration::ZERO, question, move |info, _| {
+                mismatch(traffic, info?)
+            });
         }
     }
 }
@@ -106,14 +108,14 @@ fn mismatch(traffic: Traffic, info: &OwnedFrame) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     const CACHE: &str = "SET page v EX 60";
     const QUEUE: &str = "BRPOP jobs 1";
 
     #[test]
     fn the_traffic_must_contradict_the_policy() {
-        for (lines, limit, policy, probes, findings) in [
+        for (lines, limit, policy, checks, findings) in [
             (&[CACHE][..], 1 << 30, "noeviction", 1, 1),
             (&[CACHE], 0, "noeviction", 1, 0),
             (&[CACHE], 1 << 30, "allkeys-lru", 1, 0),
@@ -123,16 +125,16 @@ mod tests {
             (&[QUEUE, CACHE], 1 << 30, "noeviction", 1, 0),
             (&["SET k v", "SET lock v NX EX 5"], 1 << 30, "noeviction", 0, 0),
         ] {
-            let mut trial = Trial::of(&RULE, Action::Warn);
-            trial.weight = 100;
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            harness.weight = 100;
             for round in 0..50 {
-                assert!(round > 10 || trial.found.probes.is_empty());
-                lines.iter().for_each(|line| drop(trial.exchange(line, "_¶")));
+                assert!(round > 10 || harness.found.checks.is_empty());
+                lines.iter().for_each(|line| drop(harness.exchange(line, "_¶")));
             }
-            assert_eq!(trial.found.probes.len(), probes, "{lines:?}");
+            assert_eq!(harness.found.checks.len(), checks, "{lines:?}");
             let info = format!("# Memory\r\nmaxmemory:{limit}\r\nmaxmemory_policy:{policy}\r\n");
-            trial.answer_probes_with(&OwnedFrame::BulkString(info.into()));
-            assert_eq!(trial.found.findings.len(), findings, "{lines:?} under {policy}");
+            harness.answer_checks_with(&OwnedFrame::BulkString(info.into()));
+            assert_eq!(harness.found.findings.len(), findings, "{lines:?} under {policy}");
         }
     }
 }

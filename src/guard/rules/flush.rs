@@ -30,16 +30,16 @@ impl Check for Flush {
         Trigger::Request.only_if(spec.damage().is_some() || matches!(spec.role, Role::Script(_)))
     }
 
-    fn request(&self, case: &mut Case) {
-        let Evidence { command, script, .. } = **case;
+    fn request(&self, cx: &mut RuleContext) {
+        let RuleInput { command, script, .. } = **cx;
         if let Some(damage) = command.spec.damage() {
-            case.flag(None, format_args!("{} would {damage}", command.name()));
+            cx.flag(None, format_args!("{} would {damage}", command.name()));
         }
         let Some(script) = script else { return };
         for (line, called) in script.calls(command) {
             if let Some((called, damage)) = called.zip(called.and_then(Spec::damage)) {
                 let name = called.name;
-                case.flag_call(
+                cx.flag_call(
                     called,
                     format_args!("line {line} of {script} calls {name}, which would {damage}"),
                 );
@@ -51,11 +51,11 @@ impl Check for Flush {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{command, guard::testing::Trial};
+    use crate::{command, guard::testing::Harness};
 
     #[test]
     fn scripts_are_judged_by_their_calls_and_arguments() {
-        let mut trial = Trial::of(&RULE, Action::Block);
+        let mut harness = Harness::of(&RULE, Action::Block);
         for (line, refused) in [
             ("flushdb async", true),
             ("EVAL redis.call('flushall') 0", true),
@@ -65,7 +65,7 @@ mod tests {
             ("EVAL redis.call(unpack(ARGV)) 0 cluster flushslot 1", true),
             ("EVAL redis.call('get','flushall') 0", false),
         ] {
-            assert_eq!(trial.send(line).refusal.is_some(), refused, "{line}");
+            assert_eq!(harness.send(line).refusal.is_some(), refused, "{line}");
         }
     }
 
@@ -74,10 +74,10 @@ mod tests {
         let mut rule = ActiveRule::built_in(&RULE, Action::Block, Settings::default());
         let matcher = Matcher { dbs: vec![0], ..Matcher::default() };
         rule.exceptions.push(Exception { matcher, reason: String::new() });
-        let mut trial = Trial::with(vec![rule]);
-        assert!(trial.send("FLUSHDB").refusal.is_none());
+        let mut harness = Harness::with(vec![rule]);
+        assert!(harness.send("FLUSHDB").refusal.is_none());
         for line in ["FLUSHALL", "SWAPDB 1 2", "EVAL redis.call('flushall') 0"] {
-            assert!(trial.send(line).refusal.is_some(), "{line}");
+            assert!(harness.send(line).refusal.is_some(), "{line}");
         }
     }
 
@@ -87,7 +87,7 @@ mod tests {
         let commands = vec![CommandPattern::Known(command::find("FLUSHDB").unwrap())];
         let matcher = Matcher { commands, dbs: vec![3], ..Matcher::default() };
         rule.exceptions.push(Exception { matcher, reason: String::new() });
-        let mut trial = Trial::with(vec![rule]);
+        let mut harness = Harness::with(vec![rule]);
         for (db, line, refused) in [
             (Some(3), "FLUSHDB", false),
             (Some(3), "EVAL redis.call('flushdb') 0", false),
@@ -96,8 +96,8 @@ mod tests {
             (Some(0), "FLUSHDB", true),
             (None, "FLUSHDB", true),
         ] {
-            trial.client.db = db;
-            assert_eq!(trial.send(line).refusal.is_some(), refused, "{line} in {db:?}");
+            harness.client.db = db;
+            assert_eq!(harness.send(line).refusal.is_some(), refused, "{line} in {db:?}");
         }
     }
 }

@@ -83,10 +83,10 @@ impl Check for HotKey {
         Trigger::Sample.only_if(spec.keys != Keys::None)
     }
 
-    fn sample(&self, case: &mut Case, _: &Answer, weight: u32) {
-        let Some(key) = case.command.first_key() else { return };
-        let (slice, total) = self.traffic.lock().add(weight, case.now, self.slice);
-        let verdict = self.keys.update(fingerprint(case.client.db, key), case.now, |heat| {
+    fn sample(&self, cx: &mut RuleContext, _: &TimedReply, weight: u32) {
+        let Some(key) = cx.command.first_key() else { return };
+        let (slice, total) = self.traffic.lock().add(weight, cx.now, self.slice);
+        let plan = self.keys.update(fingerprint(cx.client.db, key), cx.now, |heat| {
             let heat = heat.get_or_insert_default();
             let commands = heat.commands.add(weight, slice)?;
             let rate = (commands as f64 / self.slice.as_secs_f64()) as u64;
@@ -95,11 +95,11 @@ impl Check for HotKey {
             heat.hot_slices = if is_hot { heat.hot_slices + 1 } else { 0 };
             (is_hot && heat.hot_slices.is_multiple_of(SLICES)).then_some((rate, share))
         });
-        if let Some((rate, share)) = verdict {
+        if let Some((rate, share)) = plan {
             let detail = format_args!(
                 "one key gets about {rate} commands a second, {share}% of the traffic"
             );
-            case.flag(Some(key), detail);
+            cx.flag(Some(key), detail);
         }
     }
 }
@@ -130,22 +130,22 @@ impl Count {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     /// Each second has the key's commands, and those of keys that are used once.
     fn findings(seconds: &[(u32, u32)]) -> Vec<String> {
-        let mut trial = Trial::of(&RULE, Action::Warn);
-        trial.weight = 1000;
+        let mut harness = Harness::of(&RULE, Action::Warn);
+        harness.weight = 1000;
         for (second, &(hot, others)) in seconds.iter().chain(&[(1000, 0)]).enumerate() {
             for _ in 0..hot / 1000 {
-                trial.exchange("GET flags", "_¶");
+                harness.exchange("GET flags", "_¶");
             }
             for other in 0..others / 1000 {
-                trial.exchange(&format!("GET user:{second}:{other}"), "_¶");
+                harness.exchange(&format!("GET user:{second}:{other}"), "_¶");
             }
-            trial.now += Duration::from_secs(1);
+            harness.now += Duration::from_secs(1);
         }
-        trial.found.findings
+        harness.found.findings
     }
 
     #[test]

@@ -57,18 +57,18 @@ impl Check for Keys {
         Trigger::Request.only_if(spec.name == "KEYS")
     }
 
-    fn request(&self, case: &mut Case) {
-        let (pattern @ Some(_), None) = (case.command.arg(1), case.command.arg(2)) else { return };
-        let (action, detail) = match (case.action(), case.db_size) {
+    fn request(&self, cx: &mut RuleContext) {
+        let (pattern @ Some(_), None) = (cx.command.arg(1), cx.command.arg(2)) else { return };
+        let (action, detail) = match (cx.action(), cx.db_size) {
             (action @ (Action::Warn | Action::Block), _) => {
                 (action, "KEYS holds the server while it reads every key")
             }
-            _ if case.client.replies != Replies::Counted => (
+            _ if cx.client.replies != Replies::Counted => (
                 Action::Block,
                 "KEYS cannot become a SCAN walk on a connection whose replies are off or uncounted",
             ),
-            _ if !case.client.in_transaction => {
-                case.rewrite(Rewrite::Walk(self.limits));
+            _ if !cx.client.in_transaction => {
+                cx.rewrite(Rewrite::Walk(self.limits));
                 (
                     Action::Rewrite,
                     "KEYS would hold the server while it reads every key, so it becomes a SCAN walk",
@@ -78,7 +78,7 @@ impl Check for Keys {
                 Action::Block,
                 "KEYS inside MULTI cannot become a SCAN walk, and the database is large",
             ),
-            (_, None) if case.policy.mode == Mode::Enforce => (
+            (_, None) if cx.policy.mode == Mode::Enforce => (
                 Action::Block,
                 "KEYS inside MULTI cannot become a SCAN walk, and the database's size is unknown",
             ),
@@ -87,32 +87,32 @@ impl Check for Keys {
                 "KEYS inside MULTI cannot become a SCAN walk, and runs only while the database is small",
             ),
         };
-        case.flag_as(action, pattern, detail);
+        cx.flag_as(action, pattern, detail);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn walks_where_it_can_and_leaves_wrong_arity_to_redis() {
-        let mut trial = Trial::of(&RULE, Action::Rewrite);
-        assert!(matches!(trial.send("keys *").rewrite, Some(Rewrite::Walk(_))));
-        assert!(!trial.flags("KEYS a b"));
-        trial.client.replies = Replies::Off;
-        assert!(trial.send("KEYS *").refusal.is_some());
+        let mut harness = Harness::of(&RULE, Action::Rewrite);
+        assert!(matches!(harness.send("keys *").rewrite, Some(Rewrite::Walk(_))));
+        assert!(!harness.flags("KEYS a b"));
+        harness.client.replies = Replies::Off;
+        assert!(harness.send("KEYS *").refusal.is_some());
     }
 
     #[test]
     fn inside_a_transaction_the_size_decides() {
-        let mut trial = Trial::of(&RULE, Action::Rewrite);
-        trial.client.in_transaction = true;
+        let mut harness = Harness::of(&RULE, Action::Rewrite);
+        harness.client.in_transaction = true;
         for (size, refused) in [(Some(50_000), false), (Some(50_001), true), (None, true)] {
-            trial.db_size = size;
-            let verdict = trial.send("KEYS *");
-            assert_eq!((verdict.refusal.is_some(), verdict.rewrite), (refused, None));
+            harness.db_size = size;
+            let plan = harness.send("KEYS *");
+            assert_eq!((plan.refusal.is_some(), plan.rewrite), (refused, None));
         }
     }
 }

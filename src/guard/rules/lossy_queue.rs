@@ -33,17 +33,17 @@ impl Check for LossyQueue {
         }
     }
 
-    fn request(&self, case: &mut Case) {
-        case.watch_reply();
+    fn request(&self, cx: &mut RuleContext) {
+        cx.watch_reply();
     }
 
-    fn reply(&self, case: &mut Case, answer: &Answer) {
-        let command = case.command;
+    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+        let command = cx.command;
         command.for_each_change(Some(&answer.reply), |key, _| {
             let holds_jobs =
                 command.spec.role == Role::Blocking || has_word(key, &["queue", "job", "task"]);
             if holds_jobs && !has_word(key, &["marker", "notify", "signal", "lock", "semaphore"]) {
-                case.flag(Some(key), "the job leaves Redis before its work is done");
+                cx.flag(Some(key), "the job leaves Redis before its work is done");
             }
         });
     }
@@ -52,7 +52,7 @@ impl Check for LossyQueue {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn only_a_job_that_was_really_taken_counts() {
@@ -65,9 +65,9 @@ mod tests {
             ("BZPOPMIN q:marker 1", "*3¶$8¶q:marker¶$1¶0¶$1¶0¶", 0),
             ("BLMOVE jobs running LEFT RIGHT 1", "$1¶j¶", 0),
         ] {
-            let mut trial = Trial::of(&RULE, Action::Warn);
-            trial.exchange(line, reply);
-            assert_eq!(trial.found.findings.len(), findings, "{line}");
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            harness.exchange(line, reply);
+            assert_eq!(harness.found.findings.len(), findings, "{line}");
         }
     }
 }

@@ -22,14 +22,16 @@ Without a `[[ttl]]` policy the rule does nothing.",
     bad: "SET cache:home page",
     good: "SET cache:home page EX 300",
     settings: &[],
-    build: |_| Box::new(MissingTtl { probed_shapes: RecentMap::new(4096, Duration::from_secs(1)) }),
+    build: |_| {
+        Box::new(MissingTtl { checked_shapes: RecentMap::new(4096, Duration::from_secs(1)) })
+    },
 };
 
 /// How long an app may take to follow a write with its own EXPIRE.
 const GRACE: Duration = Duration::from_secs(2);
 
 struct MissingTtl {
-    probed_shapes: RecentMap<()>,
+    checked_shapes: RecentMap<()>,
 }
 
 impl Check for MissingTtl {
@@ -37,39 +39,39 @@ impl Check for MissingTtl {
         Trigger::RequestUnderTtl.only_if(spec.effect != Effect::None || spec.role == Role::Unknown)
     }
 
-    fn request(&self, case: &mut Case) {
-        let Some((key, policy)) = covered_write(case) else { return };
-        let (command, client) = (case.command, case.client);
+    fn request(&self, cx: &mut RuleContext) {
+        let Some((key, policy)) = covered_write(cx) else { return };
+        let (command, client) = (cx.command, cx.client);
         let names_no_expiry =
             command.set_options().is_some_and(|set| set.expiry == Expiry::Unnamed);
-        let attaches = case.policy.attaches_ttls();
+        let attaches = cx.policy.attaches_ttls();
         // In a transaction the app's own EXPIRE may follow, and must find the key as it left it.
         let may_append = command.name() == "SET"
             && (!client.in_transaction || client.replies != Replies::Counted);
-        if names_no_expiry && (case.action() == Action::Block || !attaches) {
-            case.flag(Some(key), "the write names no expiry");
+        if names_no_expiry && (cx.action() == Action::Block || !attaches) {
+            cx.flag(Some(key), "the write names no expiry");
         } else if !attaches {
-            self.check_later(case, key);
+            self.check_later(cx, key);
         } else if let Some(policy) = policy.filter(|_| names_no_expiry && may_append) {
-            case.flag(Some(key), policy.attached());
-            case.rewrite(Rewrite::AppendExpiry(policy.draw_millis()));
+            cx.flag(Some(key), policy.attached());
+            cx.rewrite(Rewrite::AppendExpiry(policy.draw_millis()));
         } else if client.replies == Replies::Counted {
-            case.rewrite(Rewrite::AttachExpiry);
+            cx.rewrite(Rewrite::AttachExpiry);
         } else {
             let detail =
                 "no TTL could be attached, since this connection's replies are off or uncounted";
-            case.flag_as(Action::Warn, Some(key), detail);
+            cx.flag_as(Action::Warn, Some(key), detail);
         }
     }
 }
 
 impl MissingTtl {
     /// Only the server knows whether the key had an expiry, so ask it about one key of each shape.
-    fn check_later(&self, case: &mut Case, key: &[u8]) {
-        let action = case.action().min(Action::Rewrite);
-        if self.probed_shapes.is_new_shape(case.client.db, key, case.now) {
-            case.probe(Some(key), GRACE, &[b"PTTL", key], move |ttl, suspicion| {
-                suspicion.action = action;
+    fn check_later(&self, cx: &mut RuleContext, key: &[u8]) {
+        let action = cx.action().min(Action::Rewrite);
+        if self.checked_shapes.is_new_shape(cx.client.db, key, cx.now) {
+            cx.confirm_later(Some(key), GRACE, &[b"PTTL", key], move |ttl, pending| {
+                pending.action = action;
                 (ttl == Some(&OwnedFrame::Integer(-1)))
                     .then(|| "the write left the key without expiry".into())
             });
@@ -79,30 +81,30 @@ impl MissingTtl {
 
 /// The first key that the command may leave without expiry under a policy, and that policy unless
 /// it depends on a database that is not known yet.
-fn covered_write<'a>(case: &Case<'a, '_>) -> Option<(&'a [u8], Option<&'a TtlPolicy>)> {
-    let (ttls, mut found) = (&case.policy.ttls, None);
-    case.command.for_each_change(None, |key, change| {
+fn covered_write<'a>(cx: &RuleContext<'a, '_>) -> Option<(&'a [u8], Option<&'a TtlPolicy>)> {
+    let (ttls, mut found) = (&cx.policy.ttls, None);
+    cx.command.for_each_change(None, |key, change| {
         let db = match change {
             _ if found.is_some() => return,
             Change::Settled => return,
             Change::Received { db: db @ Some(_), .. } => db,
-            _ => case.client.db,
+            _ => cx.client.db,
         };
         let policy = ttls.covering(db, key);
         found =
             (policy.is_some() || (db.is_none() && ttls.may_cover(key))).then_some((key, policy));
     });
-    found.filter(|_| case.access() == Access::Write)
+    found.filter(|_| cx.access() == Access::Write)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn a_plain_set_gains_an_option_and_other_writes_a_follow_up() {
-        let mut trial = Trial::of(&RULE, Action::Rewrite);
+        let mut harness = Harness::of(&RULE, Action::Rewrite);
         for (line, rewrite) in [
             ("SET cache:a v NX GET", Some(Rewrite::AppendExpiry(60_000))),
             ("SET cache:a v KEEPTTL", Some(Rewrite::AttachExpiry)),
@@ -112,25 +114,25 @@ mod tests {
             ("SET cache:a v EX 5", None),
             ("SUNIONSTORE other cache:a", None),
         ] {
-            assert_eq!(trial.send(line).rewrite, rewrite, "{line}");
+            assert_eq!(harness.send(line).rewrite, rewrite, "{line}");
         }
     }
 
     #[test]
     fn block_refuses_only_the_set_family() {
-        let mut trial = Trial::of(&RULE, Action::Block);
-        assert!(trial.send("GETSET cache:a v").refusal.is_some());
-        assert_eq!(trial.send("HSET cache:a f v").rewrite, Some(Rewrite::AttachExpiry));
+        let mut harness = Harness::of(&RULE, Action::Block);
+        assert!(harness.send("GETSET cache:a v").refusal.is_some());
+        assert_eq!(harness.send("HSET cache:a f v").rewrite, Some(Rewrite::AttachExpiry));
     }
 
     #[test]
     fn warn_believes_the_server() {
         for (ttl, findings) in [(-1, 1), (5000, 0), (-2, 0)] {
-            let mut trial = Trial::of(&RULE, Action::Warn);
-            assert_eq!(trial.send("HSET cache:1 f v").rewrite, None);
-            trial.send("HSET cache:2 f v");
-            trial.answer_probes(ttl);
-            assert_eq!(trial.found.findings.len(), findings);
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            assert_eq!(harness.send("HSET cache:1 f v").rewrite, None);
+            harness.send("HSET cache:2 f v");
+            harness.answer_checks(ttl);
+            assert_eq!(harness.found.findings.len(), findings);
         }
     }
 }

@@ -22,20 +22,20 @@ impl Check for Monitor {
         Trigger::Request.only_if(spec.name == "MONITOR")
     }
 
-    fn request(&self, case: &mut Case) {
-        case.flag(None, "MONITOR streams every command that the server runs");
+    fn request(&self, cx: &mut RuleContext) {
+        cx.flag(None, "MONITOR streams every command that the server runs");
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn only_the_command_counts() {
-        let mut trial = Trial::of(&RULE, Action::Block);
-        assert!(trial.send("monitor").refusal.is_some());
-        assert!(!trial.flags("GET monitor"));
+        let mut harness = Harness::of(&RULE, Action::Block);
+        assert!(harness.send("monitor").refusal.is_some());
+        assert!(!harness.flags("GET monitor"));
     }
 }

@@ -30,16 +30,16 @@ impl Check for NxWithoutExpiry {
         }
     }
 
-    fn request(&self, case: &mut Case) {
-        let (command, policy) = (case.command, case.policy);
+    fn request(&self, cx: &mut RuleContext) {
+        let (command, policy) = (cx.command, cx.policy);
         let Some(options) = command.set_options() else { return };
         if options.condition != Condition::IfAbsent || options.expiry.is_set() {
             return;
         }
         let gets_ttl =
-            |key| policy.attaches_ttls() && policy.ttls.covering(case.client.db, key).is_some();
+            |key| policy.attaches_ttls() && policy.ttls.covering(cx.client.db, key).is_some();
         if let key @ Some(_) = command.keys().find(|&key| !gets_ttl(key)) {
-            case.flag(key, "the key is claimed with NX and never expires");
+            cx.flag(key, "the key is claimed with NX and never expires");
         }
     }
 }
@@ -47,15 +47,15 @@ impl Check for NxWithoutExpiry {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn options_are_read_by_position_in_any_order() {
-        let mut trial = Trial::of(&RULE, Action::Warn);
+        let mut harness = Harness::of(&RULE, Action::Warn);
         for line in
             ["SET k v nx", "SET k EX NX", "SET k v NX KEEPTTL", "SETNX k v", "MSETNX a 1 b 2"]
         {
-            assert!(trial.flags(line), "{line}");
+            assert!(harness.flags(line), "{line}");
         }
         for line in [
             "SET k v ex 60 nx",
@@ -64,7 +64,7 @@ mod tests {
             "SET k v IFEQ NX",
             "MSETEX 1 k v NX EX 1",
         ] {
-            assert!(!trial.flags(line), "{line}");
+            assert!(!harness.flags(line), "{line}");
         }
     }
 }

@@ -55,8 +55,8 @@ impl Check for ScriptChurn {
             .only_if(matches!(spec.role, Role::Script(ScriptRole::Eval | ScriptRole::Load)))
     }
 
-    fn request(&self, case: &mut Case) {
-        let Evidence { client, now, script: Some(script), .. } = **case else { return };
+    fn request(&self, cx: &mut RuleContext) {
+        let RuleInput { client, now, script: Some(script), .. } = **cx else { return };
         if self.known.update(fingerprint_of(script.sha), now, |known| known.replace(())).is_some() {
             return;
         }
@@ -68,7 +68,7 @@ impl Check for ScriptChurn {
             *count
         });
         if count > self.max_scripts {
-            case.flag(None, format_args!("the client has sent {count} different scripts"));
+            cx.flag(None, format_args!("the client has sent {count} different scripts"));
         }
     }
 }
@@ -76,24 +76,24 @@ impl Check for ScriptChurn {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
-    fn flagged(trial: &mut Trial, scripts: std::ops::Range<u64>) -> usize {
+    fn flagged(harness: &mut Harness, scripts: std::ops::Range<u64>) -> usize {
         let send = |&n: &u64| {
-            trial.client.id = n;
-            trial.flags(&format!("EVAL return({n}) 0"))
+            harness.client.id = n;
+            harness.flags(&format!("EVAL return({n}) 0"))
         };
         scripts.filter(send).count()
     }
 
     #[test]
     fn only_new_text_counts_for_its_own_sender_and_window() {
-        let mut trial = Trial::of(&RULE, Action::Warn);
-        assert_eq!(flagged(&mut trial, 0..200), 0);
-        assert_eq!(flagged(&mut trial, 0..203), 3);
-        trial.now += Duration::from_secs(3601);
-        assert_eq!(flagged(&mut trial, 0..400), 0);
-        trial.client.user = Some("other".into());
-        assert_eq!(flagged(&mut trial, 400..500), 0);
+        let mut harness = Harness::of(&RULE, Action::Warn);
+        assert_eq!(flagged(&mut harness, 0..200), 0);
+        assert_eq!(flagged(&mut harness, 0..203), 3);
+        harness.now += Duration::from_secs(3601);
+        assert_eq!(flagged(&mut harness, 0..400), 0);
+        harness.client.user = Some("other".into());
+        assert_eq!(flagged(&mut harness, 400..500), 0);
     }
 }

@@ -29,10 +29,10 @@ impl Check for ServerAdmin {
         Trigger::Request.only_if(spec.access == Access::Admin)
     }
 
-    fn request(&self, case: &mut Case) {
-        let command = case.command;
+    fn request(&self, cx: &mut RuleContext) {
+        let command = cx.command;
         if !only_sets_notifications(&command) {
-            case.flag(None, format_args!("{} acts on the whole server", command.name()));
+            cx.flag(None, format_args!("{} acts on the whole server", command.name()));
         }
     }
 }
@@ -46,18 +46,18 @@ fn only_sets_notifications(command: &Command) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn changes_are_stopped_and_reads_are_not() {
-        let mut trial = Trial::of(&RULE, Action::Block);
+        let mut harness = Harness::of(&RULE, Action::Block);
         for line in [
             "shutdown nosave",
             "ACL SETUSER x",
             "cluster reset",
             "CONFIG SET notify-keyspace-events Ex dir /",
         ] {
-            assert!(trial.flags(line), "{line}");
+            assert!(harness.flags(line), "{line}");
         }
         for line in [
             "INFO",
@@ -66,7 +66,7 @@ mod tests {
             "CLUSTER SLOTS",
             "config set notify-keyspace-events Egx",
         ] {
-            assert!(!trial.flags(line), "{line}");
+            assert!(!harness.flags(line), "{line}");
         }
     }
 }

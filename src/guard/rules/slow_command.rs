@@ -42,8 +42,8 @@ impl Check for SlowCommand {
         self.0.trigger().only_if(can_be_slow)
     }
 
-    fn reply(&self, case: &mut Case, answer: &Answer) {
-        self.0.flag_if_slow(case, answer, case.command.name());
+    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+        self.0.flag_if_slow(cx, answer, cx.command.name());
     }
 }
 
@@ -52,50 +52,50 @@ mod tests {
     use redis_protocol::resp2::types::OwnedFrame;
 
     use super::*;
-    use crate::guard::testing::{Trial, slow_log};
+    use crate::guard::testing::{Harness, slow_log};
 
-    fn late(lines: &[&str]) -> Trial {
-        let mut trial = Trial::of(&RULE, Action::Warn);
-        trial.latency = Duration::from_millis(400);
-        lines.iter().for_each(|line| drop(trial.exchange(line, ":1¶")));
-        trial
+    fn late(lines: &[&str]) -> Harness {
+        let mut harness = Harness::of(&RULE, Action::Warn);
+        harness.latency = Duration::from_millis(400);
+        lines.iter().for_each(|line| drop(harness.exchange(line, ":1¶")));
+        harness
     }
 
     #[test]
     fn the_log_picks_the_culprit_once() {
-        let mut trial = late(&["LRANGE a 0 9", "SORT big BY secret", "DEL b"]);
-        assert_eq!(trial.found.probes.len(), 1);
+        let mut harness = late(&["LRANGE a 0 9", "SORT big BY secret", "DEL b"]);
+        assert_eq!(harness.found.checks.len(), 1);
         let log = slow_log(&[(900, "SUNION x y"), (350, "SORT big BY secret"), (20, "DEL b")]);
-        trial.answer_probes_with(&log);
-        trial.now += Duration::from_secs(1);
-        trial.exchange("SORT big BY secret", ":1¶");
-        trial.answer_probes_with(&log);
-        assert_eq!(trial.found.findings, ["slow-command warn: SORT held the server for 350 ms"]);
+        harness.answer_checks_with(&log);
+        harness.now += Duration::from_secs(1);
+        harness.exchange("SORT big BY secret", ":1¶");
+        harness.answer_checks_with(&log);
+        assert_eq!(harness.found.findings, ["slow-command warn: SORT held the server for 350 ms"]);
     }
 
     #[test]
     fn waiting_behind_a_stranger_is_no_finding() {
-        let mut trial = late(&["SORT small"]);
-        trial.answer_probes_with(&slow_log(&[(350, "SORT big")]));
-        assert_eq!(trial.found.findings.len(), 0);
+        let mut harness = late(&["SORT small"]);
+        harness.answer_checks_with(&slow_log(&[(350, "SORT big")]));
+        assert_eq!(harness.found.findings.len(), 0);
     }
 
     #[test]
     fn commands_that_wait_or_cannot_be_slow_cause_no_question() {
         let lines =
             ["GET k", "SET k v", "PING", "BLPOP k 0", "XREAD BLOCK 0 STREAMS k $", "WAIT 1 0"];
-        assert_eq!(late(&lines).found.probes.len(), 0);
+        assert_eq!(late(&lines).found.checks.len(), 0);
     }
 
     #[test]
     fn a_refused_user_is_not_asked_for_again() {
-        let mut trial = late(&["SORT big"]);
-        trial.answer_probes_with(&OwnedFrame::Error("NOPERM".into()));
-        trial.now += Duration::from_secs(1);
-        trial.exchange("SORT big", ":1¶");
-        assert_eq!((trial.found.probes.len(), trial.found.findings.len()), (0, 0));
-        trial.client.user = Some("admin".into());
-        trial.exchange("SORT big", ":1¶");
-        assert_eq!(trial.found.probes.len(), 1);
+        let mut harness = late(&["SORT big"]);
+        harness.answer_checks_with(&OwnedFrame::Error("NOPERM".into()));
+        harness.now += Duration::from_secs(1);
+        harness.exchange("SORT big", ":1¶");
+        assert_eq!((harness.found.checks.len(), harness.found.findings.len()), (0, 0));
+        harness.client.user = Some("admin".into());
+        harness.exchange("SORT big", ":1¶");
+        assert_eq!(harness.found.checks.len(), 1);
     }
 }

@@ -77,8 +77,8 @@ impl Check for SynchronizedExpiry {
         Trigger::Sample.only_if(matches!(spec.effect, Effect::Sets | Effect::Expires))
     }
 
-    fn sample(&self, case: &mut Case, answer: &Answer, weight: u32) {
-        let Evidence { command, client: &Client { db, .. }, now, .. } = **case;
+    fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, weight: u32) {
+        let RuleInput { command, client: &Client { db, .. }, now, .. } = **cx;
         let (is_relative, millis) = match command.expiry() {
             Expiry::In(millis) if millis > DELAY.as_millis() as i64 => (true, millis),
             Expiry::At(millis) => (false, millis),
@@ -109,7 +109,7 @@ impl Check for SynchronizedExpiry {
         };
         if is_suspect && !was_busy(&self.waves, earlier, now) {
             let (waves, due, min_keys) = (self.waves.clone(), now + DELAY, self.min_keys);
-            case.probe(Some(key), DELAY, &[b"PTTL", key], move |ttl, _| {
+            cx.confirm_later(Some(key), DELAY, &[b"PTTL", key], move |ttl, _| {
                 let goes_on = was_busy(&waves, later, due)
                     || (is_relative && waves.get(id, due)?.is_busy(due));
                 (matches!(ttl, Some(OwnedFrame::Integer(1..))) && !goes_on).then(|| {
@@ -159,22 +159,22 @@ impl Cohort {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     /// Sends 400 samples a second, and answers each probe when it is due.
     fn findings(seconds: u32, weight: u32, line: impl Fn(u32) -> String) -> usize {
-        let mut trial = Trial::of(&RULE, Action::Warn);
-        trial.weight = weight;
+        let mut harness = Harness::of(&RULE, Action::Warn);
+        harness.weight = weight;
         for n in 0..seconds * 400 {
-            trial.exchange(&line(n), if line(n).starts_with("SET") { "+OK¶" } else { ":1¶" });
-            trial.now += SECOND / 400;
-            if trial.found.probes.first().is_some_and(|probe| probe.due <= trial.now) {
-                let probe = trial.found.probes.remove(0);
-                probe.conclude(Some(&OwnedFrame::Integer(60_000)), &mut trial.found);
+            harness.exchange(&line(n), if line(n).starts_with("SET") { "+OK¶" } else { ":1¶" });
+            harness.now += SECOND / 400;
+            if harness.found.checks.first().is_some_and(|probe| probe.due <= harness.now) {
+                let probe = harness.found.checks.remove(0);
+                probe.conclude(Some(&OwnedFrame::Integer(60_000)), &mut harness.found);
             }
         }
-        trial.answer_probes(60_000);
-        trial.found.findings.len()
+        harness.answer_checks(60_000);
+        harness.found.findings.len()
     }
 
     #[test]

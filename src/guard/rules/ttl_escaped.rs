@@ -21,13 +21,13 @@ server a moment later whether the new key has an expiry.",
     bad: "SET cache:draft text EX 300\nRENAME cache:draft article",
     good: "SET cache:draft text EX 300\nRENAME cache:draft article\nPERSIST article",
     settings: &[],
-    build: |_| Box::new(TtlEscaped { probed_shapes: RecentMap::new(4096, DELAY) }),
+    build: |_| Box::new(TtlEscaped { checked_shapes: RecentMap::new(4096, DELAY) }),
 };
 
 const DELAY: Duration = Duration::from_secs(1);
 
 struct TtlEscaped {
-    probed_shapes: RecentMap<()>,
+    checked_shapes: RecentMap<()>,
 }
 
 impl Check for TtlEscaped {
@@ -38,12 +38,12 @@ impl Check for TtlEscaped {
         }
     }
 
-    fn request(&self, case: &mut Case) {
-        case.watch_reply();
+    fn request(&self, cx: &mut RuleContext) {
+        cx.watch_reply();
     }
 
-    fn reply(&self, case: &mut Case, answer: &Answer) {
-        let (Evidence { command, client, now, .. }, ttls) = (**case, &case.policy.ttls);
+    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+        let (RuleInput { command, client, now, .. }, ttls) = (**cx, &cx.policy.ttls);
         if command.first_key().is_none_or(|source| ttls.covering(client.db, source).is_none()) {
             return;
         }
@@ -52,9 +52,9 @@ impl Check for TtlEscaped {
             let in_same_db = db.is_none() || db == client.db;
             if in_same_db
                 && ttls.covering(client.db, key).is_none()
-                && self.probed_shapes.is_new_shape(client.db, key, now)
+                && self.checked_shapes.is_new_shape(client.db, key, now)
             {
-                case.probe(Some(key), DELAY, &[b"PTTL", key], |ttl, _| {
+                cx.confirm_later(Some(key), DELAY, &[b"PTTL", key], |ttl, _| {
                     matches!(ttl, Some(OwnedFrame::Integer(1..)))
                         .then(|| "the new key kept the expiry of a key under a TTL policy".into())
                 });
@@ -66,7 +66,7 @@ impl Check for TtlEscaped {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn only_an_expiry_that_really_left_the_prefix_counts() {
@@ -77,10 +77,10 @@ mod tests {
             ("RENAME cache:a cache:b", "+OK¶", 900, 0),
             ("RENAME a kept", "+OK¶", 900, 0),
         ] {
-            let mut trial = Trial::of(&RULE, Action::Warn);
-            trial.exchange(line, reply);
-            trial.answer_probes(ttl);
-            assert_eq!(trial.found.findings.len(), findings, "{line}");
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            harness.exchange(line, reply);
+            harness.answer_checks(ttl);
+            assert_eq!(harness.found.findings.len(), findings, "{line}");
         }
     }
 }

@@ -26,12 +26,11 @@ impl Check for TtlRemoved {
             .only_if(matches!(spec.effect, Effect::Persists | Effect::MayExpire))
     }
 
-    fn request(&self, case: &mut Case) {
-        let key = case.command.first_key();
-        let covered =
-            key.is_some_and(|key| case.policy.ttls.covering(case.client.db, key).is_some());
-        if covered && case.command.expiry() == Expiry::Persist {
-            case.flag(key, "the command removes the expiry of a key under a TTL policy");
+    fn request(&self, cx: &mut RuleContext) {
+        let key = cx.command.first_key();
+        let covered = key.is_some_and(|key| cx.policy.ttls.covering(cx.client.db, key).is_some());
+        if covered && cx.command.expiry() == Expiry::Persist {
+            cx.flag(key, "the command removes the expiry of a key under a TTL policy");
         }
     }
 }
@@ -39,12 +38,12 @@ impl Check for TtlRemoved {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn only_under_a_policy() {
-        let mut trial = Trial::of(&RULE, Action::Warn);
-        assert!(trial.flags("PERSIST cache:a") && trial.flags("GETEX cache:a persist"));
-        assert!(!trial.flags("PERSIST other") && !trial.flags("GETEX cache:a EX 5"));
+        let mut harness = Harness::of(&RULE, Action::Warn);
+        assert!(harness.flags("PERSIST cache:a") && harness.flags("GETEX cache:a persist"));
+        assert!(!harness.flags("PERSIST other") && !harness.flags("GETEX cache:a EX 5"));
     }
 }

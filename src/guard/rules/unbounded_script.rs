@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use crate::{
     command::{Role, Spec},
-    guard::{lua::LoopKind, *},
+    guard::*,
+    lua::LoopKind,
 };
 
 pub static RULE: Rule = Rule {
@@ -42,8 +43,8 @@ impl Check for UnboundedScript {
         }
     }
 
-    fn request(&self, case: &mut Case) {
-        let Evidence { command, script: Some(script), .. } = **case else { return };
+    fn request(&self, cx: &mut RuleContext) {
+        let RuleInput { command, script: Some(script), .. } = **cx else { return };
         let loops =
             script.analysis.loops.iter().filter(|found| found.kind != LoopKind::WholeCollection);
         let calls = script
@@ -53,18 +54,18 @@ impl Check for UnboundedScript {
             .map(|found| (found.line, found.kind.reason()))
             .chain(calls.map(|(line, _)| (line, "KEYS reads every key in one step")));
         if let Some((line, reason)) = hazards.min() {
-            case.flag(command.first_key(), format_args!("line {line} of {script}: {reason}"));
+            cx.flag(command.first_key(), format_args!("line {line} of {script}: {reason}"));
         }
     }
 
-    fn reply(&self, case: &mut Case, answer: &Answer) {
-        let Some(script) = case.script else { return };
+    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+        let Some(script) = cx.script else { return };
         let whole =
             script.analysis.loops.iter().find(|found| found.kind == LoopKind::WholeCollection);
-        if let Some(found) = whole.filter(|_| case.runs_script()) {
+        if let Some(found) = whole.filter(|_| cx.runs_script()) {
             let (line, reason) = (found.line, found.kind.reason());
             let subject = format_args!("line {line} of {script}: {reason}, and a call");
-            self.slow.flag_if_slow(case, answer, subject);
+            self.slow.flag_if_slow(cx, answer, subject);
         }
     }
 }
@@ -72,24 +73,24 @@ impl Check for UnboundedScript {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::{Trial, slow_log};
+    use crate::guard::testing::{Harness, slow_log};
 
     #[test]
     fn the_finding_names_the_line() {
-        let mut trial = Trial::of(&RULE, Action::Warn);
-        trial.judge(&["EVAL", "local n = #KEYS\nreturn redis.call('keys', '*')", "0"], None);
-        assert!(trial.found.findings[0].starts_with("unbounded-script warn: line 2 of script "));
+        let mut harness = Harness::of(&RULE, Action::Warn);
+        harness.judge(&["EVAL", "local n = #KEYS\nreturn redis.call('keys', '*')", "0"], None);
+        assert!(harness.found.findings[0].starts_with("unbounded-script warn: line 2 of script "));
     }
 
     #[test]
     fn a_whole_collection_counts_only_when_the_server_found_it_slow() {
         let line = "EVAL for\t_,m\tin\tipairs(redis.call('SMEMBERS',KEYS[1]))do\tredis.call('DEL',m)end 1 k";
         for (waited, ran, findings) in [(1, 1, 0), (500, 20, 0), (500, 400, 1)] {
-            let mut trial = Trial::of(&RULE, Action::Block);
-            trial.latency = Duration::from_millis(waited);
-            assert_eq!(trial.exchange(line, ":1¶").refusal, None);
-            trial.answer_probes_with(&slow_log(&[(ran, line)]));
-            assert_eq!(trial.found.findings.len(), findings);
+            let mut harness = Harness::of(&RULE, Action::Block);
+            harness.latency = Duration::from_millis(waited);
+            assert_eq!(harness.exchange(line, ":1¶").refusal, None);
+            harness.answer_checks_with(&slow_log(&[(ran, line)]));
+            assert_eq!(harness.found.findings.len(), findings);
         }
     }
 }

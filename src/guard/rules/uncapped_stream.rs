@@ -68,28 +68,28 @@ impl Check for UncappedStream {
         }
     }
 
-    fn request(&self, case: &mut Case) {
-        if let Some(key) = case.command.first_key() {
-            self.stream(case, key).lock().is_trimmed = true;
+    fn request(&self, cx: &mut RuleContext) {
+        if let Some(key) = cx.command.first_key() {
+            self.stream(cx, key).lock().is_trimmed = true;
         }
     }
 
-    fn sample(&self, case: &mut Case, answer: &Answer, weight: u32) {
-        let Some(key) = case.command.first_key() else { return };
-        if answer.reply.is_error() || case.policy.ttls.covering(case.client.db, key).is_some() {
+    fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, weight: u32) {
+        let Some(key) = cx.command.first_key() else { return };
+        if answer.reply.is_error() || cx.policy.ttls.covering(cx.client.db, key).is_some() {
             return;
         }
-        let (shared, max_length) = (self.stream(case, key), self.max_length);
+        let (shared, max_length) = (self.stream(cx, key), self.max_length);
         let mut stream = shared.lock();
-        stream.is_trimmed |= names_cap(&case.command);
+        stream.is_trimmed |= names_cap(&cx.command);
         stream.added += u64::from(weight);
-        let (added_then, due) = stream.probed.unwrap_or((0, case.now));
-        if stream.is_trimmed || stream.added - added_then < max_length / 10 || case.now < due {
+        let (added_then, due) = stream.probed.unwrap_or((0, cx.now));
+        if stream.is_trimmed || stream.added - added_then < max_length / 10 || cx.now < due {
             return;
         }
-        stream.probed = Some((stream.added, case.now + DELAY));
+        stream.probed = Some((stream.added, cx.now + DELAY));
         drop(stream);
-        case.probe(Some(key), DELAY, &[b"XLEN", key], move |length, _| {
+        cx.confirm_later(Some(key), DELAY, &[b"XLEN", key], move |length, _| {
             let &OwnedFrame::Integer(length) = length? else { return None };
             let length = u64::try_from(length).ok()?;
             (shared.lock().has_grown_to(length) && length > max_length)
@@ -99,9 +99,9 @@ impl Check for UncappedStream {
 }
 
 impl UncappedStream {
-    fn stream(&self, case: &Case, key: &[u8]) -> Arc<Mutex<Stream>> {
-        let key = fingerprint(case.client.db, key);
-        self.streams.update(key, case.now, |stream| stream.get_or_insert_default().clone())
+    fn stream(&self, cx: &RuleContext, key: &[u8]) -> Arc<Mutex<Stream>> {
+        let key = fingerprint(cx.client.db, key);
+        self.streams.update(key, cx.now, |stream| stream.get_or_insert_default().clone())
     }
 }
 
@@ -126,47 +126,47 @@ fn names_cap(command: &Command) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
-    fn add(trial: &mut Trial, line: &str, entries: u32) {
-        trial.weight = entries;
-        trial.exchange(line, "$3¶1-1¶");
+    fn add(harness: &mut Harness, line: &str, entries: u32) {
+        harness.weight = entries;
+        harness.exchange(line, "$3¶1-1¶");
     }
 
     #[test]
     fn a_cap_is_read_by_position() {
-        for (line, probes) in [
+        for (line, checks) in [
             ("XADD s * MAXLEN 5", 1),
             ("XADD s IDMP MAXLEN MINID * f v", 1),
             ("XADD s maxlen ~ 5 * f v", 0),
             ("XADD s NOMKSTREAM ACKED MINID 5 * f v", 0),
         ] {
-            let mut trial = Trial::of(&RULE, Action::Warn);
-            add(&mut trial, line, 10_000);
-            add(&mut trial, line, 10_000);
-            assert_eq!(trial.found.probes.len(), probes, "{line}");
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            add(&mut harness, line, 10_000);
+            add(&mut harness, line, 10_000);
+            assert_eq!(harness.found.checks.len(), checks, "{line}");
         }
     }
 
     #[test]
     fn a_long_stream_must_also_grow() {
-        let mut trial = Trial::of(&RULE, Action::Warn);
+        let mut harness = Harness::of(&RULE, Action::Warn);
         for (length, findings) in [(500_000, 0), (500_040, 0), (510_000, 1)] {
-            add(&mut trial, "XADD s * f v", 10_000);
-            trial.answer_probes(length);
-            assert_eq!(trial.found.findings.len(), findings, "{length}");
-            trial.now += DELAY;
+            add(&mut harness, "XADD s * f v", 10_000);
+            harness.answer_checks(length);
+            assert_eq!(harness.found.findings.len(), findings, "{length}");
+            harness.now += DELAY;
         }
     }
 
     #[test]
     fn a_trim_counts_even_while_the_question_waits() {
         for (then, findings) in [("XLEN s", 1), ("XTRIM s MINID 1", 0), ("XDEL s 1-1", 0)] {
-            let mut trial = Trial::of(&RULE, Action::Warn);
-            add(&mut trial, "XADD s * f v", 150_000);
-            trial.send(then);
-            trial.answer_probes(150_000);
-            assert_eq!(trial.found.findings.len(), findings, "{then}");
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            add(&mut harness, "XADD s * f v", 150_000);
+            harness.send(then);
+            harness.answer_checks(150_000);
+            assert_eq!(harness.found.findings.len(), findings, "{then}");
         }
     }
 }

@@ -31,19 +31,19 @@ impl Check for UncheckedScript {
         }
     }
 
-    fn request(&self, case: &mut Case) {
-        if case.script.is_some_and(|script| script.analysis.unchecked.is_some()) {
-            case.watch_reply();
+    fn request(&self, cx: &mut RuleContext) {
+        if cx.script.is_some_and(|script| script.analysis.unchecked.is_some()) {
+            cx.watch_reply();
         }
     }
 
     /// Waits for the reply, since a script that Redis does not have, or cannot compile, never ran.
-    fn reply(&self, case: &mut Case, answer: &Answer) {
-        if let Some(script) = case.script
+    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+        if let Some(script) = cx.script
             && let Some(reason) = script.analysis.unchecked
             && !answer.reply.is_error()
         {
-            case.flag(None, format_args!("{script} is unchecked: {reason}"));
+            cx.flag(None, format_args!("{script} is unchecked: {reason}"));
         }
     }
 }
@@ -51,15 +51,15 @@ impl Check for UncheckedScript {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn only_a_script_that_ran_is_reported() {
-        let (mut trial, line) =
-            (Trial::of(&RULE, Action::Warn), format!("EVALSHA {} 0", "ab".repeat(20)));
-        trial.exchange(&line, "-NOSCRIPT No matching script.¶");
-        assert_eq!(trial.found.findings.len(), 0);
-        trial.exchange(&line, ":1¶");
-        assert_eq!(trial.found.findings.len(), 1);
+        let (mut harness, line) =
+            (Harness::of(&RULE, Action::Warn), format!("EVALSHA {} 0", "ab".repeat(20)));
+        harness.exchange(&line, "-NOSCRIPT No matching script.¶");
+        assert_eq!(harness.found.findings.len(), 0);
+        harness.exchange(&line, ":1¶");
+        assert_eq!(harness.found.findings.len(), 1);
     }
 }

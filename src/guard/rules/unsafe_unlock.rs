@@ -38,8 +38,8 @@ impl Check for UnsafeUnlock {
     }
 
     /// A failed SET NX counts too: the lock is then someone else's, which makes a DEL worse.
-    fn request(&self, case: &mut Case) {
-        let Evidence { command, client, now, .. } = **case;
+    fn request(&self, cx: &mut RuleContext) {
+        let RuleInput { command, client, now, .. } = **cx;
         let sets = command.spec.effect == Effect::Sets;
         if sets && !claims(&command) {
             return;
@@ -55,7 +55,7 @@ impl Check for UnsafeUnlock {
                 && matches!(command.name(), "DEL" | "UNLINK")
                 && !client.watching
             {
-                case.flag(Some(key), "the lock is deleted without checking who holds it");
+                cx.flag(Some(key), "the lock is deleted without checking who holds it");
             }
         }
     }
@@ -70,7 +70,7 @@ fn claims(command: &Command) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::guard::testing::Trial;
+    use crate::guard::testing::Harness;
 
     #[test]
     fn the_key_must_be_both_claimed_and_named_like_a_lock() {
@@ -83,22 +83,22 @@ mod tests {
             ("SET lock:7 t IFEQ NX", "DEL lock:7", false),
             ("SET lock:7 t NX EX 60", "DELEX lock:7 IFEQ t", false),
         ] {
-            let mut trial = Trial::of(&RULE, Action::Warn);
-            trial.send(take);
-            trial.client = Client::new(2, None);
-            assert_eq!(trial.flags(release), flagged, "{take}; {release}");
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            harness.send(take);
+            harness.client = Client::new(2, None);
+            assert_eq!(harness.flags(release), flagged, "{take}; {release}");
         }
     }
 
     #[test]
     fn a_safe_release_is_quiet_and_so_is_tidying_up_after_it() {
         for (watching, release) in [(true, "DEL lock"), (false, "EVAL return 1 lock t")] {
-            let mut trial = Trial::of(&RULE, Action::Warn);
-            trial.send("SET lock t NX PX 500");
-            trial.client.watching = watching;
-            assert!(!trial.flags(release));
-            trial.client.watching = false;
-            assert!(!trial.flags("DEL lock"));
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            harness.send("SET lock t NX PX 500");
+            harness.client.watching = watching;
+            assert!(!harness.flags(release));
+            harness.client.watching = false;
+            assert!(!harness.flags("DEL lock"));
         }
     }
 }

@@ -27,7 +27,7 @@ pub struct Writes {
     /// Set an expiry afterwards.
     expiries: f64,
     /// The latest key written without expiry, to ask the policy about. It is never shown.
-    witness: Vec<u8>,
+    sink: Vec<u8>,
     witness_db: Option<u32>,
 }
 
@@ -53,7 +53,7 @@ impl Writes {
         };
         *sum += weight;
         if change != Change::Settled {
-            key[..key.len().min(WITNESS_LENGTH)].clone_into(&mut self.witness);
+            key[..key.len().min(WITNESS_LENGTH)].clone_into(&mut self.sink);
             self.witness_db = db;
         }
     }
@@ -76,8 +76,8 @@ impl Writes {
         } else {
             return None;
         };
-        let attached = policy.attaches_ttls()
-            && policy.ttls.covering(self.witness_db, &self.witness).is_some();
+        let attached =
+            policy.attaches_ttls() && policy.ttls.covering(self.witness_db, &self.sink).is_some();
         let (policy, none) = if attached { (1.0 - app, 0.0) } else { (0.0, 1.0 - app) };
         Some(Coverage { app, policy, none })
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::add_each;
-use crate::session::Tally;
+use crate::session::Counters;
 
 /// The seconds that one point covers.
 pub const STEP: u64 = 2;
@@ -35,15 +35,15 @@ struct Step {
 }
 
 impl History {
-    pub fn add(&mut self, second: u64, tally: &Tally) {
+    pub fn add(&mut self, second: u64, counters: &Counters) {
         let start = start_of_step(second);
         if !self.0.contains_key(&start) {
             self.0.retain(|&other, _| other.abs_diff(start) <= SPAN);
         }
         let step = self.0.entry(start).or_default();
-        step.commands += tally.commands.iter().sum::<u64>();
-        step.errors += tally.error_replies;
-        add_each(&mut step.latencies, &tally.latencies);
+        step.commands += counters.commands.iter().sum::<u64>();
+        step.errors += counters.error_replies;
+        add_each(&mut step.latencies, &counters.latencies);
     }
 
     /// Each step that has ended by `second`, the oldest first.

@@ -19,7 +19,7 @@ use super::Sender;
 use crate::{
     command::COMMANDS,
     guard::Policy,
-    session::{Exchange, Tally},
+    session::{Counters, Exchange},
 };
 
 /// Shared by all workers. It holds about a megabyte at most, whatever the traffic.
@@ -58,16 +58,17 @@ const LISTED: usize = 10;
 
 impl Traffic {
     /// Adds a worker's tally to the totals and the history, and zeroes it.
-    pub fn publish(&self, tally: &mut Tally, time: SystemTime) {
-        let tally = std::mem::take(tally);
+    pub fn publish(&self, counters: &mut Counters, time: SystemTime) {
+        let counters = std::mem::take(counters);
         let second = self.advance(time);
         let Counts { totals, history, commands } = &mut *self.counts.lock();
-        history.add(second, &tally);
-        for (spec, &count) in COMMANDS.iter().zip(&tally.commands).filter(|(_, count)| **count > 0)
+        history.add(second, &counters);
+        for (spec, &count) in
+            COMMANDS.iter().zip(&counters.commands).filter(|(_, count)| **count > 0)
         {
             commands.add(spec.id as u64, count as f64, || spec.name);
         }
-        add(totals, &tally);
+        add(totals, &counters);
     }
 
     /// Notes a command that stands for `weight` commands.
@@ -76,7 +77,7 @@ impl Traffic {
     }
 
     /// Everything that was published since the start.
-    pub fn totals(&self) -> Tally {
+    pub fn totals(&self) -> Counters {
         self.counts.lock().totals.clone()
     }
 
@@ -108,24 +109,24 @@ impl Traffic {
 
 #[derive(Default)]
 struct Counts {
-    totals: Tally,
+    totals: Counters,
     history: History,
     commands: Ranking<&'static str>,
 }
 
-fn add(totals: &mut Tally, tally: &Tally) {
-    add_each(&mut totals.commands, &tally.commands);
-    add_each(&mut totals.latencies, &tally.latencies);
-    totals.latency_sum += tally.latency_sum;
-    totals.error_replies += tally.error_replies;
-    totals.protocol_errors += tally.protocol_errors;
-    totals.bytes_in += tally.bytes_in;
-    totals.bytes_out += tally.bytes_out;
-    totals.shared_commands += tally.shared_commands;
-    totals.ttls_attached += tally.ttls_attached;
-    totals.ttls_failed += tally.ttls_failed;
-    totals.walks_finished += tally.walks_finished;
-    totals.walks_failed += tally.walks_failed;
+fn add(totals: &mut Counters, counters: &Counters) {
+    add_each(&mut totals.commands, &counters.commands);
+    add_each(&mut totals.latencies, &counters.latencies);
+    totals.latency_sum += counters.latency_sum;
+    totals.error_replies += counters.error_replies;
+    totals.protocol_errors += counters.protocol_errors;
+    totals.bytes_in += counters.bytes_in;
+    totals.bytes_out += counters.bytes_out;
+    totals.shared_commands += counters.shared_commands;
+    totals.ttls_attached += counters.ttls_attached;
+    totals.ttls_failed += counters.ttls_failed;
+    totals.walks_finished += counters.walks_finished;
+    totals.walks_failed += counters.walks_failed;
 }
 
 fn add_each(sums: &mut [u64], counts: &[u64]) {

@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::*;
 use crate::{
     command::{self, CommandBuf},
-    guard::{Action, Client, Mode, rules, testing::Trial},
+    guard::{Action, Client, Mode, rules, testing::Harness},
     resp::Reply,
 };
 
@@ -11,20 +11,21 @@ fn at(second: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(1_000_000 + second)
 }
 
-fn gets(count: u64) -> Tally {
-    let mut tally = Tally::default();
-    tally.commands[command::find("GET").unwrap().id] = count;
-    tally
+fn gets(count: u64) -> Counters {
+    let mut counters = Counters::default();
+    counters.commands[command::find("GET").unwrap().id] = count;
+    counters
 }
 
 fn sample(traffic: &Traffic, line: &str, reply: &str, weight: u32) {
     let reply = format!("{reply}\r\n");
     let mut command = CommandBuf::from_line(line);
     let exchange = Exchange {
+        exception: None,
         command: command.command(),
         client: &Client::new(1, None),
         size: line.len(),
-        ruling: None,
+        verdict: None,
         reply: Some(Reply::new(reply.as_bytes())),
         latency: Duration::ZERO,
     };
@@ -34,9 +35,9 @@ fn sample(traffic: &Traffic, line: &str, reply: &str, weight: u32) {
 #[test]
 fn publishing_moves_a_tally_into_the_totals() {
     let traffic = Traffic::default();
-    let mut tally = Tally { ttls_attached: 2, ..gets(5) };
-    traffic.publish(&mut tally, at(0));
-    traffic.publish(&mut tally, at(0));
+    let mut counters = Counters { ttls_attached: 2, ..gets(5) };
+    traffic.publish(&mut counters, at(0));
+    traffic.publish(&mut counters, at(0));
     traffic.publish(&mut gets(1), at(0));
     let totals = traffic.totals();
     assert_eq!((totals.commands.iter().sum::<u64>(), totals.ttls_attached), (6, 2));
@@ -45,9 +46,9 @@ fn publishing_moves_a_tally_into_the_totals() {
 #[test]
 fn the_history_has_each_finished_step_of_the_last_minutes() {
     let traffic = Traffic::default();
-    let mut tally = gets(100);
-    (tally.latencies[7], tally.latencies[10]) = (50, 50);
-    traffic.publish(&mut tally, at(0));
+    let mut counters = gets(100);
+    (counters.latencies[7], counters.latencies[10]) = (50, 50);
+    traffic.publish(&mut counters, at(0));
     traffic.publish(&mut gets(20), at(1));
     traffic.publish(&mut gets(7), at(4));
     let history = |second| traffic.overview(&Policy::default(), at(second)).history;
@@ -93,7 +94,7 @@ fn new_traffic_overtakes_old_and_the_old_is_forgotten() {
 
 #[test]
 fn coverage_credits_options_later_expires_and_the_policy() {
-    let mut policy = Trial::of(rules::MISSING_TTL, Action::Rewrite).policy;
+    let mut policy = Harness::of(rules::MISSING_TTL, Action::Rewrite).policy;
     let coverage = |policy: &Policy, conversation: &str| {
         let traffic = Traffic::default();
         for (line, reply) in conversation.split("; ").filter_map(|line| line.split_once(" > ")) {

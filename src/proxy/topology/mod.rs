@@ -13,8 +13,8 @@ use tokio::task::JoinSet;
 use super::{
     Environment,
     backend::{Backend, Dialer},
-    listener::{Doorman, Listener},
-    side::{Side, field},
+    internal::{InternalConnection, field},
+    listener::{Acceptor, Listener},
 };
 use crate::{
     config::{Address, ServerConfig, Topology, Upstream},
@@ -27,7 +27,7 @@ const POLL_PERIOD: Duration = Duration::from_secs(1);
 /// Spawns the accepting tasks into `intake`. Returns the main port and what is behind it.
 pub async fn start(
     env: &Arc<Environment>,
-    doorman: &Arc<Doorman>,
+    acceptor: &Arc<Acceptor>,
     intake: &mut JoinSet<()>,
 ) -> anyhow::Result<(Address, Arc<Backend>)> {
     let listener = Listener::bind(&env.config.listen, env.config.reuse_port)?;
@@ -35,9 +35,9 @@ pub async fn start(
     let backend = match &env.config.topology {
         Topology::Standalone => standalone::start(env, intake).await,
         Topology::Sentinel(config) => sentinel::start(env, config, intake),
-        Topology::Cluster(config) => cluster::start(env, config, doorman, &address, intake),
+        Topology::Cluster(config) => cluster::start(env, config, acceptor, &address, intake),
     };
-    intake.spawn(doorman.clone().serve(listener, backend.clone()));
+    intake.spawn(acceptor.clone().serve(listener, backend.clone()));
     Ok((address, backend))
 }
 
@@ -63,7 +63,7 @@ enum Greeting {
 }
 
 async fn greet(dialer: &Dialer, upstream: &Upstream) -> io::Result<Greeting> {
-    let answer = Side::open(dialer, upstream, None).await?.ask(&[b"HELLO"]).await?;
+    let answer = InternalConnection::open(dialer, upstream, None).await?.ask(&[b"HELLO"]).await?;
     Ok(match (&answer, text(&answer, "mode")) {
         (_, Some(mode)) => Greeting::Open {
             mode: mode.to_owned(),

@@ -17,7 +17,7 @@ use crate::{
     proxy::{
         Environment,
         backend::{Backend, Target},
-        side::Side,
+        internal::InternalConnection,
     },
 };
 
@@ -76,7 +76,7 @@ impl Watcher {
     /// An event only prompts the next question, so one that is lost costs a period at most.
     async fn listen(&self, complaint: &mut Complaint) -> io::Result<Infallible> {
         let login = self.config.login.as_deref();
-        let open = || Side::open(&self.env.dialer, self.sentinel(), login);
+        let open = || InternalConnection::open(&self.env.dialer, self.sentinel(), login);
         let (mut questions, mut events) = (open().await?, open().await?);
         // A user who may not subscribe is left with polling.
         events.ask(&[b"SUBSCRIBE", b"+switch-master"]).await?;
@@ -90,7 +90,7 @@ impl Watcher {
 
     /// While it leads a failover, a Sentinel's MASTER pairs the new epoch with the old address. The
     /// address is therefore asked for apart, and last, so that it is never older than the epoch.
-    async fn ask(&self, side: &mut Side) -> io::Result<Claim> {
+    async fn ask(&self, side: &mut InternalConnection) -> io::Result<Claim> {
         let name = self.config.primary.as_bytes();
         let state = side.ask(&[b"SENTINEL", b"MASTER", name]).await?;
         let answer = side.ask(&[b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", name]).await?;

@@ -4,7 +4,7 @@ use std::{fmt, sync::atomic::Ordering::Relaxed};
 
 use super::{Debt, DebtKind};
 use crate::{
-    guard::{Action, Sighting, fingerprint, rules, shape},
+    guard::{Action, Occurrence, fingerprint, rules, shape},
     resp::Reply,
     session::{Context, Session, in_flight::Errand},
 };
@@ -56,7 +56,7 @@ impl Session {
             cx.shared.lacks_expire_options.store(true, Relaxed);
             expiries.debts.insert(id(), debt);
         } else if let Some(code) = reply.error_code() {
-            cx.worker.tally.ttls_failed += 1;
+            cx.worker.counters.ttls_failed += 1;
             let verb = if debt.kind == DebtKind::Attach { "attached" } else { "left behind" };
             let detail = format_args!(
                 "the policy's TTL could not be {verb}: the server answered {}",
@@ -65,7 +65,7 @@ impl Session {
             self.report_debt(&debt, Action::Warn, &detail, cx);
         } else if debt.kind == DebtKind::Attach && reply.integer() == Some(1) {
             cx.shared.attachments.insert(id(), (), cx.now);
-            cx.worker.tally.ttls_attached += 1;
+            cx.worker.counters.ttls_attached += 1;
             if let Some(policy) = cx.policy.ttls.covering(Some(debt.db), &debt.key) {
                 self.report_debt(&debt, Action::Rewrite, &policy.attached(), cx);
             }
@@ -83,13 +83,14 @@ impl Session {
         let command = debt.cause.name;
         let example = &fmt::from_fn(|f| write!(f, "{command} {} ...", shape(&debt.key)));
         let (rule, key, client) = (&rule.info, Some(&*debt.key), &self.client);
-        cx.observer.sighting(&Sighting {
+        cx.observer.occurrence(&Occurrence {
             rule,
             action,
             enforced: true,
             command,
             key,
             client,
+            script: None,
             detail,
             example,
         });

@@ -98,7 +98,7 @@ impl Session {
                 Change::Replaced if tracking.appended => {
                     expiries.debts.remove(&id);
                     cx.shared.attachments.insert(id, (), cx.now);
-                    cx.worker.tally.ttls_attached += 1;
+                    cx.worker.counters.ttls_attached += 1;
                 }
                 Change::Replaced | Change::Unclear => _ = expiries.forget(id, cx),
                 Change::Settled => (removed_ours, owed) = (expiries.forget(id, cx), None),

@@ -10,7 +10,7 @@ use crate::{
     config::Upstream,
     proxy::{
         backend::{Backend, Target},
-        side::{Refused, Side},
+        internal::{InternalConnection, Refused},
         topology::{Complaint, Greeting, POLL_PERIOD, greet},
     },
 };
@@ -74,7 +74,7 @@ impl Cluster {
     /// Learns the nodes that `server` knows.
     async fn consult(self: &Arc<Self>, server: &Arc<Upstream>) -> io::Result<Scope> {
         let login = self.config.login.as_deref();
-        let mut side = Side::open(&self.env.dialer, server, login).await?;
+        let mut side = InternalConnection::open(&self.env.dialer, server, login).await?;
         // SHARDS names nodes as redirections do. Redis 6.2 lacks it, and has no names either.
         let (format, reply) = match side.require(&[b"CLUSTER", b"SHARDS"]).await {
             Err(error) if Refused::within(&error).is_some() => {

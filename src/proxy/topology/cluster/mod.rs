@@ -22,7 +22,7 @@ use crate::{
     proxy::{
         Environment,
         backend::{Backend, Target, WhenDown},
-        listener::Doorman,
+        listener::Acceptor,
         upkeep::Throttle,
     },
     session::Addresses,
@@ -34,14 +34,14 @@ const LOOPBACK: &str = "127.0.0.1";
 pub fn start(
     env: &Arc<Environment>,
     config: &ClusterConfig,
-    doorman: &Arc<Doorman>,
+    acceptor: &Arc<Acceptor>,
     main_port: &Address,
     intake: &mut JoinSet<()>,
 ) -> Arc<Backend> {
     let cluster = Arc::new(Cluster {
         env: env.clone(),
         config: config.clone(),
-        doorman: doorman.clone(),
+        acceptor: acceptor.clone(),
         main_port: main_port.clone(),
         runtime: Handle::current(),
         table: Mutex::default(),
@@ -56,7 +56,7 @@ pub fn start(
 struct Cluster {
     env: Arc<Environment>,
     config: ClusterConfig,
-    doorman: Arc<Doorman>,
+    acceptor: Arc<Acceptor>,
     main_port: Address,
     /// The main thread's, which accepts even on ports that a worker opened.
     runtime: Handle,

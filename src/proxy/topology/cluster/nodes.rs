@@ -186,7 +186,7 @@ impl Cluster {
         let address = Address::Tcp { host: host_of(&self.main_port).into(), port };
         let listener = Listener::bind(&address, self.env.config.reuse_port)?;
         let backend = self.backend(Target::Awaited, WhenDown::HangUp);
-        let accepting = self.runtime.spawn(self.doorman.clone().serve(listener, backend.clone()));
+        let accepting = self.runtime.spawn(self.acceptor.clone().serve(listener, backend.clone()));
         Ok(Door { backend, accepting: accepting.abort_handle() })
     }
 }

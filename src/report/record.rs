@@ -14,8 +14,9 @@ use serde::{
 };
 
 use crate::{
+    audit::FORMAT_VERSION,
     guard::Action,
-    observe::{Finding, Sender, audit::FORMAT_VERSION, rfc3339},
+    observe::{Finding, Sender, rfc3339},
 };
 
 /// Fields that a later release added are ignored.

@@ -8,6 +8,7 @@ mod junit;
 mod lines;
 mod listing;
 mod monitor;
+pub mod page;
 mod record;
 mod table;
 mod text;
@@ -24,8 +25,10 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Finding, Sender, printable::escape_json, rfc3339};
-use crate::guard::Action;
+use crate::{
+    guard::Action,
+    observe::{Finding, Sender, printable::escape_json, rfc3339},
+};
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Report {

@@ -12,11 +12,9 @@ use tempfile::TempDir;
 use super::*;
 use crate::{
     command::CommandBuf,
-    guard::{Action, Client, Policy, RuleInfo, Sighting},
-    observe::{
-        Findings,
-        report::{Digest, Filter, Report},
-    },
+    guard::{Action, Client, Occurrence, Policy, RuleInfo},
+    observe::Findings,
+    report::{Digest, Filter, Report},
     resp::Reply,
     session::Exchange,
 };
@@ -273,7 +271,15 @@ fn send(producer: &mut Producer, client: &Client, words: &[impl AsRef<[u8]>], re
     let command = buffer.command();
     let (size, latency) = (command.bytes().len(), Duration::from_micros(90));
     let reply = reply.map(|reply| Reply::new(reply.as_bytes()));
-    producer.command(&Exchange { command, client, size, ruling: None, reply, latency });
+    producer.command(&Exchange {
+        command,
+        client,
+        size,
+        verdict: None,
+        exception: None,
+        reply,
+        latency,
+    });
 }
 
 fn pings(producer: &mut Producer, count: usize) {
@@ -282,7 +288,8 @@ fn pings(producer: &mut Producer, count: usize) {
 }
 
 fn sight(findings: &Findings, key: &str, times: u64) {
-    let sighting = Sighting {
+    let occurrence = Occurrence {
+        script: None,
         rule: &RuleInfo { id: "rule".into(), harm: "harm".into(), fix: "fix".into() },
         action: Action::Warn,
         enforced: true,
@@ -292,7 +299,7 @@ fn sight(findings: &Findings, key: &str, times: u64) {
         detail: &"detail",
         example: &"example",
     };
-    (0..times).for_each(|_| findings.record(&sighting, UNIX_EPOCH, |_| {}));
+    (0..times).for_each(|_| findings.record(&occurrence, UNIX_EPOCH, |_| {}));
 }
 
 fn records(path: &Path) -> Vec<Value> {

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use askama::Template;
 
+use super::page::{self, Bar, BarList, FindingList, Summary, format};
 use super::{Count, Report};
-use crate::observe::page::{self, Bar, BarList, FindingList, Summary, format};
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     let findings = &report.findings;

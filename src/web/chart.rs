@@ -2,9 +2,9 @@
 
 use askama::Template;
 
-use crate::observe::{
-    page::format,
-    traffic::{Point, SPAN, STEP},
+use crate::{
+    observe::traffic::{Point, SPAN, STEP},
+    report::page::format,
 };
 
 #[derive(Template)]

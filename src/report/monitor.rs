@@ -13,14 +13,13 @@ use super::{
     table::Table,
 };
 use crate::{
+    audit::{ttl_millis, unix_millis},
     command::{Command, Expiry, Role, ScriptRole},
     guard::{
-        Client, Evidence, Mode, Policy, Probe, Script, ScriptSource, Scripts, Sighting, Witness,
+        Client, DeferredCheck, FindingSink, Mode, Occurrence, Policy, RuleInput, Script,
+        ScriptSource, Scripts,
     },
-    observe::{
-        Finding, Findings,
-        audit::{ttl_millis, unix_millis},
-    },
+    observe::{Finding, Findings},
     resp::{Read, RequestLimits, RequestReader},
 };
 
@@ -117,10 +116,10 @@ impl Capture {
         if !in_script || (self.script_is_unchecked && command.name().starts_with("FLUSH")) {
             let script = script_of(&command, &self.scripts, now);
             let script = script.as_deref();
-            let evidence = Evidence { command, client, now, script, db_size: None };
+            let input = RuleInput { command, client, now, script, db_size: None };
             let findings = is_wanted.then_some(&self.findings);
-            self.policy.judge_request(&evidence, &mut Notes { findings, time: line.time });
-            if evidence.runs_script() {
+            self.policy.judge_request(&input, &mut Notes { findings, time: line.time });
+            if input.runs_script() {
                 line.peer.clone_into(&mut self.script_caller);
                 self.script_is_unchecked =
                     script.is_none_or(|script| script.analysis.unchecked.is_some());
@@ -140,14 +139,14 @@ struct Notes<'a> {
     time: SystemTime,
 }
 
-impl Witness for Notes<'_> {
-    fn sighting(&mut self, sighting: &Sighting) {
+impl FindingSink for Notes<'_> {
+    fn occurrence(&mut self, occurrence: &Occurrence) {
         if let Some(findings) = self.findings {
-            findings.record(sighting, self.time, |_| {});
+            findings.record(occurrence, self.time, |_| {});
         }
     }
 
-    fn probe(&mut self, probe: Probe) {
+    fn defer(&mut self, probe: DeferredCheck) {
         probe.conclude(None, self);
     }
 }

@@ -1,70 +1,57 @@
 //! Passes what one worker sees to the findings, the log, the audit log and the statistics.
 
 use std::{
-    io,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
-use super::{
-    Finding, Findings, Health, Traffic,
-    audit::{Audit, Producer},
-};
 use crate::{
-    config::AuditConfig,
-    guard::{Client, Probe, RecentMap, Sighting, Witness, fingerprint},
-    session::{Exchange, Observer, Tally},
+    audit::{Audit, Producer},
+    guard::{Client, DeferredCheck, FindingSink, Occurrence, RecentMap, fingerprint},
+    observe::{Finding, Telemetry},
+    session::{Counters, Exchange, Observer},
 };
 
 /// The `tracing` target under which findings are logged.
 pub const FINDINGS_TARGET: &str = "findings";
 
-/// Everything that the workers report to.
-#[derive(Clone)]
-pub struct Observatory {
-    pub findings: Arc<Findings>,
-    pub traffic: Arc<Traffic>,
-    pub health: Arc<Health>,
+/// Where the recorders of all workers write.
+pub struct Outputs {
+    pub telemetry: Telemetry,
     pub audit: Option<Arc<Audit>>,
     /// The names under which Redis has accepted a login.
-    users: Arc<RecentMap<()>>,
+    users: RecentMap<()>,
 }
 
 pub struct Recorder {
-    observatory: Observatory,
+    outputs: Arc<Outputs>,
     audit: Option<Producer>,
     /// Waiting for the worker to run them.
-    pub probes: Vec<Probe>,
+    pub checks: Vec<DeferredCheck>,
 }
 
-impl Observatory {
-    pub fn open(audit: Option<&AuditConfig>) -> io::Result<Self> {
-        let (findings, traffic, health) = Default::default();
-        let users = Arc::new(RecentMap::new(4096, Duration::from_hours(24 * 30)));
-        Ok(Self { findings, traffic, health, users, audit: audit.map(Audit::open).transpose()? })
+impl Outputs {
+    pub fn new(audit: Option<Arc<Audit>>) -> Arc<Self> {
+        let users = RecentMap::new(4096, Duration::from_hours(24 * 30));
+        Arc::new(Self { telemetry: Telemetry::default(), audit, users })
     }
 
-    pub fn recorder(&self) -> Recorder {
+    pub fn recorder(self: &Arc<Self>) -> Recorder {
         let audit = self.audit.as_ref().map(|audit| audit.producer());
-        Recorder { observatory: self.clone(), audit, probes: Vec::new() }
-    }
-
-    /// How many audit records could not be written.
-    pub fn audit_lost(&self) -> u64 {
-        self.audit.as_ref().map_or(0, |audit| audit.lost())
+        Recorder { outputs: self.clone(), audit, checks: Vec::new() }
     }
 
     /// Brings the audit log's counts of findings up to date.
     pub fn audit_findings(&self) {
         if let Some(audit) = &self.audit {
-            audit.findings(&self.findings.snapshot());
+            audit.findings(&self.telemetry.findings.snapshot());
         }
     }
 }
 
 impl Recorder {
     /// One tick's worth. Rules ask seldom, so only a flood of distinct shapes reaches this.
-    const MAX_PROBES: usize = 256;
+    const MAX_CHECKS: usize = 256;
 
     #[inline]
     pub fn begin_batch(&mut self) {
@@ -80,8 +67,8 @@ impl Recorder {
     }
 
     /// Hands over what has gathered since the last call.
-    pub fn publish(&mut self, tally: &mut Tally) {
-        self.observatory.traffic.publish(tally, SystemTime::now());
+    pub fn publish(&mut self, counters: &mut Counters) {
+        self.outputs.telemetry.traffic.publish(counters, SystemTime::now());
         self.with_audit(Producer::flush);
     }
 
@@ -93,18 +80,18 @@ impl Recorder {
     }
 }
 
-impl Witness for Recorder {
-    fn sighting(&mut self, sighting: &Sighting) {
+impl FindingSink for Recorder {
+    fn occurrence(&mut self, occurrence: &Occurrence) {
         let mut due = None;
-        self.observatory.findings.record(sighting, SystemTime::now(), |finding| {
+        self.outputs.telemetry.findings.record(occurrence, SystemTime::now(), |finding| {
             due = (finding.count == 10u64.pow(finding.count.ilog10())).then(|| finding.clone());
         });
         due.iter().for_each(log);
     }
 
-    fn probe(&mut self, probe: Probe) {
-        if self.probes.len() < Self::MAX_PROBES {
-            self.probes.push(probe);
+    fn defer(&mut self, probe: DeferredCheck) {
+        if self.checks.len() < Self::MAX_CHECKS {
+            self.checks.push(probe);
         }
     }
 }
@@ -119,12 +106,12 @@ impl Observer for Recorder {
     }
 
     fn sample(&mut self, exchange: &Exchange, weight: u32) {
-        self.observatory.traffic.sample(exchange, weight);
+        self.outputs.telemetry.traffic.sample(exchange, weight);
     }
 
     /// A name that Redis has never accepted may be a password in the wrong place.
     fn login(&mut self, client: &Client, user: &[u8], accepted: bool) {
-        let (users, id, now) = (&self.observatory.users, fingerprint(None, user), Instant::now());
+        let (users, id, now) = (&self.outputs.users, fingerprint(None, user), Instant::now());
         if accepted {
             users.insert(id, (), now);
         }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     guard::Policy,
-    observe::{Finding, findings::FindingKey},
+    observe::{Finding, FindingKey},
 };
 
 /// Several times what one run of the proxy can have. Past it, findings are counted together.

@@ -21,8 +21,7 @@ use std::{
 use parking_lot::Mutex;
 
 use self::{file::LogFile, queue::Queue, writer::Writer};
-use super::Finding;
-use crate::{command::Expiry, config::AuditConfig};
+use crate::{command::Expiry, config::AuditConfig, observe::Finding};
 
 /// Every record's `v`. A release may add fields and events; any other change needs a new version.
 pub const FORMAT_VERSION: u32 = 1;
@@ -101,7 +100,7 @@ impl Drop for Audit {
 
 /// A record's `ttl_ms`: how long the key has left, however the command spells that.
 #[inline]
-pub(super) fn ttl_millis(expiry: Expiry, unix_millis: i64) -> Option<i64> {
+pub fn ttl_millis(expiry: Expiry, unix_millis: i64) -> Option<i64> {
     match expiry {
         Expiry::In(millis) => Some(millis),
         Expiry::At(at) => Some(at.saturating_sub(unix_millis)),
@@ -110,7 +109,7 @@ pub(super) fn ttl_millis(expiry: Expiry, unix_millis: i64) -> Option<i64> {
 }
 
 #[inline]
-pub(super) fn unix_millis(time: SystemTime) -> i64 {
+pub fn unix_millis(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64
 }
 

@@ -12,12 +12,12 @@ use crate::{
     guard::Action,
     observe::{
         Sender,
-        page::{self, Bar, BarList, FindingList, ShapeRow, ShapeTable, Summary, format},
         traffic::{CommandName, HotKey, KeyShape, Overview, Ranked},
     },
+    report::page::{self, Bar, BarList, FindingList, ShapeRow, ShapeTable, Summary, format},
 };
 
-pub const SCRIPT: &str = include_str!("../../../templates/live.js");
+pub const SCRIPT: &str = include_str!("../../templates/live.js");
 
 #[derive(Template)]
 #[template(path = "dashboard.html")]

@@ -1,21 +1,21 @@
-//! One command before one rule, and the verdict that the rules build up.
+//! What a rule sees of a command, and how it acts on it.
 
 use std::{
     fmt,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use redis_protocol::resp2::types::OwnedFrame;
 
 use super::{
-    Action, ActiveRule, Client, Example, Mode, Policy, Probe, Script, Sighting, Suspicion, Witness,
+    Action, ActiveRule, Client, DeferredCheck, Example, FindingSink, Mode, Occurrence,
+    PendingFinding, Plan, Policy, Rewrite, Script, Verdict,
 };
 use crate::command::{Command, Spec};
 
 /// Everything that a rule may look at.
 #[derive(Debug, Clone, Copy)]
-pub struct Evidence<'a> {
+pub struct RuleInput<'a> {
     pub command: Command<'a>,
     pub client: &'a Client,
     pub now: Instant,
@@ -25,57 +25,24 @@ pub struct Evidence<'a> {
     pub db_size: Option<u64>,
 }
 
-/// What is to become of a command.
-#[derive(Debug, Default)]
-pub struct Verdict {
-    /// The error to answer with instead of running the command.
-    pub refusal: Option<String>,
-    pub rewrite: Option<Rewrite>,
-    /// The most forceful finding.
-    pub ruling: Option<Ruling>,
-    pub watch_reply: bool,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Ruling {
-    pub rule: Arc<str>,
-    pub action: Action,
-    /// False in observe mode.
-    pub enforced: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Rewrite {
-    /// Answer KEYS by a SCAN walk.
-    Walk(WalkLimits),
-    /// Append `PX` with this many milliseconds.
-    AppendExpiry(u64),
-    /// Once the reply shows which keys were written, give them their policy's TTL.
-    AttachExpiry,
-    /// Send the same arguments under this name.
-    Rename(&'static str),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct WalkLimits {
-    pub timeout: Duration,
-    pub result_bytes: usize,
-    pub at_once: usize,
-}
-
-/// A rule's view of a command. It dereferences to the [`Evidence`].
-pub struct Case<'a, 'w> {
+/// A rule's view of a command. It dereferences to the [`RuleInput`].
+pub struct RuleContext<'a, 'w> {
     pub policy: &'a Policy,
-    pub(super) evidence: &'a Evidence<'a>,
+    pub(super) input: &'a RuleInput<'a>,
     pub(super) rule: &'a ActiveRule,
-    pub(super) verdict: &'w mut Verdict,
-    pub(super) witness: &'w mut dyn Witness,
+    pub(super) plan: &'w mut Plan,
+    pub(super) sink: &'w mut dyn FindingSink,
 }
 
-impl Case<'_, '_> {
+impl RuleContext<'_, '_> {
     /// The action that the configuration gives this rule.
     pub fn action(&self) -> Action {
         self.rule.action
+    }
+
+    /// False where the proxy only observes this client.
+    pub fn is_enforced(&self) -> bool {
+        self.policy.mode_for(self.client) == Mode::Enforce
     }
 
     /// Reports a finding, and refuses the command if the rule blocks. `detail` holds no values.
@@ -98,44 +65,47 @@ impl Case<'_, '_> {
 
     /// Changes the command, unless an exception or observe mode says not to.
     pub fn rewrite(&mut self, rewrite: Rewrite) {
-        if self.policy.mode == Mode::Enforce && !self.is_excepted(None) {
+        if self.is_enforced() && !self.is_excepted(None) {
             self.rule_on(Action::Rewrite);
-            self.verdict.rewrite = Some(rewrite);
+            self.plan.rewrite = Some(rewrite);
         }
     }
 
     /// Asks for [`Check::reply`](super::Check::reply) to be called when the command is answered.
     pub fn watch_reply(&mut self) {
-        self.verdict.watch_reply = true;
+        self.plan.watch_reply = true;
     }
 
     /// Puts `question` to the server after `delay`. If `interpret` then returns a detail, that is a
     /// finding. Each probe costs a connection, so ask seldom.
-    pub fn probe(
+    pub fn confirm_later(
         &mut self,
         key: Option<&[u8]>,
         delay: Duration,
         question: &[&[u8]],
-        interpret: impl FnOnce(Option<&OwnedFrame>, &mut Suspicion) -> Option<String> + Send + 'static,
+        interpret: impl FnOnce(Option<&OwnedFrame>, &mut PendingFinding) -> Option<String>
+        + Send
+        + 'static,
     ) {
         if self.is_excepted(None) {
             return;
         }
-        let suspicion = self.suspicion(key);
+        let pending = self.pending_finding(key);
         let question = question.iter().map(|word| word.to_vec()).collect();
         let due = self.now + delay;
-        self.witness.probe(Probe { due, question, suspicion, interpret: Box::new(interpret) });
+        self.sink.defer(DeferredCheck { due, question, pending, interpret: Box::new(interpret) });
     }
 
     /// The finding that this command would make, for a probe to confirm.
-    pub fn suspicion(&self, key: Option<&[u8]>) -> Suspicion {
-        Suspicion {
+    pub fn pending_finding(&self, key: Option<&[u8]>) -> PendingFinding {
+        PendingFinding {
             rule: self.rule.info.clone(),
             action: Action::Warn,
-            enforced: self.policy.mode == Mode::Enforce,
+            enforced: self.is_enforced(),
             command: self.command.name(),
             key: key.map(Box::from),
             client: self.client.clone(),
+            script: self.script.and_then(|script| script.sha),
             example: Example(self.command).to_string(),
         }
     }
@@ -146,39 +116,39 @@ impl Case<'_, '_> {
     }
 
     fn report(&mut self, action: Action, key: Option<&[u8]>, detail: &dyn fmt::Display) {
-        let (rule, enforced) = (&self.rule.info, self.policy.mode == Mode::Enforce);
-        let Evidence { command, client, .. } = *self.evidence;
+        let (rule, enforced) = (&self.rule.info, self.is_enforced());
+        let RuleInput { command, client, .. } = *self.input;
         let (command, example) = (command.name(), &Example(command));
-        self.witness.sighting(&Sighting {
+        self.sink.occurrence(&Occurrence {
             rule,
             action,
             enforced,
             command,
             key,
             client,
+            script: self.input.script.and_then(|script| script.sha),
             detail,
             example,
         });
-        if action == Action::Block && enforced && self.verdict.refusal.is_none() {
+        if action == Action::Block && enforced && self.plan.refusal.is_none() {
             let refusal = format!("NOPERM respguard[{}]: {detail}. {}", rule.id, rule.fix);
-            self.verdict.refusal = Some(refusal);
+            self.plan.refusal = Some(refusal);
         }
         self.rule_on(action);
     }
 
     fn rule_on(&mut self, action: Action) {
-        if self.verdict.ruling.as_ref().is_none_or(|ruling| ruling.action < action) {
-            let enforced = self.policy.mode == Mode::Enforce;
-            self.verdict.ruling =
-                Some(Ruling { rule: self.rule.info.id.clone(), action, enforced });
+        if self.plan.verdict.as_ref().is_none_or(|verdict| verdict.action < action) {
+            let enforced = self.is_enforced();
+            self.plan.verdict = Some(Verdict { rule: self.rule.info.id.clone(), action, enforced });
         }
     }
 }
 
-impl<'a> std::ops::Deref for Case<'a, '_> {
-    type Target = Evidence<'a>;
+impl<'a> std::ops::Deref for RuleContext<'a, '_> {
+    type Target = RuleInput<'a>;
 
     fn deref(&self) -> &Self::Target {
-        self.evidence
+        self.input
     }
 }

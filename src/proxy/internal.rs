@@ -20,7 +20,7 @@ use crate::{
 const MAX_REPLY: usize = 64 << 20;
 
 /// Asks one thing at a time, in RESP2.
-pub struct Side {
+pub struct InternalConnection {
     stream: Stream,
     timeout: Duration,
 }
@@ -33,7 +33,7 @@ pub struct Refused {
     pub code: String,
 }
 
-impl Side {
+impl InternalConnection {
     pub async fn open(
         dialer: &Dialer,
         upstream: &Upstream,

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     config::{AuditConfig, units::AUDIT_LEVELS},
-    observe::{Finding, findings::FindingKey, printable::printable_json},
+    observe::{Finding, FindingKey, printable::printable_json},
 };
 
 /// How soon a failing disk is tried again when no record comes.

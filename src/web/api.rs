@@ -64,28 +64,28 @@ pub struct TtlView {
 
 impl Snapshot {
     pub fn of(sources: &Sources, time: SystemTime) -> Self {
-        let in_force = sources.policy.load();
+        let in_force = sources.endpoints[0].policy.load();
         Self {
             status: status(sources),
-            findings: sources.observatory.findings.snapshot(),
-            traffic: sources.observatory.traffic.overview(&in_force, time),
+            findings: sources.telemetry.findings.snapshot(),
+            traffic: sources.telemetry.traffic.overview(&in_force, time),
             policy: policy(&in_force),
         }
     }
 }
 
 pub fn status(sources: &Sources) -> Status {
-    let totals = sources.observatory.traffic.totals();
+    let totals = sources.telemetry.traffic.totals();
     Status {
         version: env!("CARGO_PKG_VERSION"),
-        listen: sources.listen.clone(),
-        upstream: sources.upstream.clone(),
-        upstream_up: sources.observatory.health.upstream_up.load(Relaxed),
-        draining: sources.observatory.health.draining.load(Relaxed),
-        connections: sources.observatory.health.clients.load(Relaxed),
+        listen: sources.endpoints[0].listen.clone(),
+        upstream: sources.endpoints[0].upstream.clone(),
+        upstream_up: sources.endpoints[0].upstream_up.load(Relaxed),
+        draining: sources.telemetry.health.draining.load(Relaxed),
+        connections: sources.telemetry.health.clients.load(Relaxed),
         commands: totals.commands.iter().sum(),
         ttls_attached: totals.ttls_attached,
-        audit_lost: sources.observatory.audit_lost(),
+        audit_lost: sources.audit_lost(),
     }
 }
 

@@ -8,7 +8,10 @@ mod prometheus;
 mod server;
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::SystemTime,
 };
 
@@ -25,15 +28,31 @@ use axum::{
 use tokio::net::TcpListener;
 
 use self::{access::Access, api::Snapshot, dashboard::Dashboard};
-use super::{Observatory, page};
-use crate::{config::HttpConfig, guard::Policy};
+use crate::{audit::Audit, config::HttpConfig, guard::Policy, observe::Telemetry, report::page};
 
 /// What the endpoint shows.
 pub struct Sources {
-    pub observatory: Observatory,
-    pub policy: Arc<ArcSwap<Policy>>,
+    pub telemetry: Telemetry,
+    pub audit: Option<Arc<Audit>>,
+    /// At least one.
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// One listening address and the server behind it.
+pub struct Endpoint {
+    pub name: Option<Arc<str>>,
     pub listen: String,
     pub upstream: String,
+    pub policy: Arc<ArcSwap<Policy>>,
+    /// The upstream answered when it was last asked.
+    pub upstream_up: Arc<AtomicBool>,
+}
+
+impl Sources {
+    /// How many audit records could not be written.
+    fn audit_lost(&self) -> u64 {
+        self.audit.as_ref().map_or(0, |audit| audit.lost())
+    }
 }
 
 /// Serves until the future is dropped.
@@ -48,10 +67,13 @@ pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) 
         .route("/api/status", get(async |State(all): Shared| Json(api::status(&all))))
         .route(
             "/api/findings",
-            get(async |State(all): Shared| Json(all.observatory.findings.snapshot())),
+            get(async |State(all): Shared| Json(all.telemetry.findings.snapshot())),
         )
         .route("/api/traffic", get(traffic))
-        .route("/api/policy", get(async |State(all): Shared| Json(api::policy(&all.policy.load()))))
+        .route(
+            "/api/policy",
+            get(async |State(all): Shared| Json(api::policy(&all.endpoints[0].policy.load()))),
+        )
         .fallback((StatusCode::NOT_FOUND, "Try /, /api/, /metrics, /healthz or /readyz.\n"))
         .layer(middleware::from_fn_with_state(Access::new(config), access::check))
         .route("/healthz", get("ok\n"))
@@ -85,13 +107,13 @@ async fn scrape(State(sources): Shared) -> impl IntoResponse {
 }
 
 async fn traffic(State(sources): Shared) -> impl IntoResponse {
-    Json(sources.observatory.traffic.overview(&sources.policy.load(), SystemTime::now()))
+    Json(sources.telemetry.traffic.overview(&sources.endpoints[0].policy.load(), SystemTime::now()))
 }
 
 async fn readiness(State(sources): Shared) -> impl IntoResponse {
-    if sources.observatory.health.draining.load(Relaxed) {
+    if sources.telemetry.health.draining.load(Relaxed) {
         (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n")
-    } else if !sources.observatory.health.upstream_up.load(Relaxed) {
+    } else if !sources.endpoints[0].upstream_up.load(Relaxed) {
         (StatusCode::SERVICE_UNAVAILABLE, "the upstream does not answer\n")
     } else {
         (StatusCode::OK, "ready\n")

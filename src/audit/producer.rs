@@ -127,7 +127,7 @@ impl Producer {
     }
 
     fn request(&mut self, exchange: &Exchange) -> Line<'_> {
-        let Exchange { command, ruling, size, reply, .. } = exchange;
+        let Exchange { command, verdict, size, reply, .. } = exchange;
         let mut line = Line(&mut self.records);
         match confirmed_name(command, reply.as_ref()) {
             Some(name) => line.text("cmd", name.to_ascii_uppercase()),
@@ -142,9 +142,9 @@ impl Producer {
                 line.name("keepttl").raw(b"true");
             }
         }
-        if let Some(ruling) = ruling {
-            line.word("verdict", ruling.action.as_str()).text("rule", &*ruling.rule);
-            if !ruling.enforced {
+        if let Some(verdict) = verdict {
+            line.word("verdict", verdict.action.as_str()).text("rule", &*verdict.rule);
+            if !verdict.enforced {
                 line.name("enforced").raw(b"false");
             }
         }

@@ -10,18 +10,21 @@ use crate::{
     command::COMMANDS,
     guard::{Action, Mode, Policy},
     observe::{Finding, Health},
-    session::Tally,
+    session::Counters,
 };
 
 /// Label values come from the command table and the configuration, never from traffic.
 pub fn render(sources: &Sources) -> String {
-    let totals = sources.observatory.traffic.totals();
+    let totals = sources.telemetry.traffic.totals();
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, || {
         record_traffic(&totals);
-        record_verdicts(&sources.policy.load(), &sources.observatory.findings.snapshot());
-        record_health(&sources.observatory.health);
-        let audit_lost = sources.observatory.audit_lost();
+        record_verdicts(
+            &sources.endpoints[0].policy.load(),
+            &sources.telemetry.findings.snapshot(),
+        );
+        record_health(&sources.telemetry.health, sources.endpoints[0].upstream_up.load(Relaxed));
+        let audit_lost = sources.audit_lost();
         count("audit_lost_records", "Audit records that could not be written.", audit_lost);
         describe_gauge!("respguard_build_info", "Always 1; the label is the version.");
         gauge!("respguard_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
@@ -31,7 +34,7 @@ pub fn render(sources: &Sources) -> String {
     text
 }
 
-fn record_traffic(totals: &Tally) {
+fn record_traffic(totals: &Counters) {
     describe_counter!("respguard_commands_total", "Commands taken from clients.");
     for (spec, &taken) in COMMANDS.iter().zip(&totals.commands).filter(|(_, taken)| **taken > 0) {
         counter!("respguard_commands_total", "command" => spec.name).absolute(taken);
@@ -76,11 +79,10 @@ fn record_verdicts(policy: &Policy, findings: &[Finding]) {
     measure("enforcing", "1 in enforce mode, 0 in observe mode.", enforcing.into());
 }
 
-fn record_health(health: &Health) {
+fn record_health(health: &Health, up: bool) {
     measure("connections", "Open client connections.", health.clients.load(Relaxed));
     measure("lanes", "Open shared lanes.", health.lanes.load(Relaxed));
     measure("buffered_bytes", "Bytes buffered for clients.", health.buffered_bytes.load(Relaxed));
-    let up = health.upstream_up.load(Relaxed);
     measure("upstream_up", "1 if the upstream answered when it was last asked.", up.into());
     measure("draining", "1 while the proxy shuts down.", health.draining.load(Relaxed).into());
     for (name, help, value) in [
@@ -100,7 +102,7 @@ fn record_health(health: &Health) {
 
 /// A `metrics` histogram takes samples one by one. Ours is in buckets already, so it goes straight
 /// to the exporter's formatter.
-fn write_latencies(text: &mut String, totals: &Tally) {
+fn write_latencies(text: &mut String, totals: &Counters) {
     const NAME: &str = "respguard_command_duration_seconds";
     /// From 16 µs to 17 s.
     const BUCKETS: std::ops::RangeInclusive<usize> = 4..=24;

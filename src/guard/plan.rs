@@ -1,0 +1,51 @@
+//! What the guard tells a session to do with a command.
+
+use std::{sync::Arc, time::Duration};
+
+use super::Action;
+
+/// What is to become of a command.
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// The error to answer with instead of running the command.
+    pub refusal: Option<String>,
+    pub rewrite: Option<Rewrite>,
+    /// The most forceful finding.
+    pub verdict: Option<Verdict>,
+    /// The first `[[allow]]` entry that kept a rule from acting.
+    pub exception: Option<UsedException>,
+    pub watch_reply: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Verdict {
+    pub rule: Arc<str>,
+    pub action: Action,
+    /// False in observe mode.
+    pub enforced: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rewrite {
+    /// TimedReply KEYS by a SCAN walk.
+    Walk(WalkLimits),
+    /// Append `PX` with this many milliseconds.
+    AppendExpiry(u64),
+    /// Once the reply shows which keys were written, give them their policy's TTL.
+    AttachExpiry,
+    /// Send the same arguments under this name.
+    Rename(&'static str),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct WalkLimits {
+    pub timeout: Duration,
+    pub result_bytes: usize,
+    pub at_once: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct UsedException {
+    pub rule: Arc<str>,
+    pub reason: Arc<str>,
+}

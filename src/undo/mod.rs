@@ -1,0 +1,1 @@
+//! The undo store: copies of deleted keys, their format, and the writer and reader.

@@ -1,0 +1,1 @@
+//! One connection to a server, and the pool that leases such connections.

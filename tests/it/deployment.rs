@@ -1,0 +1,1 @@
+//! Running under a supervisor: logs, signals and limits.

@@ -1,0 +1,1 @@
+//! Reusing and reclaiming server connections.
