@@ -14,6 +14,7 @@ pub mod rules;
 mod script;
 mod script_cache;
 mod shape;
+mod shape_folder;
 mod slow_log;
 mod team;
 mod ttl;
@@ -33,7 +34,8 @@ pub use rule::{
 };
 pub use script::{Script, ScriptName, ScriptSource, Sha};
 pub use script_cache::Scripts;
-pub use shape::{shape, write_shape};
+pub use shape::{PLACEHOLDERS, shape, write_shape};
+pub use shape_folder::ShapeFolder;
 pub use slow_log::SlowLog;
 pub use team::{Rate, RateScope, TeamRule};
 pub use ttl::{TtlPolicies, TtlPolicy, job_queue_under};

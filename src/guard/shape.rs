@@ -1,5 +1,12 @@
 //! A key's shape: the key with ids, hashes, addresses and numbers replaced.
 
+pub(super) const ID: &str = "{id}";
+const IP: &str = "{ip}";
+const EMAIL: &str = "{email}";
+
+/// What a shape can have in place of a part of the key.
+pub const PLACEHOLDERS: [&str; 3] = [ID, IP, EMAIL];
+
 /// A shape is printable ASCII, and at most about this long.
 const MAX_LENGTH: usize = 120;
 
@@ -17,35 +24,113 @@ pub fn shape(key: &[u8]) -> String {
 pub fn write_shape(key: &[u8], out: &mut String) {
     out.clear();
     let key = &key[..key.len().min(READ_OF_KEY)];
-    for part in key.split_inclusive(|&byte| is_separator(byte)) {
+    let (version, mut rest) = key.split_at(django_version_length(key));
+    out.extend(version.iter().copied().map(char::from));
+    let (mut next, mut in_query) = (Segment::Any, false);
+    while !rest.is_empty() {
         if out.len() > MAX_LENGTH {
             out.truncate(MAX_LENGTH);
             return out.push_str("...");
         }
-        let separator = part.last().copied().filter(|&byte| is_separator(byte));
-        write_segment(&part[..part.len() - usize::from(separator.is_some())], out);
+        let end = match next {
+            Segment::LongValue => memchr::memchr(b'&', rest),
+            _ => rest.iter().position(|&byte| is_separator(byte)),
+        };
+        let (segment, separator) = (&rest[..end.unwrap_or(rest.len())], end.map(|at| rest[at]));
+        rest = rest.get(segment.len() + 1..).unwrap_or_default();
+
+        let delays_secret = next == Segment::Secret && (segment.is_empty() || is_kind(segment));
+        if next == Segment::Any || delays_secret || segment.is_empty() {
+            write_segment(segment, out);
+        } else {
+            out.push_str(placeholder(segment).unwrap_or(ID));
+        }
         out.extend(separator.map(char::from));
+
+        in_query |= separator == Some(b'?');
+        next = match separator {
+            Some(b'=') if in_query || names_a_secret(segment) => Segment::LongValue,
+            Some(b'=') => Segment::Value,
+            Some(_) if delays_secret || names_a_secret(segment) => Segment::Secret,
+            _ => Segment::Any,
+        };
     }
 }
 
-fn is_separator(byte: u8) -> bool {
+/// What the text before a segment says about it.
+#[derive(Clone, Copy, PartialEq)]
+enum Segment {
+    Any,
+    /// It follows `=`.
+    Value,
+    /// It follows `=` in a URL's query or after a secret's name, and may hold any byte but `&`.
+    LongValue,
+    /// It follows a name such as `password:`.
+    Secret,
+}
+
+pub(super) fn is_separator(byte: u8) -> bool {
     matches!(
         byte,
         b':' | b'/' | b'|' | b' ' | b'{' | b'}' | b'=' | b',' | b'#' | b';' | b'*' | b'?'
-    ) || matches!(byte, b'(' | b')' | b'[' | b']')
+    ) || matches!(byte, b'(' | b')' | b'[' | b']' | b'&')
 }
 
-/// Keeps the leading words of a segment. From the first id on, all of it may be one token.
-fn write_segment(segment: &[u8], out: &mut String) {
-    if !segment.is_empty() && segment.iter().all(u8::is_ascii_digit) {
-        return out.push_str("{id}");
-    } else if segment.contains(&b'@') {
-        return out.push_str("{email}");
-    } else if segment.contains(&b'.') && std::str::from_utf8(segment).is_ok_and(is_ipv4) {
-        return out.push_str("{ip}");
+fn is_joiner(byte: &u8) -> bool {
+    matches!(byte, b'.' | b'-' | b'_' | b'~')
+}
+
+/// The length of the `:1:` with which Django begins its keys. That number is a version, not an id.
+fn django_version_length(key: &[u8]) -> usize {
+    match key {
+        [b':', b'0'..=b'9', b':', ..] => 3,
+        [b':', b'0'..=b'9', b'0'..=b'9', b':', ..] => 4,
+        _ => 0,
     }
-    let is_joiner = |byte: &u8| matches!(byte, b'.' | b'-' | b'_' | b'~');
-    let mut after_number = false;
+}
+
+fn names_a_secret(segment: &[u8]) -> bool {
+    const NAMES: [&str; 9] = [
+        "password",
+        "passwd",
+        "passphrase",
+        "pwd",
+        "secret",
+        "token",
+        "apikey",
+        "api_key",
+        "api-key",
+    ];
+    NAMES.iter().any(|name| {
+        let start = segment.len().checked_sub(name.len());
+        start.is_some_and(|start| segment[start..].eq_ignore_ascii_case(name.as_bytes()))
+    })
+}
+
+/// Whether the segment says what kind of secret follows, as in `token:refresh:<secret>`.
+fn is_kind(segment: &[u8]) -> bool {
+    const KINDS: [&str; 8] =
+        ["access", "refresh", "reset", "revoked", "blacklist", "bucket", "user", "lock"];
+    KINDS.iter().any(|kind| segment.eq_ignore_ascii_case(kind.as_bytes()))
+}
+
+/// The placeholder for a segment that is a number or an address as a whole.
+fn placeholder(segment: &[u8]) -> Option<&'static str> {
+    if !segment.is_empty() && segment.iter().all(u8::is_ascii_digit) {
+        Some(ID)
+    } else if segment.contains(&b'@') {
+        Some(EMAIL)
+    } else {
+        (segment.contains(&b'.') && str::from_utf8(segment).is_ok_and(is_ipv4)).then_some(IP)
+    }
+}
+
+/// Keeps the words before a segment's first id, and those of its [`suffix`].
+fn write_segment(segment: &[u8], out: &mut String) {
+    if let Some(placeholder) = placeholder(segment) {
+        return out.push_str(placeholder);
+    }
+    let (mut after_number, mut rest) = (false, segment);
     for part in segment.split_inclusive(is_joiner) {
         let joiner = part.last().copied().filter(is_joiner);
         let word = &part[..part.len() - usize::from(joiner.is_some())];
@@ -53,7 +138,9 @@ fn write_segment(segment: &[u8], out: &mut String) {
         let letters = &word[..word.len() - digits];
         if out.len() > MAX_LENGTH || !is_word(letters, word) {
             out.truncate(out.len() - if after_number { "{id}-".len() } else { 0 });
-            return out.push_str("{id}");
+            out.push_str(ID);
+            let room = MAX_LENGTH.saturating_sub(out.len());
+            return out.extend(suffix(rest).iter().copied().take(room).map(char::from));
         } else if after_number && letters.is_empty() && digits > 0 {
             out.pop();
         } else {
@@ -61,10 +148,33 @@ fn write_segment(segment: &[u8], out: &mut String) {
             let kept = if is_version { word } else { letters };
             out.extend(kept.iter().copied().map(char::from));
             after_number = digits > 0 && !is_version;
-            out.push_str(if after_number { "{id}" } else { "" });
+            out.push_str(if after_number { ID } else { "" });
         }
         out.extend(joiner.map(char::from));
+        rest = &rest[part.len()..];
     }
+}
+
+/// The lower-case words that end a text which begins with an id. Random tokens hold `-` and `_`, so
+/// those begin a suffix only after a UUID or a hash.
+fn suffix(text: &[u8]) -> &[u8] {
+    let hex_length =
+        text.iter().take_while(|&byte| byte.is_ascii_hexdigit() || *byte == b'-').count();
+    let (mut start, mut end) = (text.len(), text.len());
+    while let Some(joiner) = text[..end].iter().rposition(is_joiner) {
+        let word = &text[joiner + 1..end];
+        if !word.iter().all(u8::is_ascii_lowercase)
+            || word.iter().all(u8::is_ascii_hexdigit)
+            || !is_word(word, word)
+        {
+            break;
+        }
+        if text[joiner] == b'.' || joiner <= hex_length {
+            start = joiner;
+        }
+        end = joiner;
+    }
+    &text[start..]
 }
 
 fn is_ipv4(text: &str) -> bool {
@@ -119,13 +229,52 @@ mod tests {
     }
 
     #[test]
+    fn words_after_an_id_stay() {
+        const UUID: &str = "550e8400-e29b-41d4-a716-446655440000";
+        for (key, expected) in [
+            (format!("{UUID}.reply.celery.pidbox"), "{id}.reply.celery.pidbox"),
+            (format!("job-{UUID}-result_lock"), "job-{id}-result_lock"),
+            ("12345678-1234-41d4-a716-446655440000.reply".into(), "{id}.reply"),
+            ("img:Xk3_Qz9.thumb.png".into(), "img:{id}.thumb.png"),
+            ("sess:Xk3Qz9_fine".into(), "sess:{id}"),
+            ("jwt:eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiI3In0.SflKxw".into(), "jwt:{id}"),
+            ("t:3f9a-beef".into(), "t:{id}"),
+        ] {
+            assert_eq!(shape(key.as_bytes()), expected);
+        }
+    }
+
+    #[test]
+    fn djangos_version_stays() {
+        assert_eq!(shape(b":1:product:7"), ":1:product:{id}");
+        assert_eq!(shape(b":123456:product"), ":{id}:product");
+    }
+
+    #[test]
+    fn a_secret_that_reads_like_a_word_is_hidden() {
+        for (key, expected) in [
+            ("page:/login?password=word", "page:/login?password={id}"),
+            ("page:/login?user=ann&pw=open:sesame&x=", "page:/login?user={id}&pw={id}&x="),
+            ("dsn:host=db;Password=open;sesame", "dsn:host={id};Password={id}"),
+            ("search:q=shoes:page:2", "search:q={id}:page:{id}"),
+            ("rate:ip=10.0.0.1", "rate:ip={ip}"),
+            ("apiToken:sesame:owner", "apiToken:{id}:owner"),
+            ("password:reset:sesame", "password:reset:{id}"),
+            ("secret::{sesame}", "secret::{{id}}"),
+            ("token:*", "token:*"),
+        ] {
+            assert_eq!(shape(key.as_bytes()), expected);
+        }
+    }
+
+    #[test]
     fn only_the_start_of_a_huge_key_is_read() {
         assert_eq!(shape(format!("blob:{}:tail", "7".repeat(5000)).as_bytes()), "blob:{id}");
     }
 
     #[test]
     fn a_shape_is_short() {
-        for unit in ["ab:", "ab-", "1-x-"] {
+        for unit in ["ab:", "ab-", "1-x-", "X9z.word", "a=b&"] {
             assert!(shape(unit.repeat(10_000).as_bytes()).len() < 160);
         }
     }

@@ -17,6 +17,12 @@ pub fn start_of_time() -> Instant {
     *START
 }
 
+/// A different pronounceable word for each number below 2,500.
+pub fn name(n: usize) -> String {
+    let syllable = |n: usize| [b"klmnprstvz"[n % 10], b"aeiou"[n / 10 % 5]].map(char::from);
+    syllable(n).into_iter().chain(syllable(n / 50)).collect()
+}
+
 /// The answer to SLOWLOG GET, from milliseconds and words separated by spaces.
 pub fn slow_log(entries: &[(i64, &str)]) -> OwnedFrame {
     use OwnedFrame::{Array, BulkString, Integer};
