@@ -4,12 +4,14 @@ mod findings;
 mod health;
 pub mod printable;
 pub mod rfc3339;
+mod sender;
 pub mod traffic;
 pub mod wording;
 
-pub use findings::{Finding, FindingKey, Findings, Sender};
+pub use findings::{Finding, FindingKey, Findings, VerdictKind};
 pub use health::Health;
 pub use printable::printable;
+pub use sender::Sender;
 pub use traffic::Traffic;
 
 use std::sync::Arc;

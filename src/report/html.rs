@@ -61,8 +61,8 @@ mod tests {
     #[test]
     fn whatever_a_log_holds_stays_text() {
         let text = || HOSTILE.to_owned();
-        let name = || Some(HOSTILE.into());
-        let sender = Sender { user: name(), name: name(), library: name(), ip: None };
+        let [service, endpoint, user, name, library] = [(); 5].map(|()| Some(HOSTILE.into()));
+        let sender = Sender { service, endpoint, user, name, library, ip: None };
         let counts = || vec![Count { name: text(), count: 1 }];
         let mut report = Report::from_findings(vec![Finding {
             rule: HOSTILE.into(),
@@ -70,7 +70,11 @@ mod tests {
             enforced: false,
             command: text(),
             shape: Some(text()),
+            db: None,
+            script: Some(text()),
             sender: sender.clone(),
+            addresses: Vec::new(),
+            client_names: vec![HOSTILE.into()],
             count: 12_345,
             first: UNIX_EPOCH,
             last: UNIX_EPOCH,

@@ -154,7 +154,8 @@ impl<'a> Record<'a> {
         let [user, name, library] =
             [&self.user, &self.name, &self.lib].map(|text| text.as_deref().map(Into::into));
         let address = self.addr.as_deref().and_then(|address| address.parse::<SocketAddr>().ok());
-        Sender { user, name, library, ip: address.map(|address| address.ip().to_canonical()) }
+        let ip = address.map(|address| address.ip().to_canonical());
+        Sender { user, name, library, ip, ..Sender::default() }
     }
 
     fn checked(self) -> Result<Self, String> {

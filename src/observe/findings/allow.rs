@@ -1,0 +1,93 @@
+//! The `[[allow]]` block that excepts a finding.
+
+use super::Finding;
+use crate::{
+    command::{self, Keys, Role, Spec},
+    observe::printable::is_printable,
+};
+
+/// What a shape has in place of the parts that differ between keys.
+const PLACEHOLDERS: [&str; 3] = ["{id}", "{ip}", "{email}"];
+
+impl Finding {
+    /// A block to paste into the configuration. It covers this finding and as little else as it
+    /// can. `None` for `(others)`, and for a FLUSHDB in an unknown database.
+    pub fn allow(&self) -> Option<String> {
+        if self.is_for_all_others() || (self.command == "FLUSHDB" && self.db.is_none()) {
+            return None;
+        }
+        let mut block = String::from("[[allow]]\n");
+        let mut add = |field: &str, value: Option<String>| {
+            block.extend(value.map(|value| format!("{field} = {value}\n")));
+        };
+        let (sender, spec) = (&self.sender, self.excepted_command());
+        add("rule", Some(quoted(&self.rule)));
+        add("command", spec.map(|spec| quoted(spec.name)));
+        add("key", spec.and_then(|spec| self.key_pattern(spec)).as_deref().map(quoted));
+        add("db", self.db.map(|db| db.to_string()));
+        add("script", self.script.as_deref().map(quoted));
+        add("service", sender.service.as_deref().map(quoted));
+        add("endpoint", sender.endpoint.as_deref().map(quoted));
+        if sender.service.is_none() {
+            // The configuration trims a user's name, and refuses control characters in it.
+            let user = (sender.named_user())
+                .filter(|user| user.trim() == *user && !user.contains(char::is_control));
+            add("user", user.map(quoted));
+            add("client", sender.name.as_deref().map(|name| quoted(&escape_glob(name))));
+            // An address changes with each deployment, so it is the last resort.
+            let ip = sender.ip.filter(|_| user.is_none() && sender.name.is_none());
+            add("addr", ip.map(|ip| quoted(&ip.to_string())));
+        }
+        add("reason", Some(quoted("TODO: say why this is safe")));
+        Some(block)
+    }
+
+    /// The command, unless other commands would bring the same finding back: a script arrives by
+    /// EVAL, EVALSHA and SCRIPT LOAD, and some rules are not about the command that set them off.
+    fn excepted_command(&self) -> Option<&'static Spec> {
+        if self.script.is_some()
+            || matches!(&*self.rule, "script-churn" | "unchecked-script" | "eviction-policy")
+        {
+            return None;
+        }
+        command::find(&self.command).filter(|spec| spec.role != Role::Unknown)
+    }
+
+    /// An exception must cover all keys of a command, so one with keys of several shapes gets none.
+    fn key_pattern(&self, spec: &Spec) -> Option<String> {
+        let shape = self.shape.as_deref()?;
+        let takes_one_key = spec.name == "KEYS"
+            || matches!(spec.keys, Keys::Range { first, last, .. } if Ok(first) == u8::try_from(last));
+        let shows_no_other_key =
+            || self.example.replace(&format!(" {shape}"), "").replace(" ?", "") == spec.name;
+        (takes_one_key || shows_no_other_key()).then(|| glob_of(shape)).filter(|glob| glob != "*")
+    }
+}
+
+/// A pattern that matches every key of this shape.
+fn glob_of(shape: &str) -> String {
+    let mut glob = match shape.strip_suffix("...") {
+        // A long shape is cut off, perhaps inside a placeholder.
+        Some(start) => escape_glob(start.rsplit_once('{').map_or(start, |(start, _)| start)) + "*",
+        None => escape_glob(shape),
+    };
+    for placeholder in PLACEHOLDERS {
+        glob = glob.replace(placeholder, "*");
+    }
+    glob
+}
+
+fn escape_glob(text: &str) -> String {
+    let escape = |c| matches!(c, '*' | '?' | '[' | ']' | '\\').then_some('\\');
+    text.chars().flat_map(|c| escape(c).into_iter().chain([c])).collect()
+}
+
+/// A TOML string with escapes for whatever is not printable.
+fn quoted(text: &str) -> String {
+    let escaped = |c: char| match c {
+        '"' | '\\' => format!("\\{c}"),
+        _ if is_printable(c) => c.into(),
+        _ => format!("\\U{:08X}", u32::from(c)),
+    };
+    format!("\"{}\"", text.chars().map(escaped).collect::<String>())
+}

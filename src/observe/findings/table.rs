@@ -1,0 +1,251 @@
+//! The table that workers count findings in.
+
+use std::{
+    cell::RefCell,
+    cmp::Reverse,
+    fmt::Write,
+    hash::BuildHasher,
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use foldhash::{HashMap, quality::RandomState};
+use parking_lot::Mutex;
+
+use super::finding::{Finding, MAX_EXAMPLES, add_example};
+use crate::{
+    guard::{Action, Occurrence, Sha, write_shape},
+    observe::{Sender, sender::ip},
+};
+
+/// With this many findings of one rule, older ones are counted as `(others)` to make room.
+pub(super) const MAX_PER_RULE: usize = 500;
+/// Making room sorts the rule's findings, so it is done for many at once.
+const EVICTED_AT_ONCE: usize = 50;
+/// A finding's texts are formatted for at most this many occurrences in a second.
+pub(super) const REFRESHES_PER_SECOND: u32 = 32;
+
+#[derive(Debug, Default)]
+pub struct Findings {
+    hasher: RandomState,
+    table: Mutex<Table>,
+}
+
+/// What the verdicts are counted by. The configuration bounds the number of kinds.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct VerdictKind {
+    pub rule: Arc<str>,
+    pub action: Action,
+    pub enforced: bool,
+    pub service: Option<Arc<str>>,
+    pub endpoint: Option<Arc<str>>,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    rules: HashMap<Arc<str>, RuleTable>,
+    /// The counts of evicted findings, which keep [`Findings::verdicts`] from going down.
+    evicted: HashMap<VerdictKind, u64>,
+}
+
+#[derive(Debug, Default)]
+struct RuleTable {
+    entries: HashMap<u64, Entry>,
+    others: HashMap<(Action, bool), Entry>,
+    /// Evicted findings, with the counts that [`Findings::take_added`] has yet to return.
+    evicted_untaken: Vec<(Finding, u64)>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    finding: Finding,
+    /// The occurrences since the last [`Findings::take_added`].
+    added: u64,
+    /// How often the texts were formatted in the second of `finding.last`.
+    refreshes: u32,
+}
+
+impl Findings {
+    /// Counts an occurrence, and shows `updated` the finding that it belongs to.
+    pub fn record(
+        &self,
+        occurrence: &Occurrence,
+        time: SystemTime,
+        updated: impl FnOnce(&Finding),
+    ) {
+        thread_local!(static SHAPE: RefCell<String> = RefCell::default());
+        SHAPE.with_borrow_mut(|shape| {
+            write_shape(occurrence.key.unwrap_or_default(), shape);
+            let Occurrence { rule, action, enforced, command, client, .. } = *occurrence;
+            let subject = (command, &shape, db_of(occurrence), script_of(occurrence));
+            let id = self.hasher.hash_one((action, enforced, subject, Sender::group_of(client)));
+
+            let Table { rules, evicted } = &mut *self.table.lock();
+            let table = match rules.get_mut(&rule.id) {
+                Some(table) => table,
+                None => rules.entry(rule.id.clone()).or_default(),
+            };
+            if table.entries.len() >= MAX_PER_RULE && !table.entries.contains_key(&id) {
+                table.make_room(evicted);
+            }
+            let entry =
+                table.entries.entry(id).or_insert_with(|| Entry::new(occurrence, shape, time));
+            entry.count(occurrence, time);
+            updated(&entry.finding);
+        });
+    }
+
+    /// Every finding, the most forceful and then the most frequent first.
+    pub fn snapshot(&self) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for RuleTable { entries, others, .. } in self.table.lock().rules.values() {
+            findings.extend(entries.values().chain(others.values()).map(|it| it.finding.clone()));
+        }
+        Finding::sort(&mut findings);
+        findings
+    }
+
+    /// The findings that occurred since the last call, each with how often. Over all calls, every
+    /// occurrence is returned exactly once, even if its finding was evicted.
+    pub fn take_added(&self) -> Vec<(Finding, u64)> {
+        let mut added = Vec::new();
+        for table in self.table.lock().rules.values_mut() {
+            added.append(&mut table.evicted_untaken);
+            let entries = table.entries.values_mut().chain(table.others.values_mut());
+            for entry in entries.filter(|entry| entry.added > 0) {
+                added.push((entry.finding.clone(), std::mem::take(&mut entry.added)));
+            }
+        }
+        added
+    }
+
+    /// How often each rule has acted since the start. No count ever goes down.
+    pub fn verdicts(&self) -> HashMap<VerdictKind, u64> {
+        let table = self.table.lock();
+        let mut verdicts = table.evicted.clone();
+        for Entry { finding, .. } in table.rules.values().flat_map(|table| table.entries.values()) {
+            *verdicts.entry(VerdictKind::of(finding)).or_default() += finding.count;
+        }
+        verdicts
+    }
+}
+
+impl RuleTable {
+    /// Evicts the least recent findings of the senders that have the most. A sender that floods
+    /// the table therefore displaces only its own findings.
+    fn make_room(&mut self, evicted: &mut HashMap<VerdictKind, u64>) {
+        let mut by_recency: Vec<_> = self.entries.iter().collect();
+        by_recency.sort_unstable_by_key(|(_, entry)| Reverse(entry.finding.last));
+        let mut per_sender = HashMap::<&Sender, usize>::default();
+        let mut candidates = Vec::new();
+        for (&id, Entry { finding, .. }) in by_recency {
+            let more_recent = per_sender.entry(&finding.sender).or_default();
+            candidates.push((Reverse(*more_recent), finding.last, id));
+            *more_recent += 1;
+        }
+        candidates.sort_unstable();
+        for (_, _, id) in candidates.into_iter().take(EVICTED_AT_ONCE) {
+            if let Some(entry) = self.entries.remove(&id) {
+                *evicted.entry(VerdictKind::of(&entry.finding)).or_default() += entry.finding.count;
+                self.count_as_others(entry);
+            }
+        }
+    }
+
+    fn count_as_others(&mut self, Entry { finding, mut added, .. }: Entry) {
+        if added > 0 && self.evicted_untaken.len() < MAX_PER_RULE {
+            self.evicted_untaken.push((finding.clone(), std::mem::take(&mut added)));
+        }
+        let (kind, finding) = ((finding.action, finding.enforced), finding.for_all_others());
+        match self.others.get_mut(&kind) {
+            Some(others) => {
+                others.finding.merge(finding);
+                others.added += added;
+            }
+            None => _ = self.others.insert(kind, Entry { finding, added, refreshes: 0 }),
+        }
+    }
+}
+
+impl Entry {
+    fn new(occurrence: &Occurrence, shape: &str, time: SystemTime) -> Self {
+        let finding = Finding {
+            rule: occurrence.rule.id.clone(),
+            action: occurrence.action,
+            enforced: occurrence.enforced,
+            command: occurrence.command.into(),
+            shape: occurrence.key.map(|_| shape.into()),
+            db: db_of(occurrence),
+            script: script_of(occurrence).map(hex::encode),
+            sender: Sender::from(occurrence.client).grouped(),
+            addresses: Vec::new(),
+            client_names: Vec::new(),
+            count: 0,
+            first: time,
+            last: time,
+            detail: String::new(),
+            example: String::new(),
+            harm: occurrence.rule.harm.clone(),
+            fix: occurrence.rule.fix.clone(),
+        };
+        Self { finding, added: 0, refreshes: 0 }
+    }
+
+    fn count(&mut self, occurrence: &Occurrence, time: SystemTime) {
+        let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).map_or(0, |t| t.as_secs());
+        let (finding, client) = (&mut self.finding, occurrence.client);
+        let (before, now) = (seconds(finding.last), seconds(time));
+        finding.count += 1;
+        finding.last = time;
+        self.added += 1;
+        if client.service.is_some() {
+            let is_new_minute = before / 60 != now / 60;
+            note_example(&mut finding.addresses, ip(client).as_ref(), is_new_minute);
+            note_example(&mut finding.client_names, client.name.as_ref(), is_new_minute);
+        }
+        if before != now {
+            self.refreshes = 0;
+        }
+        if self.refreshes < REFRESHES_PER_SECOND {
+            self.refreshes += 1;
+            finding.detail.clear();
+            finding.example.clear();
+            _ = write!(finding.detail, "{}", occurrence.detail);
+            _ = write!(finding.example, "{}", occurrence.example);
+            finding.harm.clone_from(&occurrence.rule.harm);
+            finding.fix.clone_from(&occurrence.rule.fix);
+        }
+    }
+}
+
+impl VerdictKind {
+    fn of(finding: &Finding) -> Self {
+        Self {
+            rule: finding.rule.clone(),
+            action: finding.action,
+            enforced: finding.enforced,
+            service: finding.sender.service.clone(),
+            endpoint: finding.sender.endpoint.clone(),
+        }
+    }
+}
+
+/// Replaces the oldest example now and then, because instances come and go.
+fn note_example<T: PartialEq + Clone>(examples: &mut Vec<T>, seen: Option<&T>, may_replace: bool) {
+    let Some(seen) = seen else { return };
+    if may_replace && examples.len() == MAX_EXAMPLES && !examples.contains(seen) {
+        examples.remove(0);
+    }
+    add_example(examples, seen);
+}
+
+/// For other commands, the same mistake in two databases is one finding.
+fn db_of(occurrence: &Occurrence) -> Option<u32> {
+    occurrence.client.db.filter(|_| occurrence.command == "FLUSHDB")
+}
+
+/// Two rules are about all of a client's scripts, and would otherwise have a finding for each.
+fn script_of(occurrence: &Occurrence) -> Option<Sha> {
+    let is_about_all = matches!(&*occurrence.rule.id, "script-churn" | "unchecked-script");
+    occurrence.script.filter(|_| !is_about_all)
+}
