@@ -149,6 +149,16 @@ impl LogFile {
     }
 }
 
+/// The time of the oldest record that is kept. `None` for stdout, and while there is no log.
+pub fn oldest_record(config: &AuditConfig) -> Option<std::time::SystemTime> {
+    let older = (1..).map(|age| rotated(&config.path, age)).take_while(|path| path.exists());
+    let path = older.last().unwrap_or(config.path.clone());
+    let mut start = [0; 128];
+    File::open(Some(path).filter(|path| path.is_file())?).ok()?.read_at(&mut start, 0).ok()?;
+    let time = String::from_utf8_lossy(&start);
+    humantime::parse_rfc3339(time.split_once("\"time\":\"")?.1.get(..24)?).ok()
+}
+
 const MAX_WRITE: usize = 1 << 20;
 /// The most that the version, the number and the line break add to a record.
 const NUMBER_BYTES: usize = 40;

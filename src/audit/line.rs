@@ -41,6 +41,13 @@ impl<'a> Line<'a> {
         self.name(name).bytes(text.as_ref())
     }
 
+    pub fn optional(&mut self, name: &str, text: Option<&str>) -> &mut Self {
+        match text {
+            Some(text) => self.text(name, text),
+            None => self,
+        }
+    }
+
     pub fn time(&mut self, name: &str, time: SystemTime) -> &mut Self {
         let time = humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH));
         self.word(name, &time.to_string())

@@ -9,6 +9,7 @@ mod producer;
 mod queue;
 mod writer;
 
+pub use file::oldest_record;
 pub use producer::Producer;
 
 use std::{
@@ -20,8 +21,12 @@ use std::{
 
 use parking_lot::Mutex;
 
-use self::{file::LogFile, queue::Queue, writer::Writer};
-use crate::{command::Expiry, config::AuditConfig, observe::Finding};
+use self::{file::LogFile, line::Line, queue::Queue, writer::Writer};
+use crate::{
+    command::Expiry,
+    config::AuditConfig,
+    observe::{Finding, printable::printable_json},
+};
 
 /// Every record's `v`. A release may add fields and events; any other change needs a new version.
 pub const FORMAT_VERSION: u32 = 1;
@@ -30,8 +35,7 @@ pub const FORMAT_VERSION: u32 = 1;
 pub struct Audit {
     queue: Arc<Queue>,
     writer: Mutex<Option<JoinHandle<()>>>,
-    key_shapes: bool,
-    required: bool,
+    config: AuditConfig,
 }
 
 impl Audit {
@@ -40,18 +44,50 @@ impl Audit {
         let queue = Arc::new(Queue::default());
         let writer = Writer::start(LogFile::open(config)?, config, queue.clone());
         let writer = thread::Builder::new().name("audit".into()).spawn(move || writer.run())?;
-        let AuditConfig { key_shapes, required, .. } = *config;
-        Ok(Arc::new(Self { queue, writer: Mutex::new(Some(writer)), key_shapes, required }))
+        Ok(Arc::new(Self { queue, writer: Mutex::new(Some(writer)), config: config.clone() }))
     }
 
     pub fn producer(&self) -> Producer {
-        Producer::new(self.queue.clone(), self.key_shapes)
+        Producer::new(self.queue.clone(), self.config.key_shapes)
     }
 
     /// Records whatever is new in this snapshot of all findings.
     pub fn findings(&self, all: &[Finding]) {
         let snapshot = all.to_vec();
         self.queue.order(|work| work.findings = Some(snapshot));
+    }
+
+    /// Records which server an endpoint leads to. `upstream` must hold no password.
+    pub fn endpoint(&self, name: Option<&str>, listen: &str, upstream: &str) {
+        self.record("endpoint", |line| {
+            line.optional("endpoint", name).text("listen", listen).text("upstream", upstream);
+        });
+    }
+
+    /// Records the policy that is in force from now on. The first one has no `changes`.
+    pub fn policy_loaded(&self, endpoint: Option<&str>, hash: &str, changes: &[String]) {
+        self.record("policy", |line| {
+            line.optional("endpoint", endpoint).word("outcome", "ok").text("hash", hash);
+            line.name("changes").raw(printable_json(&changes).as_bytes());
+        });
+    }
+
+    /// Records an edit of the configuration that was not adopted. `reason` must hold no password.
+    pub fn policy_rejected(&self, reason: &str) {
+        self.record("policy", |line| _ = line.word("outcome", "rejected").text("reason", reason));
+    }
+
+    /// The time of the oldest record that is kept. It reads a file, so call it seldom.
+    pub fn oldest_record(&self) -> Option<SystemTime> {
+        oldest_record(&self.config)
+    }
+
+    fn record(&self, event: &str, fields: impl FnOnce(&mut Line)) {
+        let mut record = Vec::new();
+        let mut line = Line::begin(&mut record, SystemTime::now(), event);
+        fields(&mut line);
+        line.end();
+        self.queue.hand_over(&mut record);
     }
 
     /// Opens the path afresh, after something else has moved the file away.
@@ -77,7 +113,7 @@ impl Audit {
     /// Whether the log is required and cannot be written at the moment.
     #[inline]
     pub fn refuses_commands(&self) -> bool {
-        self.required && self.queue.failing.load(Relaxed)
+        self.config.required && self.queue.failing.load(Relaxed)
     }
 
     /// Whether workers should take no commands until [`caught_up`](Self::caught_up) returns. That

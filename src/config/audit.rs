@@ -36,6 +36,18 @@ impl AuditConfig {
             keep: 10,
         }
     }
+
+    /// The settings in one line, for `respguard check`.
+    pub fn describe(&self) -> String {
+        let level = AUDIT_LEVELS.name(self.level);
+        let keys = if self.key_shapes { "key shapes" } else { "full keys" };
+        let required = if self.required { ", required" } else { "" };
+        if super::is_stdio(&self.path) {
+            return format!("stdout, level {level}, {keys}{required}");
+        }
+        let (path, size, keep) = (self.path.display(), units::show_size(self.max_size), self.keep);
+        format!("{path}, level {level}, {keys}{required}, rotated at {size}, {keep} kept")
+    }
 }
 
 pub fn read(table: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<AuditConfig> {

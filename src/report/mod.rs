@@ -10,8 +10,10 @@ mod listing;
 mod monitor;
 pub mod page;
 mod record;
-mod table;
-mod text;
+pub mod style;
+pub mod suggest;
+pub mod table;
+pub mod text;
 mod traffic;
 
 pub use digest::{Damage, Digest, Place};
@@ -42,6 +44,42 @@ pub struct Report {
     /// Present if a filter was given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub matches: Option<Matches>,
+    /// The filters as one would type them, such as `--key cart:42 --command @delete`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filter: Option<String>,
+    /// Sentences that say what the input cannot answer. Every format shows them first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<String>,
+    /// Present if a baseline was given. `findings` then holds only the new ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Comparison>,
+    /// Present if audit records were judged under another policy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft: Option<Draft>,
+    /// The `[[allow]]` entries that matched nothing.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unused_exceptions: Vec<String>,
+}
+
+/// How the findings compare with those of an earlier report.
+#[derive(Debug, Default, Clone, Serialize)]
+pub struct Comparison {
+    /// Such as `1 new, 40 known, 2 fixed`.
+    pub summary: String,
+    pub known: Vec<Finding>,
+    /// The earlier report's findings that did not come again.
+    pub fixed: Vec<Finding>,
+}
+
+/// What another policy would have done to the recorded traffic.
+#[derive(Debug, Default, Clone, Serialize)]
+pub struct Draft {
+    /// How many commands it would treat differently.
+    pub changed: u64,
+    /// Such as `allowed → blocked by flush: FLUSHDB by cron`, the most frequent first.
+    pub changes: Vec<Count>,
+    /// The rules that need more than a log holds.
+    pub not_judged: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -68,10 +106,30 @@ pub struct Totals {
     pub busiest_commands: Vec<Count>,
     pub busiest_clients: Vec<Count>,
     pub busiest_shapes: Vec<Count>,
+    pub busiest_services: Vec<Count>,
+    pub busiest_endpoints: Vec<Count>,
+    /// By the bytes of their writes.
+    pub clients_by_bytes_written: Vec<Count>,
+    /// By the bytes of the replies that they got.
+    pub clients_by_bytes_read: Vec<Count>,
+    pub shapes_by_bytes_written: Vec<Count>,
+    pub shapes_by_bytes_read: Vec<Count>,
+    /// How many there are in all. Each ranking lists only the first ten.
+    pub distinct: Distinct,
     /// Key shapes, each with its writes that no expiry went with.
     pub without_expiry: Vec<Count>,
     /// `[[ttl]]` blocks for those shapes, ready to paste. Empty if none is safe.
     pub ttl_config: String,
+}
+
+#[derive(Debug, Default, Clone, Copy, Serialize)]
+pub struct Distinct {
+    pub commands: u64,
+    pub clients: u64,
+    pub services: u64,
+    pub endpoints: u64,
+    pub shapes: u64,
+    pub shapes_without_expiry: u64,
 }
 
 #[derive(Debug, Clone, Copy, Serialize)]
@@ -116,7 +174,17 @@ pub struct Match {
 impl Report {
     pub fn from_findings(mut findings: Vec<Finding>) -> Self {
         Finding::sort(&mut findings);
-        Self { findings, fail_on: Action::Warn, traffic: None, matches: None }
+        Self {
+            findings,
+            fail_on: Action::Warn,
+            traffic: None,
+            matches: None,
+            filter: None,
+            notices: Vec::new(),
+            baseline: None,
+            draft: None,
+            unused_exceptions: Vec::new(),
+        }
     }
 
     /// Whether any finding reaches [`fail_on`](Self::fail_on).
@@ -140,7 +208,7 @@ impl Report {
     pub fn write(&self, format: Format, out: &mut dyn Write) -> io::Result<()> {
         match format {
             Format::Text => text::write(self, out),
-            Format::Json => writeln!(out, "{}", escape_json(&serde_json::to_string_pretty(self)?)),
+            Format::Json => write_json(self, out),
             Format::Junit => junit::write(self, out),
             Format::Html => html::write(self, out),
         }
@@ -157,4 +225,9 @@ impl Format {
             _ => None,
         }
     }
+}
+
+/// Writes indented JSON that is safe to print.
+pub fn write_json(value: &impl Serialize, out: &mut dyn Write) -> io::Result<()> {
+    writeln!(out, "{}", escape_json(&serde_json::to_string_pretty(value)?))
 }

@@ -3,6 +3,10 @@
 use foldhash::fast::RandomState;
 use hashbrown::HashMap;
 
+use super::Count;
+
+/// How many entries a ranking lists.
+pub const RANKED: usize = 10;
 const CAPACITY: usize = 50_000;
 const MAX_KEY: usize = 1024;
 
@@ -29,6 +33,15 @@ impl<V> Table<V> {
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], &V)> {
         self.entries.iter().map(|(key, value)| (&key[..], value))
     }
+}
+
+/// The [`RANKED`] largest counts that are above 0, the largest first.
+pub fn ranked(counts: impl Iterator<Item = (String, u64)>) -> Vec<Count> {
+    let mut counts: Vec<_> =
+        counts.filter(|&(_, count)| count > 0).map(|(name, count)| Count { name, count }).collect();
+    counts.sort_unstable_by(|a, b| b.count.cmp(&a.count).then_with(|| a.name.cmp(&b.name)));
+    counts.truncate(RANKED);
+    counts
 }
 
 #[cfg(test)]

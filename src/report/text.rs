@@ -5,19 +5,14 @@ use std::io::{self, Write};
 use anstyle::{AnsiColor, Style};
 use humantime::{format_rfc3339_millis, format_rfc3339_seconds};
 
-use super::{Count, Matches, Period, Report, Totals};
+use super::{Matches, Period, Report, Totals, style::*};
 use crate::{
     guard::Action,
-    observe::{Finding, printable, wording},
+    observe::{Finding, printable},
 };
 
 const WIDTH: usize = 100;
 const SHOWN_PER_RULE: usize = 20;
-const BOLD: Style = Style::new().bold();
-const DIM: Style = Style::new().dimmed();
-const LABEL: Style = AnsiColor::Cyan.on_default().bold();
-const GOOD: Style = AnsiColor::Green.on_default().bold();
-const CAUTION: Style = AnsiColor::Yellow.on_default().bold();
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     if let Some(matches) = &report.matches {
@@ -38,7 +33,8 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     write_summary(&report.findings, rules.len(), out)
 }
 
-fn write_rule(findings: &[&Finding], out: &mut dyn Write) -> io::Result<()> {
+/// Writes the findings of one rule, of which there is at least one.
+pub fn write_rule(findings: &[&Finding], out: &mut dyn Write) -> io::Result<()> {
     let first = findings[0];
     let style = colour(first.action);
     let (rule, detail) = (printable(&first.rule), printable(&first.detail));
@@ -96,28 +92,11 @@ fn write_traffic(traffic: &Totals, out: &mut dyn Write) -> io::Result<()> {
         }
     }
     writeln!(out, "\n")?;
-    write_counts("Busiest commands", &traffic.busiest_commands, out)?;
-    write_counts("Busiest clients", &traffic.busiest_clients, out)?;
-    write_counts("Busiest key shapes", &traffic.busiest_shapes, out)?;
-    write_counts("Written without expiry", &traffic.without_expiry, out)?;
-    if !traffic.ttl_config.is_empty() {
-        writeln!(
-            out,
-            "{LABEL}Where those keys are a cache, paste this into the configuration{LABEL:#}"
-        )?;
-        writeln!(out, "{}", textwrap::indent(&traffic.ttl_config, "  "))?;
-    }
-    Ok(())
-}
-
-fn write_counts(title: &str, counts: &[Count], out: &mut dyn Write) -> io::Result<()> {
-    let Some(most) = counts.first() else { return Ok(()) };
-    let width = grouped(most.count).len();
-    writeln!(out, "{LABEL}{title}{LABEL:#}")?;
-    for Count { name, count } in counts {
-        writeln!(out, "  {:>width$}  {}", grouped(*count), printable(name))?;
-    }
-    writeln!(out)
+    write_counts("Busiest commands", &traffic.busiest_commands, grouped, out)?;
+    write_counts("Busiest clients", &traffic.busiest_clients, grouped, out)?;
+    write_counts("Busiest key shapes", &traffic.busiest_shapes, grouped, out)?;
+    write_counts("Written without expiry", &traffic.without_expiry, grouped, out)?;
+    write_ttl_config(&traffic.ttl_config, out)
 }
 
 fn write_matches(matches: &Matches, out: &mut dyn Write) -> io::Result<()> {
@@ -161,16 +140,8 @@ fn write_caveats(traffic: &Totals, out: &mut dyn Write) -> io::Result<()> {
 
 fn colour(action: Action) -> Style {
     match action {
-        Action::Block => AnsiColor::Red.on_default().bold(),
+        Action::Block => BAD,
         Action::Rewrite => AnsiColor::Magenta.on_default().bold(),
         Action::Warn | Action::Off => CAUTION,
     }
-}
-
-fn counted(count: u64, noun: &str) -> String {
-    wording::counted(count, noun, grouped)
-}
-
-fn grouped(count: u64) -> String {
-    indicatif::HumanCount(count).to_string()
 }

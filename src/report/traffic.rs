@@ -3,18 +3,17 @@
 use bstr::ByteSlice;
 
 use super::{
-    Count, Period, Totals,
-    expiry::{self, ShapeUse},
+    Period, Totals,
+    expiry::ShapeUse,
     record::Record,
-    table::Table,
+    suggest,
+    table::{Table, ranked},
 };
 use crate::{
     command::Spec,
     guard::{TtlPolicies, write_shape},
     observe::Sender,
 };
-
-const RANKED: usize = 10;
 
 pub struct TrafficTally {
     pub totals: Totals,
@@ -79,23 +78,16 @@ impl TrafficTally {
         };
         let without_expiry =
             if self.has_plain_commands { by_shape(ShapeUse::without_expiry) } else { Vec::new() };
+        let facts: Vec<_> = shapes.iter().map(|(shape, used)| used.facts(shape.clone())).collect();
         Totals {
             busiest_commands: ranked(self.commands.iter().map(|(key, &count)| (name(key), count))),
             busiest_clients: ranked(
                 self.clients.iter().map(|(_, (sender, count))| (sender.to_string(), *count)),
             ),
             busiest_shapes: by_shape(|used| used.uses),
-            ttl_config: expiry::suggest(&without_expiry, &shapes, policies),
+            ttl_config: suggest::ttl_config(&without_expiry, &facts, policies),
             without_expiry,
             ..self.totals
         }
     }
-}
-
-fn ranked(counts: impl Iterator<Item = (String, u64)>) -> Vec<Count> {
-    let mut counts: Vec<_> =
-        counts.filter(|&(_, count)| count > 0).map(|(name, count)| Count { name, count }).collect();
-    counts.sort_unstable_by(|a, b| b.count.cmp(&a.count).then_with(|| a.name.cmp(&b.name)));
-    counts.truncate(RANKED);
-    counts
 }
