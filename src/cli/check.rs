@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     config::{
-        AuditConfig, Config, HttpConfig, ProxyLimits, ServerConfig, TeamEntry, TlsConfig, Topology,
-        Upstream, is_stdio,
+        AuditConfig, Config, EndpointConfig, HttpConfig, ProxyLimits, ServerConfig, TeamEntry,
+        TlsConfig, Topology, Upstream, is_stdio,
         units::{AUDIT_LEVELS, MODES, SHARES, show_size, show_value},
     },
     guard::{Action, ActiveRule, Exception, Policy, TeamRule, TtlPolicy, rules},
@@ -21,7 +21,7 @@ use crate::{
 
 pub fn main(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
     let source = flags.source();
-    let Config { server, policy, team_rules } = source.load()?;
+    let Config { server, policy, team_rules, .. } = source.load()?;
     let mut page = Page::default();
     match &source.file {
         Some(file) => page.verbatim(0, format_args!("{} is valid.", file.display())),
@@ -65,27 +65,28 @@ pub(super) fn describe_ttl(policy: &TtlPolicy) -> String {
 
 fn server_facts(server: &ServerConfig, policy: &Policy) -> Vec<(&'static str, String)> {
     let switch = |on| if on { "on" } else { "off" }.to_owned();
+    let endpoint = &server.endpoints[0];
     let mut facts = vec![
-        ("listen", server.listen.to_string()),
-        ("upstream", describe_upstream(server)),
+        ("listen", endpoint.listen.to_string()),
+        ("upstream", describe_upstream(endpoint)),
         ("mode", MODES.name(policy.mode).into()),
         ("workers", server.workers.to_string()),
         ("share", SHARES.name(policy.share).into()),
-        ("protected_mode", switch(server.protected_mode)),
-        ("proxy_protocol", switch(server.proxy_protocol)),
+        ("protected_mode", switch(endpoint.protected_mode)),
+        ("proxy_protocol", switch(endpoint.proxy_protocol)),
         ("reuse_port", switch(server.reuse_port)),
         ("audit", server.audit.as_ref().map_or(switch(false), describe_audit)),
         ("http", server.http.as_ref().map_or(switch(false), describe_http)),
         ("limits", describe_limits(&server.limits)),
     ];
-    facts.extend(tls_files(&server.tls).map(|(name, path)| {
+    facts.extend(tls_files(&endpoint.tls).map(|(name, path)| {
         let remark = if path.is_file() { "" } else { " (not found on this machine)" };
         (name, format!("{}{}", path.display(), coloured(Action::Warn, remark)))
     }));
     facts
 }
 
-fn describe_upstream(server: &ServerConfig) -> String {
+fn describe_upstream(server: &EndpointConfig) -> String {
     let show = |server: &Upstream| {
         format!("{}{}", if server.tls { "rediss://" } else { "" }, server.address)
     };

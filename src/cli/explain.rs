@@ -65,13 +65,15 @@ pub struct ExplainFlags {
 
 pub fn main(flags: ExplainFlags) -> anyhow::Result<ExitCode> {
     let config = flags.policy.source().load()?;
-    let client = Client {
+    let mut client = Client {
+        endpoint: config.server.endpoints[0].name.clone(),
         db: Some(flags.db),
         user: Some(flags.user.into()),
         name: flags.client.map(Into::into),
         in_transaction: flags.in_multi,
         ..Client::new(1, Some(SocketAddr::new(flags.addr, 0)))
     };
+    config.policy.identify(&mut client);
     let mut buffer = CommandBuf::new(&split(flags.words));
     let (command, now) = (buffer.command(), Instant::now());
     let source = ScriptSource::of(&command);

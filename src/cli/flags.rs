@@ -75,6 +75,14 @@ pub struct PolicyFlags {
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub observe: Option<bool>,
+
+    /// Count every client as this service, as in a sidecar
+    #[arg(long, env = "RESPGUARD_SERVICE", value_name = "NAME", value_parser = config::units::name)]
+    pub service: Option<String>,
+
+    /// Use only this [[endpoint]] of the configuration file
+    #[arg(long, env = "RESPGUARD_ENDPOINT", value_name = "NAME")]
+    pub endpoint: Option<String>,
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
@@ -125,6 +133,8 @@ impl PolicyFlags {
     pub fn source(&self) -> Source {
         let overrides = Overrides {
             mode: self.observe.map(|observe| if observe { Mode::Observe } else { Mode::Enforce }),
+            service: self.service.clone(),
+            endpoint: self.endpoint.clone(),
             http_token: secret_variable("RESPGUARD_HTTP_TOKEN"),
             sentinel_password: secret_variable("RESPGUARD_SENTINEL_PASSWORD"),
             cluster_password: secret_variable("RESPGUARD_CLUSTER_PASSWORD"),

@@ -57,7 +57,9 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     flags.serve.listen.get_or_insert(Address::Tcp { host: "127.0.0.1".into(), port: 0 });
     let mut config = flags.serve.source().load()?;
     // The command is a plain local client, whatever stands in front of the proxy in production.
-    (config.server.proxy_protocol, config.server.tls.identity) = (false, None);
+    config.server.endpoints.truncate(1);
+    let endpoint = &mut config.server.endpoints[0];
+    (endpoint.proxy_protocol, endpoint.tls.identity) = (false, None);
     // The report at the end says it better than a log mixed into the command's output.
     flags.serve.init_logging(
         Targets::new().with_default(Level::WARN).with_target(FINDINGS_TARGET, Level::ERROR),

@@ -48,8 +48,10 @@ impl Sandbox {
             // Ctrl-C must not take the server away while clients drain.
             .process_group(0)
             .spawn()?;
-        config.upstream = Upstream { address: Address::Unix(socket.clone()), tls: false };
-        config.topology = Topology::Standalone;
+        for endpoint in &mut config.endpoints {
+            endpoint.upstream = Upstream { address: Address::Unix(socket.clone()), tls: false };
+            endpoint.topology = Topology::Standalone;
+        }
         let (sandbox, start) = (Self { keeper, _folder: folder }, Instant::now());
         while UnixStream::connect(&socket).await.is_err() {
             ensure!(

@@ -15,15 +15,26 @@ use crate::{
     guard::{CommandPattern, Glob, Matcher, Sha},
 };
 
-pub fn read(entry: &mut Table) -> Parsed<Matcher> {
+/// `endpoints` are the names that the file defines.
+pub fn read(entry: &mut Table, endpoints: &[String]) -> Parsed<Matcher> {
     Ok(Matcher {
         commands: entry.list("command", command)?,
         keys: entry.list("key", glob)?,
         dbs: entry.list("db", units::database)?,
+        scripts: entry.list("script", sha)?,
+        services: entry.list("service", units::name)?,
+        ..read_sender(entry, endpoints)?
+    })
+}
+
+/// Reads the fields that describe a connection, which are all that a `[[service]]` may use.
+pub fn read_sender(entry: &mut Table, endpoints: &[String]) -> Parsed<Matcher> {
+    Ok(Matcher {
         users: entry.list("user", units::line)?,
         clients: entry.list("client", glob)?,
         addresses: entry.list("addr", network)?,
-        scripts: entry.list("script", sha)?,
+        endpoints: entry.list("endpoint", |text| units::defined("endpoint", text, endpoints))?,
+        ..Matcher::default()
     })
 }
 
@@ -41,6 +52,8 @@ impl Matcher {
             field("user", &self.users),
             field("client", &self.clients),
             field("addr", &self.addresses),
+            field("service", &self.services),
+            field("endpoint", &self.endpoints),
             field("script", self.scripts.iter().map(hex::encode)),
         ];
         fields.into_iter().flatten().collect()

@@ -3,10 +3,12 @@
 mod address;
 mod audit;
 mod diagnostic;
+mod endpoint;
 mod matcher;
 mod model;
 mod policy;
 mod server;
+mod service;
 mod source;
 mod table;
 mod team;

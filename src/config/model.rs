@@ -17,8 +17,10 @@ use crate::{
 #[derive(Debug)]
 pub struct Config {
     pub server: ServerConfig,
-    /// The part that a reload replaces.
+    /// The first endpoint's policy. Policies are the part that a reload replaces.
     pub policy: Policy,
+    /// The policies of the other endpoints, in order. Each has its own rule state.
+    pub other_policies: Vec<Policy>,
     /// What the policy's team rules were made from, for showing them.
     pub team_rules: Vec<TeamEntry>,
 }
@@ -26,20 +28,29 @@ pub struct Config {
 /// The settings that need a restart.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ServerConfig {
-    pub listen: Address,
-    pub upstream: Upstream,
+    /// At least one.
+    pub endpoints: Vec<EndpointConfig>,
     pub workers: usize,
-    pub protected_mode: bool,
-    /// Every connection starts with a PROXY protocol header.
-    pub proxy_protocol: bool,
     /// Share the port with another process that asks for the same, to take over from it.
     pub reuse_port: bool,
     pub limits: ProxyLimits,
-    pub tls: TlsConfig,
-    pub topology: Topology,
     pub audit: Option<AuditConfig>,
     pub undo: Option<UndoConfig>,
     pub http: Option<HttpConfig>,
+}
+
+/// One listening address and the server behind it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct EndpointConfig {
+    /// `None` for the endpoint that the top level of the file describes.
+    pub name: Option<Arc<str>>,
+    pub listen: Address,
+    pub upstream: Upstream,
+    pub protected_mode: bool,
+    /// Every connection starts with a PROXY protocol header.
+    pub proxy_protocol: bool,
+    pub tls: TlsConfig,
+    pub topology: Topology,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -62,6 +73,8 @@ pub struct Upstream {
 pub struct ProxyLimits {
     pub session: Limits,
     pub clients: usize,
+    /// The most connections that are kept open to one server.
+    pub upstream_connections: Option<usize>,
     /// The most bytes that may be buffered for all clients together.
     pub total_buffer: usize,
     /// For opening an upstream connection, and for a client's TLS or PROXY handshake.
@@ -121,68 +134,92 @@ pub struct HttpConfig {
     pub token: Option<secrecy::SecretString>,
 }
 
+impl Config {
+    /// The policy of each endpoint, in order.
+    pub fn policies(&self) -> impl Iterator<Item = &Policy> {
+        std::iter::once(&self.policy).chain(&self.other_policies)
+    }
+}
+
 impl ServerConfig {
     /// The settings in which the two differ, by their names in the file.
     pub fn changed_settings(&self, other: &Self) -> Vec<&'static str> {
         // No `..` here, so that a new setting cannot be forgotten.
-        let Self {
-            listen,
-            upstream,
-            workers,
-            protected_mode,
-            proxy_protocol,
-            reuse_port,
-            limits,
-            tls,
-            topology,
-            audit,
-            undo,
-            http,
-        } = self;
+        let Self { endpoints, workers, reuse_port, limits, audit, undo, http } = self;
+        let mut differences = match (&endpoints[..], &other.endpoints[..]) {
+            ([old], [new]) if old.name.is_none() && new.name.is_none() => old.differences(new),
+            (old, new) => vec![("[[endpoint]]", old != new)],
+        };
+        differences.extend([
+            ("workers", *workers != other.workers),
+            ("reuse_port", *reuse_port != other.reuse_port),
+            ("[limits]", *limits != other.limits),
+            ("[audit]", *audit != other.audit),
+            ("[undo]", *undo != other.undo),
+            ("[http]", *http != other.http),
+        ]);
+        differences.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
+    }
+}
+
+impl EndpointConfig {
+    /// Whether any connection to a server or a Sentinel uses TLS.
+    pub fn dials_tls(&self) -> bool {
+        self.upstream.tls
+            || matches!(&self.topology, Topology::Sentinel(config)
+                if config.sentinels.iter().any(|sentinel| sentinel.tls))
+    }
+
+    fn differences(&self, other: &Self) -> Vec<(&'static str, bool)> {
+        let Self { name: _, listen, upstream, protected_mode, proxy_protocol, tls, topology } =
+            self;
         let topology_section = match (topology, &other.topology) {
             (Topology::Cluster(_), _) | (_, Topology::Cluster(_)) => "[cluster]",
             _ => "[sentinel]",
         };
-        let differences = [
+        vec![
             ("listen", *listen != other.listen),
             ("upstream", *upstream != other.upstream),
-            ("workers", *workers != other.workers),
             ("protected_mode", *protected_mode != other.protected_mode),
             ("proxy_protocol", *proxy_protocol != other.proxy_protocol),
-            ("reuse_port", *reuse_port != other.reuse_port),
-            ("[limits]", *limits != other.limits),
             ("[tls]", *tls != other.tls),
             (topology_section, *topology != other.topology),
-            ("[audit]", *audit != other.audit),
-            ("[undo]", *undo != other.undo),
-            ("[http]", *http != other.http),
-        ];
-        differences.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
+        ]
     }
 }
 
 impl Default for ServerConfig {
     fn default() -> Self {
-        let loopback = |port| Address::Tcp { host: "127.0.0.1".into(), port };
         Self {
-            listen: loopback(6380),
-            upstream: Upstream { address: loopback(6379), tls: false },
+            endpoints: vec![EndpointConfig::default()],
             workers: std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4)),
-            protected_mode: true,
-            proxy_protocol: false,
             reuse_port: false,
             limits: ProxyLimits {
                 session: Limits::default(),
                 clients: 10_000,
+                upstream_connections: None,
                 total_buffer: 4 << 30,
                 connect_timeout: Duration::from_secs(5),
                 drain_timeout: Duration::from_secs(20),
             },
-            tls: TlsConfig::default(),
-            topology: Topology::Standalone,
             audit: None,
             undo: None,
             http: None,
+        }
+    }
+}
+
+impl Default for EndpointConfig {
+    fn default() -> Self {
+        let loopback = |port| Address::Tcp { host: "127.0.0.1".into(), port };
+        Self {
+            name: None,
+            listen: loopback(6380),
+            upstream: Upstream { address: loopback(6379), tls: false },
+            protected_mode: true,
+            proxy_protocol: false,
+            tls: TlsConfig::default(),
+            topology: Topology::Standalone,
         }
     }
 }

@@ -1,20 +1,26 @@
 //! Reads the part of the configuration that a reload replaces.
 
 use super::{
-    Mistake, TeamEntry, matcher,
+    EndpointConfig, Mistake, TeamEntry, matcher,
     table::{Parsed, Table},
     ttl,
     units::{self, MODES, SHARES},
 };
 use crate::guard::{Action, ActiveRule, Exception, Mode, Policy, Rule, Settings, rules};
 
-pub fn read(top: &mut Table, mode_override: Option<Mode>, team: &[TeamEntry]) -> Parsed<Policy> {
+pub fn read(
+    top: &mut Table,
+    mode_override: Option<Mode>,
+    team: &[TeamEntry],
+    endpoints: &[String],
+    endpoint: &EndpointConfig,
+) -> Parsed<Policy> {
     let mode = mode_override.or(top.get("mode", |text| MODES.parse(text))?).unwrap_or_default();
     let share = top.get("share", |text| SHARES.parse(text))?.unwrap_or_default();
     let mut rules = top.section("rules", built_in_rules)?.unwrap_or_else(ActiveRule::defaults);
     rules.extend(team.iter().map(|entry| entry.rule.clone().activate(&entry.id, entry.action)));
-    top.each("allow", |entry| exception(entry, &mut rules))?;
-    Ok(Policy::new(mode, share, rules, ttl::read(top)?))
+    top.each("allow", |entry| exception(entry, &mut rules, endpoints))?;
+    Ok(Policy::new(mode, share, rules, ttl::read(top, endpoints, endpoint.name.as_deref())?))
 }
 
 fn built_in_rules(tables: &mut Table) -> Parsed<Vec<ActiveRule>> {
@@ -36,15 +42,17 @@ fn built_in_rule(table: &mut Table, rule: &Rule) -> Parsed<(Action, Settings)> {
     Ok((action, Settings(changed)))
 }
 
-fn exception(entry: &mut Table, rules: &mut [ActiveRule]) -> Parsed<()> {
+fn exception(entry: &mut Table, rules: &mut [ActiveRule], endpoints: &[String]) -> Parsed<()> {
     let ids = rules.iter().enumerate().map(|(index, rule)| (&*rule.info.id, index));
     let ids: Vec<_> = ids.collect();
     let excepted = entry.list("rule", |text| units::choose("rule", text, &ids))?;
     if excepted.is_empty() {
         return Err(entry.missing("rule"));
     }
-    let exception =
-        Exception { matcher: matcher::read(entry)?, reason: entry.require("reason", units::line)? };
+    let exception = Exception {
+        matcher: matcher::read(entry, endpoints)?,
+        reason: entry.require("reason", units::line)?,
+    };
     excepted.into_iter().for_each(|index| rules[index].exceptions.push(exception.clone()));
     Ok(())
 }

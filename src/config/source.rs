@@ -9,7 +9,11 @@ use std::{
 
 use secrecy::SecretString;
 
-use super::{Address, Config, ConfigError, Mistake, policy, server, table, team};
+use super::{
+    Address, Config, ConfigError, EndpointConfig, Mistake, endpoint, policy, server, service,
+    table::{self, Parsed},
+    team,
+};
 use crate::guard::Mode;
 
 #[derive(Debug, Default, Clone)]
@@ -21,6 +25,10 @@ pub struct Source {
 /// Settings from flags and variables.
 #[derive(Debug, Default, Clone)]
 pub struct Overrides {
+    /// The one `[[endpoint]]` to use.
+    pub endpoint: Option<String>,
+    /// The service that every client belongs to.
+    pub service: Option<String>,
     pub listen: Option<Address>,
     /// As it was typed, which may be with a password.
     pub upstream: Option<SecretString>,
@@ -47,11 +55,20 @@ impl Source {
         let text = text.trim_start_matches('\u{feff}');
         let path = self.file.as_deref().unwrap_or(Path::new("configuration"));
         let folder = path.parent().unwrap_or(Path::new(""));
+        let overrides = &self.overrides;
         let config = table::read_document(text, |top| {
-            let server = server::read(top, &self.overrides, folder)?;
-            let team_rules = team::read(top)?;
-            let policy = policy::read(top, self.overrides.mode, &team_rules)?;
-            Ok(Config { server, policy, team_rules })
+            let endpoint::Endpoints { served, names } = endpoint::read(top, overrides, folder)?;
+            let server = server::read(top, served, overrides, folder)?;
+            let services = service::read(top, overrides, &names)?;
+            let team_rules = team::read(top, &names)?;
+            let mut policy_of = |endpoint: &EndpointConfig| {
+                let policy = policy::read(top, overrides.mode, &team_rules, &names, endpoint)?;
+                Ok(policy.with_services(services.clone()))
+            };
+            let policy = policy_of(&server.endpoints[0])?;
+            let other_policies =
+                server.endpoints[1..].iter().map(policy_of).collect::<Parsed<_>>()?;
+            Ok(Config { server, policy, other_policies, team_rules })
         });
         config.map_err(|mistake| mistake.in_file(path, text))
     }

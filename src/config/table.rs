@@ -37,6 +37,10 @@ impl<'a> Table<'a> {
         self.ask(name).map(|value| scalar(name, value, parse)).transpose()
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.entries.get(name).is_some()
+    }
+
     pub fn require<T>(
         &mut self,
         name: &'static str,

@@ -22,10 +22,10 @@ const SCOPES: Words<RateScope> = Words(
     &[("address", RateScope::Address), ("user", RateScope::User), ("all", RateScope::All)],
 );
 
-pub fn read(top: &mut Table) -> Parsed<Vec<TeamEntry>> {
+pub fn read(top: &mut Table, endpoints: &[String]) -> Parsed<Vec<TeamEntry>> {
     let mut entries: Vec<TeamEntry> = Vec::new();
     top.each("rule", |table| {
-        let entry = entry(table)?;
+        let entry = entry(table, endpoints)?;
         if entries.iter().any(|earlier| earlier.id.eq_ignore_ascii_case(&entry.id)) {
             return Err(table.blame("id", Mistake::new("an earlier [[rule]] has the same id")));
         }
@@ -35,12 +35,12 @@ pub fn read(top: &mut Table) -> Parsed<Vec<TeamEntry>> {
     Ok(entries)
 }
 
-fn entry(table: &mut Table) -> Parsed<TeamEntry> {
+fn entry(table: &mut Table, endpoints: &[String]) -> Parsed<TeamEntry> {
     let id = table.require("id", id)?;
     let action =
         table.require("action", |text| policy::action(text, &[Action::Warn, Action::Block]))?;
     let rule = TeamRule {
-        matcher: matcher::read(table)?,
+        matcher: matcher::read(table, endpoints)?,
         allowed_keys: table.list("key_must_match", matcher::glob)?,
         rate: rate(table)?,
         message: table.require("message", units::line)?,
@@ -49,7 +49,7 @@ fn entry(table: &mut Table) -> Parsed<TeamEntry> {
     if rule.matcher.conditions().is_empty() && rule.allowed_keys.is_empty() && rule.rate.is_none() {
         let unconditional =
             Mistake::new("this rule has no condition, so it would hit every command")
-                .help("add command, key, db, user, client, addr, script, key_must_match or rate");
+                .help("add command, key, db, user, client, addr, service, endpoint, script, key_must_match or rate");
         return Err(table.blame("id", unconditional));
     }
     Ok(TeamEntry { id, action, rule })
@@ -57,12 +57,10 @@ fn entry(table: &mut Table) -> Parsed<TeamEntry> {
 
 /// An id goes into error replies and metric labels.
 fn id(text: &str) -> Parsed<String> {
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
     match rules::find(&text.to_ascii_lowercase()) {
         Some(rule) => Err(Mistake::new(format!("`{}` is a built-in rule", rule.id))
             .help(format!("choose another id, or configure that rule under [rules.{}]", rule.id))),
-        None if is_plain && (1..=64).contains(&text.len()) => Ok(text.to_owned()),
-        None => Err(Mistake::new("an id is 1 to 64 letters, digits, dashes, dots or underscores")),
+        None => units::name(text),
     }
 }
 

@@ -11,31 +11,48 @@ use crate::guard::{TtlPolicies, TtlPolicy, job_queue_under};
 
 /// A hundred years. Even doubled by jitter it is far from the expiry that Redis rejects.
 const LONGEST: Duration = Duration::from_secs(100 * 31_557_600);
+const LONGEST_GRACE: Duration = Duration::from_secs(60);
 
-pub fn read(top: &mut Table) -> Parsed<TtlPolicies> {
-    let (mut policies, mut seen) = (Vec::new(), HashSet::new());
+/// Returns the policies that hold on `endpoint`, one of the `endpoints` that the file names.
+pub fn read(top: &mut Table, endpoints: &[String], endpoint: Option<&str>) -> Parsed<TtlPolicies> {
+    let (mut own, mut general, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
     top.each("ttl", |entry| {
+        let only_on = entry.list("endpoint", |text| units::defined("endpoint", text, endpoints))?;
         let policy = policy(entry)?;
-        if !seen.insert((policy.prefix.clone(), policy.db)) {
-            let twice = Mistake::new("an earlier [[ttl]] entry has the same prefix and database");
-            return Err(entry.blame("prefix", twice));
+        let scopes = only_on.iter().cloned().map(Some).chain(only_on.is_empty().then_some(None));
+        for scope in scopes {
+            if !seen.insert((policy.prefix.clone(), policy.db, scope.clone())) {
+                let twice = "an earlier [[ttl]] entry has the same prefix and database";
+                return Err(entry.blame("prefix", Mistake::new(twice)));
+            }
+            match scope {
+                None => general.push(policy.clone()),
+                Some(name) if Some(&*name) == endpoint => own.push(policy.clone()),
+                Some(_) => {}
+            }
         }
-        policies.push(policy);
         Ok(())
     })?;
-    Ok(TtlPolicies::new(policies))
+    // An endpoint's own entry replaces a general one for the same prefix and database.
+    let name = endpoint.map(str::to_owned);
+    general.retain(|policy| {
+        name.is_none() || !seen.contains(&(policy.prefix.clone(), policy.db, name.clone()))
+    });
+    general.append(&mut own);
+    Ok(TtlPolicies::new(general))
 }
 
 fn policy(entry: &mut Table) -> Parsed<TtlPolicy> {
     let prefix = entry.require("prefix", |text| Ok(text.to_owned()))?;
     let ttl = entry.require("ttl", ttl)?;
     let jitter = entry.get("jitter", |text| jitter(text, ttl))?.unwrap_or_default();
+    let grace = entry.get("grace", grace)?.unwrap_or_default();
     let db = entry.get("db", units::database)?;
     let forced = entry.get("force", units::boolean)?.unwrap_or(false);
     entry.refuse_others()?;
     match objection(&prefix, ttl.is_some()).filter(|_| !forced) {
         Some(objection) => Err(entry.blame("prefix", objection)),
-        None => Ok(TtlPolicy { prefix: prefix.as_bytes().into(), ttl, jitter, db }),
+        None => Ok(TtlPolicy { prefix: prefix.as_bytes().into(), ttl, jitter, grace, db }),
     }
 }
 
@@ -79,6 +96,11 @@ fn jitter(text: &str, ttl: Option<Duration>) -> Parsed<Duration> {
             .help(r#"write a share of the TTL, such as "20%", or a time, such as "30s""#)),
         _ => units::time(text, LONGEST),
     }
+}
+
+fn grace(text: &str) -> Parsed<Duration> {
+    let is_zero = is_none(text) || matches!(text.trim(), "0" | "0s");
+    if is_zero { Ok(Duration::ZERO) } else { units::time(text, LONGEST_GRACE) }
 }
 
 fn is_none(text: &str) -> bool {

@@ -2,6 +2,8 @@
 
 use std::{fmt::Display, ops::RangeInclusive, str::FromStr, time::Duration};
 
+use secrecy::SecretString;
+
 use super::{Mistake, table::Parsed};
 use crate::{
     guard::{Mode, Share, Value},
@@ -89,6 +91,31 @@ pub(super) fn line(text: &str) -> Parsed<String> {
         text if text.contains(char::is_control) => Err(Mistake::new("this must be one line")),
         text => Ok(text.to_owned()),
     }
+}
+
+/// A name that goes into error replies and metric labels.
+pub fn name(text: &str) -> Parsed<String> {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if is_plain && (1..=64).contains(&text.len()) {
+        Ok(text.to_owned())
+    } else {
+        Err(Mistake::new("expected 1 to 64 letters, digits, dashes, dots or underscores"))
+    }
+}
+
+/// One of the `names` that the file's `[[kind]]` entries define.
+pub(super) fn defined(kind: &str, text: &str, names: &[String]) -> Parsed<String> {
+    let found = names.iter().find(|name| *name == text.trim());
+    found.cloned().ok_or_else(|| undefined(kind, text, names))
+}
+
+pub(super) fn undefined(kind: &str, text: &str, names: &[String]) -> Mistake {
+    let unknown = Mistake::unknown(kind, text, names.iter().map(String::as_str));
+    if names.is_empty() { unknown.help(format!("the file has no [[{kind}]]")) } else { unknown }
+}
+
+pub(super) fn secret(text: &str) -> Parsed<SecretString> {
+    line(text).map(|_| text.into())
 }
 
 pub(super) fn database(text: &str) -> Parsed<u32> {

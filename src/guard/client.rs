@@ -4,8 +4,6 @@ use std::{net::SocketAddr, sync::Arc};
 
 use secrecy::{ExposeSecret, SecretSlice};
 
-use super::Mode;
-
 #[derive(Debug, Clone)]
 pub struct Client {
     /// The connection's number within this process.
@@ -28,12 +26,22 @@ pub struct Client {
     pub mode: Option<Mode>,
     /// Goes up whenever one of the fields above changes.
     pub revision: u32,
+    /// The policy and the revision for which `service` and `mode` were last worked out.
+    pub identified: (u32, u32),
     pub credentials: Option<Arc<Credentials>>,
     /// The server has answered NOAUTH, or may: no reply has shown yet that the client is let in.
     pub may_lack_login: bool,
     pub in_transaction: bool,
     pub watching: bool,
     pub replies: Replies,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Change nothing; report what would have happened.
+    Observe,
 }
 
 /// A login that Redis accepted, kept so that the proxy never acts with other rights than the client's.
@@ -73,6 +81,7 @@ impl Client {
             mode: None,
             may_lack_login: false,
             revision: 0,
+            identified: (0, 0),
             credentials: None,
             in_transaction: false,
             watching: false,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use ipnet::IpNet;
 
-use super::{Glob, RuleInput, Sha};
+use super::{Client, Glob, RuleInput, Sha};
 use crate::command::{Access, Role, Spec};
 
 /// Matches when every field that is not empty has a value that matches.
@@ -17,6 +17,8 @@ pub struct Matcher {
     pub clients: Vec<Glob>,
     pub addresses: Vec<IpNet>,
     pub scripts: Vec<Sha>,
+    pub services: Vec<String>,
+    pub endpoints: Vec<String>,
 }
 
 /// An `[[allow]]` entry.
@@ -91,16 +93,22 @@ impl Matcher {
         let (client, script) = (input.client, input.script);
         let db =
             || client.db.filter(|_| !script.is_some_and(|script| script.selects(input.command)));
-        let address = client.address.map(|address| address.ip().to_canonical());
         any_of(&self.dbs, |&wanted| db().map_or(unknown_matches, |db| db == wanted))
-            && any_of(&self.users, |wanted| {
-                client.user.as_deref().map_or(unknown_matches, |user| user == wanted)
-            })
-            && any_of(&self.clients, |glob| {
-                glob.matches(client.name.as_deref().unwrap_or("").as_bytes())
-            })
-            && any_of(&self.addresses, |net| address.is_some_and(|address| net.contains(&address)))
+            && self.matches_client(client, unknown_matches)
             && any_of(&self.scripts, |sha| script.is_some_and(|script| script.sha == Some(*sha)))
+    }
+
+    /// Whether the fields that describe a connection match.
+    pub fn matches_client(&self, client: &Client, unknown_matches: bool) -> bool {
+        let address = client.address.map(|address| address.ip().to_canonical());
+        let name = client.name.as_deref().unwrap_or("").as_bytes();
+        // The service follows from the user, so it is unknown whenever the user is.
+        let may_be_any = unknown_matches && client.user.is_none();
+        any_of(&self.users, |user| may_be_any || client.user.as_deref() == Some(user))
+            && any_of(&self.services, |name| may_be_any || client.service.as_deref() == Some(name))
+            && any_of(&self.endpoints, |name| client.endpoint.as_deref() == Some(name))
+            && any_of(&self.clients, |glob| glob.matches(name))
+            && any_of(&self.addresses, |net| address.is_some_and(|address| net.contains(&address)))
     }
 }
 

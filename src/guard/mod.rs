@@ -13,6 +13,7 @@ mod rule;
 pub mod rules;
 mod script;
 mod script_cache;
+mod service;
 mod shape;
 mod shape_folder;
 mod slow_log;
@@ -20,20 +21,21 @@ mod team;
 mod ttl;
 mod words;
 
-pub use client::{Client, Credentials, Replies};
+pub use client::{Client, Credentials, Mode, Replies};
 pub use context::{RuleContext, RuleInput};
 pub use example::Example;
 pub use finding::{DeferredCheck, FindingSink, Occurrence, PendingFinding};
 pub use glob::Glob;
 pub use matcher::{CommandPattern, Exception, Matcher};
 pub use plan::{Plan, Rewrite, UsedException, Verdict, WalkLimits};
-pub use policy::{ActiveRule, Mode, Policy, Share};
+pub use policy::{ActiveRule, Policy, Share};
 pub use recent::{RecentMap, fingerprint, fingerprint_of, shape_fingerprint};
 pub use rule::{
     Action, Check, ConnectionEvent, Rule, RuleInfo, Setting, Settings, TimedReply, Trigger, Value,
 };
 pub use script::{Script, ScriptName, ScriptSource, Sha};
 pub use script_cache::Scripts;
+pub use service::Service;
 pub use shape::{PLACEHOLDERS, shape, write_shape};
 pub use shape_folder::ShapeFolder;
 pub use slow_log::SlowLog;

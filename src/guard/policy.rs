@@ -2,12 +2,14 @@
 
 use std::{
     fmt,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use super::{
-    Action, Check, Client, ConnectionEvent, Exception, FindingSink, Plan, Replies, Rule,
-    RuleContext, RuleInfo, RuleInput, Settings, TimedReply, Trigger, TtlPolicies, rules,
+    Action, Check, Client, ConnectionEvent, Exception, FindingSink, Mode, Plan, Replies, Rule,
+    RuleContext, RuleInfo, RuleInput, Service, Settings, TimedReply, Trigger, TtlPolicies, rules,
+    service,
 };
 use crate::command::{COMMANDS, Command, Spec};
 
@@ -20,23 +22,18 @@ pub struct Policy {
     pub hash: String,
     rules: Vec<ActiveRule>,
     hooks: Vec<Hooks>,
+    services: Vec<Service>,
+    /// Differs from that of every other policy in this process, and is never zero.
+    generation: u32,
     attaches_ttls: bool,
-}
-
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    #[default]
-    Enforce,
-    /// Change nothing; report what would have happened.
-    Observe,
 }
 
 /// Which commands may use a shared lane.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Share {
     Off,
-    #[default]
     Reads,
+    #[default]
     All,
 }
 
@@ -67,13 +64,31 @@ impl ActiveRule {
 impl Policy {
     pub fn new(mode: Mode, share: Share, rules: Vec<ActiveRule>, ttls: TtlPolicies) -> Self {
         let hooks = COMMANDS.iter().map(|spec| Hooks::compile(spec, &rules, &ttls)).collect();
-        let mut policy =
-            Self { hash: String::new(), mode, share, ttls, rules, hooks, attaches_ttls: false };
-        policy.attaches_ttls = !policy.ttls.is_empty()
-            && policy
-                .enforces(rules::MISSING_TTL)
-                .is_some_and(|rule| rule.action >= Action::Rewrite);
-        policy
+        static GENERATIONS: AtomicU32 = AtomicU32::new(1);
+        let (hash, services) = (String::new(), Vec::new());
+        let generation = GENERATIONS.fetch_add(1, Relaxed);
+        Self { hash, mode, share, ttls, rules, hooks, services, generation, attaches_ttls: false }
+            .with_services(Vec::new())
+    }
+
+    pub fn with_services(mut self, services: Vec<Service>) -> Self {
+        self.services = services;
+        self.attaches_ttls = !self.ttls.is_empty()
+            && self.enforces(rules::MISSING_TTL).is_some_and(|rule| rule.action >= Action::Rewrite);
+        self
+    }
+
+    pub fn services(&self) -> &[Service] {
+        &self.services
+    }
+
+    /// Brings the client's service and mode up to date. Call it before judging its commands.
+    #[inline]
+    pub fn identify(&self, client: &mut Client) {
+        if client.identified != (self.generation, client.revision) {
+            service::assign(&self.services, client);
+            client.identified = (self.generation, client.revision);
+        }
     }
 
     #[inline]
@@ -86,10 +101,13 @@ impl Policy {
         &self.rules
     }
 
-    /// The built-in rule, unless it is off or the proxy only observes.
+    /// The built-in rule, unless it is off or every client is only observed.
+    /// [`mode_for`](Self::mode_for) tells whether it is enforced on a given client.
     pub fn enforces(&self, rule: &Rule) -> Option<&ActiveRule> {
         let found = self.rules.iter().find(|active| *active.info.id == *rule.id)?;
-        (self.mode == Mode::Enforce && found.action != Action::Off).then_some(found)
+        let modes = self.services.iter().filter_map(|service| service.mode);
+        let is_enforced = modes.chain([self.mode]).any(|mode| mode == Mode::Enforce);
+        (is_enforced && found.action != Action::Off).then_some(found)
     }
 
     pub fn attaches_ttls(&self) -> bool {
@@ -100,6 +118,7 @@ impl Policy {
     pub fn needs_db_size(&self, command: &Command, client: &Client) -> bool {
         command.name() == "KEYS"
             && client.in_transaction
+            && self.mode_for(client) == Mode::Enforce
             && client.replies == Replies::Counted
             && self.enforces(rules::KEYS).is_some_and(|rule| rule.action == Action::Rewrite)
     }

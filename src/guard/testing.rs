@@ -63,8 +63,13 @@ impl Harness {
 
     pub fn with(rules: Vec<ActiveRule>) -> Self {
         let ttl = Some(Duration::from_secs(60));
-        let cache =
-            TtlPolicy { prefix: b"cache:"[..].into(), ttl, jitter: Duration::ZERO, db: None };
+        let cache = TtlPolicy {
+            prefix: b"cache:"[..].into(),
+            ttl,
+            jitter: Duration::ZERO,
+            grace: Duration::ZERO,
+            db: None,
+        };
         Self {
             policy: Policy::new(Mode::Enforce, Share::Reads, rules, TtlPolicies::new(vec![cache])),
             client: Client::new(1, None),

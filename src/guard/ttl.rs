@@ -10,6 +10,8 @@ pub struct TtlPolicy {
     pub ttl: Option<Duration>,
     /// The most that is added at random.
     pub jitter: Duration,
+    /// How long a written key waits for the app's own expiry before it gets the policy's.
+    pub grace: Duration,
     /// `None` is every database.
     pub db: Option<u32>,
 }
@@ -160,6 +162,7 @@ mod tests {
             prefix: prefix.as_bytes().into(),
             ttl: seconds.map(Duration::from_secs),
             jitter: Duration::ZERO,
+            grace: Duration::ZERO,
             db,
         };
         let policies = TtlPolicies::new(vec![

@@ -17,8 +17,10 @@ use tokio::{
 };
 
 use super::{
-    backend::{Backend, WhenDown, within},
+    backend::{Backend, WhenDown},
     connection::Connection,
+    dialer::within,
+    endpoint::Endpoint,
     proxy_header,
     stream::{Stream, is_local},
     worker::Worker,
@@ -76,25 +78,27 @@ async fn admit(
     worker: &Worker,
     Arrival { socket, peer, backend, seat }: Arrival,
 ) -> Option<(Rc<RefCell<Connection>>, ClientPermit)> {
-    let env = &worker.env;
+    let (env, endpoint) = (&worker.env, backend.endpoint.clone());
     let local = socket
         .local_addr()
         .ok()
         .and_then(|local| local.as_socket())
         .map(|local| local.ip().to_canonical());
     let (stream, origin) =
-        within(env.config.limits.connect_timeout, shake_hands(worker, socket, peer))
+        within(env.config.limits.connect_timeout, shake_hands(&endpoint, socket, peer))
             .await
             .inspect_err(|error| {
                 worker.complaints.warn(format_args!("a client's handshake failed: {error}"))
             })
             .ok()?;
-    let client = Client::new(seat.number, origin.or(peer));
+    let mut client = Client::new(seat.number, origin.or(peer));
+    client.endpoint = endpoint.config.name.clone();
+    endpoint.policy.load().identify(&mut client);
     worker.record(|recorder| recorder.connected(&client));
 
     let dial = async {
         let upstream = backend.upstream().await?;
-        match env.dialer.dial(&upstream).await {
+        match endpoint.dialer.dial(&upstream).await {
             Ok(dialled) => Ok((dialled, upstream)),
             Err(error) => Err(format!("cannot reach {}: {error}", upstream.address)),
         }
@@ -103,7 +107,7 @@ async fn admit(
         Ok(((server, server_address), upstream)) => {
             let is_stranger = !is_local(peer) || !is_local(origin);
             let needs_password =
-                env.config.protected_mode && is_stranger && is_local(server_address);
+                endpoint.config.protected_mode && is_stranger && is_local(server_address);
             let addresses = (backend.addresses)(local, &upstream);
             let session = Session::new(client, addresses, needs_password, Instant::now());
             Some((
@@ -127,7 +131,7 @@ async fn admit(
 
 /// Returns the stream, and the client's address if a load balancer gave it.
 async fn shake_hands(
-    worker: &Worker,
+    endpoint: &Endpoint,
     socket: Socket,
     peer: Option<SocketAddr>,
 ) -> io::Result<(Stream, Option<SocketAddr>)> {
@@ -135,12 +139,9 @@ async fn shake_hands(
         Some(_) => Stream::tcp(TcpStream::from_std(socket.into())?)?,
         None => Stream::unix(UnixStream::from_std(socket.into())?),
     };
-    let origin = if worker.env.config.proxy_protocol {
-        proxy_header::read(&mut stream).await?
-    } else {
-        None
-    };
-    Ok((worker.env.tls.accept(stream).await?, origin))
+    let origin =
+        if endpoint.config.proxy_protocol { proxy_header::read(&mut stream).await? } else { None };
+    Ok((endpoint.tls.accept(stream).await?, origin))
 }
 
 async fn say_goodbye(mut stream: Stream, last_words: Vec<u8>) -> io::Result<()> {

@@ -1,24 +1,14 @@
-//! The server behind one listening port, and how to reach it.
+//! The server behind one listening port.
 
-use std::{
-    io,
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::IpAddr, sync::Arc};
 
-use tokio::{
-    net::{TcpStream, UnixStream},
-    sync::watch,
-};
+use tokio::sync::watch;
 
-use super::{stream::Stream, tls::Tls};
-use crate::{
-    config::{Address, Upstream},
-    session::Addresses,
-};
+use super::endpoint::Endpoint;
+use crate::{config::Upstream, session::Addresses};
 
 pub struct Backend {
+    pub endpoint: Arc<Endpoint>,
     target: watch::Sender<Target>,
     pub addresses: Box<MakeAddresses>,
     pub when_down: WhenDown,
@@ -46,11 +36,13 @@ pub enum WhenDown {
 
 impl Backend {
     pub fn new(
+        endpoint: Arc<Endpoint>,
         target: Target,
         when_down: WhenDown,
         addresses: impl Fn(Option<IpAddr>, &Arc<Upstream>) -> Arc<dyn Addresses> + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
+            endpoint,
             target: watch::Sender::new(target),
             addresses: Box::new(addresses),
             when_down,
@@ -85,47 +77,4 @@ impl Backend {
     pub fn still_uses(&self, upstream: &Arc<Upstream>) -> bool {
         matches!(&*self.target.borrow(), Target::Server(current) if Arc::ptr_eq(current, upstream))
     }
-}
-
-/// Opens upstream connections. A name is looked up afresh each time.
-pub struct Dialer {
-    tls: Arc<Tls>,
-    pub timeout: Duration,
-}
-
-impl Dialer {
-    pub fn new(tls: Arc<Tls>, timeout: Duration) -> Self {
-        Self { tls, timeout }
-    }
-
-    /// Returns the connection and the server's address, which a Unix socket lacks.
-    pub async fn dial(&self, upstream: &Upstream) -> io::Result<(Stream, Option<SocketAddr>)> {
-        within(self.timeout, async {
-            let (stream, peer, host) = match &upstream.address {
-                Address::Unix(path) => {
-                    (Stream::unix(UnixStream::connect(path).await?), None, "localhost")
-                }
-                Address::Tcp { host, port } => {
-                    let stream = TcpStream::connect((host.as_str(), *port)).await?;
-                    let peer = stream.peer_addr()?;
-                    (Stream::tcp(stream)?, Some(peer), host.as_str())
-                }
-            };
-            Ok((if upstream.tls { self.tls.connect(host, stream).await? } else { stream }, peer))
-        })
-        .await
-    }
-}
-
-pub async fn within<T>(
-    limit: Duration,
-    work: impl Future<Output = io::Result<T>>,
-) -> io::Result<T> {
-    let late = |_| {
-        io::Error::new(
-            io::ErrorKind::TimedOut,
-            format!("no answer in {}", humantime::format_duration(limit)),
-        )
-    };
-    tokio::time::timeout(limit, work).await.map_err(late)?
 }

@@ -84,7 +84,7 @@ impl Connection {
         self.waker.clone_from(task.waker());
         self.ticks_since_poll = 0;
         let buffer = &mut **worker.buffer.borrow_mut();
-        worker.with_context(&self.upstream.clone(), |cx| {
+        worker.with_context(&self.backend.endpoint.clone(), &self.upstream.clone(), |cx| {
             let (mut server_is_quiet, mut client_is_quiet) = (false, false);
             for round in 0..ROUNDS_PER_TURN {
                 let mut progressed = false;
@@ -104,7 +104,7 @@ impl Connection {
                         .is_pending();
                     progressed |= !client_is_quiet;
                 }
-                progressed |= self.inquire(task, worker, cx);
+                progressed |= self.inquire(task, cx);
                 progressed |= self.send_requests(task, worker, this, cx);
                 progressed |= self.send_replies(task, cx);
                 self.enforce_limits(worker);
@@ -147,7 +147,9 @@ impl Connection {
 
     pub fn tick(&mut self, worker: &Worker, trims: bool) {
         if !self.session.is_idle() {
-            worker.with_context(&self.upstream, |cx| self.session.handle_tick(cx));
+            worker.with_context(&self.backend.endpoint, &self.upstream, |cx| {
+                self.session.handle_tick(cx)
+            });
         }
         if !self.backend.still_uses(&self.upstream) {
             self.session.end("the primary has changed");
@@ -173,7 +175,9 @@ impl Connection {
         let last_words = self.session.output().to_vec();
         health.buffered_bytes.fetch_sub(self.accounted as u64, Relaxed);
         health.upstream_errors.fetch_add(u64::from(self.session.was_cut_off()), Relaxed);
-        worker.with_context(&self.upstream, |cx| self.session.handle_close(cx));
+        worker.with_context(&self.backend.endpoint, &self.upstream, |cx| {
+            self.session.handle_close(cx)
+        });
         worker.record(|recorder| recorder.disconnected(self.session.client(), reason));
         (self.client, last_words)
     }
@@ -205,10 +209,10 @@ impl Connection {
 
     /// Has the session's question answered. Returns whether it was.
     #[inline]
-    fn inquire(&mut self, task: &mut task::Context, worker: &Worker, cx: &mut Context) -> bool {
+    fn inquire(&mut self, task: &mut task::Context, cx: &mut Context) -> bool {
         if let Some(question) = self.session.poll_question() {
-            let (env, upstream) = (worker.env.clone(), self.upstream.clone());
-            let inquiry = Inquiry { env, upstream, client: self.session.client().clone() };
+            let (endpoint, upstream) = (self.backend.endpoint.clone(), self.upstream.clone());
+            let inquiry = Inquiry { endpoint, upstream, client: self.session.client().clone() };
             self.inquiry = Some(Box::pin(inquiry.respond(question)));
         }
         let Some(Poll::Ready(response)) =
@@ -230,7 +234,14 @@ impl Connection {
         cx: &mut Context,
     ) -> bool {
         if !self.session.upstream().is_empty() {
-            worker.lanes.offer(worker, &mut self.lane, &self.upstream, &mut self.session, this, cx);
+            worker.lanes.offer(
+                worker,
+                &mut self.lane,
+                (&self.backend.endpoint, &self.upstream),
+                &mut self.session,
+                this,
+                cx,
+            );
         }
         let requests = self.session.upstream();
         // After a failed write the server's last replies may still be there to read.

@@ -8,7 +8,7 @@ use secrecy::ExposeSecret;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    backend::{Dialer, within},
+    dialer::{Dialer, within},
     stream::Stream,
 };
 use crate::{

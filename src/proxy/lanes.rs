@@ -9,7 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{connection::Connection, internal::InternalConnection, stream::Stream, worker::Worker};
+use super::{
+    connection::Connection, endpoint::Endpoint, internal::InternalConnection, stream::Stream,
+    worker::Worker,
+};
 use crate::{
     config::Upstream,
     guard::Client,
@@ -32,6 +35,7 @@ pub type Rider = Weak<RefCell<Connection>>;
 pub struct Lanes(RefCell<Vec<Rc<LaneHandle>>>);
 
 pub struct LaneHandle {
+    endpoint: Arc<Endpoint>,
     upstream: Arc<Upstream>,
     key: LaneKey,
     state: RefCell<State>,
@@ -62,7 +66,7 @@ impl Lanes {
         &self,
         worker: &Rc<Worker>,
         last_lane: &mut Option<Rc<LaneHandle>>,
-        upstream: &Arc<Upstream>,
+        (endpoint, upstream): (&Arc<Endpoint>, &Arc<Upstream>),
         session: &mut Session,
         rider: &Rc<RefCell<Connection>>,
         cx: &mut Context,
@@ -71,7 +75,7 @@ impl Lanes {
             return;
         }
         if !last_lane.as_ref().is_some_and(|handle| handle.serves(session)) {
-            *last_lane = self.find_or_add(upstream, session, cx.now);
+            *last_lane = self.find_or_add(endpoint, upstream, session, cx.now);
         }
         let Some(handle) = last_lane else { return };
         handle.last_wanted.set(cx.now);
@@ -120,6 +124,7 @@ impl Lanes {
 
     fn find_or_add(
         &self,
+        endpoint: &Arc<Endpoint>,
         upstream: &Arc<Upstream>,
         session: &Session,
         now: Instant,
@@ -133,6 +138,7 @@ impl Lanes {
             let state = RefCell::new(State::Wanted { demand: 0, last_client: 0 });
 
             let handle = Rc::new(LaneHandle {
+                endpoint: endpoint.clone(),
                 upstream: upstream.clone(),
                 key: session.lane_key(),
                 state,
@@ -150,7 +156,7 @@ impl LaneHandle {
     }
 
     async fn run(self: Rc<Self>, worker: Rc<Worker>, client: Client) {
-        let (mut stream, server) = match self.open(&worker, &client).await {
+        let (mut stream, server) = match self.open(&client).await {
             Ok(opened) => opened,
             Err(error) => {
                 tracing::info!(
@@ -182,9 +188,9 @@ impl LaneHandle {
         }
     }
 
-    async fn open(&self, worker: &Worker, client: &Client) -> io::Result<(Stream, ServerId)> {
+    async fn open(&self, client: &Client) -> io::Result<(Stream, ServerId)> {
         let mut side =
-            InternalConnection::open_as(&worker.env.dialer, &self.upstream, client).await?;
+            InternalConnection::open_as(&self.endpoint.dialer, &self.upstream, client).await?;
         let info = side.require(&ServerId::QUESTION).await?;
         let server =
             ServerId::from_info(&info).ok_or_else(|| io::Error::other("INFO gives no run_id"))?;
@@ -220,7 +226,7 @@ impl LaneHandle {
         mut bytes: &[u8],
         worker: &Worker,
     ) -> Result<(), LaneBroken> {
-        worker.with_context(&self.upstream, |cx| {
+        worker.with_context(&self.endpoint, &self.upstream, |cx| {
             while !bytes.is_empty() {
                 bytes = match lane.next_rider().and_then(Weak::upgrade) {
                     Some(rider) => rider.borrow_mut().ride(lane, bytes, worker, cx)?,

@@ -113,6 +113,10 @@ impl Acceptor {
         }
     }
 
+    pub fn bind(&self, address: &Address) -> anyhow::Result<Listener> {
+        Listener::bind(address, self.env.config.reuse_port)
+    }
+
     /// Accepts until the future is dropped.
     pub async fn serve(self: Arc<Self>, listener: Listener, backend: Arc<Backend>) {
         let door = Door { acceptor: self, listener, backend };

@@ -6,6 +6,8 @@
 mod admission;
 mod backend;
 mod connection;
+mod dialer;
+mod endpoint;
 mod internal;
 mod lanes;
 mod listener;
@@ -18,36 +20,31 @@ mod topology;
 mod upkeep;
 mod worker;
 
-pub use backend::Dialer;
+pub use dialer::Dialer;
 pub use internal::{InternalConnection, Refused, field};
 pub use recorder::FINDINGS_TARGET;
 pub use tls::Tls;
 pub use upkeep::Reloader;
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use anyhow::Context as _;
-use arc_swap::ArcSwap;
 use tokio::task::JoinSet;
 
 use self::{
+    backend::Backend,
+    endpoint::Endpoint,
     listener::Acceptor,
-    questions::Researcher,
     recorder::Outputs,
     worker::{Order, Workers},
 };
 use crate::{
     audit::Audit,
-    config::{Address, Config, ServerConfig},
-    guard::Policy,
+    config::{Address, Config, ServerConfig, units::MODES},
     observe::Telemetry,
-    session::{AuditLevel, Shared},
     web,
 };
 
@@ -68,60 +65,43 @@ pub struct Proxy {
 /// What every thread shares.
 struct Environment {
     config: ServerConfig,
-    policy: Arc<ArcSwap<Policy>>,
-    sessions: Shared,
+    endpoints: Vec<Arc<Endpoint>>,
     outputs: Arc<Outputs>,
-    upstream_up: Arc<AtomicBool>,
-    tls: Arc<Tls>,
-    dialer: Dialer,
-    researcher: Researcher,
 }
 
 impl Proxy {
     /// Listens and serves. With a `reloader`, the policy follows the configuration file.
-    pub async fn start(
-        Config { server, policy, .. }: Config,
-        reloader: Option<Reloader>,
-    ) -> anyhow::Result<Self> {
-        let audit = server.audit.as_ref().map(Audit::open).transpose();
-        let outputs = Outputs::new(audit.context("cannot open the audit log")?);
-        let audit_level = server.audit.as_ref().map_or(AuditLevel::Off, |audit| audit.level);
-        let tls = Arc::new(Tls::load(&server)?);
-        let env = Arc::new(Environment {
-            policy: Arc::new(ArcSwap::from_pointee(policy)),
-            sessions: Shared::new(server.limits.session, audit_level),
-            dialer: Dialer::new(tls.clone(), server.limits.connect_timeout),
-            researcher: Researcher::default(),
-            config: server,
-            outputs,
-            upstream_up: Arc::default(),
-            tls,
-        });
+    pub async fn start(config: Config, reloader: Option<Reloader>) -> anyhow::Result<Self> {
+        let env = Environment::new(config)?;
         let workers = Workers::start(&env)?;
         let acceptor = Arc::new(Acceptor::new(env.clone(), workers.dispatcher()));
         let (mut intake, mut services) = (JoinSet::new(), JoinSet::new());
-        // Before the port opens, since SIGHUP would end the process until then.
+        // Before a port opens, since SIGHUP would end the process until then.
         services.spawn(upkeep::run(env.clone(), reloader)?);
-        let (address, backend) = topology::start(&env, &acceptor, &mut intake).await?;
-        let upstream = topology::describe(&env.config);
-
+        let mut open = Vec::new();
+        for endpoint in &env.endpoints {
+            open.push(topology::start(endpoint, &acceptor, &mut intake).await?);
+        }
         if let Some(config) = env.config.http.clone() {
             let listener = listener::bind_tcp(config.listen, env.config.reuse_port)
                 .with_context(|| format!("cannot serve HTTP on {}", config.listen))?;
             tracing::info!("dashboard and metrics on http://{}", listener.local_addr()?);
-            services.spawn(web::serve(
-                listener,
-                config,
-                env.http_sources(&address, upstream.clone()),
-            ));
-            services.spawn(upkeep::watch_upstream(env.clone(), backend));
+            services.spawn(web::serve(listener, config, env.http_sources(&open)));
+            for (_, backend) in &open {
+                services.spawn(upkeep::watch_upstream(backend.clone()));
+            }
         }
-        let mode = format!("{:?}", env.policy.load().mode).to_lowercase();
-        tracing::info!(%upstream, %mode, workers = env.config.workers, "listening on {address}");
+        for (address, backend) in &open {
+            let Endpoint { config, policy, .. } = &*backend.endpoint;
+            let (upstream, mode) = (topology::describe(config), MODES.name(policy.load().mode));
+            let (endpoint, workers) = (config.name.as_deref(), env.config.workers);
+            tracing::info!(endpoint, %upstream, %mode, workers, "listening on {address}");
+        }
+        let address = open.swap_remove(0).0;
         Ok(Self { env, address, workers, intake, services })
     }
 
-    /// Where clients connect.
+    /// Where clients connect to the first endpoint.
     pub fn address(&self) -> &Address {
         &self.address
     }
@@ -154,18 +134,32 @@ impl Proxy {
 }
 
 impl Environment {
-    fn http_sources(&self, listen: &Address, upstream: String) -> web::Sources {
-        let (telemetry, policy) = (self.outputs.telemetry.clone(), self.policy.clone());
+    fn new(Config { server, policy, other_policies, .. }: Config) -> anyhow::Result<Arc<Self>> {
+        let audit = server.audit.as_ref().map(Audit::open).transpose();
+        let outputs = Outputs::new(audit.context("cannot open the audit log")?);
+        let policies = std::iter::once(policy).chain(other_policies);
+        let endpoints = (0..server.endpoints.len())
+            .zip(policies)
+            .map(|(index, policy)| Endpoint::new(&server, index, policy))
+            .collect::<anyhow::Result<_>>()?;
+        Ok(Arc::new(Self { config: server, endpoints, outputs }))
+    }
+
+    fn http_sources(&self, open: &[(Address, Arc<Backend>)]) -> web::Sources {
+        let describe = |(address, backend): &(Address, Arc<Backend>)| {
+            let Endpoint { config, policy, upstream_up, .. } = &*backend.endpoint;
+            web::Endpoint {
+                name: config.name.clone(),
+                listen: address.to_string(),
+                upstream: topology::describe(config),
+                policy: policy.clone(),
+                upstream_up: upstream_up.clone(),
+            }
+        };
         web::Sources {
             audit: self.outputs.audit.clone(),
-            telemetry,
-            endpoints: vec![web::Endpoint {
-                name: None,
-                policy,
-                listen: listen.to_string(),
-                upstream,
-                upstream_up: self.upstream_up.clone(),
-            }],
+            telemetry: self.outputs.telemetry.clone(),
+            endpoints: open.iter().map(describe).collect(),
         }
     }
 }

@@ -13,7 +13,7 @@ use redis_protocol::resp2::types::{OwnedFrame, Resp2Frame};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{
-    Environment,
+    endpoint::Endpoint,
     internal::{InternalConnection, field},
 };
 use crate::{
@@ -46,7 +46,7 @@ impl Default for Researcher {
 
 /// Research on behalf of one client.
 pub struct Inquiry {
-    pub env: Arc<Environment>,
+    pub endpoint: Arc<Endpoint>,
     pub upstream: Arc<Upstream>,
     pub client: Client,
 }
@@ -67,9 +67,11 @@ impl Inquiry {
     }
 
     async fn connect(&self) -> io::Result<(InternalConnection, SemaphorePermit<'_>)> {
-        let permit = self.env.researcher.connections.acquire().await.map_err(io::Error::other)?;
+        let permit =
+            self.endpoint.researcher.connections.acquire().await.map_err(io::Error::other)?;
         Ok((
-            InternalConnection::open_as(&self.env.dialer, &self.upstream, &self.client).await?,
+            InternalConnection::open_as(&self.endpoint.dialer, &self.upstream, &self.client)
+                .await?,
             permit,
         ))
     }
@@ -85,7 +87,7 @@ impl Inquiry {
     }
 
     async fn analyse(&self, text: Box<[u8]>) -> Arc<Script> {
-        let (env, researcher) = (self.env.clone(), &self.env.researcher);
+        let (endpoint, researcher) = (self.endpoint.clone(), &self.endpoint.researcher);
         let queue = if text.len() > LARGE_SCRIPT {
             &researcher.large_analyses
         } else {
@@ -93,7 +95,7 @@ impl Inquiry {
         };
         let _permit = queue.acquire().await;
         let analysis = tokio::task::spawn_blocking(move || {
-            env.sessions.scripts.resolve(&ScriptSource::Text(&text), Instant::now)
+            endpoint.sessions.scripts.resolve(&ScriptSource::Text(&text), Instant::now)
         });
         analysis
             .await
@@ -102,7 +104,7 @@ impl Inquiry {
 
     /// What cannot be read back is remembered as such, so that the next call costs one look-up.
     async fn read_back(&self, name: ScriptName) -> Arc<Script> {
-        let (scripts, now) = (&self.env.sessions.scripts, Instant::now());
+        let (scripts, now) = (&self.endpoint.sessions.scripts, Instant::now());
         match &name {
             ScriptName::Sha(sha) => self.read_script(sha).await,
             ScriptName::Function(_) => self.read_libraries().await,
@@ -115,7 +117,7 @@ impl Inquiry {
     }
 
     async fn read_script(&self, sha: &[u8]) -> Option<()> {
-        let lacks_show = &self.env.researcher.lacks_script_show;
+        let lacks_show = &self.endpoint.researcher.lacks_script_show;
         if lacks_show.load(Relaxed) {
             return None;
         }
@@ -139,7 +141,7 @@ impl Inquiry {
             libraries.iter().filter_map(|library| field(library, "library_code")?.as_bytes())
         {
             let library = self.analyse(code.into()).await;
-            self.env.sessions.scripts.insert_functions(&library, Instant::now());
+            self.endpoint.sessions.scripts.insert_functions(&library, Instant::now());
         }
         Some(())
     }

@@ -16,7 +16,7 @@ use tokio_rustls::{
 
 use super::stream::Stream;
 use crate::{
-    config::{ServerConfig, TlsConfig, TlsIdentity, Topology},
+    config::{EndpointConfig, TlsConfig, TlsIdentity},
     guard::fingerprint,
 };
 
@@ -35,11 +35,10 @@ struct Loaded {
 }
 
 impl Tls {
-    pub fn load(server: &ServerConfig) -> anyhow::Result<Self> {
-        let dials = server.upstream.tls
-            || matches!(&server.topology, Topology::Sentinel(config) if config.sentinels.iter().any(|sentinel| sentinel.tls));
-        let loaded = ArcSwap::from_pointee(Loaded::read(&server.tls, dials)?);
-        Ok(Self { config: server.tls.clone(), dials, loaded })
+    pub fn load(endpoint: &EndpointConfig) -> anyhow::Result<Self> {
+        let (config, dials) = (endpoint.tls.clone(), endpoint.dials_tls());
+        let loaded = ArcSwap::from_pointee(Loaded::read(&config, dials)?);
+        Ok(Self { config, dials, loaded })
     }
 
     /// Loads the files again if they have changed. Bad files leave the old certificates in use.

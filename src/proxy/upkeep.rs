@@ -52,10 +52,11 @@ pub fn run(
             {
                 adopt(&env, loaded, baseline);
             }
-            match env.tls.reload_if_changed() {
-                Some(Ok(())) => tracing::info!("reloaded the certificates"),
-                Some(Err(error)) => tracing::error!("keeping the old certificates: {error:#}"),
-                None => {}
+            for reloaded in env.endpoints.iter().filter_map(|each| each.tls.reload_if_changed()) {
+                match reloaded {
+                    Ok(()) => tracing::info!("reloaded the certificates"),
+                    Err(error) => tracing::error!("keeping the old certificates: {error:#}"),
+                }
             }
         }
     })
@@ -64,8 +65,12 @@ pub fn run(
 fn adopt(env: &Environment, loaded: Result<Config, ConfigError>, baseline: &ServerConfig) {
     let health = &env.outputs.telemetry.health;
     match loaded {
-        Ok(Config { server, policy, .. }) => {
-            env.policy.store(Arc::new(policy));
+        Ok(Config { server, policy, other_policies, .. }) => {
+            let policies = std::iter::once(policy).chain(other_policies);
+            for (config, policy) in server.endpoints.iter().zip(policies) {
+                let running = env.endpoints.iter().find(|each| each.config.name == config.name);
+                running.inspect(|endpoint| endpoint.policy.store(Arc::new(policy)));
+            }
             health.reloads.fetch_add(1, Relaxed);
             let changed = baseline.changed_settings(&server);
             if !changed.is_empty() {
@@ -84,11 +89,11 @@ fn adopt(env: &Environment, loaded: Result<Config, ConfigError>, baseline: &Serv
 }
 
 /// Keeps `/readyz` true to the upstream, by a PING each second on one connection.
-pub async fn watch_upstream(env: Arc<Environment>, backend: Arc<Backend>) {
-    let is_up = &env.upstream_up;
+pub async fn watch_upstream(backend: Arc<Backend>) {
+    let (is_up, dialer) = (&backend.endpoint.upstream_up, &backend.endpoint.dialer);
     loop {
         if let Ok(upstream) = backend.upstream().await
-            && let Ok(mut side) = InternalConnection::open(&env.dialer, &upstream, None).await
+            && let Ok(mut side) = InternalConnection::open(dialer, &upstream, None).await
         {
             while backend.still_uses(&upstream)
                 && let Ok(answer) = side.ask(&[b"PING"]).await

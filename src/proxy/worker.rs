@@ -20,6 +20,7 @@ use super::{
     Environment,
     admission::{self, Arrival},
     connection::Connection,
+    endpoint::Endpoint,
     lanes::Lanes,
     questions::Inquiry,
     recorder::Recorder,
@@ -126,16 +127,18 @@ pub struct Worker {
 }
 
 struct Local {
-    policy: arc_swap::Cache<Arc<arc_swap::ArcSwap<Policy>>, Arc<Policy>>,
+    /// One for each endpoint.
+    policies: Vec<arc_swap::Cache<Arc<arc_swap::ArcSwap<Policy>>, Arc<Policy>>>,
     state: WorkerState,
     recorder: Recorder,
 }
 
 impl Worker {
     fn new(env: Arc<Environment>) -> Rc<Self> {
-        let policy = arc_swap::Cache::new(env.policy.clone());
+        let policies =
+            env.endpoints.iter().map(|each| arc_swap::Cache::new(each.policy.clone())).collect();
         let local =
-            Local { policy, state: WorkerState::default(), recorder: env.outputs.recorder() };
+            Local { policies, state: WorkerState::default(), recorder: env.outputs.recorder() };
         Rc::new_cyclic(|this| Self {
             env,
             lanes: Lanes::default(),
@@ -159,15 +162,16 @@ impl Worker {
     #[inline]
     pub fn with_context<R>(
         &self,
+        endpoint: &Arc<Endpoint>,
         upstream: &Arc<Upstream>,
         work: impl FnOnce(&mut Context) -> R,
     ) -> R {
-        let Local { policy, state, recorder } = &mut *self.local.borrow_mut();
+        let Local { policies, state, recorder } = &mut *self.local.borrow_mut();
         recorder.begin_batch();
         let result = work(&mut Context {
             now: Instant::now(),
-            policy: policy.load(),
-            shared: &self.env.sessions,
+            policy: policies[endpoint.index].load(),
+            shared: &endpoint.sessions,
             worker: state,
             observer: recorder,
             audit_failed: self
@@ -178,7 +182,7 @@ impl Worker {
                 .is_some_and(|audit| audit.refuses_commands()),
         });
         while let Some(probe) = recorder.checks.pop() {
-            self.schedule(probe, upstream);
+            self.schedule(probe, endpoint, upstream);
         }
         result
     }
@@ -270,13 +274,13 @@ impl Worker {
     }
 
     #[cold]
-    fn schedule(&self, probe: DeferredCheck, upstream: &Arc<Upstream>) {
+    fn schedule(&self, probe: DeferredCheck, endpoint: &Arc<Endpoint>, upstream: &Arc<Upstream>) {
         let mut checks = self.checks.borrow_mut();
         let Some(worker) = self.this.upgrade().filter(|_| checks.len() < MAX_CHECKS) else {
             return;
         };
         let inquiry = Inquiry {
-            env: self.env.clone(),
+            endpoint: endpoint.clone(),
             upstream: upstream.clone(),
             client: probe.pending.client.clone(),
         };

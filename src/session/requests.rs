@@ -56,6 +56,7 @@ impl Session {
 
     /// Returns how much of `input` is done with.
     fn take_requests(&mut self, input: &[u8], cx: &mut Context) -> usize {
+        cx.policy.identify(&mut self.client);
         if self.releasable.is_some() {
             // The batch has ended: its TTLs are attached before anything else is sent.
             self.pause.get_or_insert(Until::Idle);

@@ -32,7 +32,13 @@ struct Audit(Vec<String>);
 impl Talk {
     fn new() -> Self {
         let (now, ttl) = (start_of_time(), Some(Duration::from_secs(60)));
-        let cache = TtlPolicy { prefix: b"c:"[..].into(), ttl, jitter: Duration::ZERO, db: None };
+        let cache = TtlPolicy {
+            prefix: b"c:"[..].into(),
+            ttl,
+            jitter: Duration::ZERO,
+            grace: Duration::ZERO,
+            db: None,
+        };
         Self {
             session: Session::new(Client::new(1, None), Arc::new(Audit::default()), false, now),
             policy: Policy::new(

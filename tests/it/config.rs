@@ -34,10 +34,11 @@ fn every_section_reaches_its_setting() {
         "#,
     )
     .server;
-    assert_eq!(server.listen.to_string(), "unix:///etc/guard/guard.sock");
-    assert_eq!(server.upstream.address.to_string(), "redis.example.com:6379");
-    assert!(server.upstream.tls && server.proxy_protocol && server.reuse_port);
-    assert_eq!((server.workers, server.protected_mode), (3, false));
+    let endpoint = server.endpoints[0].clone();
+    assert_eq!(endpoint.listen.to_string(), "unix:///etc/guard/guard.sock");
+    assert_eq!(endpoint.upstream.address.to_string(), "redis.example.com:6379");
+    assert!(endpoint.upstream.tls && endpoint.proxy_protocol && server.reuse_port);
+    assert_eq!((server.workers, endpoint.protected_mode), (3, false));
     let audit = server.audit.unwrap();
     assert_eq!(audit.path, Path::new("/etc/guard/log/audit.jsonl"));
     assert_eq!((audit.key_shapes, audit.required), (true, true));
@@ -46,9 +47,9 @@ fn every_section_reaches_its_setting() {
     let (limits, request) = (server.limits, server.limits.session.request);
     assert_eq!((limits.clients, request.bytes, request.args), (7, 1536, 9));
     assert_eq!(limits.drain_timeout, Duration::from_secs(61));
-    let identity = server.tls.identity.unwrap();
+    let identity = endpoint.tls.identity.unwrap();
     assert_eq!([identity.cert, identity.key], ["/etc/guard/a.crt", "/keys/a.key"].map(Path::new));
-    let Topology::Sentinel(sentinel) = server.topology else { panic!("no Sentinel") };
+    let Topology::Sentinel(sentinel) = endpoint.topology else { panic!("no Sentinel") };
     let addresses: Vec<_> = sentinel.sentinels.iter().map(|s| s.address.to_string()).collect();
     assert_eq!(addresses, ["a:26379", "[::1]:5"]);
     assert_eq!(&*sentinel.login.unwrap().user, b"default");
@@ -148,11 +149,11 @@ fn addresses_are_read_as_people_write_them() {
         ("'unix:/run/redis.sock'", "unix:///run/redis.sock"),
     ] {
         assert_eq!(
-            load(&format!("upstream = {written}")).server.upstream.address.to_string(),
+            load(&format!("upstream = {written}")).server.endpoints[0].upstream.address.to_string(),
             read
         );
     }
-    assert_eq!(load("listen = 0").server.listen.to_string(), "127.0.0.1:0");
+    assert_eq!(load("listen = 0").server.endpoints[0].listen.to_string(), "127.0.0.1:0");
 }
 
 #[test]

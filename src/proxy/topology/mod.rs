@@ -11,13 +11,14 @@ use redis_protocol::resp2::types::{OwnedFrame, Resp2Frame};
 use tokio::task::JoinSet;
 
 use super::{
-    Environment,
-    backend::{Backend, Dialer},
+    backend::Backend,
+    dialer::Dialer,
+    endpoint::Endpoint,
     internal::{InternalConnection, field},
-    listener::{Acceptor, Listener},
+    listener::Acceptor,
 };
 use crate::{
-    config::{Address, ServerConfig, Topology, Upstream},
+    config::{Address, EndpointConfig, Topology, Upstream},
     resp::{encode_error, parse_integer},
 };
 
@@ -26,23 +27,23 @@ const POLL_PERIOD: Duration = Duration::from_secs(1);
 
 /// Spawns the accepting tasks into `intake`. Returns the main port and what is behind it.
 pub async fn start(
-    env: &Arc<Environment>,
+    endpoint: &Arc<Endpoint>,
     acceptor: &Arc<Acceptor>,
     intake: &mut JoinSet<()>,
 ) -> anyhow::Result<(Address, Arc<Backend>)> {
-    let listener = Listener::bind(&env.config.listen, env.config.reuse_port)?;
+    let listener = acceptor.bind(&endpoint.config.listen)?;
     let address = listener.address.clone();
-    let backend = match &env.config.topology {
-        Topology::Standalone => standalone::start(env, intake).await,
-        Topology::Sentinel(config) => sentinel::start(env, config, intake),
-        Topology::Cluster(config) => cluster::start(env, config, acceptor, &address, intake),
+    let backend = match &endpoint.config.topology {
+        Topology::Standalone => standalone::start(endpoint, intake).await,
+        Topology::Sentinel(config) => sentinel::start(endpoint, config, intake),
+        Topology::Cluster(config) => cluster::start(endpoint, config, acceptor, &address, intake),
     };
     intake.spawn(acceptor.clone().serve(listener, backend.clone()));
     Ok((address, backend))
 }
 
 /// What the proxy stands in front of, for the log and the dashboard.
-pub fn describe(config: &ServerConfig) -> String {
+pub fn describe(config: &EndpointConfig) -> String {
     match &config.topology {
         Topology::Standalone => config.upstream.address.to_string(),
         Topology::Sentinel(sentinel) => format!("{} (Sentinel)", sentinel.primary),

@@ -15,8 +15,8 @@ use super::{Complaint, Greeting, POLL_PERIOD, greet, standalone, text};
 use crate::{
     config::{Address, SentinelConfig, Upstream},
     proxy::{
-        Environment,
         backend::{Backend, Target},
+        endpoint::Endpoint,
         internal::InternalConnection,
     },
 };
@@ -27,18 +27,18 @@ const FIRST_ROUND: Duration = Duration::from_millis(500);
 const RETRY_PERIOD: Duration = Duration::from_millis(200);
 
 pub fn start(
-    env: &Arc<Environment>,
+    endpoint: &Arc<Endpoint>,
     config: &SentinelConfig,
     intake: &mut JoinSet<()>,
 ) -> Arc<Backend> {
-    let backend = standalone::backend(Target::Awaited);
+    let backend = standalone::backend(endpoint, Target::Awaited);
     let (board, reports) = watch::channel(vec![None; config.sentinels.len()]);
     for index in 0..config.sentinels.len() {
-        let (env, config, board) = (env.clone(), config.clone(), board.clone());
-        intake.spawn(Watcher { env, config, index, board }.run());
+        let (endpoint, config, board) = (endpoint.clone(), config.clone(), board.clone());
+        intake.spawn(Watcher { endpoint, config, index, board }.run());
     }
-    let (env, name) = (env.clone(), config.primary.clone());
-    intake.spawn(Follower { env, name, backend: backend.clone(), current: None }.run(reports));
+    let (endpoint, name) = (endpoint.clone(), config.primary.clone());
+    intake.spawn(Follower { endpoint, name, backend: backend.clone(), current: None }.run(reports));
     backend
 }
 
@@ -55,7 +55,7 @@ struct Claim {
 }
 
 struct Watcher {
-    env: Arc<Environment>,
+    endpoint: Arc<Endpoint>,
     config: SentinelConfig,
     index: usize,
     board: watch::Sender<Vec<Report>>,
@@ -76,7 +76,7 @@ impl Watcher {
     /// An event only prompts the next question, so one that is lost costs a period at most.
     async fn listen(&self, complaint: &mut Complaint) -> io::Result<Infallible> {
         let login = self.config.login.as_deref();
-        let open = || InternalConnection::open(&self.env.dialer, self.sentinel(), login);
+        let open = || InternalConnection::open(&self.endpoint.dialer, self.sentinel(), login);
         let (mut questions, mut events) = (open().await?, open().await?);
         // A user who may not subscribe is left with polling.
         events.ask(&[b"SUBSCRIBE", b"+switch-master"]).await?;
@@ -106,7 +106,7 @@ impl Watcher {
         Ok(Claim {
             primary: Upstream {
                 address: Address::Tcp { host: host.into(), port },
-                tls: self.sentinel().tls || self.env.config.upstream.tls,
+                tls: self.sentinel().tls || self.endpoint.config.upstream.tls,
             },
             epoch: text(&state, "config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0),
             seen_as_replica: is_same_server && text(&state, "role-reported") == Some("slave"),
@@ -126,7 +126,7 @@ impl Watcher {
 }
 
 struct Follower {
-    env: Arc<Environment>,
+    endpoint: Arc<Endpoint>,
     name: String,
     backend: Arc<Backend>,
     /// The primary that clients are sent to.
@@ -189,7 +189,7 @@ impl Follower {
     }
 
     async fn is_primary(&self, claim: &Claim) -> io::Result<bool> {
-        Ok(match greet(&self.env.dialer, &claim.primary).await? {
+        Ok(match greet(&self.endpoint.dialer, &claim.primary).await? {
             Greeting::Open { is_primary, .. } => is_primary,
             Greeting::NeedsLogin | Greeting::Unclear => !claim.seen_as_replica,
         })

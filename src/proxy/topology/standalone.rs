@@ -8,8 +8,8 @@ use super::{Greeting, error_reply, greet, names_a_server};
 use crate::{
     command::Spec,
     proxy::{
-        Environment,
         backend::{Backend, Target, WhenDown},
+        endpoint::Endpoint,
     },
     session::Addresses,
 };
@@ -24,23 +24,23 @@ const IS_SENTINEL: &str = "the upstream is a Sentinel, and would send clients ro
 const IS_REPLICA: &str =
     "the upstream is a replica, and its redirection would lead round the proxy.";
 
-pub async fn start(env: &Arc<Environment>, intake: &mut JoinSet<()>) -> Arc<Backend> {
-    let mut check = Box::pin(check(env.clone()));
+pub async fn start(endpoint: &Arc<Endpoint>, intake: &mut JoinSet<()>) -> Arc<Backend> {
+    let mut check = Box::pin(check(endpoint.clone()));
     if tokio::time::timeout(HEAD_START, &mut check).await.is_err() {
         intake.spawn(check);
     }
-    backend(Target::Server(Arc::new(env.config.upstream.clone())))
+    backend(endpoint, Target::Server(Arc::new(endpoint.config.upstream.clone())))
 }
 
 /// A backend whose clients are told no server's address.
-pub fn backend(target: Target) -> Arc<Backend> {
-    Backend::new(target, WhenDown::Explain, |_, _| Arc::new(Withheld))
+pub fn backend(endpoint: &Arc<Endpoint>, target: Target) -> Arc<Backend> {
+    Backend::new(endpoint.clone(), target, WhenDown::Explain, |_, _| Arc::new(Withheld))
 }
 
 /// Runs once: polling would show in the server's MONITOR and statistics.
-async fn check(env: Arc<Environment>) {
-    let upstream = &env.config.upstream;
-    match greet(&env.dialer, upstream).await {
+async fn check(endpoint: Arc<Endpoint>) {
+    let upstream = &endpoint.config.upstream;
+    match greet(&endpoint.dialer, upstream).await {
         Ok(Greeting::Open { mode, .. }) if mode == "cluster" => {
             tracing::error!("{IS_CLUSTER_NODE}")
         }

@@ -33,7 +33,7 @@ impl Cluster {
     /// password, the target must at least answer like a node.
     pub async fn check_rumour(self: Arc<Self>, node: Node, witness: Arc<Upstream>) {
         let passes_for_node = self.consult(&witness).await.is_err()
-            && match greet(&self.env.dialer, &self.upstream(&node)).await {
+            && match greet(&self.endpoint.dialer, &self.upstream(&node)).await {
                 Ok(Greeting::Open { mode, .. }) => mode == "cluster",
                 Ok(Greeting::NeedsLogin) => true,
                 Ok(Greeting::Unclear) | Err(_) => false,
@@ -43,7 +43,7 @@ impl Cluster {
 
     /// Asks the main port's node, or else the seed or any other, which then takes its place.
     async fn survey(self: &Arc<Self>, main_port: &Backend) -> Result<(), String> {
-        let (current, seed) = (main_port.upstream().await?, &self.env.config.upstream);
+        let (current, seed) = (main_port.upstream().await?, &self.endpoint.config.upstream);
         let others =
             [seed.clone()].into_iter().chain(self.members()).filter(|other| *other != *current);
         let mut first_fault = None;
@@ -74,7 +74,7 @@ impl Cluster {
     /// Learns the nodes that `server` knows.
     async fn consult(self: &Arc<Self>, server: &Arc<Upstream>) -> io::Result<Scope> {
         let login = self.config.login.as_deref();
-        let mut side = InternalConnection::open(&self.env.dialer, server, login).await?;
+        let mut side = InternalConnection::open(&self.endpoint.dialer, server, login).await?;
         // SHARDS names nodes as redirections do. Redis 6.2 lacks it, and has no names either.
         let (format, reply) = match side.require(&[b"CLUSTER", b"SHARDS"]).await {
             Err(error) if Refused::within(&error).is_some() => {

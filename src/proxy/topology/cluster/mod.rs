@@ -20,8 +20,8 @@ use crate::{
     command::Spec,
     config::{Address, ClusterConfig, Upstream},
     proxy::{
-        Environment,
         backend::{Backend, Target, WhenDown},
+        endpoint::Endpoint,
         listener::Acceptor,
         upkeep::Throttle,
     },
@@ -32,14 +32,14 @@ const LOOPBACK: &str = "127.0.0.1";
 
 /// Returns the backend of the main port, which leads to some node that answers.
 pub fn start(
-    env: &Arc<Environment>,
+    endpoint: &Arc<Endpoint>,
     config: &ClusterConfig,
     acceptor: &Arc<Acceptor>,
     main_port: &Address,
     intake: &mut JoinSet<()>,
 ) -> Arc<Backend> {
     let cluster = Arc::new(Cluster {
-        env: env.clone(),
+        endpoint: endpoint.clone(),
         config: config.clone(),
         acceptor: acceptor.clone(),
         main_port: main_port.clone(),
@@ -47,14 +47,14 @@ pub fn start(
         table: Mutex::default(),
         complaints: Throttle::default(),
     });
-    let seed =
-        cluster.backend(Target::Server(Arc::new(env.config.upstream.clone())), WhenDown::Explain);
+    let seed = cluster
+        .backend(Target::Server(Arc::new(endpoint.config.upstream.clone())), WhenDown::Explain);
     intake.spawn(cluster.keep_current(seed.clone()));
     seed
 }
 
 struct Cluster {
-    env: Arc<Environment>,
+    endpoint: Arc<Endpoint>,
     config: ClusterConfig,
     acceptor: Arc<Acceptor>,
     main_port: Address,
@@ -74,15 +74,20 @@ struct Node {
 impl Cluster {
     fn backend(self: &Arc<Self>, target: Target, when_down: WhenDown) -> Arc<Backend> {
         let cluster = self.clone();
-        Backend::new(target, when_down, move |reached: Option<IpAddr>, server: &Arc<Upstream>| {
-            let host = cluster.config.announce.clone().or(reached.map(|ip| ip.to_string()));
-            let host = host.unwrap_or_else(|| LOOPBACK.into());
-            Arc::new(Translator { cluster: cluster.clone(), host, server: server.clone() })
-        })
+        Backend::new(
+            self.endpoint.clone(),
+            target,
+            when_down,
+            move |reached: Option<IpAddr>, server: &Arc<Upstream>| {
+                let host = cluster.config.announce.clone().or(reached.map(|ip| ip.to_string()));
+                let host = host.unwrap_or_else(|| LOOPBACK.into());
+                Arc::new(Translator { cluster: cluster.clone(), host, server: server.clone() })
+            },
+        )
     }
 
     fn upstream(&self, node: &Node) -> Upstream {
-        Upstream { address: node.address(), tls: self.env.config.upstream.tls }
+        Upstream { address: node.address(), tls: self.endpoint.config.upstream.tls }
     }
 
     fn view<'a>(&self, server: &'a Upstream, proxy_host: &'a str) -> View<'a> {
@@ -90,7 +95,7 @@ impl Cluster {
             server_host: host_of(&server.address),
             server_tls: server.tls,
             proxy_host,
-            proxy_tls: self.env.config.tls.identity.is_some(),
+            proxy_tls: self.endpoint.config.tls.identity.is_some(),
         }
     }
 }

@@ -14,10 +14,7 @@ use super::{
 };
 use crate::{
     config::{Address, Upstream},
-    proxy::{
-        backend::{Backend, Target, WhenDown},
-        listener::Listener,
-    },
+    proxy::backend::{Backend, Target, WhenDown},
 };
 
 /// Redis advises at most 1,000 nodes.
@@ -184,7 +181,7 @@ impl Cluster {
     fn open(self: &Arc<Self>, port: u16) -> anyhow::Result<Door> {
         let _main_thread = self.runtime.enter();
         let address = Address::Tcp { host: host_of(&self.main_port).into(), port };
-        let listener = Listener::bind(&address, self.env.config.reuse_port)?;
+        let listener = self.acceptor.bind(&address)?;
         let backend = self.backend(Target::Awaited, WhenDown::HangUp);
         let accepting = self.runtime.spawn(self.acceptor.clone().serve(listener, backend.clone()));
         Ok(Door { backend, accepting: accepting.abort_handle() })

@@ -1,0 +1,41 @@
+//! Reads the `[[service]]` entries.
+
+use super::{
+    Mistake, Overrides, matcher,
+    table::{Parsed, Table},
+    units::{self, MODES},
+};
+use crate::guard::{Matcher, Mode, Service};
+
+pub fn read(top: &mut Table, overrides: &Overrides, endpoints: &[String]) -> Parsed<Vec<Service>> {
+    let mut services = Vec::new();
+    top.each("service", |table| {
+        let service = service(table, endpoints)?;
+        // `--observe` applies to every client.
+        let mode = service.mode.filter(|_| overrides.mode.is_none());
+        services.push(Service { mode, ..service });
+        Ok(())
+    })?;
+    let Some(name) = overrides.service.as_deref() else { return Ok(services) };
+    let mode = services.iter().find(|entry| *entry.name == *name).and_then(|entry| entry.mode);
+    Ok(vec![Service { name: name.into(), matcher: Matcher::default(), mode }])
+}
+
+fn service(table: &mut Table, endpoints: &[String]) -> Parsed<Service> {
+    let name = table.require("name", units::name)?.into();
+    let matcher = matcher::read_sender(table, endpoints)?;
+    let mode = table.get("mode", |text| MODES.parse(text))?;
+    table.refuse_others()?;
+    if matcher.conditions().is_empty() {
+        let unconditional = Mistake::new("this service has no condition")
+            .help("add user, addr, client or endpoint; --service names every client");
+        return Err(table.blame("name", unconditional));
+    }
+    let is_verified = !matcher.users.is_empty() || !matcher.addresses.is_empty();
+    if mode == Some(Mode::Observe) && !matcher.clients.is_empty() && !is_verified {
+        let unverified = Mistake::new("any client could take this name and switch the rules off")
+            .help("add `user` or `addr`, which a client cannot choose");
+        return Err(table.blame("mode", unverified));
+    }
+    Ok(Service { name, matcher, mode })
+}

@@ -1,0 +1,35 @@
+//! Finds the `[[service]]` that a client belongs to.
+
+use std::sync::Arc;
+
+use super::{Client, Matcher, Mode};
+
+#[derive(Debug, Clone)]
+pub struct Service {
+    pub name: Arc<str>,
+    pub matcher: Matcher,
+    /// Replaces the policy's mode for this service's clients.
+    pub mode: Option<Mode>,
+}
+
+/// Gives the client the first service that matches it, and its mode.
+pub(super) fn assign(services: &[Service], client: &mut Client) {
+    let found = services.iter().find(|service| service.matcher.matches_client(client, false));
+    let (name, mode) = (found.map(|service| service.name.clone()), mode_of(services, client));
+    if (&name, mode) != (&client.service, client.mode) {
+        (client.service, client.mode) = (name, mode);
+        client.revision += 1;
+    }
+}
+
+fn mode_of(services: &[Service], client: &Client) -> Option<Mode> {
+    // A name alone must not lead a client past the service that would have set its mode.
+    let mut deciding = services
+        .iter()
+        .filter(|service| service.mode.is_some() || service.matcher.clients.is_empty());
+    // A client whose user is unknown may belong to a service that enforces.
+    let matches = |service: &&Service| {
+        service.matcher.matches_client(client, service.mode == Some(Mode::Enforce))
+    };
+    deciding.find(matches)?.mode
+}
