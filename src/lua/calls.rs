@@ -4,8 +4,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::Word;
 use super::budget::Budget;
-use super::flow::{Cell, Flow, MAX_RESULTS};
-use super::invoke::{Slot, Target};
+use super::flow::{Cell, Flow, MAX_RESULTS, Slot, Target};
 use super::syntax::{Id, Kind};
 use super::value::Value;
 

@@ -3,10 +3,14 @@
 use foldhash::HashSet;
 
 use super::budget::Budget;
-use super::invoke::Target;
-use super::loops::{Class, Code, HUGE};
+use super::code::Class;
+use super::flow::Target;
+use super::loop_body::{LoopBody, Test};
 use super::syntax::{Comparison, Id, Kind, Operator};
 use super::value::{Part, Value};
+
+/// This many rounds with one command in each hold Redis for about a second.
+pub const HUGE: f64 = 1_000_000.0;
 
 /// One thing that an exit waits for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -23,27 +27,24 @@ pub enum Wait {
     HugeCount,
     /// Something else in the data, such as the first job that is still valid.
     Found,
-    /// A count, a deadline, or anything not understood: the loop gets the benefit of the doubt.
+    /// A count, a deadline, or anything that is not understood. The loop then counts as bounded.
     Cap,
 }
 
-/// The loop ends when the expression has this truth.
-pub type Test = (Id, bool);
+/// The loop ends when the first expression compares so with the second.
+type Compare = (Id, Comparison, Id);
 
-pub struct Exits<'a> {
-    pub code: &'a Code<'a>,
-    pub the_loop: Id,
-}
+pub struct Exits<'a>(pub LoopBody<'a>);
 
 impl Exits<'_> {
     /// What the `break`, `return`, `error` and `assert` in the loop wait for.
     pub fn of_body(&self, budget: &mut Budget) -> Option<HashSet<Wait>> {
-        let (flow, syntax) = (self.code.flow, self.code.flow.syntax);
+        let (flow, syntax) = (self.0.code.flow, self.0.code.flow.syntax);
         let mut waits = HashSet::default();
         let mut inner_loop_end = 0;
-        for id in syntax.subtree(self.the_loop).skip(1) {
+        for id in syntax.subtree(self.0.id).skip(1) {
             budget.spend(1)?;
-            if syntax.owner(id) != syntax.owner(self.the_loop) {
+            if syntax.owner(id) != syntax.owner(self.0.id) {
                 continue;
             }
             match syntax.kind(id) {
@@ -52,13 +53,13 @@ impl Exits<'_> {
                 }
                 Kind::Break if id < inner_loop_end => {}
                 Kind::Break | Kind::Return => {
-                    waits.extend(self.waits(self.guards(id, budget)?, budget)?)
+                    waits.extend(self.waits(self.0.guards(id, budget)?, budget)?)
                 }
                 _ => {}
             }
             for invocation in flow.invocations_in(id..id + 1) {
                 let tests = match (invocation.target, syntax.list(id, Kind::Arguments)) {
-                    (Target::Error, _) => self.guards(id, budget)?,
+                    (Target::Error, _) => self.0.guards(id, budget)?,
                     (Target::Assert, &[claim, ..]) => vec![(claim, false)],
                     _ => continue,
                 };
@@ -73,7 +74,7 @@ impl Exits<'_> {
 
     /// Takes the tests apart at `and`, `or`, `not` and flag variables, and judges each piece.
     pub fn waits(&self, mut tests: Vec<Test>, budget: &mut Budget) -> Option<HashSet<Wait>> {
-        let syntax = self.code.flow.syntax;
+        let syntax = self.0.code.flow.syntax;
         let mut waits = HashSet::default();
         if tests.is_empty() {
             waits.insert(Wait::Cap);
@@ -89,160 +90,89 @@ impl Exits<'_> {
                     tests.extend(operands.iter().map(|operand| (*operand, truth)));
                 }
                 (Kind::Operation(Operator::Not), &[operand]) => tests.push((operand, !truth)),
-                _ if self.is_fixed(id, budget)? => waits.extend([Wait::Fixed]),
+                _ if self.0.is_fixed(id, budget)? => waits.extend([Wait::Fixed]),
                 (Kind::Operation(Operator::Compare(comparison)), &[left, right]) => {
-                    if comparison.is_equality()
-                        && let Kind::Bool(constant) = syntax.kind(right)
-                    {
-                        tests.push((left, (truth == comparison.equal) == constant));
-                        continue;
-                    }
                     let ends = if truth { comparison } else { comparison.negated() };
-                    let wait = self.compared(left, ends, right, budget);
-                    let wait = wait.or_else(|| self.compared(right, ends.mirrored(), left, budget));
-                    waits.insert(wait.unwrap_or(Wait::Cap));
-                }
-                _ => match self.reply(id, budget) {
-                    Some((class, _)) => {
-                        waits.extend([if truth { Wait::Found } else { emptied(class) }])
+                    let sides = [(left, ends, right), (right, ends.mirrored(), left)];
+                    if let Some(causes) = sides.iter().find_map(|&it| self.causes(it, budget)) {
+                        tests.extend(causes);
+                    } else if let Some(wait) =
+                        sides.iter().find_map(|&it| self.compared(it, budget))
+                    {
+                        waits.insert(wait);
+                    } else {
+                        let is_search = ends.is_equality() && self.0.inspects_data(id, budget);
+                        waits.insert(if is_search { Wait::Found } else { Wait::Cap });
                     }
-                    None => match self.flag(test, budget) {
-                        Some(causes) => tests.extend(causes),
-                        None => waits.extend([Wait::Cap]),
-                    },
-                },
+                }
+                _ => {
+                    if let Some((class, _)) = self.0.reply(id, budget) {
+                        waits.insert(if truth { Wait::Found } else { emptied(class) });
+                    } else if let Some(causes) = self.flag(test, budget) {
+                        tests.extend(causes);
+                    } else {
+                        let is_search = self.0.inspects_data(id, budget);
+                        waits.insert(if is_search { Wait::Found } else { Wait::Cap });
+                    }
+                }
             }
         }
         Some(waits)
     }
 
-    /// The conditions under which a statement of the loop runs.
-    fn guards(&self, statement: Id, budget: &mut Budget) -> Option<Vec<Test>> {
-        let syntax = self.code.flow.syntax;
-        let mut tests = Vec::new();
-        let mut id = statement;
-        while id > self.the_loop {
-            let parent = syntax.parent(id);
-            if let (Kind::If | Kind::ElseIf, [condition, rest @ ..]) =
-                (syntax.kind(parent), syntax.children(parent))
-                && *condition != id
-            {
-                tests.push((*condition, syntax.kind(id) == Kind::Block));
-                let passed = rest.iter().take_while(|branch| **branch < id);
-                let passed = passed.filter(|branch| syntax.kind(**branch) == Kind::ElseIf);
-                tests.extend(
-                    passed.filter_map(|branch| Some((*syntax.children(*branch).first()?, false))),
-                );
-            }
-            budget.spend(1 + tests.len())?;
-            id = parent;
-        }
-        Some(tests)
-    }
-
     /// For a flag such as `done`, the tests that lead the loop to set it.
     fn flag(&self, (name, truth): Test, budget: &mut Budget) -> Option<Vec<Test>> {
-        let syntax = self.code.flow.syntax;
         let mut causes = Vec::new();
-        for (target, value) in self.assignments(name, budget)? {
-            match syntax.kind(value) {
-                Kind::Bool(set) if set != truth => {}
-                Kind::Bool(_) => causes
-                    .extend(Some(self.guards(target, budget)?).filter(|tests| !tests.is_empty())?),
-                _ => causes.push((value, truth)),
+        for (target, value) in self.0.assignments(name, budget)? {
+            match self.literal(value) {
+                Some(set) if set.is_falsy() == truth => {}
+                Some(_) => causes.extend(self.conditions(target, budget)?),
+                None => causes.push((value, truth)),
             }
         }
         Some(causes).filter(|causes| !causes.is_empty())
     }
 
-    /// The names and expressions by which the loop sets a variable, if that is all that changes it.
-    fn assignments(&self, name: Id, budget: &mut Budget) -> Option<Vec<(Id, Id)>> {
-        let (scopes, syntax) = (self.code.flow.scopes, self.code.flow.syntax);
-        let variable = scopes.variable(name)?;
-        let body = syntax.subtree(self.the_loop);
-        budget.spend(variable.writes.len())?;
-        if variable.writes.iter().any(|write| syntax.owner(*write) != syntax.owner(self.the_loop)) {
-            return None;
+    /// The tests behind a comparison of a flag with a literal, such as `done == true` or `hit == 1`.
+    fn causes(&self, (subject, ends, other): Compare, budget: &mut Budget) -> Option<Vec<Test>> {
+        let literal = self.literal(other)?;
+        if matches!(literal, Value::Bool(_) | Value::Nil) {
+            return ends.is_equality().then(|| vec![(subject, ends.equal != literal.is_falsy())]);
         }
-        let mut targets: Vec<_> =
-            variable.writes.iter().copied().filter(|write| body.contains(write)).collect();
-        if body.contains(&variable.declaration) {
-            let names = syntax.list(*syntax.children(variable.declaration).first()?, Kind::Targets);
-            budget.spend(names.len())?;
-            targets.push(*names.iter().find(|id| scopes.binding(**id) == scopes.binding(name))?);
-        }
-        let assigned = |target: Id| {
-            let list = syntax.parent(target);
-            let position = syntax.children(list).binary_search(&target).ok()?;
-            Some((target, *syntax.list(syntax.parent(list), Kind::Expressions).get(position)?))
-        };
-        targets.into_iter().map(assigned).collect()
-    }
-
-    /// Whether the expression has the same value in every round.
-    fn is_fixed(&self, expression: Id, budget: &mut Budget) -> Option<bool> {
-        let (flow, syntax) = (self.code.flow, self.code.flow.syntax);
-        let mut pending = vec![expression];
-        while let Some(id) = pending.pop() {
-            budget.spend(1)?;
-            let fixed = match (syntax.kind(id), syntax.children(id)) {
-                (Kind::Nil | Kind::Bool(_) | Kind::Number | Kind::String, _) => true,
-                (Kind::Name, _) => self.assignments(id, budget).is_some_and(|list| list.is_empty()),
-                (Kind::Operation(Operator::Length), _) => false,
-                (Kind::Operation(_) | Kind::Parentheses, operands) => {
-                    pending.extend(operands);
-                    true
-                }
-                (Kind::Index, &[_, key]) => {
-                    pending.push(key);
-                    matches!(flow.values(id), [Value::Argv(_) | Value::Key(_)])
-                        && !self.code.edits_input
-                }
-                (Kind::Call, _) => {
-                    pending.extend(syntax.list(id, Kind::Arguments));
-                    self.is_lone_read(id, budget)?
-                }
-                _ => false,
+        let mut causes = Vec::new();
+        for (target, value) in self.0.assignments(subject, budget)? {
+            let set = self.literal(value)?;
+            let ends_loop = match set.as_number().zip(literal.as_number()) {
+                Some((set, literal)) => ends.holds(set, literal),
+                None => ends.equal == (set == literal),
             };
-            if !fixed {
-                return Some(false);
+            if ends_loop {
+                causes.extend(self.conditions(target, budget)?);
             }
         }
-        Some(true)
+        Some(causes).filter(|causes| !causes.is_empty())
     }
 
-    /// Whether the call only reads, and is the loop's only call. While a script runs, no other
-    /// client writes and no key expires, so waiting for either never ends.
-    fn is_lone_read(&self, call: Id, budget: &mut Budget) -> Option<bool> {
-        let (flow, syntax) = (self.code.flow, self.code.flow.syntax);
-        budget.spend(syntax.subtree(self.the_loop).len())?;
-        let is_alone =
-            syntax.subtree(self.the_loop).all(|id| id == call || syntax.kind(id) != Kind::Call);
-        let is_direct = flow
-            .invocations_in(call..call + 1)
-            .all(|invocation| invocation.target == Target::Redis);
-        let is_read =
-            |name: &str| matches!(name, "EXISTS" | "GET" | "HGET" | "LLEN" | "SCARD" | "ZCARD");
-        Some(
-            is_alone
-                && is_direct
-                && matches!(&self.code.commands(call, budget)?[..], [(name, _)] if is_read(name)),
-        )
+    /// `None` for a statement that runs in every round.
+    fn conditions(&self, statement: Id, budget: &mut Budget) -> Option<Vec<Test>> {
+        self.0.guards(statement, budget).filter(|tests| !tests.is_empty())
     }
 
-    /// Judges a loop that ends when `subject` compares so with `limit`.
-    fn compared(
-        &self,
-        subject: Id,
-        ends: Comparison,
-        limit: Id,
-        budget: &mut Budget,
-    ) -> Option<Wait> {
-        let flow = self.code.flow;
-        let Some((class, part)) = self.reply(subject, budget) else {
+    fn literal(&self, id: Id) -> Option<Value> {
+        let flow = self.0.code.flow;
+        flow.values(id).first().copied().filter(|_| flow.syntax.is_literal(id))
+    }
+
+    /// Judges a comparison whose subject is a reply or a counter.
+    fn compared(&self, (subject, ends, limit): Compare, budget: &mut Budget) -> Option<Wait> {
+        let flow = self.0.code.flow;
+        let Some((class, part)) = self.0.reply(subject, budget) else {
             return (self.rounds(subject, flow.number(limit)?, budget)? >= HUGE)
                 .then_some(Wait::HugeCount);
         };
+        if self.0.is_counter(limit, budget) {
+            return Some(Wait::Cap);
+        }
         // For the comparison, "nothing" in any of its spellings counts as 0.
         let limit = match flow.values(limit) {
             [only] if only.is_falsy() || flow.texts.get(*only) == Some(b"0") => Some(0.0),
@@ -262,8 +192,8 @@ impl Exits<'_> {
 
     /// How many rounds a variable that moves by a constant step needs to get to `limit`.
     fn rounds(&self, counter: Id, limit: f64, budget: &mut Budget) -> Option<f64> {
-        let (flow, syntax) = (self.code.flow, self.code.flow.syntax);
-        let [(_, update)] = self.assignments(counter, budget)?[..] else { return None };
+        let (flow, syntax) = (self.0.code.flow, self.0.code.flow.syntax);
+        let [(_, update)] = self.0.assignments(counter, budget)?[..] else { return None };
         let (Kind::Operation(operator), &[old, step]) =
             (syntax.kind(update), syntax.children(update))
         else {
@@ -276,28 +206,6 @@ impl Exits<'_> {
             _ => return None,
         };
         Some((limit - flow.values(counter).first()?.as_number()?) / step)
-    }
-
-    /// The class of command whose reply the expression is, unless the script also computes it.
-    fn reply(&self, expression: Id, budget: &mut Budget) -> Option<(Class, Part)> {
-        let values = self.code.flow.values(expression);
-        // The length of `{}`, given before the first reply, is unknown but is no computation.
-        let is_length = self.code.flow.syntax.kind(expression) == Kind::Operation(Operator::Length);
-        if !is_length
-            && values.iter().any(|value| matches!(value, Value::Unknown | Value::Overflow))
-        {
-            return None;
-        }
-        let mut found = None;
-        for value in values {
-            if let Value::Reply(call, part) = *value {
-                let classes =
-                    self.code.commands(call, budget)?.into_iter().map(|(name, _)| Class::of(&name));
-                let class = classes.max().unwrap_or(Class::Other);
-                found = found.filter(|(known, _)| *known >= class).or(Some((class, part)));
-            }
-        }
-        found
     }
 }
 

@@ -1,4 +1,4 @@
-//! Finds the values that each expression can hold, on any path through the script.
+//! Stores the values that each expression can hold, on any path through the script.
 //!
 //! Values live in cells that only grow, up to a cap. A node is evaluated once, and again whenever a
 //! cell that it has read grows, so the work is about linear and nothing recurses.
@@ -9,11 +9,9 @@ use std::mem::{replace, take};
 use foldhash::HashMap;
 
 use super::budget::Budget;
-use super::invoke::Invocation;
 use super::scope::{Scopes, VariableId};
 use super::syntax::{Id, Kind, ROOT, Syntax};
-use super::text;
-use super::value::{self, Builtin, Part, Texts, Value};
+use super::value::{Builtin, Part, Texts, Value};
 
 /// How many results of a call, or values of `...`, are followed.
 pub const MAX_RESULTS: usize = 4;
@@ -54,6 +52,37 @@ pub enum Cell {
     Methods(Value),
 }
 
+/// A call, with one thing that it can reach.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Invocation {
+    /// The first argument that the target gets: in `pcall(f, x)`, `f` gets the second.
+    pub arguments: Slot,
+    pub target: Target,
+}
+
+/// An argument of a call, counted from 0. In `t:f(x)` the first is `t`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Slot {
+    pub call: Id,
+    pub position: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target {
+    Redis,
+    Register,
+    Load,
+    Error,
+    Assert,
+    Function(Id),
+}
+
+impl Slot {
+    pub fn plus(self, n: usize) -> Self {
+        Self { position: self.position + n, ..self }
+    }
+}
+
 #[derive(Default, Clone)]
 struct Contents {
     values: Vec<Value>,
@@ -62,9 +91,9 @@ struct Contents {
 }
 
 impl<'a> Flow<'a> {
-    /// Gives what it has found so far if the budget runs out.
-    pub fn solve(syntax: &'a Syntax<'a>, scopes: &'a Scopes, budget: &mut Budget) -> Self {
-        let mut flow = Self {
+    /// Every cell is empty, and every node waits to be evaluated.
+    pub fn new(syntax: &'a Syntax<'a>, scopes: &'a Scopes) -> Self {
+        Self {
             syntax,
             scopes,
             texts: Texts::default(),
@@ -75,17 +104,14 @@ impl<'a> Flow<'a> {
             queued: vec![true; syntax.nodes.len()],
             current: ROOT,
             steps: 0,
-        };
-        budget.begin_stage();
-        while let Some(id) = flow.queue.pop_front() {
-            flow.queued[id] = false;
-            flow.current = id;
-            flow.evaluate(id, budget);
-            if flow.charge(budget).is_none() {
-                break;
-            }
         }
-        flow
+    }
+
+    /// The next node to evaluate. It becomes a reader of the cells that are read from now on.
+    pub fn next_node(&mut self) -> Option<Id> {
+        self.current = self.queue.pop_front()?;
+        self.queued[self.current] = false;
+        Some(self.current)
     }
 
     pub fn values(&self, id: Id) -> &[Value] {
@@ -116,6 +142,28 @@ impl<'a> Flow<'a> {
                 Some(Cell::Result(*last, n + 1 - list.len()))
             }
         }
+    }
+
+    /// Where an argument's values are, if the call can have that many.
+    pub fn argument(&self, slot: Slot) -> Option<Cell> {
+        let callee = *self.syntax.children(slot.call).first()?;
+        let listed = self.syntax.list(slot.call, Kind::Arguments);
+        match (self.syntax.kind(callee), slot.position) {
+            (Kind::Method, 0) => self.nth(self.syntax.children(callee), 0),
+            (Kind::Method, position) => self.nth(listed, position - 1),
+            (_, position) => self.nth(listed, position),
+        }
+    }
+
+    pub fn argument_values(&self, slot: Slot) -> &[Value] {
+        self.argument(slot).map_or(&[], |cell| self.peek(cell))
+    }
+
+    /// What the calls among these nodes can reach.
+    pub fn invocations_in(&self, nodes: std::ops::Range<Id>) -> impl Iterator<Item = &Invocation> {
+        let least =
+            |call| Invocation { arguments: Slot { call, position: 0 }, target: Target::Redis };
+        self.invocations.range(least(nodes.start)..least(nodes.end))
     }
 
     /// Reads a cell for the node being evaluated. No cell at all is `nil`.
@@ -199,126 +247,6 @@ impl<'a> Flow<'a> {
                 self.cells.push(Contents::default());
                 self.cells.len() - 1
             }),
-        }
-    }
-
-    fn operand(&mut self, id: Id) -> Vec<Value> {
-        self.read(Cell::Result(id, 0))
-    }
-
-    fn evaluate(&mut self, id: Id, budget: &mut Budget) -> Option<()> {
-        let syntax = self.syntax;
-        let values = match (syntax.kind(id), syntax.children(id)) {
-            (Kind::Nil, _) => vec![Value::Nil],
-            (Kind::Bool(truth), _) => vec![Value::Bool(truth)],
-            (Kind::Number, _) => {
-                vec![text::number(syntax.text(id)).map_or(Value::Unknown, Value::number)]
-            }
-            (Kind::String, _) => vec![self.texts.intern(&text::string(syntax.text(id)))],
-            (Kind::Label, _) => vec![self.texts.intern(syntax.text(id))],
-            (Kind::Table, _) => vec![Value::Table(id)],
-            (Kind::Parentheses, &[inner]) => self.operand(inner),
-            (Kind::Name, _) => match self.scopes.binding(id) {
-                Some(variable) => self.read(Cell::Variable(variable)),
-                None => {
-                    let name = self.texts.intern(syntax.text(id));
-                    self.index(&[Value::Builtin(Builtin::Globals)], &[name])
-                }
-            },
-            (Kind::Index | Kind::Method, &[table, key]) => {
-                let (tables, keys) = (self.operand(table), self.operand(key));
-                self.index(&tables, &keys)
-            }
-            (Kind::Operation(operator), &[only]) => {
-                self.operand(only).into_iter().map(|value| value::unary(operator, value)).collect()
-            }
-            (Kind::Operation(operator), &[left, right]) => {
-                let (left, right) = (self.operand(left), self.operand(right));
-                value::binary(operator, &left, &right, &mut self.texts)
-            }
-            (Kind::Function | Kind::LocalFunction, _) => {
-                if let Some(name) = syntax.function_name(id) {
-                    self.store(name, &[Value::Function(id)]);
-                }
-                vec![Value::Function(id)]
-            }
-            (Kind::Call, _) => return self.call(id, budget),
-            _ => return self.pass_on(id, budget),
-        };
-        self.write(Cell::Result(id, 0), &values);
-        Some(())
-    }
-
-    /// Evaluates a node that moves values from one place to another.
-    fn pass_on(&mut self, id: Id, budget: &mut Budget) -> Option<()> {
-        let syntax = self.syntax;
-        match (syntax.kind(id), syntax.children(id)) {
-            (Kind::Assign | Kind::Local, _) => {
-                for (n, target) in syntax.list(id, Kind::Targets).iter().enumerate() {
-                    let values = self.read(self.nth(syntax.list(id, Kind::Expressions), n));
-                    self.store(*target, &values);
-                    self.charge(budget)?;
-                }
-            }
-            (Kind::Return, _) => {
-                for n in 0..MAX_RESULTS {
-                    let values = self.read(self.nth(syntax.list(id, Kind::Expressions), n));
-                    self.write(Cell::Return(syntax.owner(id), n), &values);
-                }
-            }
-            (Kind::Vararg, _) => {
-                for n in 0..MAX_RESULTS {
-                    let values = self.read(Cell::Vararg(syntax.owner(id), n));
-                    self.write(Cell::Result(id, n), &values);
-                }
-            }
-            (Kind::Field(_), &[key, value]) => {
-                let (keys, values) = (self.operand(key), self.operand(value));
-                self.store_field(&[Value::Table(syntax.parent(id))], &keys, &values);
-            }
-            (Kind::Field(position), &[value]) => {
-                let table = syntax.parent(id);
-                let spreads =
-                    syntax.is_multiple(value) && syntax.children(table).last() == Some(&id);
-                for n in 0..if spreads { MAX_RESULTS } else { 1 } {
-                    let values = self.read(Cell::Result(value, n));
-                    self.store_field(
-                        &[Value::Table(table)],
-                        &[Value::number((position + n) as f64)],
-                        &values,
-                    );
-                }
-            }
-            (Kind::NumericClause, &[counter, ..]) => self.store(counter, &[Value::Unknown]),
-            (Kind::GenericClause, _) => self.iterate(id),
-            _ => {}
-        }
-        Some(())
-    }
-
-    fn iterate(&mut self, clause: Id) {
-        let iterator = self.syntax.list(clause, Kind::Expressions);
-        let by_pairs = self.read(self.nth(iterator, 0)).contains(&Value::Builtin(Builtin::Next));
-        for (n, target) in self.syntax.list(clause, Kind::Targets).iter().enumerate() {
-            let values = if by_pairs && n == 1 {
-                let tables = self.read(self.nth(iterator, 1));
-                self.index(&tables, &[Value::Unknown])
-            } else {
-                vec![Value::Unknown]
-            };
-            self.store(*target, &values);
-        }
-    }
-
-    fn store(&mut self, target: Id, values: &[Value]) {
-        if let Some(variable) = self.scopes.binding(target) {
-            self.write(Cell::Variable(variable), values);
-        } else if let &[table, key] = self.syntax.children(target) {
-            let (tables, keys) = (self.operand(table), self.operand(key));
-            self.store_field(&tables, &keys, values);
-        } else {
-            let name = self.texts.intern(self.syntax.text(target));
-            self.store_field(&[Value::Builtin(Builtin::Globals)], &[name], values);
         }
     }
 

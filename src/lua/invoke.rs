@@ -1,64 +1,11 @@
 //! Follows values into and out of function calls.
 
 use super::budget::Budget;
-use super::flow::{Cell, Flow, MAX_RESULTS};
+use super::flow::{Cell, Flow, Invocation, MAX_RESULTS, Slot, Target};
 use super::syntax::{Id, Kind};
 use super::value::{Builtin, Part, Value};
 
-/// A call, with one thing that it can reach.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Invocation {
-    /// The first argument that the target gets: in `pcall(f, x)`, `f` gets the second.
-    pub arguments: Slot,
-    pub target: Target,
-}
-
-/// An argument of a call, counted from 0. In `t:f(x)` the first is `t`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Slot {
-    pub call: Id,
-    pub position: usize,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Target {
-    Redis,
-    Register,
-    Load,
-    Error,
-    Assert,
-    Function(Id),
-}
-
-impl Slot {
-    pub fn plus(self, n: usize) -> Self {
-        Self { position: self.position + n, ..self }
-    }
-}
-
 impl Flow<'_> {
-    /// Where an argument's values are, if the call can have that many.
-    pub fn argument(&self, slot: Slot) -> Option<Cell> {
-        let callee = *self.syntax.children(slot.call).first()?;
-        let listed = self.syntax.list(slot.call, Kind::Arguments);
-        match (self.syntax.kind(callee), slot.position) {
-            (Kind::Method, 0) => self.nth(self.syntax.children(callee), 0),
-            (Kind::Method, position) => self.nth(listed, position - 1),
-            (_, position) => self.nth(listed, position),
-        }
-    }
-
-    pub fn argument_values(&self, slot: Slot) -> &[Value] {
-        self.argument(slot).map_or(&[], |cell| self.peek(cell))
-    }
-
-    /// What the calls among these nodes can reach.
-    pub fn invocations_in(&self, nodes: std::ops::Range<Id>) -> impl Iterator<Item = &Invocation> {
-        let least =
-            |call| Invocation { arguments: Slot { call, position: 0 }, target: Target::Redis };
-        self.invocations.range(least(nodes.start)..least(nodes.end))
-    }
-
     pub(super) fn call(&mut self, call: Id, budget: &mut Budget) -> Option<()> {
         let mut callees = self.read(self.nth(self.syntax.children(call), 0));
         let mut arguments = Slot { call, position: 0 };

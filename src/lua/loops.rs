@@ -1,122 +1,28 @@
-//! Decides whether a loop has a bound. In doubt it has: a false alarm costs more than a miss.
+//! Decides whether a loop has a bound. A loop that is not understood counts as bounded, since a
+//! false alarm costs more than a miss.
 
-use foldhash::HashSet;
-
+use super::LoopKind;
 use super::budget::Budget;
-use super::calls::{self, Site};
-use super::exits::{Exits, Wait};
-use super::flow::{Cell, Flow};
-use super::invoke::{Slot, Target};
+use super::calls::Site;
+use super::code::{Class, Code};
+use super::exits::{Exits, HUGE, Wait};
+use super::flow::{Flow, Slot, Target};
+use super::loop_body::LoopBody;
 use super::syntax::{Id, Kind, ROOT};
-use super::value::{Builtin, Part, Value};
-use super::{LoopKind, Word};
-
-/// This many rounds with one command in each hold Redis for about a second.
-pub const HUGE: f64 = 1_000_000.0;
-
-/// What a command means to a loop around it. Where a call can be several, the last one counts.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Class {
-    Other,
-    /// Looks at a collection.
-    Read,
-    Remove,
-    /// Removes elements and returns them.
-    Pop,
-    Scan,
-    /// Gives a number that moves on with each round.
-    Counter,
-}
-
-/// A script whose values and Redis calls are known.
-pub struct Code<'a> {
-    pub flow: &'a Flow<'a>,
-    sites: &'a [Site],
-    /// The script may shift or overwrite `KEYS` or `ARGV`.
-    pub edits_input: bool,
-}
+use super::value::{Part, Value};
 
 /// The loops that have no bound, in source order.
 pub fn unbounded(flow: &Flow, sites: &[Site], budget: &mut Budget) -> Vec<(Id, LoopKind)> {
-    let nodes = flow.syntax.subtree(ROOT);
-    let is_written = |table| !flow.peek(Cell::Elements(Value::Builtin(table))).is_empty();
-    let edits_input = [Builtin::Keys, Builtin::Argv].into_iter().any(is_written)
-        || nodes.clone().any(|id| flow.values(id).contains(&Value::Builtin(Builtin::Remove)));
-    let code = Code { flow, sites, edits_input };
+    let code = Code::new(flow, sites);
     let judged = |id| {
         let kind = code.judge(id, budget)?;
         // A verdict reached as the budget ran out may have missed an exit.
         budget.spend(1).map(|()| (id, kind))
     };
-    nodes.filter_map(judged).collect()
-}
-
-impl Class {
-    pub fn of(command: &str) -> Self {
-        match command {
-            "LPOP" | "RPOP" | "LMPOP" | "RPOPLPUSH" | "LMOVE" | "SPOP" | "ZPOPMIN" | "ZPOPMAX"
-            | "ZMPOP" | "BLPOP" | "BRPOP" | "BLMPOP" | "BRPOPLPUSH" | "BLMOVE" | "BZPOPMIN"
-            | "BZPOPMAX" | "BZMPOP" | "XREADGROUP" => Self::Pop,
-            "DEL" | "UNLINK" | "LREM" | "LTRIM" | "SREM" | "SMOVE" | "HDEL" | "HGETDEL"
-            | "XDEL" | "XTRIM" | "ZREM" | "ZREMRANGEBYRANK" | "ZREMRANGEBYSCORE"
-            | "ZREMRANGEBYLEX" => Self::Remove,
-            "EXISTS" | "DBSIZE" | "RANDOMKEY" | "LLEN" | "LINDEX" | "LRANGE" | "SCARD"
-            | "SRANDMEMBER" | "SMEMBERS" | "HLEN" | "HRANDFIELD" | "HKEYS" | "XLEN" | "XRANGE"
-            | "XREVRANGE" | "ZCARD" | "ZCOUNT" | "ZRANDMEMBER" | "ZRANGE" | "ZREVRANGE"
-            | "ZRANGEBYSCORE" | "ZREVRANGEBYSCORE" | "ZRANGEBYLEX" | "ZREVRANGEBYLEX" => Self::Read,
-            "SCAN" | "SSCAN" | "HSCAN" | "ZSCAN" => Self::Scan,
-            "INCR" | "INCRBY" | "DECR" | "DECRBY" | "HINCRBY" | "TIME" => Self::Counter,
-            _ => Self::Other,
-        }
-    }
+    flow.syntax.subtree(ROOT).filter_map(judged).collect()
 }
 
 impl Code<'_> {
-    /// The commands, in upper case, whose reply a call can return, and where each is named.
-    pub fn commands(&self, call: Id, budget: &mut Budget) -> Option<Vec<(String, Slot)>> {
-        let mut commands = Vec::new();
-        let mut seen = HashSet::default();
-        let mut pending = vec![call];
-        while let Some(call) = pending.pop() {
-            budget.spend(1)?;
-            if !seen.insert(call) {
-                continue;
-            }
-            let named = self.named_in(call..call + 1, budget)?;
-            for invocation in self.flow.invocations_in(call..call + 1).filter(|_| named.is_empty())
-            {
-                if let Target::Function(function) = invocation.target {
-                    let returned = (0..2).flat_map(|n| self.flow.peek(Cell::Return(function, n)));
-                    pending.extend(returned.filter_map(|value| match value {
-                        Value::Reply(inner, _) => Some(*inner),
-                        _ => None,
-                    }));
-                }
-            }
-            commands.extend(named);
-        }
-        Some(commands)
-    }
-
-    fn named_in(
-        &self,
-        nodes: std::ops::Range<Id>,
-        budget: &mut Budget,
-    ) -> Option<Vec<(String, Slot)>> {
-        let from = self.sites.partition_point(|site| site.name.call < nodes.start);
-        let mut named = Vec::new();
-        for site in self.sites[from..].iter().take_while(|site| site.name.call < nodes.end) {
-            let words = calls::words(self.flow, site.name);
-            budget.spend(words.len())?;
-            for word in words {
-                if let Some(Word::Literal(name)) = word {
-                    named.push((String::from_utf8_lossy(&name).to_ascii_uppercase(), site.name));
-                }
-            }
-        }
-        Some(named)
-    }
-
     fn judge(&self, id: Id, budget: &mut Budget) -> Option<LoopKind> {
         let syntax = self.flow.syntax;
         match (syntax.kind(id), syntax.children(id)) {
@@ -140,7 +46,7 @@ impl Code<'_> {
         {
             return None;
         }
-        let exits = Exits { code: self, the_loop: id };
+        let exits = Exits(LoopBody { code: self, id });
         let in_body = exits.of_body(budget)?;
         let mut waits = exits.waits(vec![(condition, ends_when)], budget)?;
         if in_body.is_empty() && waits.iter().all(|wait| *wait == Wait::Fixed) {
@@ -176,7 +82,7 @@ impl Code<'_> {
             _ if step != 0.0 && (limit - start) / step + 1.0 >= HUGE => LoopKind::HugeCount,
             _ => return None,
         };
-        let waits = Exits { code: self, the_loop: id }.of_body(budget)?;
+        let waits = Exits(LoopBody { code: self, id }).of_body(budget)?;
         (!waits.contains(&Wait::Cap) && !waits.contains(&Wait::Found)).then_some(kind)
     }
 
@@ -254,22 +160,5 @@ impl Code<'_> {
             invocations
                 .any(|invocation| matches!(invocation.target, Target::Error | Target::Assert)),
         )
-    }
-
-    /// The loop and every function that it calls, directly or not.
-    fn reach(&self, the_loop: Id, budget: &mut Budget) -> Option<HashSet<Id>> {
-        let mut reached = HashSet::from_iter([the_loop]);
-        let mut pending = vec![the_loop];
-        while let Some(id) = pending.pop() {
-            for invocation in self.flow.invocations_in(self.flow.syntax.subtree(id)) {
-                budget.spend(1)?;
-                if let Target::Function(function) = invocation.target
-                    && reached.insert(function)
-                {
-                    pending.push(function);
-                }
-            }
-        }
-        Some(reached)
     }
 }

@@ -1,14 +1,17 @@
 //! Reads a Lua script and says what it calls and which of its loops have no bound.
 //!
 //! The stages, in order: `text` hides strings and comments from the parser, `syntax` flattens its
-//! tree, `scope` ties names to variables, `flow` finds what each expression can hold, `calls` and
-//! `loops` read the answers off, and `summary` gathers them for the script and for each function.
+//! tree, `scope` ties names to variables, `evaluate` finds the values that each expression can
+//! hold, `calls` and `loops` interpret those values, and `summary` gathers them for the script and for each function.
 
 mod budget;
 mod calls;
+mod code;
+mod evaluate;
 mod exits;
 mod flow;
 mod invoke;
+mod loop_body;
 mod loops;
 mod scope;
 mod summary;

@@ -6,12 +6,11 @@ use foldhash::{HashMap, HashSet};
 
 use super::budget::Budget;
 use super::calls::{self, Site};
-use super::flow::{Cell, Flow};
-use super::invoke::Target;
+use super::flow::{Cell, Flow, Target};
 use super::scope::Scopes;
 use super::syntax::{Id, ROOT, Syntax};
 use super::value::Value;
-use super::{Analysis, Call, Loop, Word, loops, text};
+use super::{Analysis, Call, Loop, Word, evaluate, loops, text};
 
 /// Distinct command names in one script: more than any server has.
 const MAX_NAMES: usize = 1024;
@@ -50,7 +49,7 @@ struct Registration {
 fn read(source: &[u8], budget: &mut Budget) -> Option<Analysis> {
     let syntax = Syntax::parse(source, budget)?;
     let scopes = Scopes::resolve(&syntax, budget)?;
-    let flow = Flow::solve(&syntax, &scopes, budget);
+    let flow = evaluate::solve(&syntax, &scopes, budget);
     let facts = facts(&flow, budget);
     let mut analysis = gather(facts.values().flatten().collect(), budget);
     budget.begin_stage();

@@ -149,6 +149,10 @@ impl<'a> Syntax<'a> {
         self.source.get(self.nodes[id].span.clone()).unwrap_or_default()
     }
 
+    pub fn is_literal(&self, id: Id) -> bool {
+        matches!(self.kind(id), Kind::Nil | Kind::Bool(_) | Kind::Number | Kind::String)
+    }
+
     pub fn is_function(&self, id: Id) -> bool {
         matches!(self.kind(id), Kind::Function | Kind::LocalFunction)
     }

@@ -110,6 +110,62 @@ fn whole_collections() {
 }
 
 #[test]
+fn a_loop_that_steps_through_one_reply_is_counted() {
+    let remove = "redis.call('LREM', KEYS[1], 0, t[n]) n = n + 1";
+    let read = "redis.call('LRANGE', KEYS[1], 0, 9)";
+    for rest in [
+        format!("while n <= #t do {remove} end"),
+        format!("while #t >= n do {remove} end"),
+        format!("while t[n] do {remove} end"),
+        format!("while t[n] ~= nil do {remove} end"),
+        format!("repeat {remove} until n > #t"),
+        format!("local size = #t while n < size + 1 do {remove} end"),
+        format!("while true do local v = t[n] if not v then break end {remove} end"),
+        format!("while n <= #t do {remove} t = {read} end"),
+        format!("while t[n] do {remove} t = {read} end"),
+        "while #t > 0 do redis.call('LREM', KEYS[1], 0, table.remove(t)) end".into(),
+    ] {
+        assert_eq!(checked(format!("local t = {read} local n = 1 {rest}")).loops, [], "{rest}");
+    }
+    let again = format!(
+        "local t = {read} while #t > 0 do redis.call('LTRIM', KEYS[1], 10, -1) t = {read} end"
+    );
+    assert_eq!(checked(again).loops, [Loop { line: 1, kind: Drain }]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_search_does_not_cap_a_scan_but_a_count_does() {
+    for (statement, ends, is_full_scan) in [
+        ("if string.find(k, ARGV[1]) then hit = true end", "hit", true),
+        ("if k:match('^a') ~= nil then hit = true break end", "hit == true", true),
+        ("if string.sub(k, 1, 4) == 'user' then hit = 1 end", "hit == 1", true),
+        ("if string.find(k, 'a') then hit = 'yes' end", "hit ~= nil", true),
+        ("hit = string.find(k, 'a', 1, true)", "hit", true),
+        ("local at = k:find('a') if at then hit = true end", "hit", true),
+        ("if cjson.decode(redis.call('GET', k)).state == 'x' then hit = true end", "hit", true),
+        ("if is_wanted(k) or wanted[k] then hit = true end", "hit", true),
+        ("if string.find(k, 'a') then return k end", "false", true),
+        ("n = n + 1 if n > 99 then hit = true end", "hit", false),
+        ("n = n + 1 if n == 99 then hit = 1 end", "hit", false),
+        ("n = n + #k if tostring(n) == ARGV[1] then hit = true end", "hit", false),
+        ("table.insert(wanted, k) if #wanted == 99 then hit = true end", "hit", false),
+        ("if is_spent(k) then hit = true end", "hit", false),
+        ("if tostring(redis.call('INCR', 'n')) == ARGV[1] then hit = true end", "hit", false),
+    ] {
+        let script = format!(
+            "local c, n, wanted, hit = '0', 0, {{}} local spent = 0 \
+             local function is_wanted(k) return k:find('a') end \
+             local function is_spent(k) spent = spent + 1 return spent > 99 end \
+             repeat local r = redis.call('SCAN', c) c = r[1] \
+             for _, k in ipairs(r[2]) do {statement} end until {ends} or c == '0'"
+        );
+        let expected = is_full_scan.then_some(Loop { line: 1, kind: FullScan });
+        assert_eq!(checked(script).loops, expected.as_slice(), "{statement}");
+    }
+}
+
+#[test]
 fn a_loop_is_reported_at_its_first_line() {
     let analysis = checked(
         "#!lua\nlocal s = [[\n]]\nwhile true do\n  repeat\n  until not redis.call('LPOP', 'q')\nend",

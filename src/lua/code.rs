@@ -1,0 +1,125 @@
+//! Says which Redis commands a part of a script can run.
+
+use foldhash::HashSet;
+
+use super::Word;
+use super::budget::Budget;
+use super::calls::{self, Site};
+use super::flow::{Cell, Flow, Slot, Target};
+use super::syntax::{Id, ROOT};
+use super::value::{Builtin, Value};
+
+/// What a command means to a loop around it. Where a call can be several, the last one counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    Other,
+    /// Looks at a collection.
+    Read,
+    Remove,
+    /// Removes elements and returns them.
+    Pop,
+    Scan,
+    /// Gives a number that moves on with each round.
+    Counter,
+}
+
+/// A script whose values and Redis calls are known.
+pub struct Code<'a> {
+    pub flow: &'a Flow<'a>,
+    sites: &'a [Site],
+    /// The script may shift or overwrite `KEYS` or `ARGV`.
+    pub edits_input: bool,
+}
+
+impl Class {
+    pub fn of(command: &str) -> Self {
+        match command {
+            "LPOP" | "RPOP" | "LMPOP" | "RPOPLPUSH" | "LMOVE" | "SPOP" | "ZPOPMIN" | "ZPOPMAX"
+            | "ZMPOP" | "BLPOP" | "BRPOP" | "BLMPOP" | "BRPOPLPUSH" | "BLMOVE" | "BZPOPMIN"
+            | "BZPOPMAX" | "BZMPOP" | "XREADGROUP" => Self::Pop,
+            "DEL" | "UNLINK" | "LREM" | "LTRIM" | "SREM" | "SMOVE" | "HDEL" | "HGETDEL"
+            | "XDEL" | "XTRIM" | "ZREM" | "ZREMRANGEBYRANK" | "ZREMRANGEBYSCORE"
+            | "ZREMRANGEBYLEX" => Self::Remove,
+            "EXISTS" | "DBSIZE" | "RANDOMKEY" | "LLEN" | "LINDEX" | "LRANGE" | "SCARD"
+            | "SRANDMEMBER" | "SMEMBERS" | "HLEN" | "HRANDFIELD" | "HKEYS" | "XLEN" | "XRANGE"
+            | "XREVRANGE" | "ZCARD" | "ZCOUNT" | "ZRANDMEMBER" | "ZRANGE" | "ZREVRANGE"
+            | "ZRANGEBYSCORE" | "ZREVRANGEBYSCORE" | "ZRANGEBYLEX" | "ZREVRANGEBYLEX" => Self::Read,
+            "SCAN" | "SSCAN" | "HSCAN" | "ZSCAN" => Self::Scan,
+            "INCR" | "INCRBY" | "DECR" | "DECRBY" | "HINCRBY" | "TIME" => Self::Counter,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl<'a> Code<'a> {
+    pub fn new(flow: &'a Flow<'a>, sites: &'a [Site]) -> Self {
+        let is_written = |table| !flow.peek(Cell::Elements(Value::Builtin(table))).is_empty();
+        let removes = |id| flow.values(id).contains(&Value::Builtin(Builtin::Remove));
+        let edits_input = [Builtin::Keys, Builtin::Argv].into_iter().any(is_written)
+            || flow.syntax.subtree(ROOT).any(removes);
+        Self { flow, sites, edits_input }
+    }
+
+    /// The commands, in upper case, whose reply a call can return, and where each is named.
+    pub fn commands(&self, call: Id, budget: &mut Budget) -> Option<Vec<(String, Slot)>> {
+        let mut commands = Vec::new();
+        let mut seen = HashSet::default();
+        let mut pending = vec![call];
+        while let Some(call) = pending.pop() {
+            budget.spend(1)?;
+            if !seen.insert(call) {
+                continue;
+            }
+            let named = self.named_in(call..call + 1, budget)?;
+            for invocation in self.flow.invocations_in(call..call + 1).filter(|_| named.is_empty())
+            {
+                if let Target::Function(function) = invocation.target {
+                    let returned = (0..2).flat_map(|n| self.flow.peek(Cell::Return(function, n)));
+                    pending.extend(returned.filter_map(|value| match value {
+                        Value::Reply(inner, _) => Some(*inner),
+                        _ => None,
+                    }));
+                }
+            }
+            commands.extend(named);
+        }
+        Some(commands)
+    }
+
+    /// The commands that are named among these nodes.
+    pub fn named_in(
+        &self,
+        nodes: std::ops::Range<Id>,
+        budget: &mut Budget,
+    ) -> Option<Vec<(String, Slot)>> {
+        let from = self.sites.partition_point(|site| site.name.call < nodes.start);
+        let mut named = Vec::new();
+        for site in self.sites[from..].iter().take_while(|site| site.name.call < nodes.end) {
+            let words = calls::words(self.flow, site.name);
+            budget.spend(words.len())?;
+            for word in words {
+                if let Some(Word::Literal(name)) = word {
+                    named.push((String::from_utf8_lossy(&name).to_ascii_uppercase(), site.name));
+                }
+            }
+        }
+        Some(named)
+    }
+
+    /// The loop and every function that it calls, directly or not.
+    pub fn reach(&self, the_loop: Id, budget: &mut Budget) -> Option<HashSet<Id>> {
+        let mut reached = HashSet::from_iter([the_loop]);
+        let mut pending = vec![the_loop];
+        while let Some(id) = pending.pop() {
+            for invocation in self.flow.invocations_in(self.flow.syntax.subtree(id)) {
+                budget.spend(1)?;
+                if let Target::Function(function) = invocation.target
+                    && reached.insert(function)
+                {
+                    pending.push(function);
+                }
+            }
+        }
+        Some(reached)
+    }
+}
