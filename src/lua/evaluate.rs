@@ -103,7 +103,7 @@ impl Flow<'_> {
                     let values = self.read(Cell::Result(value, n));
                     self.store_field(
                         &[Value::Table(table)],
-                        &[Value::number((position + n) as f64)],
+                        &[Value::number((position as usize + n) as f64)],
                         &values,
                     );
                 }

@@ -17,6 +17,8 @@ use super::value::{Builtin, Part, Texts, Value};
 pub const MAX_RESULTS: usize = 4;
 const MAX_VALUES: usize = 128;
 const BYTES_PER_STEP: usize = 8;
+/// Makes the budget of steps a bound on memory too.
+const STEPS_PER_STORED_VALUE: usize = 6;
 
 pub struct Flow<'a> {
     pub syntax: &'a Syntax<'a>,
@@ -98,10 +100,10 @@ impl<'a> Flow<'a> {
             scopes,
             texts: Texts::default(),
             invocations: BTreeSet::new(),
-            cells: vec![Contents::default(); syntax.nodes.len()],
+            cells: vec![Contents::default(); syntax.node_count()],
             others: HashMap::default(),
             queue: syntax.bottom_up.iter().copied().collect(),
-            queued: vec![true; syntax.nodes.len()],
+            queued: vec![true; syntax.node_count()],
             current: ROOT,
             steps: 0,
         }
@@ -175,13 +177,16 @@ impl<'a> Flow<'a> {
         };
         let contents = &mut self.cells[index];
         if contents.readers.last() != Some(&self.current) {
-            contents.readers.push(self.current);
+            push(&mut contents.readers, self.current);
         }
         self.steps += 1 + contents.values.len();
         contents.values.clone()
     }
 
     pub fn write(&mut self, cell: Cell, values: &[Value]) {
+        if values.is_empty() {
+            return;
+        }
         let index = self.locate(cell);
         let contents = &mut self.cells[index];
         let before = contents.values.len();
@@ -192,7 +197,8 @@ impl<'a> Flow<'a> {
             }
             if !contents.values.contains(value) {
                 let full = contents.values.len() == MAX_VALUES;
-                contents.values.push(if full { Value::Overflow } else { *value });
+                push(&mut contents.values, if full { Value::Overflow } else { *value });
+                self.steps += STEPS_PER_STORED_VALUE;
             }
         }
         if contents.values.len() > before {
@@ -294,6 +300,12 @@ impl<'a> Flow<'a> {
             }
         }
     }
+}
+
+/// Most cells hold one value and have one reader, for which `Vec` would reserve room for four.
+fn push<T>(list: &mut Vec<T>, item: T) {
+    list.reserve_exact(usize::from(list.is_empty()));
+    list.push(item);
 }
 
 /// The keys, or one unknown key where there would be too many pairs to try.

@@ -9,11 +9,15 @@ impl Flow<'_> {
     pub(super) fn call(&mut self, call: Id, budget: &mut Budget) -> Option<()> {
         let mut callees = self.read(self.nth(self.syntax.children(call), 0));
         let mut arguments = Slot { call, position: 0 };
+        // Outside a list, only a call's first result is used.
+        let parent = self.syntax.kind(self.syntax.parent(call));
+        let is_listed = matches!(parent, Kind::Arguments | Kind::Expressions | Kind::Field(_));
+        let results = if is_listed { MAX_RESULTS } else { 1 };
         // Each `pcall` takes an argument off the front and puts a status before the results.
         for statuses in 0..MAX_RESULTS {
             for &callee in &callees {
                 self.note(callee, arguments, budget);
-                for n in statuses..MAX_RESULTS {
+                for n in statuses..results {
                     let values = self.result(callee, arguments, n - statuses);
                     self.write(Cell::Result(call, n), &values);
                 }

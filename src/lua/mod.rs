@@ -32,6 +32,17 @@ pub fn analyse(source: &[u8], out_of_time: &mut dyn FnMut() -> bool) -> Analysis
     summary::summarise(source, &mut Budget::new(source.len(), out_of_time))
 }
 
+/// Whether the analysis may take more than about 8 MB. Run such analyses one at a time.
+///
+/// Memory follows the number of tokens, which varies tenfold among scripts of one length.
+pub fn is_large(source: &[u8]) -> bool {
+    const MAX_BYTES: usize = 64 << 10;
+    const MAX_TOKENS: usize = 14_000;
+    let words = source.chunk_by(|a, b| a.is_ascii_alphanumeric() && b.is_ascii_alphanumeric());
+    source.len() > MAX_BYTES
+        || words.filter(|word| !word[0].is_ascii_whitespace()).count() > MAX_TOKENS
+}
+
 /// What a script, or one function of a library, does. Holds no policy, so it can be cached by SHA.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Analysis {

@@ -27,7 +27,7 @@ pub struct Variable {
 
 impl Scopes {
     pub fn resolve(syntax: &Syntax, budget: &mut Budget) -> Option<Self> {
-        let bindings = vec![None; syntax.nodes.len()];
+        let bindings = vec![None; syntax.node_count()];
         let scopes = Self { bindings, variables: Vec::new(), parameters: HashMap::default() };
         let mut walk = Walk {
             syntax,

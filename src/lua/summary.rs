@@ -61,7 +61,7 @@ fn read(source: &[u8], budget: &mut Budget) -> Option<Analysis> {
 
 fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
     let syntax = flow.syntax;
-    let line = |id: Id| syntax.nodes[id].line;
+    let line = |id: Id| syntax.line(id);
     let mut facts = Facts::default();
     let mut add = |id, fact| facts.entry(syntax.owner(id)).or_default().push((id, fact));
 
@@ -104,7 +104,7 @@ fn calls_at(flow: &Flow, site: Site, budget: &mut Budget) -> Option<Vec<Call>> {
     if flow.argument_values(site.name).contains(&Value::Overflow) {
         budget.give_up("a call in it can name too many commands");
     }
-    let line = flow.syntax.nodes[site.name.call].line;
+    let line = flow.syntax.line(site.name.call);
     let (names, mut firsts) = (calls::words(flow, site.name), calls::words(flow, site.first));
     if names.len() * firsts.len() > MAX_NAMES {
         firsts = vec![Some(Word::Unknown)];

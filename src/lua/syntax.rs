@@ -14,22 +14,26 @@ pub const ROOT: Id = 0;
 
 pub struct Syntax<'a> {
     source: &'a [u8],
-    pub nodes: Vec<Node>,
+    nodes: Vec<Node>,
+    /// The children of all nodes, each node's side by side.
+    children: Vec<Id>,
     /// Every node, children before their parent.
     pub bottom_up: Vec<Id>,
     pub has_error: bool,
 }
 
-pub struct Node {
-    pub kind: Kind,
-    pub parent: Id,
-    pub children: Vec<Id>,
+/// Its numbers have 32 bits, since dense code has a node for each byte.
+struct Node {
+    kind: Kind,
+    parent: u32,
+    /// A range of [`Syntax::children`].
+    children: Range<u32>,
     /// One past the last descendant.
-    pub end: Id,
+    end: u32,
     /// The function whose code this is, or [`ROOT`].
-    pub owner: Id,
-    pub line: u32,
-    span: Range<usize>,
+    owner: u32,
+    line: u32,
+    span: Range<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,7 +59,7 @@ pub enum Kind {
     Label,
     Table,
     /// A field of a table, with the index that it gets if it has no key.
-    Field(usize),
+    Field(u32),
     Parentheses,
     Operation(Operator),
     Nil,
@@ -113,9 +117,21 @@ impl<'a> Syntax<'a> {
         if has_error {
             budget.give_up("it has a syntax error");
         }
-        let mut syntax = Self { source, nodes: Vec::new(), bottom_up: Vec::new(), has_error };
+        // Growing the lists step by step would leave their earlier copies resident.
+        let most = tree.root_node().descendant_count();
+        let (children, bottom_up) = (Vec::with_capacity(most), Vec::with_capacity(most));
+        let mut syntax =
+            Self { source, nodes: Vec::with_capacity(most), children, bottom_up, has_error };
         syntax.flatten(tree.walk(), budget)?;
         Some(syntax)
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn line(&self, id: Id) -> u32 {
+        self.nodes[id].line
     }
 
     pub fn kind(&self, id: Id) -> Kind {
@@ -123,15 +139,15 @@ impl<'a> Syntax<'a> {
     }
 
     pub fn parent(&self, id: Id) -> Id {
-        self.nodes[id].parent
+        self.nodes[id].parent as Id
     }
 
     pub fn owner(&self, id: Id) -> Id {
-        self.nodes[id].owner
+        self.nodes[id].owner as Id
     }
 
     pub fn children(&self, id: Id) -> &[Id] {
-        &self.nodes[id].children
+        &self.children[widen(&self.nodes[id].children)]
     }
 
     /// The children of the first child of the given kind.
@@ -142,11 +158,11 @@ impl<'a> Syntax<'a> {
 
     /// The node and its descendants.
     pub fn subtree(&self, id: Id) -> Range<Id> {
-        id..self.nodes[id].end
+        id..self.nodes[id].end as Id
     }
 
     pub fn text(&self, id: Id) -> &'a [u8] {
-        self.source.get(self.nodes[id].span.clone()).unwrap_or_default()
+        self.source.get(self.span(id)).unwrap_or_default()
     }
 
     pub fn is_literal(&self, id: Id) -> bool {
@@ -197,36 +213,35 @@ impl<'a> Syntax<'a> {
         let (mut owner, mut line) = (ROOT, 1);
         let mut counted = 0;
         if let Some(previous) = self.nodes.last() {
-            (line, counted) = (previous.line, previous.span.start);
+            (line, counted) = (previous.line, previous.span.start as usize);
             if kind == Kind::Name && self.is_label(cursor, parent) {
                 kind = Kind::Label;
             }
             let inside = self.is_function(parent) && matches!(kind, Kind::Parameters | Kind::Block);
             owner = if inside { parent } else { self.owner(parent) };
-            self.nodes[parent].children.push(id);
         }
         let skipped = self.source.get(counted..span.start).unwrap_or_default();
         line += memchr::memchr_iter(b'\n', skipped).count() as u32;
         self.nodes.push(Node {
             kind,
-            parent,
-            children: Vec::new(),
-            end: id + 1,
-            owner,
+            parent: parent as u32,
+            children: 0..0,
+            end: id as u32 + 1,
+            owner: owner as u32,
             line,
-            span,
+            span: span.start as u32..span.end as u32,
         });
         id
     }
 
     fn is_label(&self, cursor: &TreeCursor, parent: Id) -> bool {
-        let node = &self.nodes[parent];
-        match node.kind {
-            Kind::Method => !node.children.is_empty(),
-            // A bracketed key stops short of its parent's edge.
-            Kind::Index => !node.children.is_empty() && cursor.node().end_byte() == node.span.end,
+        let (span, is_first_child) = (self.span(parent), self.nodes.len() == parent + 1);
+        match self.kind(parent) {
+            Kind::Method => !is_first_child,
+            // A bracketed key ends before its parent does.
+            Kind::Index => !is_first_child && cursor.node().end_byte() == span.end,
             Kind::Field(_) => {
-                cursor.node().start_byte() == node.span.start && cursor.field_name() == Some("name")
+                cursor.node().start_byte() == span.start && cursor.field_name() == Some("name")
             }
             _ => false,
         }
@@ -234,19 +249,29 @@ impl<'a> Syntax<'a> {
 
     /// Finishes a node and returns its parent.
     fn close(&mut self, id: Id) -> Id {
-        self.nodes[id].end = self.nodes.len();
-        self.bottom_up.push(id);
-        if self.kind(id) == Kind::Table {
-            let mut index = 0;
-            for field in self.children(id).to_vec() {
-                if let Node { kind: Kind::Field(position), children, .. } = &mut self.nodes[field] {
-                    index += usize::from(children.len() == 1);
-                    *position = index;
-                }
+        let (end, first) = (self.nodes.len(), self.children.len());
+        let (mut child, mut index) = (id + 1, 0);
+        while child < end {
+            self.children.push(child);
+            if let Kind::Field(_) = self.kind(child) {
+                index += u32::from(self.children(child).len() == 1);
+                self.nodes[child].kind = Kind::Field(index);
             }
+            child = self.subtree(child).end;
         }
+        self.nodes[id].end = end as u32;
+        self.nodes[id].children = first as u32..self.children.len() as u32;
+        self.bottom_up.push(id);
         self.parent(id)
     }
+
+    fn span(&self, id: Id) -> Range<usize> {
+        widen(&self.nodes[id].span)
+    }
+}
+
+fn widen(range: &Range<u32>) -> Range<usize> {
+    range.start as usize..range.end as usize
 }
 
 impl Comparison {

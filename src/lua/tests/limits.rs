@@ -1,6 +1,6 @@
 //! Junk, and scripts that are huge in one way or another.
 
-use super::super::analyse;
+use super::super::{analyse, is_large};
 use super::{calls, checked, read};
 
 const FLUSH: &str = "redis.call('FLUSHALL')";
@@ -83,6 +83,14 @@ fn a_large_library_is_analysed_function_by_function() {
         library.functions.iter().filter(|(_, function)| function.calls.len() == 1).count(),
         500
     );
+}
+
+#[test]
+fn dense_code_counts_as_large() {
+    assert!(is_large("x=1 ".repeat(10_000).as_bytes()));
+    assert!(!is_large(
+        "    local result = redis.call(command, queueKey)\n".repeat(1000).as_bytes()
+    ));
 }
 
 #[test]
