@@ -62,7 +62,7 @@ pub struct ReportFlags {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum FailOn {
+pub(super) enum FailOn {
     Warn,
     Block,
     Never,
@@ -139,12 +139,12 @@ fn progress_bar(paths: &[PathBuf]) -> ProgressBar {
     bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-fn bad_usage(message: &str) -> ExitCode {
+pub(super) fn bad_usage(message: &str) -> ExitCode {
     anstream::eprintln!("error: {message}");
     ExitCode::from(BAD_USAGE)
 }
 
-fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
+pub(super) fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
     let ago =
         humantime::parse_duration(text).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
     let completed = ["", "Z", ":00Z", "T00:00:00Z"]

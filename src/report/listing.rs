@@ -6,11 +6,11 @@ use super::{
     Filter, Match, Matches,
     filter::writes,
     record::{Event, Record},
+    style::quoted,
 };
 use crate::{command::Spec, guard::Action};
 
 const SHOWN_KEYS: usize = 5;
-const SHOWN_KEY_BYTES: usize = 512;
 
 pub struct Listing {
     limit: usize,
@@ -68,11 +68,4 @@ fn outcome(record: &Record) -> Option<String> {
         None if record.noop => Some("no change".into()),
         None => record.outcome.as_deref().map(Into::into),
     }
-}
-
-fn quoted(key: &[u8]) -> String {
-    let shown = key[..key.len().min(SHOWN_KEY_BYTES)].escape_ascii().to_string();
-    let is_bare = !key.is_empty() && !shown.contains([' ', '\\']);
-    let rest = if key.len() > SHOWN_KEY_BYTES { "..." } else { "" };
-    if is_bare { shown + rest } else { format!("\"{shown}\"{rest}") }
 }

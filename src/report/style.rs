@@ -55,3 +55,12 @@ pub fn grouped(count: u64) -> String {
 pub fn size(bytes: u64) -> String {
     indicatif::HumanBytes(bytes).to_string()
 }
+
+/// A key as `redis-cli` reads it, in quotes if it needs them. A long one is cut.
+pub fn quoted(key: &[u8]) -> String {
+    const SHOWN_KEY_BYTES: usize = 512;
+    let shown = key[..key.len().min(SHOWN_KEY_BYTES)].escape_ascii().to_string();
+    let is_bare = !key.is_empty() && !shown.contains([' ', '\\']);
+    let rest = if key.len() > SHOWN_KEY_BYTES { "..." } else { "" };
+    if is_bare { shown + rest } else { format!("\"{shown}\"{rest}") }
+}
