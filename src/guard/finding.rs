@@ -10,8 +10,8 @@ use super::{Action, Client, RuleInfo, Sha};
 pub trait FindingSink {
     fn occurrence(&mut self, occurrence: &Occurrence);
 
-    /// Asks for the probe to be run once it is due. It may be dropped under load.
-    fn defer(&mut self, probe: DeferredCheck);
+    /// Asks for the check to be run once it is due. It may be dropped under load.
+    fn defer(&mut self, check: DeferredCheck);
 }
 
 /// One occurrence of a finding. Its texts are formatted only if someone wants them.
@@ -45,7 +45,7 @@ pub struct PendingFinding {
     pub example: String,
 }
 
-/// A question for the server, asked later on a side connection with the client's own rights.
+/// An internal command that is sent later with the client's own rights, and may confirm a finding.
 pub struct DeferredCheck {
     pub due: Instant,
     pub question: Vec<Vec<u8>>,
@@ -53,13 +53,37 @@ pub struct DeferredCheck {
     pub(super) interpret: Interpret,
 }
 
-/// Returns the finding's detail if the answer confirms it. It may correct the suspicion.
+/// Returns the finding's detail if the reply confirms it. It may also change the finding.
 type Interpret = Box<dyn FnOnce(Option<&OwnedFrame>, &mut PendingFinding) -> Option<String> + Send>;
 
 impl DeferredCheck {
-    /// `answer` is `None` if the server could not be asked.
-    pub fn conclude(mut self, answer: Option<&OwnedFrame>, sink: &mut dyn FindingSink) {
-        if let Some(detail) = (self.interpret)(answer, &mut self.pending) {
+    /// A check that only passes the reply on, or `None` if there was none.
+    pub fn without_finding(
+        due: Instant,
+        client: Client,
+        command: Vec<Vec<u8>>,
+        on_reply: impl FnOnce(Option<&OwnedFrame>) + Send + 'static,
+    ) -> Self {
+        let pending = PendingFinding {
+            rule: RuleInfo { id: "".into(), harm: "".into(), fix: "".into() },
+            action: Action::Off,
+            enforced: false,
+            command: "",
+            key: None,
+            client,
+            script: None,
+            example: String::new(),
+        };
+        let interpret: Interpret = Box::new(|reply, _| {
+            on_reply(reply);
+            None
+        });
+        Self { due, question: command, pending, interpret }
+    }
+
+    /// `reply` is `None` if the command could not be sent or got no reply.
+    pub fn conclude(mut self, reply: Option<&OwnedFrame>, sink: &mut dyn FindingSink) {
+        if let Some(detail) = (self.interpret)(reply, &mut self.pending) {
             let PendingFinding { rule, action, enforced, command, key, client, script, example } =
                 &self.pending;
             sink.occurrence(&Occurrence {

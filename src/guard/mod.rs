@@ -38,7 +38,7 @@ pub use script_cache::Scripts;
 pub use service::Service;
 pub use shape::{PLACEHOLDERS, shape, write_shape};
 pub use shape_folder::ShapeFolder;
-pub use slow_log::SlowLog;
+pub use slow_log::{LANE_NAME, SlowLog};
 pub use team::{Rate, RateScope, TeamRule};
 pub use ttl::{TtlPolicies, TtlPolicy, job_queue_under};
 pub use words::{has_word, is_named_like_a_lock};

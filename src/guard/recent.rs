@@ -1,4 +1,4 @@
-//! A memory of fixed size that all workers share.
+//! A map of recent entries that has a fixed size, and that all workers share.
 
 use std::{
     cell::RefCell,
@@ -10,7 +10,7 @@ use std::{
 use foldhash::{HashMap, quality::RandomState};
 use parking_lot::Mutex;
 
-/// Stands for a key, so that remembering it takes 8 bytes and keeps no secret.
+/// A hash of a key. Storing it takes 8 bytes, and does not reveal the key.
 pub fn fingerprint(db: Option<u32>, key: &[u8]) -> u64 {
     fingerprint_of((db, key))
 }
@@ -93,6 +93,23 @@ impl<V> RecentMap<V> {
         })
     }
 
+    /// Lets `change` alter the entry if there is one. That does not renew it.
+    pub fn modify(&self, key: u64, now: Instant, change: impl FnOnce(&mut V)) {
+        self.with_shard(key, now, |shard| {
+            shard.young.get_mut(&key).or_else(|| shard.old.get_mut(&key)).map(change)
+        });
+    }
+
+    /// Lets `change` alter the entry, which starts as the default, and renews it.
+    pub fn upsert<R>(&self, key: u64, now: Instant, change: impl FnOnce(&mut V) -> R) -> R
+    where
+        V: Default,
+    {
+        self.with_shard(key, now, |Generations { young, old, .. }| {
+            change(young.entry(key).or_insert_with(|| old.remove(&key).unwrap_or_default()))
+        })
+    }
+
     fn with_shard<R>(
         &self,
         key: u64,
@@ -111,7 +128,7 @@ impl<V> RecentMap<V> {
 }
 
 impl RecentMap<()> {
-    /// Whether no key of this shape came lately. Keeps probes to one for each shape and lifetime.
+    /// Whether no key of this shape came lately. Limits checks to one for each shape and lifetime.
     pub fn is_new_shape(&self, db: Option<u32>, key: &[u8], now: Instant) -> bool {
         self.insert_new(shape_fingerprint(db, key), (), now)
     }

@@ -1,4 +1,4 @@
-//! Tells a command that held the server from those that only waited for it, by the server's SLOWLOG.
+//! Uses the server's SLOWLOG to tell a slow command from those that only waited for it.
 
 use std::{
     fmt,
@@ -15,18 +15,20 @@ use super::{
 };
 
 /// Reads the log at most twice a second, however many replies are late.
-pub struct SlowLog(Arc<Inquiry>);
+pub struct SlowLog(Arc<State>);
 
-/// How long late replies are gathered for one reading of the log.
-const ROUND: Duration = Duration::from_millis(500);
-/// The culprit is answered before those that waited for it, so it is among the first.
-const MAX_SUSPECTS: usize = 256;
+/// How long late replies are collected for one reading of the log.
+const BATCH_TIME: Duration = Duration::from_millis(500);
+/// The slow command is answered before those that waited for it, so it is among the first.
+const MAX_CANDIDATES: usize = 512;
+/// The client name that SLOWLOG shows for a command that was sent on a shared connection.
+pub const LANE_NAME: &str = "respguard-lane";
 
 impl SlowLog {
     pub fn new(max_time: Duration) -> Self {
-        Self(Arc::new(Inquiry {
+        Self(Arc::new(State {
             max_time,
-            round: Mutex::default(),
+            batch: Mutex::default(),
             reported: RecentMap::new(1024, Duration::from_secs(24 * 3600)),
             refused_users: RecentMap::new(1024, Duration::from_secs(600)),
         }))
@@ -44,70 +46,71 @@ impl SlowLog {
         answer: &TimedReply,
         subject: impl fmt::Display,
     ) {
-        let (RuleInput { command, client, now, .. }, inquiry) = (**cx, &self.0);
-        if answer.latency < inquiry.max_time || command.may_block() || cx.is_excepted(None) {
+        let (RuleInput { command, client, now, .. }, state) = (**cx, &self.0);
+        if answer.latency < state.max_time || command.may_block() || cx.is_excepted(None) {
             return;
         }
         let user = fingerprint_of(&client.user);
-        let mut round = inquiry.round.lock();
-        if round.as_ref().is_none_or(|&(end, _)| now >= end) {
-            if inquiry.refused_users.get(user, now).is_some() {
+        let mut batch = state.batch.lock();
+        if batch.as_ref().is_none_or(|&(end, _)| now >= end) {
+            if state.refused_users.get(user, now).is_some() {
                 return;
             }
-            let (end, suspects) = round.insert((now + ROUND, Arc::default())).clone();
-            let (inquiry, question) = (inquiry.clone(), [&b"SLOWLOG"[..], b"GET", b"32"]);
-            cx.confirm_later(None, ROUND, &question, move |log, pending| match log? {
-                OwnedFrame::Array(log) => inquiry.blame(log, &suspects, end, pending),
+            let (end, candidates) = batch.insert((now + BATCH_TIME, Arc::default())).clone();
+            let (state, get_log) = (state.clone(), [&b"SLOWLOG"[..], b"GET", b"32"]);
+            cx.confirm_later(None, BATCH_TIME, &get_log, move |log, pending| match log? {
+                OwnedFrame::Array(log) => state.confirm(log, &candidates, end, pending),
                 OwnedFrame::Error(error) if !error.starts_with("BUSY") => {
-                    inquiry.refused_users.insert(user, (), end);
+                    state.refused_users.insert(user, (), end);
                     None
                 }
                 _ => None,
             });
         }
-        let Some((_, suspects)) = &*round else { return };
-        let mut suspects = suspects.lock();
-        if suspects.len() < MAX_SUSPECTS {
-            let name = client.name.as_deref().unwrap_or_default().as_bytes();
-            let suspect = suspects.entry(signature(name, command.args()));
-            suspect
-                .or_insert_with(|| (cx.pending_finding(command.first_key()), subject.to_string()));
+        let Some((_, candidates)) = &*batch else { return };
+        let mut candidates = candidates.lock();
+        if candidates.len() < MAX_CANDIDATES {
+            let candidate = || (cx.pending_finding(command.first_key()), subject.to_string());
+            for name in [client.name.as_deref().unwrap_or_default(), LANE_NAME] {
+                let signature = signature(name.as_bytes(), command.args());
+                candidates.entry(signature).or_insert_with(candidate);
+            }
         }
     }
 }
 
-struct Inquiry {
+struct State {
     max_time: Duration,
-    /// When the present round ends, and its suspects.
-    round: Mutex<Option<(Instant, Arc<Suspects>)>>,
-    /// The entries of the log that have been matched to a suspect.
+    /// When the present batch ends, and its candidates.
+    batch: Mutex<Option<(Instant, Arc<Candidates>)>>,
+    /// The entries of the log that have been matched to a candidate.
     reported: RecentMap<()>,
-    /// Asking again would only fill the server's ACL LOG.
+    /// Users who may not read the log. Trying again would only fill the server's ACL LOG.
     refused_users: RecentMap<()>,
 }
 
 /// The commands with a late reply and what to call each, by [`signature`].
-type Suspects = Mutex<HashMap<u64, (PendingFinding, String)>>;
+type Candidates = Mutex<HashMap<u64, (PendingFinding, String)>>;
 
-impl Inquiry {
-    /// Puts the slowest suspect that the log confirms in `suspicion`. Nothing but a duration is
+impl State {
+    /// Puts the slowest candidate that the log confirms in `pending`. Nothing but a duration is
     /// taken from the log, which holds values.
-    fn blame(
+    fn confirm(
         &self,
         log: &[OwnedFrame],
-        suspects: &Suspects,
+        candidates: &Candidates,
         now: Instant,
         pending: &mut PendingFinding,
     ) -> Option<String> {
-        let mut suspects = suspects.lock();
+        let mut candidates = candidates.lock();
         let confirmed = log.iter().filter_map(Entry::parse).filter(|entry| {
             entry.time >= self.max_time
-                && suspects.contains_key(&entry.signature)
+                && candidates.contains_key(&entry.signature)
                 && self.reported.insert_new(entry.id, (), now)
         });
         let slowest = confirmed.max_by_key(|entry| entry.time)?;
-        let (culprit, subject) = suspects.remove(&slowest.signature)?;
-        *pending = culprit;
+        let (finding, subject) = candidates.remove(&slowest.signature)?;
+        *pending = finding;
         Some(format!("{subject} held the server for {} ms", slowest.time.as_millis()))
     }
 }

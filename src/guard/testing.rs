@@ -118,14 +118,14 @@ impl Harness {
         !self.found.findings.is_empty()
     }
 
-    /// Gives every waiting probe this integer as its answer.
+    /// Gives every waiting check this integer as its reply.
     pub fn answer_checks(&mut self, answer: i64) {
         self.answer_checks_with(&OwnedFrame::Integer(answer));
     }
 
     pub fn answer_checks_with(&mut self, answer: &OwnedFrame) {
-        for probe in std::mem::take(&mut self.found.checks) {
-            probe.conclude(Some(answer), &mut self.found);
+        for check in std::mem::take(&mut self.found.checks) {
+            check.conclude(Some(answer), &mut self.found);
         }
     }
 }
@@ -136,7 +136,7 @@ impl FindingSink for Found {
             .push(format!("{} {}: {}", occurrence.rule.id, occurrence.action, occurrence.detail));
     }
 
-    fn defer(&mut self, probe: DeferredCheck) {
-        self.checks.push(probe);
+    fn defer(&mut self, check: DeferredCheck) {
+        self.checks.push(check);
     }
 }
