@@ -1,0 +1,29 @@
+//! What `respguard scan` found, as text, JSON or HTML. A [`Tally`] takes the keys one by one.
+
+mod html;
+mod model;
+mod tally;
+mod text;
+
+pub use model::{FailOn, Gap, PolicyRow, ScanReport};
+pub use tally::{Expiry, Key, Tally};
+
+use std::io::{self, Write};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+    Html,
+}
+
+impl ScanReport {
+    /// Text has colours, so give it an `anstream` stream, which strips them off a terminal.
+    pub fn write(&self, format: Format, out: &mut dyn Write) -> io::Result<()> {
+        match format {
+            Format::Text => text::write(self, out),
+            Format::Json => super::write_json(self, out),
+            Format::Html => html::write(self, out),
+        }
+    }
+}

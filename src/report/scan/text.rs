@@ -1,0 +1,86 @@
+//! A scan's report for a terminal.
+
+use std::io::{self, Write};
+
+use super::model::{KeyRow, ScanReport, Usage};
+use crate::{
+    observe::printable,
+    report::style::{BOLD, CAUTION, DIM, GOOD, LABEL, counted, grouped, size, write_ttl_config},
+};
+
+pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
+    let share = report.total.percent_without_expiry();
+    let (headline, place) = (report.headline(), report.place());
+    writeln!(out, "{BOLD}{headline}{BOLD:#} on {place}, {share} without expiry")?;
+    for notice in &report.notices {
+        writeln!(out, "{CAUTION}{notice}{CAUTION:#}")?;
+    }
+    writeln!(out)?;
+    if report.databases.len() > 1 {
+        let rows =
+            report.databases.iter().map(|row| (row.usage, String::new(), row.db.to_string()));
+        write_usage("Databases", ["", "db"], rows.collect(), out)?;
+    }
+    let order = if report.total.bytes.is_some() { "memory" } else { "count" };
+    let title = match report.distinct_shapes {
+        all if all > report.shapes.len() => {
+            format!("Key shapes by {order}: {} of {}", report.shapes.len(), grouped(all as u64))
+        }
+        _ => format!("Key shapes by {order}"),
+    };
+    let rows = report.shapes.iter().map(|row| (row.usage, row.types.join(","), row.shape.clone()));
+    write_usage(&title, ["type", "shape"], rows.collect(), out)?;
+    write_keys("Biggest keys", &report.biggest_keys, out)?;
+    write_keys("Locks without expiry", &report.locks_without_expiry, out)?;
+    write_ttl_config(&report.ttl_config, out)?;
+
+    if !report.policies.is_empty() {
+        let title = if report.applied { "TTLs attached" } else { "What --apply would do" };
+        writeln!(out, "{LABEL}{title}{LABEL:#}")?;
+        for policy in &report.policies {
+            writeln!(out, "  {}", policy.sentence(report.applied))?;
+        }
+        writeln!(out)?;
+    } else if report.applied {
+        writeln!(out, "{} needed a TTL.\n", counted(0, "key"))?;
+    }
+    for warning in &report.warnings {
+        writeln!(out, "{CAUTION}warning[{}]{CAUTION:#}: {}", warning.name, warning.detail)?;
+    }
+    if report.warnings.is_empty() && report.notices.is_empty() {
+        writeln!(out, "{GOOD}No warnings.{GOOD:#}")?;
+    }
+    Ok(())
+}
+
+/// Each row has its figures and two columns of text.
+fn write_usage(
+    title: &str,
+    [kind, name]: [&str; 2],
+    rows: Vec<(Usage, String, String)>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let Some(width) = rows.iter().map(|row| row.1.len().max(kind.len())).max() else {
+        return Ok(());
+    };
+    writeln!(out, "{LABEL}{title}{LABEL:#}")?;
+    writeln!(out, "{DIM}       memory         keys  no expiry  {kind:width$}  {name}{DIM:#}")?;
+    for (usage, kind, name) in rows {
+        let (size, keys, share) =
+            (usage.size(), grouped(usage.keys), usage.percent_without_expiry());
+        writeln!(out, "  {size:>11}  {keys:>11}  {share:>9}  {kind:width$}  {}", printable(&name))?;
+    }
+    writeln!(out)
+}
+
+fn write_keys(title: &str, rows: &[KeyRow], out: &mut dyn Write) -> io::Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "{LABEL}{title}{LABEL:#}")?;
+    for row in rows {
+        let size = row.bytes.map_or("?".into(), size);
+        writeln!(out, "  {size:>11}  {}  {DIM}{}{DIM:#}", row.key, row.note())?;
+    }
+    writeln!(out)
+}
