@@ -171,6 +171,23 @@ pub struct Match {
     pub outcome: Option<String>,
 }
 
+impl Match {
+    /// A command about which nothing else is known.
+    pub fn new(time: SystemTime, command: &str) -> Self {
+        Self {
+            time,
+            source: String::new(),
+            sender: Sender::default(),
+            connection: None,
+            db: None,
+            command: command.into(),
+            keys: Vec::new(),
+            more_keys: 0,
+            outcome: None,
+        }
+    }
+}
+
 impl Report {
     pub fn from_findings(mut findings: Vec<Finding>) -> Self {
         Finding::sort(&mut findings);
