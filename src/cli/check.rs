@@ -11,17 +11,17 @@ use super::{
 };
 use crate::{
     config::{
-        AuditConfig, Config, EndpointConfig, HttpConfig, ProxyLimits, ServerConfig, TeamEntry,
-        TlsConfig, Topology, Upstream, is_stdio,
-        units::{AUDIT_LEVELS, MODES, SHARES, show_size, show_value},
+        AuditConfig, Config, EndpointConfig, HttpConfig, ProxyLimits, ServerConfig, TlsConfig,
+        Topology, Upstream, is_stdio, outline,
+        units::{AUDIT_LEVELS, MODES, SHARES, show_size},
     },
-    guard::{Action, ActiveRule, Exception, Policy, TeamRule, TtlPolicy, rules},
+    guard::{Action, ActiveRule, Policy, TtlPolicy},
     observe::printable,
 };
 
 pub fn main(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
     let source = flags.source();
-    let Config { server, policy, team_rules, .. } = source.load()?;
+    let Config { server, policy, .. } = source.load()?;
     let mut page = Page::default();
     match &source.file {
         Some(file) => page.verbatim(0, format_args!("{} is valid.", file.display())),
@@ -30,7 +30,7 @@ pub fn main(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
     page.heading("Server");
     page.facts(server_facts(&server, &policy));
     page.heading("Rules");
-    page.table(policy.rules().iter().map(|rule| rule_row(rule, &team_rules)));
+    page.table(policy.rules().iter().map(rule_row));
     page.heading("TTL policies");
     page.table(policy.ttls.all().iter().map(ttl_row));
     if let Some(caveat) = ttl_caveat(&policy) {
@@ -43,13 +43,6 @@ pub fn main(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
     }
     page.print()?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Whom an exception is for, and why.
-pub(super) fn describe_exception(Exception { matcher, reason }: &Exception) -> String {
-    let conditions = matcher.conditions().join(", ");
-    let conditions = if conditions.is_empty() { "always" } else { &conditions };
-    format!("{}: {reason}", printable(conditions))
 }
 
 /// The TTL with its jitter, as in `5m to 6m`.
@@ -155,26 +148,9 @@ fn tls_files(tls: &TlsConfig) -> impl Iterator<Item = (&'static str, &Path)> {
     files.into_iter().filter_map(|(name, path)| Some((name, path?.as_path())))
 }
 
-fn rule_row(rule: &ActiveRule, team_rules: &[TeamEntry]) -> [String; 3] {
-    let id = &*rule.info.id;
-    let settings = rules::find(id).into_iter().flat_map(|rule| rule.settings);
-    let mut details: Vec<_> = settings
-        .map(|setting| format!("{} {}", setting.name, show_value(rule.settings.value(setting))))
-        .collect();
-    if let Some(entry) = team_rules.iter().find(|entry| entry.id == id) {
-        details = team_conditions(&entry.rule);
-    }
-    [id.into(), coloured(rule.action, rule.action), printable(&details.join(", ")).to_string()]
-}
-
-fn team_conditions(rule: &TeamRule) -> Vec<String> {
-    let mut conditions = rule.matcher.conditions();
-    let allowed: Vec<_> = rule.allowed_keys.iter().map(ToString::to_string).collect();
-    if !allowed.is_empty() {
-        conditions.push(format!("keys other than {}", allowed.join(" or ")));
-    }
-    conditions.extend(rule.rate.map(|rate| format!("more than {rate}")));
-    conditions
+fn rule_row(rule: &ActiveRule) -> [String; 3] {
+    let details = printable(&outline::rule_details(rule).join(", ")).to_string();
+    [rule.info.id.to_string(), coloured(rule.action, rule.action), details]
 }
 
 fn ttl_row(policy: &TtlPolicy) -> [String; 3] {
@@ -191,5 +167,7 @@ fn ttl_caveat(policy: &Policy) -> Option<&'static str> {
 }
 
 fn exception_rows(rule: &ActiveRule) -> impl Iterator<Item = [String; 2]> {
-    rule.exceptions.iter().map(|entry| [rule.info.id.to_string(), describe_exception(entry)])
+    rule.exceptions
+        .iter()
+        .map(|entry| [rule.info.id.to_string(), printable(&entry.to_string()).to_string()])
 }

@@ -13,7 +13,7 @@ use clap::Args;
 use humantime::format_duration;
 
 use super::{
-    check::{describe_exception, describe_ttl},
+    check::describe_ttl,
     flags::PolicyFlags,
     page::{Page, coloured, dimmed},
 };
@@ -22,8 +22,8 @@ use crate::{
     config::{Config, units::show_size},
     guard::{
         Action, ActiveRule, Client, DeferredCheck, Exception, FindingSink, Mode, Occurrence, Plan,
-        Policy, Rewrite, RuleInfo, RuleInput, Script, ScriptSource, Scripts, Share, TtlPolicies,
-        rules,
+        Policy, Rewrite, RuleInfo, RuleInput, Script, ScriptSource, Scripts, Share, TeamRule,
+        TtlPolicies, rules,
     },
     observe::printable,
     resp,
@@ -119,7 +119,7 @@ fn explanation(config: &Config, input: &RuleInput, lua: &str) -> Page {
     for rule in config.policy.rules() {
         if let Some(exception) = exception_that_applied(config, rule, input, &found) {
             page.heading(format_args!("{}: allowed by an exception", rule.info.id));
-            page.paragraph(2, describe_exception(exception));
+            page.paragraph(2, printable(&exception.to_string()));
         }
     }
     page.gap();
@@ -207,11 +207,12 @@ fn caveats(config: &Config, input: &RuleInput) -> Vec<String> {
         ),
     ];
     let fixed = fixed.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
-    let rates = config.team_rules.iter().filter_map(|entry| {
-        let counts = entry.action != Action::Off && entry.rule.matcher.selects(input);
-        let rate = entry.rule.rate.filter(|_| counts)?;
-        Some(format!("{} acts on more than {rate}", entry.id))
-    });
+    let rates =
+        policy.rules().iter().filter(|rule| rule.action != Action::Off).filter_map(|rule| {
+            let team = rule.team.as_ref()?;
+            team.matcher.select(input, || policy.clock.unix_millis(input.now))?;
+            Some(format!("{} acts on more than {}", rule.info.id, team.limit?))
+        });
     fixed.chain(rates).collect()
 }
 
@@ -238,15 +239,12 @@ fn exception_that_applied<'a>(
     input: &RuleInput,
     found: &Found,
 ) -> Option<&'a Exception> {
-    let calls = input.script.into_iter().flat_map(|script| script.calls(input.command));
-    let calls: Vec<_> = calls.map(|(_, called)| called).chain([None]).collect();
-    let exception = rule
-        .exceptions
-        .iter()
-        .find(|exception| calls.iter().any(|&called| exception.matcher.excepts(input, called)))?;
+    let unix_millis = || config.policy.clock.unix_millis(input.now);
+    let exception =
+        input.calls().find_map(|call| rule.exception_for(input, Some(&call), unix_millis))?;
     let id = &*rule.info.id;
-    let strict_rule = match config.team_rules.iter().find(|entry| entry.id == id) {
-        Some(entry) => entry.rule.clone().activate(id, rule.action),
+    let strict_rule = match &rule.team {
+        Some(team) => TeamRule::clone(team).activate(id, rule.action),
         None => ActiveRule::built_in(rules::find(id)?, rule.action, rule.settings.clone()),
     };
     let Policy { mode, share, ttls, .. } = &config.policy;

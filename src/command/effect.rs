@@ -54,8 +54,7 @@ impl<'a> Command<'a> {
                 )
             }
             Effect::Copies => {
-                let option = (3..self.arg_count()).rfind(|&at| self.is_option(at, "DB"));
-                let db = option.and_then(|at| db(at + 1));
+                let db = self.destination_db();
                 (Which::Second, carried.then_some(Change::Received { db, source_remains: true }))
             }
             Effect::Moves => (

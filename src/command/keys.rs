@@ -1,6 +1,6 @@
 //! Finds a command's keys by position, since any value can look like an option.
 
-use super::{Command, Keys};
+use super::{Command, Keys, options::SORT_OPTIONS};
 
 impl<'a> Command<'a> {
     pub fn keys(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
@@ -16,6 +16,23 @@ impl<'a> Command<'a> {
         }
     }
 
+    /// The pattern of a KEYS command.
+    pub fn key_pattern(&self) -> Option<&'a [u8]> {
+        self.arg(1).filter(|_| self.spec.lists_keys())
+    }
+
+    /// For each BY and GET pattern of a SORT, the text that starts every key that it can read.
+    pub fn sort_prefixes(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let command = *self;
+        let from = if matches!(self.name(), "SORT" | "SORT_RO") { 2 } else { self.arg_count() };
+        self.option_positions(from, SORT_OPTIONS)
+            .filter(move |&at| command.is_any_option(at, &["BY", "GET"]))
+            .filter_map(move |at| {
+                let pattern = command.arg(at + 1)?;
+                Some(&pattern[..memchr::memchr(b'*', pattern)?])
+            })
+    }
+
     /// The positions of the keys, in ascending order.
     pub fn key_positions(&self) -> impl Iterator<Item = usize> + use<> {
         let count = self.arg_count();
@@ -26,7 +43,7 @@ impl<'a> Command<'a> {
             at + 1..end.filter(|&end| end <= count).unwrap_or(0)
         };
         let (lone, run, step) = match self.spec.keys {
-            Keys::None => (None, 0..0, 1),
+            Keys::None | Keys::Pattern => (None, 0..0, 1),
             Keys::Range { first, last, step } => {
                 let base = if last < 0 { count } else { 0 };
                 (None, first.into()..base.saturating_add_signed(isize::from(last) + 1), step)

@@ -1,6 +1,7 @@
 //! Finds a command's row by name, through a hash table built at compile time.
 
 use super::{Access, Spec, table::ROWS};
+use crate::resp::Request;
 
 /// Every command that the proxy knows.
 pub static COMMANDS: [Spec; ROWS.len()] = {
@@ -21,21 +22,34 @@ pub static CONNECTION: &Spec = &Spec { name: "(connection)", access: Access::Oth
 
 /// Looks up a name as people write it: `get`, `CONFIG SET` or `config|set`.
 pub fn find(name: &str) -> Option<&'static Spec> {
-    let mut words = name.split([' ', '|']).filter(|word| !word.is_empty()).map(str::as_bytes);
-    by_words(words.next()?, words.next()).filter(|_| words.next().is_none())
+    let words = name.split([' ', '|']).filter(|word| !word.is_empty()).map(str::as_bytes);
+    let words: Vec<_> = words.collect();
+    by_words(words.first()?, &words[1..])
+}
+
+/// The row of a container's subcommand, or the container's own if the table has none.
+pub(super) fn subcommand(container: &'static Spec, request: Request) -> &'static Spec {
+    let (name, Some(second)) = (container.name.as_bytes(), request.arg(1)) else {
+        return container;
+    };
+    // The third word is an option, which Redis compares only up to a NUL.
+    let third = request.arg(2).filter(|_| matches!(container.name, "ACL" | "CLUSTER"));
+    let third = third.and_then(|word| word.split(|&byte| byte == 0).next());
+    third
+        .and_then(|third| by_words(name, &[second, third]))
+        .or_else(|| by_words(name, &[second]))
+        .unwrap_or(container)
 }
 
 #[inline(always)]
-pub(super) fn by_words(name: &[u8], subcommand: Option<&[u8]>) -> Option<&'static Spec> {
-    let mut packed = pack(0, name);
-    if let Some(subcommand) = subcommand {
-        packed = pack(pack(packed, b" "), subcommand);
-    }
+pub(super) fn by_words(name: &[u8], subcommand: &[&[u8]]) -> Option<&'static Spec> {
+    let packed =
+        subcommand.iter().fold(pack(0, name), |packed, word| pack(pack(packed, b" "), word));
     let mut index = home(packed);
     loop {
         let slot = &SLOTS[index % SLOT_COUNT];
         let spec = slot.spec?;
-        let is_proven = || subcommand.is_none() && slot.is_short && name.len() == spec.name.len();
+        let is_proven = || subcommand.is_empty() && slot.is_short && name.len() == spec.name.len();
         if slot.packed == packed && (is_proven() || spells(spec, name, subcommand)) {
             return Some(spec);
         }
@@ -91,8 +105,9 @@ const fn home(packed: u64) -> usize {
     (packed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - SLOT_COUNT.ilog2())) as usize
 }
 
-fn spells(spec: &Spec, name: &[u8], subcommand: Option<&[u8]>) -> bool {
-    let (ours, theirs) = (spec.name.split(' '), [name].into_iter().chain(subcommand));
+fn spells(spec: &Spec, name: &[u8], subcommand: &[&[u8]]) -> bool {
+    let (ours, theirs) =
+        (spec.name.split(' '), [name].into_iter().chain(subcommand.iter().copied()));
     ours.clone().count() == theirs.clone().count()
         && ours.zip(theirs).all(|(ours, theirs)| ours.as_bytes().eq_ignore_ascii_case(theirs))
 }

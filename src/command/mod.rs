@@ -1,13 +1,18 @@
 //! What each Redis command is: its keys, its role in a conversation and its effect on expiry.
 
+mod deletion;
 mod effect;
+mod elements;
 mod keys;
+mod learned;
 mod lookup;
 mod options;
 mod spec;
 mod table;
 
 pub use effect::Change;
+pub use elements::Elements;
+pub use learned::{Described, LearnedCommands};
 pub use lookup::{COMMANDS, CONNECTION, UNKNOWN, find};
 pub use options::{Condition, ExpireCondition, Expiry, Hello, SetOptions};
 pub use spec::{Access, Channel, Effect, Keys, Role, ScriptRole, Spec, Success};
@@ -29,14 +34,14 @@ impl<'a> Command<'a> {
     #[inline(always)]
     pub fn new(request: Request<'a>) -> Self {
         let name = request.arg(0).unwrap_or_default();
-        let spec = match lookup::by_words(name, None) {
-            Some(spec) if spec.role == Role::Container => request
-                .arg(1)
-                .and_then(|subcommand| lookup::by_words(name, Some(subcommand)))
-                .unwrap_or(spec),
-            spec => spec.unwrap_or(UNKNOWN),
-        };
-        Self { spec, request }
+        Self::with_spec(lookup::by_words(name, &[]).unwrap_or(UNKNOWN), request)
+    }
+
+    /// Takes `spec` for the request's first word, and looks up the subcommand if it has one.
+    #[inline(always)]
+    pub fn with_spec(spec: &'static Spec, request: Request<'a>) -> Self {
+        let is_container = spec.role == Role::Container;
+        Self { spec: if is_container { lookup::subcommand(spec, request) } else { spec }, request }
     }
 
     /// Stands in for a command where a rule judges a connection.

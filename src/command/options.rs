@@ -2,6 +2,10 @@
 
 use super::{Command, Effect, Keys};
 
+/// The options of SORT and GEORADIUS whose values may look like options, and how many each takes.
+pub(super) const SORT_OPTIONS: &[(&str, usize)] =
+    &[("STORE", 1), ("STOREDIST", 1), ("BY", 1), ("GET", 1), ("LIMIT", 2)];
+
 /// How a command of the SET family writes.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct SetOptions {
@@ -167,8 +171,7 @@ impl<'a> Command<'a> {
     /// Where the destination of SORT or GEORADIUS stands. The last STORE wins.
     pub(super) fn store_position(&self) -> Option<usize> {
         let Keys::StoreOption { options } = self.spec.keys else { return None };
-        let takes = &[("STORE", 1), ("STOREDIST", 1), ("BY", 1), ("GET", 1), ("LIMIT", 2)];
-        let options = self.option_positions(options.into(), takes);
+        let options = self.option_positions(options.into(), SORT_OPTIONS);
         options
             .filter(|&at| self.is_any_option(at, &["STORE", "STOREDIST"]))
             .last()

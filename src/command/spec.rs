@@ -14,7 +14,7 @@ pub struct Spec {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     Read,
-    /// Changes data, or may: scripts and unknown commands count.
+    /// Changes data or the server's state, or may: scripts and unknown commands count.
     Write,
     /// Stops, reconfigures, copies or replaces the server.
     Admin,
@@ -93,6 +93,8 @@ pub enum Channel {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Keys {
     None,
+    /// No key, but a pattern that is matched against every key.
+    Pattern,
     /// As in COMMAND: a negative `last` counts from the end.
     Range {
         first: u8,
@@ -180,15 +182,19 @@ impl Spec {
         )
     }
 
-    /// What the command does, if it reaches every key of a database or slot without naming any.
-    pub fn damage(&self) -> Option<&'static str> {
-        match self.name {
-            "FLUSHALL" => Some("erase every database"),
-            "FLUSHDB" => Some("erase the whole database"),
-            "SWAPDB" => Some("swap two databases under their clients"),
-            "CLUSTER FLUSHSLOT" => Some("erase every key of a slot"),
-            _ => None,
-        }
+    /// Whether the command changes data or the server, or may.
+    pub fn writes(&self) -> bool {
+        matches!(self.access, Access::Write | Access::Admin)
+    }
+
+    /// Whether the command is KEYS.
+    pub fn lists_keys(&self) -> bool {
+        self.keys == Keys::Pattern
+    }
+
+    /// Whether the table lacks the command. The server may have described it.
+    pub fn is_outside_table(&self) -> bool {
+        self.id == 0
     }
 }
 

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     command::{self, COMMANDS},
-    guard::{CommandPattern, Glob, Matcher, Sha},
+    guard::{CommandPattern, Glob, Matcher, PLACEHOLDERS, Sha},
 };
 
 /// `endpoints` are the names that the file defines.
@@ -31,45 +31,32 @@ pub fn read(entry: &mut Table, endpoints: &[String]) -> Parsed<Matcher> {
 pub fn read_sender(entry: &mut Table, endpoints: &[String]) -> Parsed<Matcher> {
     Ok(Matcher {
         users: entry.list("user", units::line)?,
-        clients: entry.list("client", glob)?,
+        clients: entry.list("client", |text| Ok(Glob::new(text)))?,
         addresses: entry.list("addr", network)?,
         endpoints: entry.list("endpoint", |text| units::defined("endpoint", text, endpoints))?,
         ..Matcher::default()
     })
 }
 
-impl Matcher {
-    /// Each field that is set, as in `command FLUSHDB or FLUSHALL`.
-    pub fn conditions(&self) -> Vec<String> {
-        fn field(name: &str, values: impl IntoIterator<Item = impl ToString>) -> Option<String> {
-            let values: Vec<_> = values.into_iter().map(|value| value.to_string()).collect();
-            (!values.is_empty()).then(|| format!("{name} {}", values.join(" or ")))
-        }
-        let fields = [
-            field("command", &self.commands),
-            field("key", &self.keys),
-            field("db", &self.dbs),
-            field("user", &self.users),
-            field("client", &self.clients),
-            field("addr", &self.addresses),
-            field("service", &self.services),
-            field("endpoint", &self.endpoints),
-            field("script", self.scripts.iter().map(hex::encode)),
-        ];
-        fields.into_iter().flatten().collect()
-    }
-}
-
 pub fn glob(text: &str) -> Parsed<Glob> {
-    Ok(Glob::new(text))
+    // Findings show shapes, which look like patterns and would match no key.
+    let Some(placeholder) = PLACEHOLDERS.iter().find(|&placeholder| text.contains(placeholder))
+    else {
+        return Ok(Glob::new(text));
+    };
+    let pattern = PLACEHOLDERS.iter().fold(text.to_owned(), |text, each| text.replace(each, "*"));
+    let escaped = placeholder.replace('}', "\\}");
+    Err(Mistake::new(format!("`{placeholder}` is part of a key's shape, and matches only itself"))
+        .help(format!("write {pattern:?}; for keys that hold this very text, write '{escaped}'")))
 }
 
 /// Only a dotted name may be missing from the table, or a misspelt one would silently match nothing.
 fn command(text: &str) -> Parsed<CommandPattern> {
     let name = text.trim();
     if name.starts_with('@') {
-        let writes = units::choose("class", name, &[("@read", false), ("@write", true)])?;
-        return Ok(if writes { CommandPattern::Writes } else { CommandPattern::Reads });
+        use CommandPattern::{Deletes, Reads, Writes};
+        let classes = [("@read", &Reads), ("@write", &Writes), ("@delete", &Deletes)];
+        return units::choose("class", name, &classes).cloned();
     }
     let is_in_module =
         name.contains('.') && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
@@ -79,7 +66,9 @@ fn command(text: &str) -> Parsed<CommandPattern> {
         None if name.contains([',', '*']) => Err(Mistake::new("expected the name of one command")
             .help(r#"write several as a list, such as ["DEL", "UNLINK"]"#)),
         None => Err(Mistake::unknown("command", name, COMMANDS[1..].iter().map(|spec| spec.name))
-            .or_help("name a Redis command, a module's such as JSON.SET, @read or @write")),
+            .or_help(
+                "name a Redis command, a module's such as JSON.SET, @read, @write or @delete",
+            )),
     }
 }
 

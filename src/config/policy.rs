@@ -49,11 +49,20 @@ fn exception(entry: &mut Table, rules: &mut [ActiveRule], endpoints: &[String]) 
     if excepted.is_empty() {
         return Err(entry.missing("rule"));
     }
-    let exception = Exception {
-        matcher: matcher::read(entry, endpoints)?,
-        reason: entry.require("reason", units::line)?,
-    };
-    excepted.into_iter().for_each(|index| rules[index].exceptions.push(exception.clone()));
+    let matcher = matcher::read(entry, endpoints)?;
+    let reason = entry.require("reason", units::line)?;
+    let until = entry.get("until", units::date_time)?;
+    let keep_rewrite = entry.get("keep_rewrite", units::boolean)?.unwrap_or(false);
+    for index in excepted {
+        let rule = &mut rules[index];
+        let can_rewrite = |rule: &Rule| rule.actions.contains(&Action::Rewrite);
+        if keep_rewrite && !rules::find(&rule.info.id).is_some_and(can_rewrite) {
+            let useless = Mistake::new(format!("`{}` has no rewrite to keep", rule.info.id));
+            return Err(entry.blame("keep_rewrite", useless));
+        }
+        let exception = Exception::new(matcher.clone(), &reason);
+        rule.exceptions.push(Exception { until, keep_rewrite, ..exception });
+    }
     Ok(())
 }
 

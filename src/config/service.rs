@@ -16,9 +16,14 @@ pub fn read(top: &mut Table, overrides: &Overrides, endpoints: &[String]) -> Par
         services.push(Service { mode, ..service });
         Ok(())
     })?;
-    let Some(name) = overrides.service.as_deref() else { return Ok(services) };
+    Ok(services)
+}
+
+/// Puts a service that matches every client first. It has the mode of the entry with its name.
+pub fn name_every_client(name: &str, services: &[Service]) -> Vec<Service> {
     let mode = services.iter().find(|entry| *entry.name == *name).and_then(|entry| entry.mode);
-    Ok(vec![Service { name: name.into(), matcher: Matcher::default(), mode }])
+    let everyone = Service { name: name.into(), matcher: Matcher::default(), mode };
+    [everyone].into_iter().chain(services.iter().cloned()).collect()
 }
 
 fn service(table: &mut Table, endpoints: &[String]) -> Parsed<Service> {

@@ -5,16 +5,18 @@ use std::{
     io::{self, Read},
     net::SocketAddr,
     path::{Path, PathBuf},
+    time::{Instant, SystemTime},
 };
 
 use secrecy::SecretString;
 
 use super::{
-    Address, Config, ConfigError, EndpointConfig, Mistake, endpoint, policy, server, service,
+    Address, Config, ConfigError, EndpointConfig, Mistake, endpoint, outline, policy, server,
+    service,
     table::{self, Parsed},
     team,
 };
-use crate::guard::Mode;
+use crate::guard::{Mode, Policy};
 
 #[derive(Debug, Default, Clone)]
 pub struct Source {
@@ -63,7 +65,14 @@ impl Source {
             let team_rules = team::read(top, &names)?;
             let mut policy_of = |endpoint: &EndpointConfig| {
                 let policy = policy::read(top, overrides.mode, &team_rules, &names, endpoint)?;
-                Ok(policy.with_services(services.clone()))
+                let mut policy = policy.with_services(services.clone());
+                // Sidecars that share a file share a hash, whatever their services are called.
+                policy.hash = outline::hash(&policy);
+                set_clock(&policy);
+                Ok(match &overrides.service {
+                    Some(name) => policy.with_services(service::name_every_client(name, &services)),
+                    None => policy,
+                })
             };
             let policy = policy_of(&server.endpoints[0])?;
             let other_policies =
@@ -80,6 +89,12 @@ impl Source {
             Mistake::new(format!("cannot read {}: {error}", path.display())).into()
         })
     }
+}
+
+/// Sets the policy's clock by the system's.
+pub fn set_clock(policy: &Policy) {
+    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    policy.clock.set(Instant::now(), since_epoch.as_millis() as i64);
 }
 
 fn read_text(path: &Path) -> io::Result<String> {

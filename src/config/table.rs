@@ -195,6 +195,7 @@ fn scalar<T>(
         DeValue::Integer(number) => parse(&number.to_string()),
         DeValue::Float(number) => parse(number.as_str()),
         DeValue::Boolean(flag) => parse(&flag.to_string()),
+        DeValue::Datetime(time) => parse(&time.to_string()),
         other => Err(Mistake::new(format!(
             "`{name}` takes text or a number, and this is a TOML {}",
             other.type_str()

@@ -1,13 +1,11 @@
 //! Reads the `[[rule]]` entries.
 
-use std::{num::NonZeroU32, time::Duration};
-
 use super::{
     Mistake, matcher, policy,
     table::{Parsed, Table},
-    units::{self, DAY, Words},
+    units::{self, Words},
 };
-use crate::guard::{Action, Rate, RateScope, TeamRule, rules};
+use crate::guard::{Action, RateLimit, RateScope, TeamRule, rules};
 
 /// A team's own rule as the file gives it.
 #[derive(Debug, Clone)]
@@ -42,11 +40,11 @@ fn entry(table: &mut Table, endpoints: &[String]) -> Parsed<TeamEntry> {
     let rule = TeamRule {
         matcher: matcher::read(table, endpoints)?,
         allowed_keys: table.list("key_must_match", matcher::glob)?,
-        rate: rate(table)?,
+        limit: rate_limit(table)?,
         message: table.require("message", units::line)?,
     };
     table.refuse_others()?;
-    if rule.matcher.conditions().is_empty() && rule.allowed_keys.is_empty() && rule.rate.is_none() {
+    if rule.conditions().is_empty() {
         let unconditional =
             Mistake::new("this rule has no condition, so it would hit every command")
                 .help("add command, key, db, user, client, addr, service, endpoint, script, key_must_match or rate");
@@ -64,22 +62,10 @@ fn id(text: &str) -> Parsed<String> {
     }
 }
 
-fn rate(table: &mut Table) -> Parsed<Option<Rate>> {
-    match (table.get("rate", count_in_period)?, table.get("per", |text| SCOPES.parse(text))?) {
-        (Some((count, period)), per) => {
-            Ok(Some(Rate { count, period, per: per.unwrap_or(RateScope::Address) }))
-        }
+fn rate_limit(table: &mut Table) -> Parsed<Option<RateLimit>> {
+    match (table.get("rate", units::rate)?, table.get("per", |text| SCOPES.parse(text))?) {
+        (Some(rate), per) => Ok(Some(RateLimit { rate, per: per.unwrap_or(RateScope::Address) })),
         (None, Some(_)) => Err(table.missing("rate")),
         (None, None) => Ok(None),
     }
-}
-
-fn count_in_period(text: &str) -> Parsed<(NonZeroU32, Duration)> {
-    let (count, period) = text.split_once('/').ok_or_else(|| {
-        Mistake::new("expected a rate").help(r#"write "10/s", "600/min" or "100/10s""#)
-    })?;
-    let period = period.trim();
-    let one = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
-    let count = units::number(count, NonZeroU32::MIN..=NonZeroU32::MAX)?;
-    Ok((count, units::time(&format!("{one}{period}"), 30 * DAY)?))
 }

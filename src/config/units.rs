@@ -1,12 +1,13 @@
 //! Reads and writes the plain values of the configuration: words, numbers, sizes and times.
 
-use std::{fmt::Display, ops::RangeInclusive, str::FromStr, time::Duration};
+use std::{fmt::Display, num::NonZeroU32, ops::RangeInclusive, str::FromStr, time::Duration};
 
+use chrono::{DateTime, Utc};
 use secrecy::SecretString;
 
 use super::{Mistake, table::Parsed};
 use crate::{
-    guard::{Mode, Share, Value},
+    guard::{Mode, Rate, Share, Value},
     session::AuditLevel,
 };
 
@@ -52,6 +53,7 @@ pub fn show_value(value: Value) -> String {
         Value::Bytes(bytes) => show_size(bytes),
         Value::Percent(percent) => format!("{percent}%"),
         Value::Time(time) => humantime::format_duration(time).to_string(),
+        Value::Rate(rate) => rate.to_string(),
     }
 }
 
@@ -66,6 +68,7 @@ pub(super) fn value_like(default: Value, text: &str) -> Parsed<Value> {
         Value::Bytes(_) => Value::Bytes(size(text, 1..=TERABYTE)?),
         Value::Percent(_) => Value::Percent(number(text.trim().trim_end_matches('%'), 1..=100)?),
         Value::Time(_) => Value::Time(time(text, 30 * DAY)?),
+        Value::Rate(_) => Value::Rate(rate(text)?),
     })
 }
 
@@ -170,4 +173,24 @@ pub(super) fn time(text: &str, longest: Duration) -> Parsed<Duration> {
         return Err(Mistake::new(format!("expected a time from 1ms to {longest}")));
     }
     Ok(time)
+}
+
+pub(super) fn rate(text: &str) -> Parsed<Rate> {
+    let (count, period) = text.split_once('/').ok_or_else(|| {
+        Mistake::new("expected a rate").help(r#"write "10/s", "600/min" or "100/10s""#)
+    })?;
+    let period = period.trim();
+    let one = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
+    let count = number(count, NonZeroU32::MIN..=NonZeroU32::MAX)?;
+    Ok(Rate { count, period: time(&format!("{one}{period}"), 30 * DAY)? })
+}
+
+/// A date and time with its offset, since the file may be read in any time zone.
+pub(super) fn date_time(text: &str) -> Parsed<DateTime<Utc>> {
+    let parsed = DateTime::parse_from_rfc3339(text.trim())
+        .or_else(|_| DateTime::parse_from_str(text.trim(), "%Y-%m-%dT%H:%M%#z"));
+    parsed.map(Into::into).map_err(|_| {
+        Mistake::new("expected a date, a time and a time zone")
+            .help("write 2027-01-02T15:00:00Z, or 2027-01-02T16:00:00+01:00")
+    })
 }

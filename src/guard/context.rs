@@ -1,17 +1,21 @@
 //! What a rule sees of a command, and how it acts on it.
 
 use std::{
+    cell::OnceCell,
     fmt,
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
 use redis_protocol::resp2::types::OwnedFrame;
 
 use super::{
-    Action, ActiveRule, Client, DeferredCheck, Example, FindingSink, Mode, Occurrence,
-    PendingFinding, Plan, Policy, Rewrite, Script, Verdict,
+    Action, ActiveRule, Call, Client, DeferredCheck, Example, Exception, FindingSink, Mode,
+    Occurrence, PendingFinding, Plan, Policy, Rewrite, Script, UsedException, Verdict,
 };
-use crate::command::{Command, Spec};
+use crate::command::Command;
+
+const REFUSAL_CODE: &str = "NOPERM";
 
 /// Everything that a rule may look at.
 #[derive(Debug, Clone, Copy)]
@@ -32,9 +36,25 @@ pub struct RuleContext<'a, 'w> {
     pub(super) rule: &'a ActiveRule,
     pub(super) plan: &'w mut Plan,
     pub(super) sink: &'w mut dyn FindingSink,
+    /// The exception that covers the command, once it has been looked for.
+    exception: OnceCell<Option<&'a Exception>>,
 }
 
-impl RuleContext<'_, '_> {
+impl<'a, 'w> RuleContext<'a, 'w> {
+    pub(super) fn new(
+        policy: &'a Policy,
+        input: &'a RuleInput<'a>,
+        rule: &'a ActiveRule,
+        plan: &'w mut Plan,
+        sink: &'w mut dyn FindingSink,
+    ) -> Self {
+        Self { policy, input, rule, plan, sink, exception: OnceCell::new() }
+    }
+
+    pub fn unix_millis(&self) -> i64 {
+        self.policy.clock.unix_millis(self.now)
+    }
+
     /// The action that the configuration gives this rule.
     pub fn action(&self) -> Action {
         self.rule.action
@@ -51,21 +71,28 @@ impl RuleContext<'_, '_> {
     }
 
     pub fn flag_as(&mut self, action: Action, key: Option<&[u8]>, detail: impl fmt::Display) {
-        if !self.is_excepted(None) {
-            self.report(action, key, &detail);
+        if !self.is_waived(action, None) {
+            self.report(action, key, &detail, REFUSAL_CODE);
         }
     }
 
-    /// Like [`flag`](Self::flag), for a command that a script calls.
-    pub fn flag_call(&mut self, called: &Spec, detail: impl fmt::Display) {
-        if !self.is_excepted(Some(called)) {
-            self.report(self.action(), None, &detail);
+    /// Like [`flag`](Self::flag), with a refusal that starts with `code`.
+    pub fn flag_with_code(&mut self, code: &str, key: Option<&[u8]>, detail: impl fmt::Display) {
+        if !self.is_waived(self.action(), None) {
+            self.report(self.action(), key, &detail, code);
+        }
+    }
+
+    /// Like [`flag`](Self::flag), but an exception may also name the command that a script calls.
+    pub fn flag_call(&mut self, call: &Call, key: Option<&[u8]>, detail: impl fmt::Display) {
+        if !self.is_waived(self.action(), Some(call)) {
+            self.report(self.action(), key, &detail, REFUSAL_CODE);
         }
     }
 
     /// Changes the command, unless an exception or observe mode says not to.
     pub fn rewrite(&mut self, rewrite: Rewrite) {
-        if self.is_enforced() && !self.is_excepted(None) {
+        if self.is_enforced() && !self.use_exception() {
             self.rule_on(Action::Rewrite);
             self.plan.rewrite = Some(rewrite);
         }
@@ -77,7 +104,7 @@ impl RuleContext<'_, '_> {
     }
 
     /// Puts `question` to the server after `delay`. If `interpret` then returns a detail, that is a
-    /// finding. Each probe costs a connection, so ask seldom.
+    /// finding. Each check costs a connection, so ask seldom.
     pub fn confirm_later(
         &mut self,
         key: Option<&[u8]>,
@@ -87,7 +114,7 @@ impl RuleContext<'_, '_> {
         + Send
         + 'static,
     ) {
-        if self.is_excepted(None) {
+        if self.exception(None).is_some() {
             return;
         }
         let pending = self.pending_finding(key);
@@ -96,7 +123,7 @@ impl RuleContext<'_, '_> {
         self.sink.defer(DeferredCheck { due, question, pending, interpret: Box::new(interpret) });
     }
 
-    /// The finding that this command would make, for a probe to confirm.
+    /// The finding that this command would make, for a deferred check to confirm.
     pub fn pending_finding(&self, key: Option<&[u8]>) -> PendingFinding {
         PendingFinding {
             rule: self.rule.info.clone(),
@@ -110,12 +137,48 @@ impl RuleContext<'_, '_> {
         }
     }
 
-    /// Whether an `[[allow]]` entry covers the command, or the one that its script calls.
-    pub fn is_excepted(&self, called: Option<&Spec>) -> bool {
-        self.rule.exceptions.iter().any(|exception| exception.matcher.excepts(self, called))
+    /// Whether an `[[allow]]` entry lifts the rule for the command, or for a call in its script.
+    pub fn is_excepted(&self, called: Option<&Call>) -> bool {
+        self.exception(called).is_some_and(|exception| !exception.keep_rewrite)
     }
 
-    fn report(&mut self, action: Action, key: Option<&[u8]>, detail: &dyn fmt::Display) {
+    /// Like [`is_excepted`](Self::is_excepted), for a rule that would otherwise act now. The plan
+    /// then names the exception, for the audit log.
+    pub fn use_exception(&mut self) -> bool {
+        self.is_waived(Action::Block, None)
+    }
+
+    /// Whether an exception replaces a finding with this action. A refusal is never silent.
+    fn is_waived(&mut self, action: Action, called: Option<&Call>) -> bool {
+        let applies = |exception: &&Exception| !(exception.keep_rewrite && action == Action::Block);
+        let Some(exception) = self.exception(called).filter(applies) else { return false };
+        let (rule, reason) = (&self.rule.info.id, &*exception.reason);
+        let used = || UsedException { rule: rule.clone(), reason: reason.into() };
+        self.plan.exception.get_or_insert_with(used);
+        true
+    }
+
+    fn exception(&self, called: Option<&Call>) -> Option<&'a Exception> {
+        if self.rule.exceptions.is_empty() {
+            return None;
+        }
+        let find = || {
+            let found = self.rule.exception_for(self.input, called, || self.unix_millis());
+            found.inspect(|exception| _ = exception.uses.fetch_add(1, Relaxed))
+        };
+        match called.filter(|call| call.command().is_none()) {
+            Some(_) => find(),
+            None => *self.exception.get_or_init(find),
+        }
+    }
+
+    fn report(
+        &mut self,
+        action: Action,
+        key: Option<&[u8]>,
+        detail: &dyn fmt::Display,
+        code: &str,
+    ) {
         let (rule, enforced) = (&self.rule.info, self.is_enforced());
         let RuleInput { command, client, .. } = *self.input;
         let (command, example) = (command.name(), &Example(command));
@@ -131,7 +194,7 @@ impl RuleContext<'_, '_> {
             example,
         });
         if action == Action::Block && enforced && self.plan.refusal.is_none() {
-            let refusal = format!("NOPERM respguard[{}]: {detail}. {}", rule.id, rule.fix);
+            let refusal = format!("{code} respguard[{}]: {detail}. {}", rule.id, rule.fix);
             self.plan.refusal = Some(refusal);
         }
         self.rule_on(action);

@@ -21,7 +21,7 @@ impl fmt::Display for Example<'_> {
         {
             if at > SHOWN_ARGS {
                 return f.write_str(" ...");
-            } else if keys.next_if_eq(&at).is_some() || command.name() == "KEYS" {
+            } else if keys.next_if_eq(&at).is_some() || command.spec.lists_keys() {
                 write!(f, " {}", shape(arg))?;
             } else {
                 f.write_str(" ?")?;

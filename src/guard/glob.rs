@@ -28,6 +28,62 @@ impl Glob {
             }
         }
     }
+
+    /// Whether some text that starts with `prefix` can match.
+    pub fn may_match_after(&self, prefix: &[u8]) -> bool {
+        let mut pattern = &self.0[..];
+        for &byte in prefix {
+            match (pattern, match_one(pattern, byte)) {
+                ([b'*', ..], _) => return true,
+                (_, Some(rest)) => pattern = rest,
+                (_, None) => return false,
+            }
+        }
+        true
+    }
+
+    /// Whether every text that starts with `prefix` matches.
+    pub fn matches_all_after(&self, prefix: &[u8]) -> bool {
+        self.elements().last() == Some(Element::Star) && self.matches(prefix)
+    }
+
+    /// The runs of plain bytes. Every text that matches contains each of them.
+    pub fn literals(&self) -> Vec<Vec<u8>> {
+        let mut runs = vec![Vec::new()];
+        for element in self.elements() {
+            match (element, runs.last_mut()) {
+                (Element::Byte(byte), Some(run)) => run.push(byte),
+                _ => runs.push(Vec::new()),
+            }
+        }
+        runs.retain(|run| !run.is_empty());
+        runs
+    }
+
+    fn elements(&self) -> impl Iterator<Item = Element> {
+        let mut pattern = &self.0[..];
+        std::iter::from_fn(move || {
+            let element;
+            (element, pattern) = match pattern {
+                [] => return None,
+                [b'*', rest @ ..] => (Element::Star, rest),
+                [b'?', rest @ ..] => (Element::Choice, rest),
+                [b'[', b'^', class @ ..] | [b'[', class @ ..] => {
+                    (Element::Choice, search_class(class, 0).1)
+                }
+                [b'\\', byte, rest @ ..] | [byte, rest @ ..] => (Element::Byte(*byte), rest),
+            };
+            Some(element)
+        })
+    }
+}
+
+#[derive(PartialEq)]
+enum Element {
+    Byte(u8),
+    /// `?` or a class.
+    Choice,
+    Star,
 }
 
 impl fmt::Display for Glob {

@@ -1,14 +1,14 @@
-//! The matcher that `[[allow]]` and `[[rule]]` share.
+//! The matcher that `[[allow]]`, `[[rule]]` and `[[service]]` share.
 
 use std::fmt;
 
 use ipnet::IpNet;
 
-use super::{Client, Glob, RuleInput, Sha};
+use super::{Call, Client, Glob, Reach, RuleInput, Sha};
 use crate::command::{Access, Role, Spec};
 
 /// Matches when every field that is not empty has a value that matches.
-#[derive(Debug, Default, Clone)]
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Matcher {
     pub commands: Vec<CommandPattern>,
     pub keys: Vec<Glob>,
@@ -21,13 +21,6 @@ pub struct Matcher {
     pub endpoints: Vec<String>,
 }
 
-/// An `[[allow]]` entry.
-#[derive(Debug, Clone)]
-pub struct Exception {
-    pub matcher: Matcher,
-    pub reason: String,
-}
-
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum CommandPattern {
     /// A row of the table. `CONFIG` stands for each of its subcommands.
@@ -37,65 +30,65 @@ pub enum CommandPattern {
     Reads,
     /// What changes data or the server, or may: unknown commands and scripts that write count.
     Writes,
+    /// What can make a key go away.
+    Deletes,
 }
 
 impl Matcher {
-    /// Matches as a rule does: any key will do, and so will a fact that is unknown.
-    pub fn selects(&self, input: &RuleInput) -> bool {
-        let command = input.command;
-        let calls = |pattern: &CommandPattern| {
-            let mut calls = input.script.into_iter().flat_map(|script| script.calls(command));
-            calls.any(|(_, called)| called.is_some_and(|called| pattern.names(called)))
-        };
-        // Nearly every module's command has its key first.
-        let likely_key = command.arg(1).filter(|_| command.spec.role == Role::Unknown);
-        let keys = || command.keys().chain(likely_key);
-        any_of(&self.commands, |pattern| pattern.matches(input) || calls(pattern))
-            && any_of(&self.keys, |glob| keys().any(|key| glob.matches(key)))
-            && self.matches_sender(input, true)
+    /// Matches as a rule does: any key will do, and so will a fact that is unknown. Returns the
+    /// call that matched.
+    pub fn select<'a>(
+        &self,
+        input: &RuleInput<'a>,
+        unix_millis: impl Fn() -> i64 + Copy,
+    ) -> Option<Call<'a>> {
+        let reaches_key = || input.reaches(|reach| reach.may_match(&self.keys));
+        if !(self.matches_sender(input, true) && (self.keys.is_empty() || reaches_key())) {
+            return None;
+        }
+        input.calls().find(|call| {
+            any_of(&self.commands, |pattern| pattern.selects(call, input, unix_millis))
+        })
     }
 
     /// Matches as an exception does: on all of the keys, and on confirmed facts only. `called` is
     /// the command inside a script that the finding is about.
-    pub fn excepts(&self, input: &RuleInput, called: Option<&Spec>) -> bool {
+    pub fn excepts(
+        &self,
+        input: &RuleInput,
+        called: Option<&Call>,
+        unix_millis: impl Fn() -> i64 + Copy,
+    ) -> bool {
         let command = input.command;
-        let covered = |key| self.keys.iter().any(|glob| glob.matches(key));
-        let keys_match = || match command.name() {
-            "KEYS" => command.arg(1).is_some_and(covered),
-            _ => command.first_key().is_some() && command.keys().all(covered),
+        let keys_match = || match command.key_pattern() {
+            Some(pattern) => Reach::Key(pattern).must_match(&self.keys),
+            None => {
+                let mut reached = (command.keys().map(Reach::Key))
+                    .chain(command.sort_prefixes().map(Reach::Prefix));
+                command.first_key().is_some() && reached.all(|reach| reach.must_match(&self.keys))
+            }
         };
-        let names_call =
-            |pattern: &CommandPattern| called.is_some_and(|called| pattern.names(called));
-        any_of(&self.commands, |pattern| pattern.matches(input) || names_call(pattern))
+        let covers = |pattern: &CommandPattern| {
+            pattern.describes(input, unix_millis)
+                || input.calls().take(1).chain(called.copied()).any(|call| pattern.names(&call))
+        };
+        self.matches_sender(input, false)
             && (self.keys.is_empty() || keys_match())
-            && (self.dbs.is_empty() || !self.overreaches(called.unwrap_or(command.spec)))
-            && self.matches_sender(input, false)
+            && any_of(&self.commands, covers)
+            && (self.dbs.is_empty()
+                || !self.overreaches(called.map_or(command.spec, |call| call.spec)))
     }
 
-    /// Whether [`selects`](Self::selects) can hold for any such command.
+    /// Whether [`select`](Self::select) can match any such command.
     pub fn may_select(&self, spec: &Spec) -> bool {
         any_of(&self.commands, |pattern| match pattern {
-            _ if matches!(spec.role, Role::Script(_)) => true,
-            CommandPattern::Known(_) => pattern.names(spec),
-            CommandPattern::Other(_) => spec.role == Role::Unknown,
+            _ if matches!(spec.role, Role::Script(_)) || spec.is_outside_table() => true,
+            CommandPattern::Known(_) => pattern.names_row(spec),
+            CommandPattern::Other(_) => false,
             CommandPattern::Reads => spec.access == Access::Read,
-            CommandPattern::Writes => matches!(spec.access, Access::Write | Access::Admin),
+            CommandPattern::Writes => spec.writes(),
+            CommandPattern::Deletes => spec.may_delete() || spec.may_destroy_keys(),
         })
-    }
-
-    /// Whether the command harms other databases than the selected one, and is not named.
-    fn overreaches(&self, spec: &Spec) -> bool {
-        matches!(spec.name, "FLUSHALL" | "SWAPDB")
-            && !self.commands.iter().any(|pattern| pattern.names(spec))
-    }
-
-    fn matches_sender(&self, input: &RuleInput, unknown_matches: bool) -> bool {
-        let (client, script) = (input.client, input.script);
-        let db =
-            || client.db.filter(|_| !script.is_some_and(|script| script.selects(input.command)));
-        any_of(&self.dbs, |&wanted| db().map_or(unknown_matches, |db| db == wanted))
-            && self.matches_client(client, unknown_matches)
-            && any_of(&self.scripts, |sha| script.is_some_and(|script| script.sha == Some(*sha)))
     }
 
     /// Whether the fields that describe a connection match.
@@ -110,24 +103,121 @@ impl Matcher {
             && any_of(&self.clients, |glob| glob.matches(name))
             && any_of(&self.addresses, |net| address.is_some_and(|address| net.contains(&address)))
     }
+
+    /// Each field that is set, as in `command FLUSHDB or FLUSHALL`.
+    pub fn conditions(&self) -> Vec<String> {
+        fn field(name: &str, values: impl IntoIterator<Item = impl ToString>) -> Option<String> {
+            let values: Vec<_> = values.into_iter().map(|value| value.to_string()).collect();
+            (!values.is_empty()).then(|| format!("{name} {}", values.join(" or ")))
+        }
+        let fields = [
+            field("command", &self.commands),
+            field("key", &self.keys),
+            field("db", &self.dbs),
+            field("user", &self.users),
+            field("client", &self.clients),
+            field("addr", &self.addresses),
+            field("service", &self.services),
+            field("endpoint", &self.endpoints),
+            field("script", self.scripts.iter().map(hex::encode)),
+        ];
+        fields.into_iter().flatten().collect()
+    }
+
+    /// Whether the command harms other databases than the selected one, and is not named.
+    fn overreaches(&self, spec: &Spec) -> bool {
+        matches!(spec.name, "FLUSHALL" | "SWAPDB")
+            && !self.commands.iter().any(|pattern| pattern.names_row(spec))
+    }
+
+    fn matches_sender(&self, input: &RuleInput, unknown_matches: bool) -> bool {
+        let sha = input.script.and_then(|script| script.sha);
+        self.matches_client(input.client, unknown_matches)
+            && any_of(&self.dbs, |&wanted| input.db().map_or(unknown_matches, |db| db == wanted))
+            && any_of(&self.scripts, |&wanted| sha == Some(wanted))
+    }
+}
+
+impl RuleInput<'_> {
+    /// The database that the request works in. It is unknown if a script selects another.
+    pub fn db(&self) -> Option<u32> {
+        self.client.db.filter(|_| !self.script.is_some_and(|script| script.selects(self.command)))
+    }
+}
+
+impl Reach<'_> {
+    /// Whether the key may match any of the patterns.
+    pub(super) fn may_match(self, globs: &[Glob]) -> bool {
+        globs.iter().any(|glob| match self {
+            Self::Key(key) | Self::Argument(key) => glob.matches(key),
+            Self::Prefix(prefix) => glob.may_match_after(prefix),
+        })
+    }
+
+    /// Whether the key is sure to match one of the patterns.
+    pub(super) fn must_match(self, globs: &[Glob]) -> bool {
+        globs.iter().any(|glob| match self {
+            Self::Key(key) | Self::Argument(key) => glob.matches(key),
+            Self::Prefix(prefix) => glob.matches_all_after(prefix),
+        })
+    }
 }
 
 impl CommandPattern {
-    fn matches(&self, input: &RuleInput) -> bool {
-        let command = input.command;
+    /// Whether the pattern is the name of the command.
+    pub(super) fn names(&self, call: &Call) -> bool {
         match self {
-            Self::Known(_) => self.names(command.spec),
-            Self::Other(name) => command.is_option(0, name),
-            Self::Reads => input.access() == Access::Read,
-            Self::Writes => matches!(input.access(), Access::Write | Access::Admin),
+            Self::Other(name) => {
+                call.first_word().is_some_and(|word| word.eq_ignore_ascii_case(name.as_bytes()))
+            }
+            _ => self.names_row(call.spec),
         }
     }
 
-    fn names(&self, spec: &Spec) -> bool {
+    fn names_row(&self, spec: &Spec) -> bool {
         let Self::Known(known) = self else { return false };
         spec.name
             .strip_prefix(known.name)
             .is_some_and(|rest| rest.is_empty() || rest.starts_with(' '))
+    }
+
+    fn selects(
+        &self,
+        call: &Call,
+        input: &RuleInput,
+        unix_millis: impl Fn() -> i64 + Copy,
+    ) -> bool {
+        let is_unchecked =
+            || input.script.is_some_and(|script| script.analysis.unchecked.is_some());
+        match (self, call.command()) {
+            (Self::Known(_) | Self::Other(_), _) => self.names(call),
+            // A script that writes may read as well, and so may a command of which nothing is known.
+            (Self::Reads, None) => {
+                input.runs_script()
+                    && (call.spec.access == Access::Read || call.spec.role == Role::Unknown)
+            }
+            (Self::Reads, Some(_)) => {
+                self.describes(input, unix_millis)
+                    || call.spec.role == Role::Unknown
+                    || (input.runs_script() && is_unchecked())
+            }
+            (_, command) => command.is_some() && self.describes(input, unix_millis),
+        }
+    }
+
+    /// Whether the pattern is a class that the request as a whole belongs to.
+    fn describes(&self, input: &RuleInput, unix_millis: impl Fn() -> i64 + Copy) -> bool {
+        let writes = || matches!(input.access(), Access::Write | Access::Admin);
+        match (self, input.script.filter(|_| input.runs_script())) {
+            (Self::Known(_) | Self::Other(_), _) => false,
+            (Self::Reads, _) => input.access() == Access::Read,
+            (Self::Writes, _) => writes(),
+            (Self::Deletes, None) => input.command.may_delete(unix_millis()),
+            (Self::Deletes, Some(script)) => {
+                let deletes = || input.script_calls().any(|call| call.spec.may_delete());
+                writes() && (script.analysis.unchecked.is_some() || deletes())
+            }
+        }
     }
 }
 
@@ -138,6 +228,7 @@ impl fmt::Display for CommandPattern {
             Self::Other(name) => name,
             Self::Reads => "@read",
             Self::Writes => "@write",
+            Self::Deletes => "@delete",
         })
     }
 }

@@ -1,13 +1,20 @@
 //! Judges commands: a [`Policy`] and a command go in, a [`Plan`] and findings come out.
 
+mod active_rule;
+mod call;
 mod client;
+mod clock;
 mod context;
 mod example;
+mod exception;
 mod finding;
 mod glob;
+mod hooks;
 mod matcher;
+mod matcher_index;
 mod plan;
 mod policy;
+mod rate;
 mod recent;
 mod rule;
 pub mod rules;
@@ -21,14 +28,19 @@ mod team;
 mod ttl;
 mod words;
 
+pub use active_rule::ActiveRule;
+pub use call::{Call, Reach};
 pub use client::{Client, Credentials, Mode, Replies};
+pub use clock::WallClock;
 pub use context::{RuleContext, RuleInput};
 pub use example::Example;
+pub use exception::{Exception, ExceptionUses};
 pub use finding::{DeferredCheck, FindingSink, Occurrence, PendingFinding};
 pub use glob::Glob;
-pub use matcher::{CommandPattern, Exception, Matcher};
+pub use matcher::{CommandPattern, Matcher};
 pub use plan::{Plan, Rewrite, UsedException, Verdict, WalkLimits};
-pub use policy::{ActiveRule, Policy, Share};
+pub use policy::{Policy, Share};
+pub use rate::{Allowance, Rate};
 pub use recent::{RecentMap, fingerprint, fingerprint_of, shape_fingerprint};
 pub use rule::{
     Action, Check, ConnectionEvent, Rule, RuleInfo, Setting, Settings, TimedReply, Trigger, Value,
@@ -39,7 +51,7 @@ pub use service::Service;
 pub use shape::{PLACEHOLDERS, shape, write_shape};
 pub use shape_folder::ShapeFolder;
 pub use slow_log::{LANE_NAME, SlowLog};
-pub use team::{Rate, RateScope, TeamRule};
+pub use team::{RateLimit, RateScope, TeamRule};
 pub use ttl::{TtlPolicies, TtlPolicy, job_queue_under};
 pub use words::{has_word, is_named_like_a_lock};
 

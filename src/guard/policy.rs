@@ -1,15 +1,16 @@
 //! The compiled policy: the rules in force, indexed by command.
 
 use std::{
-    fmt,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
+use foldhash::{HashMap, HashSet};
+
 use super::{
-    Action, Check, Client, ConnectionEvent, Exception, FindingSink, Mode, Plan, Replies, Rule,
-    RuleContext, RuleInfo, RuleInput, Service, Settings, TimedReply, Trigger, TtlPolicies, rules,
-    service,
+    Action, ActiveRule, Check, Client, ConnectionEvent, ExceptionUses, FindingSink, Mode, Plan,
+    Replies, Rule, RuleContext, RuleInput, Service, TimedReply, TtlPolicies, WallClock,
+    hooks::Hooks, matcher_index::MatcherIndex, rules, service,
 };
 use crate::command::{COMMANDS, Command, Spec};
 
@@ -20,8 +21,11 @@ pub struct Policy {
     pub ttls: TtlPolicies,
     /// Stands for the whole policy, so that two proxies can be compared.
     pub hash: String,
+    /// Tells when an exception ends, and whether an absolute expiry has passed.
+    pub clock: WallClock,
     rules: Vec<ActiveRule>,
     hooks: Vec<Hooks>,
+    team_index: MatcherIndex,
     services: Vec<Service>,
     /// Differs from that of every other policy in this process, and is never zero.
     generation: u32,
@@ -37,38 +41,52 @@ pub enum Share {
     All,
 }
 
-/// A rule as configured.
-pub struct ActiveRule {
-    pub info: RuleInfo,
-    pub action: Action,
-    pub settings: Settings,
-    pub exceptions: Vec<Exception>,
-    pub check: Box<dyn Check>,
-}
-
-impl ActiveRule {
-    pub fn built_in(rule: &Rule, action: Action, settings: Settings) -> Self {
-        let info = RuleInfo { id: rule.id.into(), harm: rule.harm.into(), fix: rule.fix.into() };
-        Self { info, action, check: (rule.build)(&settings), settings, exceptions: Vec::new() }
-    }
-
-    /// Every built-in rule as it is by default.
-    pub fn defaults() -> Vec<Self> {
-        rules::ALL
-            .iter()
-            .map(|rule| Self::built_in(rule, rule.default, Settings::default()))
-            .collect()
-    }
-}
-
 impl Policy {
-    pub fn new(mode: Mode, share: Share, rules: Vec<ActiveRule>, ttls: TtlPolicies) -> Self {
-        let hooks = COMMANDS.iter().map(|spec| Hooks::compile(spec, &rules, &ttls)).collect();
+    pub fn new(mode: Mode, share: Share, mut rules: Vec<ActiveRule>, ttls: TtlPolicies) -> Self {
         static GENERATIONS: AtomicU32 = AtomicU32::new(1);
-        let (hash, services) = (String::new(), Vec::new());
-        let generation = GENERATIONS.fetch_add(1, Relaxed);
-        Self { hash, mode, share, ttls, rules, hooks, services, generation, attaches_ttls: false }
-            .with_services(Vec::new())
+        rules.iter_mut().for_each(ActiveRule::index_exceptions);
+        let active = rules.iter().enumerate().filter(|(_, rule)| rule.action != Action::Off);
+        let matchers: Vec<_> =
+            active.filter_map(|(at, rule)| Some((at, &rule.team.as_ref()?.matcher))).collect();
+        let team_index = MatcherIndex::new(&matchers);
+        let unfiled: HashSet<_> = team_index.unfiled().iter().collect();
+        let is_indexed = |at: usize| rules[at].team.is_some() && !unfiled.contains(&at);
+        let mut hooks: Vec<_> =
+            COMMANDS.iter().map(|spec| Hooks::compile(spec, &rules, &ttls, is_indexed)).collect();
+        Hooks::watch_scripts(&mut hooks, &COMMANDS);
+        let policy = Self {
+            mode,
+            share,
+            ttls,
+            hash: String::new(),
+            clock: WallClock::default(),
+            rules,
+            hooks,
+            team_index,
+            services: Vec::new(),
+            generation: GENERATIONS.fetch_add(1, Relaxed),
+            attaches_ttls: false,
+        };
+        policy.with_services(Vec::new())
+    }
+
+    /// Takes over the counts and memories of each rule whose settings are the same in `old`.
+    pub fn inherit(&mut self, old: &Self) {
+        let old: HashMap<_, _> = old.rules.iter().map(|rule| (&*rule.info.id, rule)).collect();
+        for rule in &mut self.rules {
+            if let Some(old) = old.get(&*rule.info.id)
+                && (&old.settings.0, &old.team) == (&rule.settings.0, &rule.team)
+            {
+                rule.check = old.check.clone();
+            }
+        }
+    }
+
+    pub fn exception_uses(&self) -> ExceptionUses {
+        let entries = self.rules.iter().flat_map(|rule| {
+            rule.exceptions.iter().map(|exception| (rule.info.id.clone(), exception.clone()))
+        });
+        ExceptionUses(entries.collect())
     }
 
     pub fn with_services(mut self, services: Vec<Service>) -> Self {
@@ -116,11 +134,18 @@ impl Policy {
 
     /// Whether the verdict depends on [`RuleInput::db_size`].
     pub fn needs_db_size(&self, command: &Command, client: &Client) -> bool {
-        command.name() == "KEYS"
+        command.spec.lists_keys()
             && client.in_transaction
             && self.mode_for(client) == Mode::Enforce
             && client.replies == Replies::Counted
             && self.enforces(rules::KEYS).is_some_and(|rule| rule.action == Action::Rewrite)
+    }
+
+    /// Whether a rule counts this command, which it may do only once the client is known to be
+    /// logged in.
+    #[inline]
+    pub fn needs_login(&self, command: &Command) -> bool {
+        self.hooks[command.spec.id].is_counted
     }
 
     /// Whether any rule wants to see this request. For most traffic none does.
@@ -130,9 +155,21 @@ impl Policy {
     }
 
     pub fn judge_request(&self, input: &RuleInput, sink: &mut dyn FindingSink) -> Plan {
-        let hooks = &self.hooks[input.command.spec.id].request;
-        let due = hooks.iter().filter(|(_, size)| size.is_reached_by(&input.command));
-        self.consult(due.map(|&(rule, _)| rule), input, sink, |check, cx| check.request(cx))
+        let mut plan = Plan::default();
+        for call in input.calls() {
+            for &rule in &self.hooks[call.spec.id].call {
+                self.run(rule, input, &mut plan, sink, |check, cx| check.call(cx, &call));
+            }
+        }
+        let hooks = &self.hooks[input.command.spec.id];
+        let listed = hooks.request.iter().filter(|(_, size)| size.is_reached_by(&input.command));
+        let listed = listed.map(|&(rule, _)| rule);
+        // A `[[rule]]` never rewrites, so it can go before the others.
+        let indexed = hooks.has_indexed_rules.then(|| self.team_index.candidates(input));
+        for rule in indexed.into_iter().flatten().chain(listed) {
+            self.run(rule, input, &mut plan, sink, |check, cx| check.request(cx));
+        }
+        plan
     }
 
     /// Whether any rule wants to see this reply, though none asked to watch it.
@@ -188,109 +225,32 @@ impl Policy {
         ask: impl Fn(&dyn Check, &mut RuleContext),
     ) -> Plan {
         let mut plan = Plan::default();
-        for rule in rules.map(|index| &self.rules[index]) {
-            ask(
-                &*rule.check,
-                &mut RuleContext { policy: self, input, rule, plan: &mut plan, sink },
-            );
+        rules.for_each(|rule| self.run(rule, input, &mut plan, sink, &ask));
+        plan
+    }
+
+    /// Lets one rule add to the plan, unless the command has been refused already.
+    #[inline]
+    fn run(
+        &self,
+        rule: usize,
+        input: &RuleInput,
+        plan: &mut Plan,
+        sink: &mut dyn FindingSink,
+        ask: impl Fn(&dyn Check, &mut RuleContext),
+    ) {
+        if plan.refusal.is_none() {
+            let rule = &self.rules[rule];
+            ask(&*rule.check, &mut RuleContext::new(self, input, rule, plan, sink));
             if plan.refusal.is_some() {
-                return Plan { rewrite: None, watch_reply: false, ..plan };
+                (plan.rewrite, plan.watch_reply) = (None, false);
             }
         }
-        plan
     }
 }
 
 impl Default for Policy {
     fn default() -> Self {
         Self::new(Mode::default(), Share::default(), ActiveRule::defaults(), TtlPolicies::default())
-    }
-}
-
-impl fmt::Debug for ActiveRule {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} = {}", self.info.id, self.action)
-    }
-}
-
-/// The rules that concern one command, and the least that it takes to trigger any of them.
-#[derive(Debug)]
-struct Hooks {
-    request: Vec<(usize, RequestSize)>,
-    reply: Vec<usize>,
-    sample: Vec<usize>,
-    smallest_request: RequestSize,
-    reply_bytes: usize,
-    reply_elements: u64,
-    latency: Duration,
-    misses: bool,
-    errors: bool,
-    connection: Vec<usize>,
-}
-
-#[derive(Debug, Clone, Copy)]
-struct RequestSize {
-    bytes: usize,
-    args: usize,
-}
-
-impl RequestSize {
-    #[inline]
-    fn is_reached_by(self, command: &Command) -> bool {
-        command.bytes().len() >= self.bytes || command.arg_count() >= self.args
-    }
-}
-
-impl Hooks {
-    fn compile(spec: &Spec, rules: &[ActiveRule], ttls: &TtlPolicies) -> Self {
-        let mut hooks = Self {
-            request: Vec::new(),
-            reply: Vec::new(),
-            sample: Vec::new(),
-            smallest_request: RequestSize { bytes: usize::MAX, args: usize::MAX },
-            reply_bytes: usize::MAX,
-            reply_elements: u64::MAX,
-            latency: Duration::MAX,
-            misses: false,
-            errors: false,
-            connection: Vec::new(),
-        };
-        for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| rule.action != Action::Off)
-        {
-            for trigger in rule.check.triggers(spec) {
-                if trigger != Trigger::RequestUnderTtl || !ttls.is_empty() {
-                    hooks.add(index, trigger);
-                }
-            }
-        }
-        // Blocking rules go first, so that no rule reports a rewrite that a refusal then prevents.
-        hooks.request.sort_by_key(|&(index, _)| rules[index].action != Action::Block);
-        hooks.reply.dedup();
-        hooks
-    }
-
-    fn add(&mut self, rule: usize, trigger: Trigger) {
-        match trigger {
-            Trigger::Request | Trigger::RequestUnderTtl => return self.add_request(rule, 0, 0),
-            Trigger::LargeRequest { bytes, args } => return self.add_request(rule, bytes, args),
-            Trigger::Sample => return self.sample.push(rule),
-            Trigger::Connection => return self.connection.push(rule),
-            Trigger::Watched => {}
-            Trigger::Error => self.errors = true,
-            Trigger::Miss => self.misses = true,
-            Trigger::Slow(latency) => self.latency = self.latency.min(latency),
-            Trigger::LargeReply { bytes, elements } => {
-                self.reply_bytes = self.reply_bytes.min(bytes);
-                self.reply_elements = self.reply_elements.min(elements);
-            }
-        }
-        self.reply.push(rule);
-    }
-
-    fn add_request(&mut self, rule: usize, bytes: usize, args: usize) {
-        self.request.push((rule, RequestSize { bytes, args }));
-        let least = self.smallest_request;
-        self.smallest_request =
-            RequestSize { bytes: least.bytes.min(bytes), args: least.args.min(args) };
     }
 }

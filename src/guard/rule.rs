@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::RuleContext;
+use super::{Call, Rate, RuleContext};
 use crate::{command::Spec, resp::Reply};
 
 /// A built-in rule: its reference text, its settings and its check.
@@ -40,14 +40,23 @@ pub trait Check: Send + Sync {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger>;
 
     /// Judges a command before it is sent.
-    fn request(&self, _case: &mut RuleContext) {}
+    fn request(&self, _cx: &mut RuleContext) {}
 
-    /// Judges an answered command. Another rule's trigger can cause the call, so check for oneself.
+    /// Judges a command by its name before it is sent, whether the client sends it or a script calls it.
+    fn call(&self, _cx: &mut RuleContext, _call: &Call) {}
+
+    /// Whether [`request`](Self::request) charges commands to an allowance. The session then finds
+    /// out first whether the client is logged in.
+    fn counts_commands(&self) -> bool {
+        false
+    }
+
+    /// Judges an answered command. Another rule's trigger can cause the call, so test the condition again.
     /// Long values have been cut short by now; keys are whole.
-    fn reply(&self, _case: &mut RuleContext, _answer: &TimedReply) {}
+    fn reply(&self, _cx: &mut RuleContext, _reply: &TimedReply) {}
 
     /// Sees an answered command that was drawn at random, and stands for `weight` commands.
-    fn sample(&self, _case: &mut RuleContext, _answer: &TimedReply, _weight: u32) {}
+    fn sample(&self, _cx: &mut RuleContext, _reply: &TimedReply, _weight: u32) {}
 
     /// Sees an event of a client's connection. The context's command is [`CONNECTION`].
     ///
@@ -72,6 +81,8 @@ pub enum ConnectionEvent {
 pub enum Trigger {
     /// [`Check::request`], always.
     Request,
+    /// [`Check::call`], always.
+    Call,
     /// [`Check::request`], if there is any TTL policy.
     RequestUnderTtl,
     /// [`Check::request`], from this many bytes or this many arguments, the name included.
@@ -155,6 +166,7 @@ pub enum Value {
     Bytes(u64),
     Percent(u64),
     Time(Duration),
+    Rate(Rate),
 }
 
 /// The settings that the configuration changed.
@@ -172,6 +184,15 @@ impl Settings {
         match self.value(setting) {
             Value::Count(number) | Value::Bytes(number) | Value::Percent(number) => number,
             Value::Time(time) => time.as_millis() as u64,
+            Value::Rate(rate) => rate.count.get().into(),
+        }
+    }
+
+    /// A setting that is no rate counts as that many in a second.
+    pub fn rate(&self, setting: &Setting) -> Rate {
+        match self.value(setting) {
+            Value::Rate(rate) => rate,
+            _ => Rate::new(self.number(setting) as u32, Duration::from_secs(1)),
         }
     }
 

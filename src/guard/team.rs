@@ -1,27 +1,15 @@
 //! A team's own rules: the `[[rule]]` entries of the configuration.
 
-use std::{
-    fmt,
-    num::NonZeroU32,
-    time::{Duration, Instant},
-};
-
-use governor::{
-    Quota, RateLimiter,
-    clock::FakeRelativeClock,
-    middleware::NoOpMiddleware,
-    nanos::Nanos,
-    state::{InMemoryState, NotKeyed},
-};
+use std::{fmt, sync::Arc, time::Instant};
 
 use super::{
-    Action, ActiveRule, Check, Client, Glob, Matcher, RecentMap, RuleContext, RuleInfo, Settings,
-    Trigger, fingerprint_of,
+    Action, ActiveRule, Allowance, Call, Check, Client, CommandPattern, Glob, Matcher, Rate, Reach,
+    RecentMap, RuleContext, RuleInfo, Trigger, fingerprint_of,
 };
-use crate::command::{Keys, Role, Spec};
+use crate::command::{Keys, Role, Spec, UNKNOWN};
 
-/// Flags the commands that the matcher selects. `allowed_keys` and `rate` each narrow that.
-#[derive(Debug, Default, Clone)]
+/// Flags the commands that the matcher selects. `allowed_keys` and `limit` each narrow that.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct TeamRule {
     pub matcher: Matcher,
     /// What to do instead. Ends a refusal.
@@ -29,14 +17,12 @@ pub struct TeamRule {
     /// Unless empty, only a key that matches none of these is flagged.
     pub allowed_keys: Vec<Glob>,
     /// If given, only what exceeds it is flagged.
-    pub rate: Option<Rate>,
+    pub limit: Option<RateLimit>,
 }
 
-/// A burst of `count` commands passes at once, and then `count` in each `period`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Rate {
-    pub count: NonZeroU32,
-    pub period: Duration,
+pub struct RateLimit {
+    pub rate: Rate,
     pub per: RateScope,
 }
 
@@ -53,59 +39,99 @@ impl TeamRule {
     pub fn activate(self, id: &str, action: Action) -> ActiveRule {
         let harm = "It breaks one of the team's own rules.".into();
         let info = RuleInfo { id: id.into(), harm, fix: self.message.as_str().into() };
-        let check = Box::new(TeamCheck { limiter: self.rate.map(Limiter::new), rule: self });
-        ActiveRule { info, action, settings: Settings::default(), exceptions: Vec::new(), check }
+        let (limiter, rule) = (self.limit.map(Limiter::new), Arc::new(self));
+        let check = Arc::new(TeamCheck { limiter, rule: rule.clone() });
+        let mut active = ActiveRule::new(info, action, check);
+        active.team = Some(rule);
+        active
+    }
+
+    /// Each field that narrows the rule, in words.
+    pub fn conditions(&self) -> Vec<String> {
+        let mut conditions = self.matcher.conditions();
+        let allowed: Vec<_> = self.allowed_keys.iter().map(ToString::to_string).collect();
+        if !allowed.is_empty() {
+            conditions.push(format!("keys other than {}", allowed.join(" or ")));
+        }
+        conditions.extend(self.limit.map(|limit| format!("more than {limit}")));
+        conditions
+    }
+
+    fn spares(&self, spec: &Spec) -> bool {
+        self.matcher.commands.is_empty() && steers_connection(spec)
+    }
+
+    /// The name to show for a call. A word that no server has described may be a password.
+    fn name_of<'a>(&'a self, call: &Call) -> &'a str {
+        match self.matcher.commands.iter().find(|pattern| pattern.names(call)) {
+            Some(CommandPattern::Other(name)) => name,
+            _ if call.spec == UNKNOWN => "a command that the server has not described",
+            _ => call.spec.name,
+        }
     }
 }
 
 /// Displays as `10 in 1s for each address`.
-impl fmt::Display for Rate {
+impl fmt::Display for RateLimit {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let scope = match self.per {
             RateScope::Address => "for each address",
             RateScope::User => "for each user",
             RateScope::All => "for all clients together",
         };
-        write!(f, "{} in {} {scope}", self.count, humantime::format_duration(self.period))
+        let Rate { count, period } = self.rate;
+        write!(f, "{count} in {} {scope}", humantime::format_duration(period))
     }
 }
 
 struct TeamCheck {
-    rule: TeamRule,
+    rule: Arc<TeamRule>,
     limiter: Option<Limiter>,
 }
 
 impl Check for TeamCheck {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        let TeamRule { matcher, allowed_keys, .. } = &self.rule;
+        let TeamRule { matcher, allowed_keys, .. } = &*self.rule;
         let needs_keys = !matcher.keys.is_empty() || !allowed_keys.is_empty();
-        let is_spared = (needs_keys && spec.keys == Keys::None && spec.role != Role::Unknown)
-            || (matcher.commands.is_empty() && steers_connection(spec));
-        Trigger::Request.only_if(matcher.may_select(spec) && !is_spared)
+        let may_have_keys = spec.keys != Keys::None || spec.is_outside_table();
+        let applies = matcher.may_select(spec) && (may_have_keys || !needs_keys);
+        Trigger::Request.only_if(applies && !self.rule.spares(spec))
+    }
+
+    fn counts_commands(&self) -> bool {
+        self.limiter.is_some()
     }
 
     fn request(&self, cx: &mut RuleContext) {
-        let TeamRule { matcher, allowed_keys, .. } = &self.rule;
-        if !matcher.selects(cx) {
-            return;
-        }
-        let any_matches = |globs: &[Glob], key| globs.iter().any(|glob| glob.matches(key));
-        let key = cx.command.keys().find(|key| {
-            (matcher.keys.is_empty() || any_matches(&matcher.keys, key))
-                && !any_matches(allowed_keys, key)
+        let TeamRule { matcher, allowed_keys, .. } = &*self.rule;
+        let selected = matcher.select(cx, || cx.unix_millis());
+        let Some(call) = selected.filter(|_| !self.rule.spares(cx.command.spec)) else { return };
+        let mut key = None;
+        let has_offending_key = cx.reaches(|reach| {
+            let offends = (matcher.keys.is_empty() || reach.may_match(&matcher.keys))
+                && !reach.must_match(allowed_keys);
+            if let (true, Reach::Key(name)) = (offends, reach) {
+                key = Some(name);
+            }
+            offends
         });
-        let name = cx.command.name();
+        let subject = call.subject(self.rule.name_of(&call));
         match &self.limiter {
-            _ if key.is_none() && !allowed_keys.is_empty() => {}
-            // What an exception lets through uses up nobody's allowance.
-            Some(limiter) if cx.is_excepted(None) || limiter.admits(cx.client, cx.now) => {}
-            Some(Limiter { rate, .. }) => {
-                cx.flag(key, format_args!("{name} exceeds the rate of {rate}"));
+            _ if !has_offending_key && !allowed_keys.is_empty() => {}
+            // A command that Redis will refuse, or that an exception allows, uses up no allowance.
+            Some(_) if cx.client.may_lack_login || cx.is_excepted(Some(&call)) => {}
+            Some(limiter) if limiter.admits(cx.client, cx.now) => {}
+            Some(Limiter { limit, .. }) => {
+                cx.flag_call(&call, key, format_args!("{subject} exceeds the rate of {limit}"));
             }
             None if allowed_keys.is_empty() => {
-                cx.flag(key, format_args!("{name} is not allowed here"));
+                cx.flag_call(&call, key, format_args!("{subject} is not allowed here"));
             }
-            None => cx.flag(key, "the key's name matches none of the allowed patterns"),
+            None if key.is_none() => {
+                let problem = "may use a key that matches none of the allowed patterns";
+                cx.flag_call(&call, key, format_args!("{subject} {problem}"));
+            }
+            None => cx.flag_call(&call, key, "the key's name matches none of the allowed patterns"),
         }
     }
 }
@@ -119,58 +145,44 @@ fn steers_connection(spec: &Spec) -> bool {
         || matches!(spec.role, Multi | Exec | Discard | Watch | Unwatch | Unsubscribe(_) | Asking)
 }
 
-/// Remembers at least the 65,536 latest senders, in at most about 30 MB. One that is forgotten
+/// Remembers at least the 65,536 latest senders, in at most about 8 MB. One that is forgotten
 /// starts with a full allowance.
 struct Limiter {
-    rate: Rate,
-    quota: Quota,
+    limit: RateLimit,
     allowances: RecentMap<Allowance>,
 }
 
-struct Allowance {
-    /// Its clock moves only when told to.
-    cells: RateLimiter<NotKeyed, InMemoryState, FakeRelativeClock, NoOpMiddleware<Nanos>>,
-    as_of: Instant,
-}
-
 impl Limiter {
-    fn new(rate: Rate) -> Self {
-        let interval = (rate.period / rate.count.get()).max(Duration::from_nanos(1));
-        let quota = Quota::with_period(interval).expect("the interval is not zero");
-        let allowances = RecentMap::new(65_536, rate.period);
-        Self { rate, quota: quota.allow_burst(rate.count), allowances }
+    fn new(limit: RateLimit) -> Self {
+        Self { limit, allowances: RecentMap::new(65_536, limit.rate.period) }
     }
 
     fn admits(&self, client: &Client, now: Instant) -> bool {
-        let sender = match self.rate.per {
+        let sender = match self.limit.per {
             RateScope::Address => fingerprint_of(client.address.map(|at| at.ip().to_canonical())),
             RateScope::User => fingerprint_of(&client.user),
             RateScope::All => 0,
         };
-        self.allowances.update(sender, now, |entry| {
-            let allowance = entry.get_or_insert_with(|| Allowance {
-                cells: RateLimiter::direct_with_clock(self.quota, FakeRelativeClock::default()),
-                as_of: now,
-            });
-            allowance.cells.clock().advance(now.saturating_duration_since(allowance.as_of));
-            allowance.as_of = allowance.as_of.max(now);
-            allowance.cells.check().is_ok()
+        self.allowances.update(sender, now, |allowance| {
+            allowance.get_or_insert_default().take(self.limit.rate, 1, now)
         })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
-    use crate::guard::{CommandPattern, Exception, testing::Harness};
+    use crate::guard::{Exception, testing::Harness};
 
     fn blocking(rule: TeamRule) -> Harness {
         Harness::with(vec![rule.activate("ours", Action::Block)])
     }
 
     fn limited(per: RateScope) -> TeamRule {
-        let rate = Rate { count: NonZeroU32::new(2).unwrap(), period: Duration::from_secs(1), per };
-        TeamRule { rate: Some(rate), ..TeamRule::default() }
+        let rate = Rate::new(2, Duration::from_secs(1));
+        TeamRule { limit: Some(RateLimit { rate, per }), ..TeamRule::default() }
     }
 
     fn admitted(harness: &mut Harness, attempts: usize) -> usize {
@@ -203,11 +215,15 @@ mod tests {
     }
 
     #[test]
-    fn a_rule_by_key_takes_the_first_argument_of_a_modules_command_for_its_key() {
+    fn any_argument_of_an_undescribed_command_may_be_a_key() {
         let (commands, keys) = (vec![CommandPattern::Writes], vec![Glob::new("billing:*")]);
         let matcher = Matcher { commands, keys, ..Matcher::default() };
         let mut harness = blocking(TeamRule { matcher, ..TeamRule::default() });
-        assert!(harness.flags("JSON.SET billing:1 $ 1") && !harness.flags("BF.ADD seen billing:1"));
+        assert!(
+            harness.flags("JSON.SET billing:1 $ 1")
+                && harness.flags("JSON.MSET a $ 1 billing:1 $ 1")
+        );
+        assert!(!harness.flags("JSON.SET user:1 $ 1"));
     }
 
     #[test]
@@ -252,7 +268,7 @@ mod tests {
     fn a_rate_never_breaks_a_transaction_open_and_spares_exceptions() {
         let mut rule = limited(RateScope::All).activate("ours", Action::Block);
         let matcher = Matcher { keys: vec![Glob::new("health")], ..Matcher::default() };
-        rule.exceptions.push(Exception { matcher, reason: String::new() });
+        rule.exceptions.push(Exception::new(matcher, ""));
         let mut harness = Harness::with(vec![rule]);
         assert!(!harness.flags("GET health") && !harness.flags("SELECT 1"));
         assert_eq!(admitted(&mut harness, 5), 2);

@@ -1,6 +1,12 @@
 //! The server behind one listening port.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use tokio::sync::watch;
 
@@ -12,6 +18,8 @@ pub struct Backend {
     target: watch::Sender<Target>,
     pub addresses: Box<MakeAddresses>,
     pub when_down: WhenDown,
+    /// How many clients are connected through this port.
+    pub clients: AtomicUsize,
 }
 
 /// Makes a client's translator, from the address on which it reached the proxy and its server.
@@ -46,6 +54,7 @@ impl Backend {
             target: watch::Sender::new(target),
             addresses: Box::new(addresses),
             when_down,
+            clients: AtomicUsize::new(0),
         })
     }
 
@@ -72,6 +81,10 @@ impl Backend {
             }
             differs
         })
+    }
+
+    pub fn has_clients(&self) -> bool {
+        self.clients.load(Relaxed) > 0
     }
 
     pub fn still_uses(&self, upstream: &Arc<Upstream>) -> bool {

@@ -8,6 +8,7 @@ use super::{stream::Stream, tls::Tls};
 use crate::config::{Address, Upstream};
 
 /// Opens upstream connections. A name is looked up afresh each time.
+#[derive(Clone)]
 pub struct Dialer {
     tls: Arc<Tls>,
     pub timeout: Duration,

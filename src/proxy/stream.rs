@@ -35,6 +35,10 @@ impl Stream {
         Ok(Self::Tcp(stream))
     }
 
+    pub fn tls(stream: tokio_rustls::TlsStream<Self>) -> Self {
+        Self::Other(Box::new(stream))
+    }
+
     pub fn unix(stream: UnixStream) -> Self {
         Self::Other(Box::new(stream))
     }

@@ -53,7 +53,7 @@ impl Tls {
     /// Does nothing unless clients are to use TLS.
     pub async fn accept(&self, stream: Stream) -> io::Result<Stream> {
         let Some(acceptor) = self.loaded.load().acceptor.clone() else { return Ok(stream) };
-        Ok(Stream::Other(Box::new(Box::pin(acceptor.accept(stream)).await?)))
+        Ok(Stream::tls(Box::pin(acceptor.accept(stream)).await?.into()))
     }
 
     pub async fn connect(&self, host: &str, stream: Stream) -> io::Result<Stream> {
@@ -64,7 +64,7 @@ impl Tls {
             .clone()
             .ok_or_else(|| io::Error::other("TLS is not configured"))?;
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        Ok(Stream::Other(Box::new(Box::pin(connector.connect(name, stream)).await?)))
+        Ok(Stream::tls(Box::pin(connector.connect(name, stream)).await?.into()))
     }
 }
 

@@ -51,7 +51,11 @@ fn every_command_of_the_server_is_classified() {
             {
                 "blocks"
             }
-            Some(spec) if has("movablekeys") || has("pubsub") || spec.name == "CLUSTERSCAN" => {
+            Some(spec)
+                if has("movablekeys")
+                    || has("pubsub")
+                    || matches!(spec.name, "CLUSTERSCAN" | "KEYS") =>
+            {
                 continue;
             }
             Some(spec)

@@ -1,16 +1,15 @@
-use crate::{
-    command::{Role, Spec},
-    guard::*,
-};
+use crate::{command::Spec, guard::*};
 
 pub static RULE: Rule = Rule {
     id: "flush",
     default: Action::Block,
     actions: &[Action::Warn, Action::Block],
-    summary: "FLUSHALL, FLUSHDB, SWAPDB and CLUSTER FLUSHSLOT, also when a script calls them",
+    summary: "FLUSHALL, FLUSHDB, SWAPDB and other commands that erase keys without naming them, also in scripts",
     harm: "It erases the data of every app that shares the server, on the replicas too, with no undo.",
     fix: "Delete the keys that you mean with SCAN and UNLINK, or add an [[allow]] entry for a database that is yours alone.",
     details: "\
+It also covers CLUSTER FLUSHSLOT, `FT.DROPINDEX index DD` and FT.DROP without KEEPDOCS.
+
 Django's `cache.clear()` and Laravel's `Cache::flush()` send FLUSHDB. If the cache has a database to \
 itself, allow that with `command = \"FLUSHDB\"` and its `db`.
 
@@ -27,23 +26,14 @@ struct Flush;
 
 impl Check for Flush {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        Trigger::Request.only_if(spec.damage().is_some() || matches!(spec.role, Role::Script(_)))
+        Trigger::Call.only_if(spec.damage().is_some())
     }
 
-    fn request(&self, cx: &mut RuleContext) {
-        let RuleInput { command, script, .. } = **cx;
-        if let Some(damage) = command.spec.damage() {
-            cx.flag(None, format_args!("{} would {damage}", command.name()));
-        }
-        let Some(script) = script else { return };
-        for (line, called) in script.calls(command) {
-            if let Some((called, damage)) = called.zip(called.and_then(Spec::damage)) {
-                let name = called.name;
-                cx.flag_call(
-                    called,
-                    format_args!("line {line} of {script} calls {name}, which would {damage}"),
-                );
-            }
+    fn call(&self, cx: &mut RuleContext, call: &Call) {
+        // The options of a call inside a script are unknown.
+        let damage = call.command().map_or(call.spec.damage(), |command| command.damage());
+        if let Some(damage) = damage {
+            cx.flag_call(call, None, format_args!("{call} would {damage}"));
         }
     }
 }
@@ -73,7 +63,7 @@ mod tests {
     fn an_exception_for_one_database_spares_the_others() {
         let mut rule = ActiveRule::built_in(&RULE, Action::Block, Settings::default());
         let matcher = Matcher { dbs: vec![0], ..Matcher::default() };
-        rule.exceptions.push(Exception { matcher, reason: String::new() });
+        rule.exceptions.push(Exception::new(matcher, ""));
         let mut harness = Harness::with(vec![rule]);
         assert!(harness.send("FLUSHDB").refusal.is_none());
         for line in ["FLUSHALL", "SWAPDB 1 2", "EVAL redis.call('flushall') 0"] {
@@ -86,7 +76,7 @@ mod tests {
         let mut rule = ActiveRule::built_in(&RULE, Action::Block, Settings::default());
         let commands = vec![CommandPattern::Known(command::find("FLUSHDB").unwrap())];
         let matcher = Matcher { commands, dbs: vec![3], ..Matcher::default() };
-        rule.exceptions.push(Exception { matcher, reason: String::new() });
+        rule.exceptions.push(Exception::new(matcher, ""));
         let mut harness = Harness::with(vec![rule]);
         for (db, line, refused) in [
             (Some(3), "FLUSHDB", false),

@@ -19,11 +19,11 @@ struct Monitor;
 
 impl Check for Monitor {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        Trigger::Request.only_if(spec.name == "MONITOR")
+        Trigger::Call.only_if(spec.name == "MONITOR")
     }
 
-    fn request(&self, cx: &mut RuleContext) {
-        cx.flag(None, "MONITOR streams every command that the server runs");
+    fn call(&self, cx: &mut RuleContext, call: &Call) {
+        cx.flag_call(call, None, format_args!("{call} streams every command that the server runs"));
     }
 }
 

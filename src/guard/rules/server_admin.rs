@@ -12,8 +12,8 @@ pub static RULE: Rule = Rule {
     fix: "Run it on the server itself, or add an [[allow]] entry for the user who administers it.",
     details: "\
 It covers SHUTDOWN, DEBUG, SAVE, CONFIG SET and REWRITE, REPLICAOF, FAILOVER, SYNC, PSYNC, TRIMSLOTS, \
-MODULE LOAD and UNLOAD, CLIENT PAUSE and KILL, changes to ACLs and to the cluster, and FUNCTION FLUSH \
-and RESTORE. Reads such as INFO, CONFIG GET and CLIENT LIST pass, and so does \
+MODULE LOAD and UNLOAD, CLIENT PAUSE and KILL, changes to ACLs and to the cluster, SCRIPT DEBUG, \
+FT.CONFIG SET, and FUNCTION DELETE, FLUSH and RESTORE, also when a script calls them. Reads such as INFO, CONFIG GET and CLIENT LIST pass, and so does \
 `CONFIG SET notify-keyspace-events`, which Spring Session needs.",
     example_config: "",
     bad: "CONFIG SET maxmemory 0",
@@ -26,13 +26,12 @@ struct ServerAdmin;
 
 impl Check for ServerAdmin {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        Trigger::Request.only_if(spec.access == Access::Admin)
+        Trigger::Call.only_if(spec.access == Access::Admin)
     }
 
-    fn request(&self, cx: &mut RuleContext) {
-        let command = cx.command;
-        if !only_sets_notifications(&command) {
-            cx.flag(None, format_args!("{} acts on the whole server", command.name()));
+    fn call(&self, cx: &mut RuleContext, call: &Call) {
+        if !call.command().is_some_and(|command| only_sets_notifications(&command)) {
+            cx.flag_call(call, None, format_args!("{call} acts on the whole server"));
         }
     }
 }
@@ -55,6 +54,12 @@ mod tests {
             "shutdown nosave",
             "ACL SETUSER x",
             "cluster reset",
+            "CLUSTER MIGRATION CANCEL ALL",
+            "EVAL redis.call('CLUSTER','FLUSHSLOTS') 0",
+            "EVAL redis.call(ARGV[1],ARGV[2]) 0 cluster bumpepoch",
+            "SCRIPT DEBUG SYNC",
+            "FUNCTION DELETE library",
+            "FT.CONFIG SET TIMEOUT 0",
             "CONFIG SET notify-keyspace-events Ex dir /",
         ] {
             assert!(harness.flags(line), "{line}");
@@ -64,6 +69,9 @@ mod tests {
             "CLIENT LIST",
             "ACL WHOAMI",
             "CLUSTER SLOTS",
+            "cluster migration status all",
+            "EVAL redis.call('CLUSTER','KEYSLOT','k') 0",
+            "FT.CONFIG GET *",
             "config set notify-keyspace-events Egx",
         ] {
             assert!(!harness.flags(line), "{line}");

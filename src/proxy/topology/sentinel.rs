@@ -16,6 +16,7 @@ use crate::{
     config::{Address, SentinelConfig, Upstream},
     proxy::{
         backend::{Backend, Target},
+        dialer::Dialer,
         endpoint::Endpoint,
         internal::InternalConnection,
     },
@@ -40,6 +41,33 @@ pub fn start(
     let (endpoint, name) = (endpoint.clone(), config.primary.clone());
     intake.spawn(Follower { endpoint, name, backend: backend.clone(), current: None }.run(reports));
     backend
+}
+
+impl Dialer {
+    /// Asks every Sentinel once where the primary is.
+    pub async fn sentinel_primary(
+        &self,
+        config: &SentinelConfig,
+        upstream_tls: bool,
+    ) -> io::Result<Upstream> {
+        let mut asking = JoinSet::new();
+        for sentinel in config.sentinels.iter().cloned() {
+            let (dialer, config) = (self.clone(), config.clone());
+            asking.spawn(async move {
+                let claim = async {
+                    let login = config.login.as_deref();
+                    let mut connection =
+                        InternalConnection::open(&dialer, &sentinel, login).await?;
+                    ask(&mut connection, &config.primary, sentinel.tls || upstream_tls).await
+                };
+                claim.await.map_err(|error| format!("Sentinel {}: {error}", sentinel.address))
+            });
+        }
+        let reports: Vec<_> = asking.join_all().await.into_iter().map(Some).collect();
+        let claims: Vec<_> = reports.iter().flatten().flatten().collect();
+        let primary = newest(&claims, None).map(|claim| claim.primary.clone());
+        primary.ok_or_else(|| io::Error::other(no_primary(&config.primary, &reports)))
+    }
 }
 
 /// A Sentinel's latest word, or why there is none. `None` until it has first been asked.
@@ -81,36 +109,12 @@ impl Watcher {
         // A user who may not subscribe is left with polling.
         events.ask(&[b"SUBSCRIBE", b"+switch-master"]).await?;
         events.ask(&[b"SUBSCRIBE", b"+promoted-slave"]).await?;
+        let tls = self.sentinel().tls || self.endpoint.config.upstream.tls;
         loop {
-            self.post(Ok(self.ask(&mut questions).await?));
+            self.post(Ok(ask(&mut questions, &self.config.primary, tls).await?));
             complaint.update(None);
             timeout(POLL_PERIOD, events.await_push()).await.unwrap_or(Ok(()))?;
         }
-    }
-
-    /// While it leads a failover, a Sentinel's MASTER pairs the new epoch with the old address. The
-    /// address is therefore asked for apart, and last, so that it is never older than the epoch.
-    async fn ask(&self, side: &mut InternalConnection) -> io::Result<Claim> {
-        let name = self.config.primary.as_bytes();
-        let state = side.ask(&[b"SENTINEL", b"MASTER", name]).await?;
-        let answer = side.ask(&[b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", name]).await?;
-        let (host, port) = match &answer {
-            OwnedFrame::Array(pair) if pair.len() == 2 => (pair[0].as_str(), pair[1].as_str()),
-            OwnedFrame::Error(error) => return Err(io::Error::other(error.clone())),
-            _ => (None, None),
-        };
-        let is_same_server = (host, port) == (text(&state, "ip"), text(&state, "port"));
-        let (Some(host), Some(port)) = (host, port.and_then(|port| port.parse().ok())) else {
-            return Err(io::Error::other("it monitors no primary of that name"));
-        };
-        Ok(Claim {
-            primary: Upstream {
-                address: Address::Tcp { host: host.into(), port },
-                tls: self.sentinel().tls || self.endpoint.config.upstream.tls,
-            },
-            epoch: text(&state, "config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0),
-            seen_as_replica: is_same_server && text(&state, "role-reported") == Some("slave"),
-        })
     }
 
     fn post(&self, report: Result<Claim, String>) {
@@ -152,10 +156,7 @@ impl Follower {
 
     async fn follow(&mut self, reports: &[Report]) {
         let Some(claim) = self.choose(reports).await else {
-            let faults = reports.iter().flatten().filter_map(|report| report.as_ref().err());
-            let faults: String = faults.map(|fault| format!("; {fault}")).collect();
-            return self
-                .suspend(format!("no Sentinel has named the primary {:?}{faults}", self.name));
+            return self.suspend(no_primary(&self.name, reports));
         };
         let address = &claim.primary.address;
         match self.is_primary(&claim).await {
@@ -210,4 +211,32 @@ fn newest<'a>(claims: &[&'a Claim], current: Option<&Claim>) -> Option<&'a Claim
         let voices = claims.iter().filter(|other| agrees(other)).count();
         (claim.epoch, voices, current.is_some_and(agrees), claim.seen_as_replica)
     })
+}
+
+/// While it leads a failover, a Sentinel's MASTER pairs the new epoch with the old address. The
+/// address is therefore asked for apart, and last, so that it is never older than the epoch.
+async fn ask(side: &mut InternalConnection, name: &str, tls: bool) -> io::Result<Claim> {
+    let name = name.as_bytes();
+    let state = side.ask(&[b"SENTINEL", b"MASTER", name]).await?;
+    let answer = side.ask(&[b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", name]).await?;
+    let (host, port) = match &answer {
+        OwnedFrame::Array(pair) if pair.len() == 2 => (pair[0].as_str(), pair[1].as_str()),
+        OwnedFrame::Error(error) => return Err(io::Error::other(error.clone())),
+        _ => (None, None),
+    };
+    let is_same_server = (host, port) == (text(&state, "ip"), text(&state, "port"));
+    let (Some(host), Some(port)) = (host, port.and_then(|port| port.parse().ok())) else {
+        return Err(io::Error::other("it monitors no primary of that name"));
+    };
+    Ok(Claim {
+        primary: Upstream { address: Address::Tcp { host: host.into(), port }, tls },
+        epoch: text(&state, "config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0),
+        seen_as_replica: is_same_server && text(&state, "role-reported") == Some("slave"),
+    })
+}
+
+fn no_primary(name: &str, reports: &[Report]) -> String {
+    let faults = reports.iter().flatten().filter_map(|report| report.as_ref().err());
+    let faults: String = faults.map(|fault| format!("; {fault}")).collect();
+    format!("no Sentinel has named the primary {name:?}{faults}")
 }

@@ -102,7 +102,10 @@ impl Cluster {
         let (count, doors) = (table.members.len(), &table.doors);
         table.members.retain(|node, member| {
             let stays = member.unlisted_since.is_none_or(|since| since.elapsed() < GRACE)
-                || member.port.and_then(|port| doors.get(&port)).is_some_and(Door::has_clients);
+                || member
+                    .port
+                    .and_then(|port| doors.get(&port))
+                    .is_some_and(|door| door.backend.has_clients());
             if !stays {
                 tracing::info!("node {} has left the cluster", node.address());
             }
@@ -199,13 +202,6 @@ impl Table {
     fn has_room(&self, for_rumour: bool) -> bool {
         let rumoured = || self.members.values().filter(|member| member.is_rumoured).count();
         self.members.len() < MAX_NODES && !(for_rumour && rumoured() >= MAX_RUMOURED)
-    }
-}
-
-impl Door {
-    /// The door and its task hold the backend, and so does each client.
-    fn has_clients(&self) -> bool {
-        Arc::strong_count(&self.backend) > 2
     }
 }
 

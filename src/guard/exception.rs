@@ -1,0 +1,70 @@
+//! The `[[allow]]` entries.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use chrono::{DateTime, SecondsFormat, Utc};
+
+use super::{Call, Matcher, RuleInput};
+
+/// An `[[allow]]` entry, for one rule. Clones share the count of uses.
+#[derive(Debug, Default, Clone)]
+pub struct Exception {
+    pub matcher: Matcher,
+    pub reason: String,
+    /// The time from which it no longer applies.
+    pub until: Option<DateTime<Utc>>,
+    /// It only silences findings. The rule still rewrites, and refuses what it would refuse.
+    pub keep_rewrite: bool,
+    pub uses: Arc<AtomicU64>,
+}
+
+/// A policy's exceptions, each with its rule's id. It keeps counting while the policy is in use.
+#[derive(Debug, Clone)]
+pub struct ExceptionUses(pub(super) Vec<(Arc<str>, Exception)>);
+
+impl Exception {
+    pub fn new(matcher: Matcher, reason: &str) -> Self {
+        Self { matcher, reason: reason.into(), ..Self::default() }
+    }
+
+    pub fn has_ended(&self, unix_millis: impl Fn() -> i64 + Copy) -> bool {
+        self.until.is_some_and(|until| until.timestamp_millis() <= unix_millis())
+    }
+
+    pub fn applies(
+        &self,
+        input: &RuleInput,
+        called: Option<&Call>,
+        unix_millis: impl Fn() -> i64 + Copy,
+    ) -> bool {
+        !self.has_ended(unix_millis) && self.matcher.excepts(input, called, unix_millis)
+    }
+}
+
+/// Displays whom the exception is for, and why.
+impl fmt::Display for Exception {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut parts = self.matcher.conditions();
+        let time = |until: DateTime<Utc>| until.to_rfc3339_opts(SecondsFormat::AutoSi, true);
+        parts.extend(self.until.map(|until| format!("until {}", time(until))));
+        if parts.is_empty() {
+            parts.push("always".into());
+        }
+        parts.extend(self.keep_rewrite.then(|| "keeping the rewrite".into()));
+        write!(f, "{}: {}", parts.join(", "), self.reason)
+    }
+}
+
+impl ExceptionUses {
+    /// A line for each exception that has matched nothing so far.
+    pub fn unused(&self) -> Vec<String> {
+        let unused = self.0.iter().filter(|(_, exception)| exception.uses.load(Relaxed) == 0);
+        unused.map(|(rule, exception)| format!("{rule}, {exception}")).collect()
+    }
+}

@@ -1,0 +1,121 @@
+//! Which rules each command concerns, worked out once for a policy.
+
+use std::time::Duration;
+
+use super::{Action, ActiveRule, Trigger, TtlPolicies};
+use crate::command::{Command, Role, Spec};
+
+/// The rules that concern one command, and the least that it takes to trigger any of them.
+#[derive(Debug)]
+pub struct Hooks {
+    /// Those that block come first, so that no rule reports a rewrite that a refusal then prevents.
+    pub request: Vec<(usize, RequestSize)>,
+    pub call: Vec<usize>,
+    pub reply: Vec<usize>,
+    pub sample: Vec<usize>,
+    pub connection: Vec<usize>,
+    /// A `[[rule]]` that the policy's index finds may concern this command.
+    pub has_indexed_rules: bool,
+    /// A rule counts this command against an allowance.
+    pub is_counted: bool,
+    pub smallest_request: RequestSize,
+    pub reply_bytes: usize,
+    pub reply_elements: u64,
+    pub latency: Duration,
+    pub misses: bool,
+    pub errors: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct RequestSize {
+    bytes: usize,
+    args: usize,
+}
+
+impl RequestSize {
+    const ANY: Self = Self { bytes: 0, args: 0 };
+
+    #[inline]
+    pub fn is_reached_by(self, command: &Command) -> bool {
+        command.bytes().len() >= self.bytes || command.arg_count() >= self.args
+    }
+}
+
+impl Hooks {
+    /// `is_indexed` says which of the rules the policy finds through its index.
+    pub fn compile(
+        spec: &Spec,
+        rules: &[ActiveRule],
+        ttls: &TtlPolicies,
+        is_indexed: impl Fn(usize) -> bool,
+    ) -> Self {
+        let mut hooks = Self {
+            request: Vec::new(),
+            call: Vec::new(),
+            reply: Vec::new(),
+            sample: Vec::new(),
+            connection: Vec::new(),
+            has_indexed_rules: false,
+            is_counted: false,
+            smallest_request: RequestSize { bytes: usize::MAX, args: usize::MAX },
+            reply_bytes: usize::MAX,
+            reply_elements: u64::MAX,
+            latency: Duration::MAX,
+            misses: false,
+            errors: false,
+        };
+        for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| rule.action != Action::Off)
+        {
+            for trigger in rule.check.triggers(spec) {
+                hooks.is_counted |= trigger == Trigger::Request && rule.check.counts_commands();
+                if is_indexed(index) {
+                    hooks.has_indexed_rules = true;
+                    hooks.smallest_request = RequestSize::ANY;
+                } else if trigger != Trigger::RequestUnderTtl || !ttls.is_empty() {
+                    hooks.add(index, trigger);
+                }
+            }
+        }
+        hooks.request.sort_by_key(|&(index, _)| rules[index].action != Action::Block);
+        hooks.reply.dedup();
+        hooks
+    }
+
+    /// Makes every script concern the policy, if any rule wants to see a call.
+    pub fn watch_scripts(all: &mut [Self], specs: &[Spec]) {
+        if all.iter().any(|hooks| !hooks.call.is_empty()) {
+            for spec in specs.iter().filter(|spec| matches!(spec.role, Role::Script(_))) {
+                all[spec.id].smallest_request = RequestSize::ANY;
+            }
+        }
+    }
+
+    fn add(&mut self, rule: usize, trigger: Trigger) {
+        match trigger {
+            Trigger::Request | Trigger::RequestUnderTtl => return self.add_request(rule, 0, 0),
+            Trigger::LargeRequest { bytes, args } => return self.add_request(rule, bytes, args),
+            Trigger::Call => {
+                self.smallest_request = RequestSize::ANY;
+                return self.call.push(rule);
+            }
+            Trigger::Sample => return self.sample.push(rule),
+            Trigger::Connection => return self.connection.push(rule),
+            Trigger::Watched => {}
+            Trigger::Error => self.errors = true,
+            Trigger::Miss => self.misses = true,
+            Trigger::Slow(latency) => self.latency = self.latency.min(latency),
+            Trigger::LargeReply { bytes, elements } => {
+                self.reply_bytes = self.reply_bytes.min(bytes);
+                self.reply_elements = self.reply_elements.min(elements);
+            }
+        }
+        self.reply.push(rule);
+    }
+
+    fn add_request(&mut self, rule: usize, bytes: usize, args: usize) {
+        self.request.push((rule, RequestSize { bytes, args }));
+        let least = self.smallest_request;
+        self.smallest_request =
+            RequestSize { bytes: least.bytes.min(bytes), args: least.args.min(args) };
+    }
+}

@@ -1,0 +1,86 @@
+//! Rates, and the allowance that one sender has under a rate.
+
+use std::{
+    fmt,
+    num::NonZeroU32,
+    time::{Duration, Instant},
+};
+
+/// A burst of `count` passes at once, and then `count` in each `period`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Rate {
+    pub count: NonZeroU32,
+    pub period: Duration,
+}
+
+/// A token bucket. It starts full.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Allowance {
+    /// When the bucket will be full again.
+    full_at: Option<Instant>,
+}
+
+impl Rate {
+    /// A `count` of 0 is taken as 1.
+    pub const fn new(count: u32, period: Duration) -> Self {
+        let count = if let Some(count) = NonZeroU32::new(count) { count } else { NonZeroU32::MIN };
+        Self { count, period }
+    }
+}
+
+/// Displays as the configuration has it: `1000/min` or `100/10s`.
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let period = humantime::format_duration(self.period).to_string();
+        let period = match &*period {
+            "1s" => "s",
+            "1m" => "min",
+            "1h" => "h",
+            other => other,
+        };
+        write!(f, "{}/{period}", self.count)
+    }
+}
+
+impl Allowance {
+    /// Takes all of `amount` and returns true, or takes nothing.
+    pub fn take(&mut self, rate: Rate, amount: u64, now: Instant) -> bool {
+        let Some(amount) = u32::try_from(amount).ok().filter(|&amount| amount <= rate.count.get())
+        else {
+            return false;
+        };
+        let refill_time = rate.period * amount / rate.count.get();
+        let full_at = self.full_at.map_or(now, |full_at| full_at.max(now)) + refill_time;
+        let fits = full_at <= now + rate.period;
+        if fits {
+            self.full_at = Some(full_at);
+        }
+        fits
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guard::testing::start_of_time;
+
+    #[test]
+    fn an_amount_is_taken_whole_or_not_at_all() {
+        let (rate, start) = (Rate::new(1000, Duration::from_secs(60)), start_of_time());
+        let mut allowance = Allowance::default();
+        for (seconds, amount, fits) in [
+            (0, 1001, false),
+            (0, 900, true),
+            (0, 101, false),
+            (0, 100, true),
+            (0, 1, false),
+            (30, 501, false),
+            (30, 500, true),
+            (3600, 1000, true),
+            (3600, u64::MAX, false),
+        ] {
+            let now = start + Duration::from_secs(seconds);
+            assert_eq!(allowance.take(rate, amount, now), fits, "{amount} after {seconds} s");
+        }
+    }
+}
