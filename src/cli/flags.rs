@@ -145,6 +145,6 @@ impl PolicyFlags {
 }
 
 /// Secrets have no flag, since every user of the machine can read a command line.
-fn secret_variable(name: &str) -> Option<SecretString> {
+pub(super) fn secret_variable(name: &str) -> Option<SecretString> {
     std::env::var(name).ok().filter(|value| !value.is_empty()).map(Into::into)
 }

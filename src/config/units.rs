@@ -135,7 +135,7 @@ where
 }
 
 /// Reads as redis.conf does: `1k` is 1,000 bytes and `1kb` is 1,024.
-pub(super) fn size(text: &str, range: RangeInclusive<u64>) -> Parsed<u64> {
+pub fn size(text: &str, range: RangeInclusive<u64>) -> Parsed<u64> {
     let not_a_size = || Mistake::new("expected a size").help(r#"write "512kb", "64mb" or "2gb""#);
     let text = text.trim().to_ascii_lowercase();
     let (amount, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -157,7 +157,7 @@ pub(super) fn size(text: &str, range: RangeInclusive<u64>) -> Parsed<u64> {
 }
 
 /// A time with its unit, from a millisecond to `longest`.
-pub(super) fn time(text: &str, longest: Duration) -> Parsed<Duration> {
+pub fn time(text: &str, longest: Duration) -> Parsed<Duration> {
     const EXAMPLES: &str = r#"write "100ms", "30s", "5m", "12h" or "7d""#;
     if text.trim().parse::<f64>().is_ok_and(|number| number > 0.0) {
         return Err(Mistake::new("this time needs a unit").help(EXAMPLES));

@@ -20,6 +20,8 @@ pub struct Client {
     pub library: Option<Arc<str>>,
     /// The `[[endpoint]]` that it connected to, if that has a name.
     pub endpoint: Option<Arc<str>>,
+    /// Tells the nodes of a cluster apart. It is 0 where there is one server.
+    pub node: u64,
     /// The `[[service]]` that it belongs to.
     pub service: Option<Arc<str>>,
     /// Its service's mode, if that has one.
@@ -77,6 +79,7 @@ impl Client {
             name: None,
             library: None,
             endpoint: None,
+            node: 0,
             service: None,
             mode: None,
             may_lack_login: false,

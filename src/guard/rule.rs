@@ -25,7 +25,8 @@ pub struct Rule {
     /// The configuration that the examples need.
     pub example_config: &'static str,
     /// Commands, one a line, that make the rule fire. A line may start with `100 times:`,
-    /// `10 clients:`, `for 1s:` or `on the server:`. `{n}` counts the repetitions, `{5..9}` is a
+    /// `10 clients:`, `100 connections:` (a new one for each command),
+    /// `for 1s:` or `on the server:`. `{n}` counts the repetitions, `{5..9}` is a
     /// number in that range, and `{2mb}` a value of that size.
     pub bad: &'static str,
     /// Commands that do the same job and leave it quiet.

@@ -93,7 +93,8 @@ impl Check for TeamCheck {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         let TeamRule { matcher, allowed_keys, .. } = &*self.rule;
         let needs_keys = !matcher.keys.is_empty() || !allowed_keys.is_empty();
-        let may_have_keys = spec.keys != Keys::None || spec.is_outside_table();
+        let may_have_keys =
+            !matches!(spec.keys, Keys::None | Keys::Pattern) || spec.is_outside_table();
         let applies = matcher.may_select(spec) && (may_have_keys || !needs_keys);
         Trigger::Request.only_if(applies && !self.rule.spares(spec))
     }

@@ -175,7 +175,7 @@ fn count(address: &str, id: usize, answered: &AtomicU64, done: &AtomicBool) -> W
     }
 }
 
-fn sentinel(primary: &Server, config: &[&str]) -> Server {
+pub fn sentinel(primary: &Server, config: &[&str]) -> Server {
     sentinel_on(free_port(), primary, config)
 }
 
@@ -184,7 +184,7 @@ fn sentinel_on(port: u16, primary: &Server, config: &[&str]) -> Server {
     Server::launch(port, &[&[&*monitor], config].concat(), &["--sentinel"])
 }
 
-fn config(sentinels: &[String]) -> String {
+pub fn config(sentinels: &[String]) -> String {
     format!("[sentinel]\nprimary = 'main'\nsentinels = {sentinels:?}\n")
 }
 

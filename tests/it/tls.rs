@@ -159,18 +159,18 @@ fn a_cluster_is_reached_on_its_tls_ports() {
 type TlsClient = StreamOwned<ClientConnection, TcpStream>;
 
 /// A private CA.
-struct Authority {
+pub struct Authority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     folder: TempDir,
 }
 
-struct Identity {
+pub struct Identity {
     cert: PathBuf,
     key: PathBuf,
 }
 
 impl Authority {
-    fn new(name: &str) -> Self {
+    pub fn new(name: &str) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
@@ -180,12 +180,12 @@ impl Authority {
         authority
     }
 
-    fn path(&self) -> PathBuf {
+    pub fn path(&self) -> PathBuf {
         self.folder.path().join("ca.pem")
     }
 
     /// A certificate for `localhost`.
-    fn issue(&self, holder: &str) -> Identity {
+    pub fn issue(&self, holder: &str) -> Identity {
         let [cert, key] =
             ["crt", "key"].map(|kind| self.folder.path().join(format!("{holder}.{kind}")));
         let (params, pair) =
@@ -217,13 +217,13 @@ impl Authority {
 
 impl Identity {
     /// Lines for `[tls]`.
-    fn settings(&self, prefix: &str) -> String {
+    pub fn settings(&self, prefix: &str) -> String {
         format!("{prefix}cert = {:?}\n{prefix}key = {:?}\n", self.cert, self.key)
     }
 }
 
 /// Returns its TLS port too. The plain one is for the test's own questions.
-fn tls_server(ca: &Authority, more: &[&str]) -> (Server, u16) {
+pub fn tls_server(ca: &Authority, more: &[&str]) -> (Server, u16) {
     let (Identity { cert, key }, port) = (ca.issue("server"), free_port());
     let config = format!(
         "tls-port {port}\ntls-cert-file {cert:?}\ntls-key-file {key:?}\ntls-ca-cert-file {:?}",
