@@ -10,6 +10,7 @@ mod listing;
 mod monitor;
 pub mod page;
 mod record;
+pub mod scan;
 pub mod style;
 pub mod suggest;
 pub mod table;
