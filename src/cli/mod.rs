@@ -7,10 +7,13 @@ mod explain;
 pub mod flags;
 mod page;
 mod report;
+mod restore;
 mod rules;
 mod run;
 mod sandbox;
+mod scan;
 mod serve;
+mod servers;
 mod signals;
 
 use std::{io, process::ExitCode};
@@ -20,7 +23,7 @@ use clap::{Parser, Subcommand};
 use crate::config::ConfigError;
 use flags::ServeFlags;
 
-/// The exit code for bad usage or configuration, as clap has it.
+/// The exit code for bad usage or configuration, which clap uses too.
 const BAD_USAGE: u8 = 2;
 
 /// A guardrail proxy for Redis and Valkey; without a subcommand it serves
@@ -37,7 +40,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Task {
-    /// Validate the configuration and print the policy that it comes to
+    /// Validate the configuration and print the resulting policy
     Check(ServeFlags),
     /// Show what would happen to a command, and why; needs no server
     Explain(explain::ExplainFlags),
@@ -47,6 +50,10 @@ enum Task {
     Report(report::ReportFlags),
     /// Run a command against the proxy, and fail if it breaks a rule
     Run(Box<run::RunFlags>),
+    /// Show what is in Redis: key shapes by memory, the biggest keys, and keys without expiry
+    Scan(scan::ScanFlags),
+    /// Put deleted keys back from the undo folder
+    Restore(restore::RestoreFlags),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -59,6 +66,8 @@ pub fn main() -> ExitCode {
         Some(Task::Rules(flags)) => rules::main(&flags),
         Some(Task::Report(flags)) => report::main(flags),
         Some(Task::Run(flags)) => run::run(*flags),
+        Some(Task::Scan(flags)) => scan::run(flags),
+        Some(Task::Restore(flags)) => restore::run(flags),
         Some(Task::Completions { shell }) => completions::main(shell),
         None => serve::serve(cli.serve),
     };
@@ -70,7 +79,7 @@ fn explain_failure(error: &anyhow::Error) -> ExitCode {
         anstream::eprintln!("{diagnostic}");
         return ExitCode::from(BAD_USAGE);
     }
-    // A reader such as `head` has seen enough, and needs no message.
+    // A closed pipe, as from `head`, needs no message.
     let outermost = error.chain().next().and_then(|cause| cause.downcast_ref::<io::Error>());
     if outermost.is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
         anstream::eprintln!("error: {error:#}");

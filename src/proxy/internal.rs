@@ -1,4 +1,4 @@
-//! A connection for the proxy's own questions.
+//! A connection for internal commands, and for `scan` and `restore`.
 
 use std::{io, time::Duration};
 
@@ -19,13 +19,13 @@ use crate::{
 
 const MAX_REPLY: usize = 64 << 20;
 
-/// Asks one thing at a time, in RESP2.
+/// Sends one command or one pipeline at a time, in RESP2.
 pub struct InternalConnection {
     stream: Stream,
     timeout: Duration,
 }
 
-/// The server is there, and said no. The rest of its text may repeat the command, password and all.
+/// An error reply. Only its code is kept, since its text may repeat a password.
 #[derive(Debug, thiserror::Error)]
 #[error("{command} was answered with {code}")]
 pub struct Refused {
@@ -39,14 +39,15 @@ impl InternalConnection {
         upstream: &Upstream,
         login: Option<&Credentials>,
     ) -> io::Result<Self> {
-        let mut side = Self { stream: dialer.dial(upstream).await?.0, timeout: dialer.timeout };
+        let stream = dialer.dial(upstream).await?.0;
+        let mut connection = Self { stream, timeout: dialer.timeout };
         if let Some(Credentials { user, password }) = login {
-            side.require(&[b"AUTH", user, password.expose_secret()]).await?;
+            connection.require(&[b"AUTH", user, password.expose_secret()]).await?;
         }
-        Ok(side)
+        Ok(connection)
     }
 
-    /// With the client's own login and database, and so with no rights that the client lacks.
+    /// Uses the client's own login and database, so it has no rights that the client lacks.
     pub async fn open_as(
         dialer: &Dialer,
         upstream: &Upstream,
@@ -55,20 +56,25 @@ impl InternalConnection {
         let (Some(_), Some(db)) = (&client.user, client.db) else {
             return Err(io::Error::other("the client's user or database is unknown"));
         };
-        let mut side = Self::open(dialer, upstream, client.credentials.as_deref()).await?;
+        let mut connection = Self::open(dialer, upstream, client.credentials.as_deref()).await?;
         if db != 0 {
-            side.require(&[b"SELECT", db.to_string().as_bytes()]).await?;
+            connection.require(&[b"SELECT", db.to_string().as_bytes()]).await?;
         }
-        Ok(side)
+        Ok(connection)
     }
 
-    /// The server's answer, which may be an error frame.
+    /// Sets how long a write, or the replies to it, may take.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Returns the decoded reply, which may be an error.
     pub async fn ask(&mut self, words: &[&[u8]]) -> io::Result<OwnedFrame> {
         let frame = decode(&self.exchange(words).await?).ok().flatten();
         frame.map(|(frame, _)| frame).ok_or_else(not_resp)
     }
 
-    /// The server's answer as it came. An error frame is a failure.
+    /// Returns the reply's bytes. An error reply is a failure.
     pub async fn require(&mut self, words: &[&[u8]]) -> io::Result<BytesMut> {
         let reply = self.exchange(words).await?;
         match Reply::new(&reply).error_code() {
@@ -80,7 +86,7 @@ impl InternalConnection {
         }
     }
 
-    /// Waits, for however long, until the server sends something unasked.
+    /// Waits without a timeout until the server sends a message.
     pub async fn await_push(&mut self) -> io::Result<()> {
         match self.stream.read(&mut [0; 1024]).await? {
             0 => Err(closed()),
@@ -93,22 +99,47 @@ impl InternalConnection {
     }
 
     async fn exchange(&mut self, words: &[&[u8]]) -> io::Result<BytesMut> {
+        let mut bytes = BytesMut::new();
+        encode_request(&mut bytes, words.iter().copied());
+        self.send(&mut bytes).await?;
+        self.receive(1, &mut bytes, &mut Vec::new()).await?;
+        Ok(bytes)
+    }
+
+    /// Sends encoded commands, and leaves `requests` empty.
+    pub async fn send(&mut self, requests: &mut BytesMut) -> io::Result<()> {
         within(self.timeout, async {
-            let (mut bytes, mut scanner) = (BytesMut::new(), ReplyScanner::default());
-            encode_request(&mut bytes, words.iter().copied());
-            self.stream.write_all_buf(&mut bytes).await?;
-            self.stream.flush().await?;
-            loop {
-                let scanned = bytes.len();
-                bytes.reserve(16 * 1024);
-                if self.stream.read_buf(&mut bytes).await? == 0 {
-                    return Err(closed());
-                } else if scanner.scan(&bytes[scanned..]).map_err(|_| not_resp())?.is_some() {
-                    return Ok(bytes);
-                } else if bytes.len() > MAX_REPLY {
+            self.stream.write_all_buf(requests).await?;
+            self.stream.flush().await
+        })
+        .await
+    }
+
+    /// Fills `bytes` with the `awaited` replies to all that was sent, and `ends` with their ends.
+    pub async fn receive(
+        &mut self,
+        awaited: usize,
+        bytes: &mut BytesMut,
+        ends: &mut Vec<usize>,
+    ) -> io::Result<()> {
+        bytes.clear();
+        ends.clear();
+        let (mut scanner, mut scanned) = (ReplyScanner::default(), 0);
+        within(self.timeout, async {
+            while ends.len() < awaited {
+                if bytes.len() > MAX_REPLY {
                     return Err(io::Error::other("the server's answer is too large"));
+                } else if scanned == bytes.len() {
+                    bytes.reserve(16 * 1024);
+                    if self.stream.read_buf(bytes).await? == 0 {
+                        return Err(closed());
+                    }
                 }
+                let length = scanner.scan(&bytes[scanned..]).map_err(|_| not_resp())?;
+                scanned = length.map_or(bytes.len(), |length| scanned + length);
+                ends.extend(length.map(|_| scanned));
             }
+            Ok(())
         })
         .await
     }

@@ -64,6 +64,14 @@ impl<'a> Record<'a> {
         prefix[16..].copy_from_slice(&crc32fast::hash(body).to_le_bytes());
     }
 
+    /// The records that [`encode`](Self::encode) has put into a batch.
+    pub fn decode_batch(mut batch: &'a [u8]) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || {
+            let length = PREFIX_BYTES + Prefix::decode(batch)?.body_bytes;
+            Self::decode(&batch.split_off(..length)?[PREFIX_BYTES..])
+        })
+    }
+
     pub(super) fn decode(body: &'a [u8]) -> Option<Self> {
         let mut body = Fields(body);
         Some(Self {

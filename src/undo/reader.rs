@@ -72,11 +72,6 @@ impl Reader {
         Ok(reader)
     }
 
-    /// How many bytes have been read, up to the end of the last entry.
-    pub fn position(&self) -> u64 {
-        self.offset + self.returned as u64
-    }
-
     pub fn next_entry(&mut self) -> io::Result<Option<Entry<'_>>> {
         let returned = std::mem::take(&mut self.returned);
         self.advance(returned);

@@ -1,0 +1,78 @@
+//! Puts deleted keys back from undo folders.
+//!
+//! The files are read twice. [`choose`] finds the one copy to use for each key, and [`restore`]
+//! sends those copies to the servers in batches.
+
+mod choose;
+mod filter;
+mod target;
+
+pub use choose::{Chosen, Prefer, choose};
+pub use filter::Filter;
+pub use target::{Mode, Outcome};
+
+use std::time::SystemTime;
+
+use anyhow::Context;
+use indicatif::ProgressBar;
+
+use self::target::{PendingKey, Target};
+use super::Servers;
+use crate::{
+    audit::unix_millis,
+    undo::{Entry, Reader, Record},
+};
+
+const BATCH_KEYS: usize = 500;
+const BATCH_BYTES: usize = 1 << 20;
+
+/// RESTORE with REPLACE deletes the present key if the copy expires before the server has it.
+const LEAST_TTL_MILLIS: i64 = 1000;
+
+/// Restores the chosen copies, and tells `report` what became of each, in the order of the files.
+pub async fn restore(
+    chosen: &Chosen,
+    servers: Servers,
+    mode: Mode,
+    progress: &ProgressBar,
+    mut report: impl FnMut(&Record, &Outcome),
+) -> anyhow::Result<()> {
+    let mut target = Target::new(servers, mode);
+    let mut send = async |batch: &mut Vec<u8>| {
+        let now = unix_millis(SystemTime::now());
+        let has_expired =
+            |record: Record<'_>| record.expires_at.is_some_and(|at| at < now + LEAST_TTL_MILLIS);
+        let mut copies: Vec<_> = Record::decode_batch(batch)
+            .map(|record| PendingKey {
+                record,
+                outcome: has_expired(record).then_some(Outcome::Expired),
+            })
+            .collect();
+        let result = target.send(&mut copies).await;
+        for PendingKey { record, outcome } in &copies {
+            outcome.iter().for_each(|outcome| report(record, outcome));
+        }
+        progress.inc(copies.len() as u64);
+        batch.clear();
+        result
+    };
+    let (mut batch, mut keys) = (Vec::new(), 0);
+    for file in chosen.files.iter().filter(|file| file.has_chosen()) {
+        let cannot_read = || format!("cannot read {}", file.path.display());
+        let mut reader = Reader::open(&file.path, file.length).with_context(cannot_read)?;
+        let mut index = 0;
+        while let Some(entry) = reader.next_entry().with_context(cannot_read)? {
+            let Entry::Record(record) = entry else { continue };
+            if file.is_chosen(index) {
+                record.encode(&mut batch);
+                keys += 1;
+            }
+            index += 1;
+            if keys == BATCH_KEYS || batch.len() >= BATCH_BYTES {
+                send(&mut batch).await?;
+                keys = 0;
+            }
+        }
+    }
+    send(&mut batch).await
+}

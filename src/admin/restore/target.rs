@@ -1,0 +1,166 @@
+//! Sends a batch of copies to the right servers and databases.
+
+use std::collections::{BTreeMap, btree_map::Entry};
+
+use anyhow::{Context, bail};
+
+use crate::{
+    admin::{
+        Servers,
+        connection::{Connection, error_text},
+        servers::Redirection,
+    },
+    resp::Reply,
+    undo::Record,
+};
+
+const MAX_REDIRECTIONS: usize = 5;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Mode {
+    /// Without it the servers are only asked which keys exist.
+    pub apply: bool,
+    pub replace: bool,
+}
+
+/// What became of a copy, or without `apply` what would.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Outcome {
+    Restored,
+    /// A key of that name exists, and stays as it is.
+    Exists,
+    /// Known only without `apply`, since RESTORE does not say whether it replaced a key.
+    Replaced,
+    Expired,
+    Failed(String),
+}
+
+pub struct PendingKey<'a> {
+    pub record: Record<'a>,
+    pub outcome: Option<Outcome>,
+}
+
+pub struct Target {
+    servers: Servers,
+    mode: Mode,
+    connections: BTreeMap<usize, Connection>,
+}
+
+/// A key's place in the batch, and where it is to be sent next.
+struct Attempt {
+    key: usize,
+    to: Redirection,
+}
+
+impl Target {
+    pub fn new(servers: Servers, mode: Mode) -> Self {
+        Self { servers, mode, connections: BTreeMap::new() }
+    }
+
+    /// Gives each key its outcome. Fails if a server cannot take any key at present.
+    pub async fn send(&mut self, keys: &mut [PendingKey<'_>]) -> anyhow::Result<()> {
+        let first_attempt = |key: usize| {
+            let node = self.servers.node_of(keys[key].record.key);
+            Attempt { key, to: Redirection { node, is_ask: false } }
+        };
+        let mut attempts: Vec<_> =
+            (0..keys.len()).filter(|&key| keys[key].outcome.is_none()).map(first_attempt).collect();
+        for _ in 0..=MAX_REDIRECTIONS {
+            let mut groups = BTreeMap::<_, Vec<_>>::new();
+            for attempt in attempts.drain(..) {
+                let place = (attempt.to.node, keys[attempt.key].record.db);
+                groups.entry(place).or_default().push(attempt);
+            }
+            for ((node, db), group) in groups {
+                let redirected = self.send_group(node, db, &group, keys).await;
+                let stopped = || format!("stopped at {}", self.servers.address(node));
+                attempts.extend(redirected.with_context(stopped)?);
+            }
+        }
+        for attempt in attempts {
+            keys[attempt.key].outcome = Some(Outcome::Failed("too many redirections".into()));
+        }
+        Ok(())
+    }
+
+    /// Returns the keys that were redirected.
+    async fn send_group(
+        &mut self,
+        node: usize,
+        db: u32,
+        group: &[Attempt],
+        keys: &mut [PendingKey<'_>],
+    ) -> anyhow::Result<Vec<Attempt>> {
+        let connection = match self.connections.entry(node) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(self.servers.connect(node).await?),
+        };
+        if let Err(refusal) = connection.select(db).await? {
+            let failure = Some(Outcome::Failed(refusal));
+            group.iter().for_each(|attempt| keys[attempt.key].outcome = failure.clone());
+            return Ok(Vec::new());
+        }
+        for attempt in group {
+            if attempt.to.is_ask {
+                connection.push(&[b"ASKING"]);
+            }
+            self.mode.push_command(&keys[attempt.key].record, connection);
+        }
+        let replies = connection.exchange().await?;
+
+        let (mut replies, mut redirected, mut server_fault) = (replies.iter(), Vec::new(), None);
+        for &Attempt { key, ref to } in group {
+            let reply = replies.nth(usize::from(to.is_ask)).context("a reply is missing")?;
+            if let Some(to) = self.servers.follow(node, reply) {
+                redirected.push(Attempt { key, to });
+            } else if concerns_every_key(reply) {
+                server_fault = Some(reply);
+            } else {
+                keys[key].outcome = Some(self.mode.outcome(reply));
+            }
+        }
+        match server_fault {
+            Some(reply) => bail!("{}", error_text(reply)),
+            None => Ok(redirected),
+        }
+    }
+}
+
+impl Mode {
+    fn push_command(self, record: &Record, connection: &mut Connection) {
+        let mut digits = itoa::Buffer::new();
+        let expiry = digits.format(record.expires_at.unwrap_or(0)).as_bytes();
+        let restore = [b"RESTORE", record.key, expiry, record.payload, b"ABSTTL", b"REPLACE"];
+        match self {
+            Self { apply: false, .. } => connection.push(&[b"EXISTS", record.key]),
+            Self { replace: true, .. } => connection.push(&restore),
+            Self { replace: false, .. } => connection.push(&restore[..5]),
+        }
+    }
+
+    fn outcome(self, reply: Reply) -> Outcome {
+        match (reply.error_code(), reply.integer()) {
+            (Some(b"BUSYKEY"), _) => Outcome::Exists,
+            (Some(_), _) => Outcome::Failed(error_text(reply)),
+            (None, Some(1)) if self.replace => Outcome::Replaced,
+            (None, Some(1)) => Outcome::Exists,
+            (None, _) => Outcome::Restored,
+        }
+    }
+}
+
+/// Whether the error is about the server's state, so that further keys would fail as well.
+fn concerns_every_key(reply: Reply) -> bool {
+    const CODES: [&str; 9] = [
+        "BUSY",
+        "CLUSTERDOWN",
+        "LOADING",
+        "MASTERDOWN",
+        "MISCONF",
+        "NOAUTH",
+        "NOREPLICAS",
+        "OOM",
+        "READONLY",
+    ];
+    reply.error_code().is_some_and(|code| CODES.iter().any(|known| known.as_bytes() == code))
+}
