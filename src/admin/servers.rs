@@ -80,11 +80,15 @@ impl Servers {
         Ok(servers)
     }
 
-    pub fn count(&self) -> usize {
+    pub fn addresses(&self) -> Vec<String> {
+        self.nodes.iter().map(|node| node.address.to_string()).collect()
+    }
+
+    pub(super) fn count(&self) -> usize {
         self.nodes.len()
     }
 
-    pub fn address(&self, node: usize) -> &Address {
+    pub(super) fn address(&self, node: usize) -> &Address {
         &self.nodes[node].address
     }
 
@@ -92,12 +96,12 @@ impl Servers {
         self.connect_as(&self.nodes[node], self.login.as_ref()).await.map(Connection::new)
     }
 
-    pub fn node_of(&self, key: &[u8]) -> usize {
+    pub(super) fn node_of(&self, key: &[u8]) -> usize {
         if self.slots.is_empty() { 0 } else { self.slots[usize::from(redis_keyslot(key))] }
     }
 
     /// Reads a MOVED or ASK error that `node` gave, and remembers a slot that has moved.
-    pub fn follow(&mut self, node: usize, error: Reply) -> Option<Redirection> {
+    pub(super) fn follow(&mut self, node: usize, error: Reply) -> Option<Redirection> {
         let mut words = str::from_utf8(error.bytes()).ok()?.split_ascii_whitespace();
         let is_ask = match words.next()? {
             "-ASK" => true,

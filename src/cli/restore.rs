@@ -100,6 +100,7 @@ pub async fn run(flags: RestoreFlags) -> anyhow::Result<ExitCode> {
     };
     let prefer = flags.copy.unwrap_or(since.map_or(Prefer::Newest, |_| Prefer::Oldest));
     let servers = choice.find_servers().await?;
+    let addresses = servers.addresses().join(", ");
 
     let mut totals = Totals::default();
     let progress = progress_bar("Reading {bar:40} {bytes} of {total_bytes}");
@@ -132,6 +133,7 @@ pub async fn run(flags: RestoreFlags) -> anyhow::Result<ExitCode> {
         writeln!(out, "{DIM}and {} more (see --limit){DIM:#}", grouped(seen - limit))?;
     }
     totals.write(apply, &mut out)?;
+    writeln!(out, "{DIM}Target: {}{DIM:#}", printable(&addresses))?;
     write_notes(&chosen, prefer, filter.db, &mut out)?;
     result?;
     if !apply && totals.restored + totals.replaced > 0 {

@@ -71,8 +71,7 @@ pub async fn run(flags: ScanFlags) -> anyhow::Result<ExitCode> {
     }
     drop(progress);
 
-    let addresses = (0..servers.count()).map(|node| servers.address(node).to_string());
-    let report = tally.finish(addresses.collect(), flags.apply, &policy.ttls);
+    let report = tally.finish(servers.addresses(), flags.apply, &policy.ttls);
     let mut out = anstream::stdout().lock();
     report.write(flags.format, &mut out)?;
     out.flush()?;

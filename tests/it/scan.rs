@@ -95,7 +95,7 @@ fn apply_gives_spread_ttls_only_to_keys_under_a_policy_that_have_none() {
         "{POLICY}[[ttl]]\nprefix = 'cache:pinned:'\nttl = 'none'\n\
          [[ttl]]\nprefix = 'cart:'\nttl = '2h'\ndb = 2\n\
          [[allow]]\nrule = 'missing-ttl'\nkey = 'cache:allowed'\nreason = 'kept'\n\
-         [[allow]]\nrule = 'missing-ttl'\nkey = 'cache:1*'\nuntil = '2020-01-01'\nreason = 'ended'\n\
+         [[allow]]\nrule = 'missing-ttl'\nkey = 'cache:1*'\nuntil = 2020-01-01T00:00:00Z\nreason = 'ended'\n\
          [[allow]]\nrule = 'missing-ttl'\nkey = 'cache:2*'\nkeep_rewrite = true\nreason = 'quiet'\n"
     );
     let gate = ["--fail-on", "missing-ttl"];
