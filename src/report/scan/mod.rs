@@ -2,6 +2,7 @@
 
 mod html;
 mod model;
+mod shapes;
 mod tally;
 mod text;
 

@@ -41,7 +41,7 @@ pub struct ScanReport {
 pub enum Gap {
     /// The user asked for less.
     Chosen,
-    /// The figures of some shapes are too low.
+    /// Some shapes are summed up together.
     Shapes,
     Sizes,
     /// The server would not show some keys or databases.

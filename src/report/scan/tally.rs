@@ -7,21 +7,15 @@ use std::{
 
 use clap::ValueEnum;
 
-use super::model::{
-    DatabaseRow, FailOn, Gap, KeyRow, PolicyRow, ScanReport, ShapeRow, Usage, Warning,
+use super::{
+    model::{DatabaseRow, FailOn, Gap, KeyRow, PolicyRow, ScanReport, Usage, Warning},
+    shapes::{ShapeUse, Shapes, suggest},
 };
 use crate::{
     config::units::show_size,
-    guard::{ShapeFolder, TtlPolicies, has_word, is_named_like_a_lock, job_queue_under, shape},
-    report::{
-        style::{counted, quoted},
-        suggest::{ShapeFacts, ttl_config},
-        table::{Table, ranked},
-    },
+    guard::{TtlPolicies, has_word, is_named_like_a_lock, job_queue_under, shape},
+    report::style::{counted, quoted},
 };
-
-const MAX_TYPES_OF_SHAPE: usize = 8;
-const HOUR_MS: u64 = 3_600_000;
 
 pub struct Key<'a> {
     pub db: u32,
@@ -48,9 +42,7 @@ pub struct Tally {
     /// The most rows in each list.
     limit: usize,
     big_key: u64,
-    folder: ShapeFolder,
-    shape: String,
-    shapes: Table<ShapeUse>,
+    shapes: Shapes,
     databases: BTreeMap<u32, Usage>,
     biggest_keys: BTreeSet<KeyRow>,
     big_keys: u64,
@@ -62,16 +54,6 @@ pub struct Tally {
     gaps: Vec<(Gap, String)>,
 }
 
-#[derive(Default)]
-struct ShapeUse {
-    usage: Usage,
-    kinds: Vec<Vec<u8>>,
-    /// Keys that have neither an expiry nor a policy that gives them one.
-    without_policy: u64,
-    longest_ttl_ms: u64,
-    must_stay: bool,
-}
-
 /// A count of error replies, with the text of the first.
 #[derive(Default)]
 struct Errors(Option<(u64, String)>);
@@ -81,9 +63,7 @@ impl Tally {
         Self {
             limit,
             big_key,
-            folder: ShapeFolder::default(),
-            shape: String::new(),
-            shapes: Table::new(ShapeUse::weight),
+            shapes: Shapes::new(),
             databases: BTreeMap::new(),
             biggest_keys: BTreeSet::new(),
             big_keys: 0,
@@ -107,20 +87,22 @@ impl Tally {
 
         let is_lock = key.is_lock_without_own_expiry();
         let must_stay = is_lock || key.may_be_a_queue();
-        self.folder.write_shape(key.name, &mut self.shape);
-        let shape = self.shapes.entry(self.shape.as_bytes(), ShapeUse::default);
-        shape.usage.add(usage);
-        shape.add_kind(key.kind.unwrap_or(b"?"));
-        shape.must_stay |= must_stay;
-        match key.expiry {
-            Expiry::In(millis) => shape.longest_ttl_ms = shape.longest_ttl_ms.max(millis as u64),
-            Expiry::None => shape.without_policy += 1,
-            Expiry::Due(policy) | Expiry::Attached(policy) => {
-                let row = &mut self.policies[policy];
-                *(if lacks_expiry { &mut row.without_expiry } else { &mut row.attached }) += 1;
-                row.queues_and_locks += u64::from(must_stay);
-            }
-            Expiry::Unknown => shape.must_stay = true,
+        let (without_policy, longest_ttl_ms) = match key.expiry {
+            Expiry::In(millis) => (0, millis as u64),
+            expiry => (u64::from(expiry == Expiry::None), 0),
+        };
+        let used = ShapeUse {
+            usage,
+            kinds: Vec::new(),
+            without_policy,
+            longest_ttl_ms,
+            must_stay: must_stay || key.expiry == Expiry::Unknown,
+        };
+        self.shapes.add(key.name, key.kind.unwrap_or(b"?"), &used);
+        if let Expiry::Due(policy) | Expiry::Attached(policy) = key.expiry {
+            let row = &mut self.policies[policy];
+            *(if lacks_expiry { &mut row.without_expiry } else { &mut row.attached }) += 1;
+            row.queues_and_locks += u64::from(must_stay);
         }
 
         if is_lock && lacks_expiry {
@@ -151,13 +133,14 @@ impl Tally {
     pub fn finish(mut self, servers: Vec<String>, applied: bool, ttls: &TtlPolicies) -> ScanReport {
         let mut total = Usage::default();
         self.databases.values().for_each(|&usage| total.add(usage));
-        let shapes = self.folded_shapes();
+        let (shapes, has_overflowed) = self.shapes.finish();
         // A queue in the part that was not reached could get a TTL from a suggestion.
         let has_failed = self.gaps.iter().any(|&(gap, _)| gap == Gap::Failure);
         let ttl_config = if has_failed { String::new() } else { suggest(&shapes, ttls) };
 
-        if shapes.values().map(|shape| shape.usage.keys).sum::<u64>() < total.keys {
-            let notice = "There are too many shapes to count, so their figures may be too low.";
+        if has_overflowed {
+            let notice = "There are too many shapes to count each. The rest are summed up by their \
+                          first word, in rows that end in `{id}...`.";
             self.add_gap(Gap::Shapes, notice.into());
         }
         self.gaps.extend(self.unexamined.gap(Gap::Keys, "could not be examined"));
@@ -186,21 +169,6 @@ impl Tally {
             policies: self.policies,
             warnings,
         }
-    }
-
-    /// Merges the shapes that were counted before one of their positions was folded.
-    fn folded_shapes(&self) -> BTreeMap<String, ShapeUse> {
-        let mut folded = BTreeMap::<_, ShapeUse>::new();
-        for (shape, used) in self.shapes.iter() {
-            let merged =
-                folded.entry(self.folder.refold(&String::from_utf8_lossy(shape))).or_default();
-            merged.usage.add(used.usage);
-            used.kinds.iter().for_each(|kind| merged.add_kind(kind));
-            merged.without_policy += used.without_policy;
-            merged.longest_ttl_ms = merged.longest_ttl_ms.max(used.longest_ttl_ms);
-            merged.must_stay |= used.must_stay;
-        }
-        folded
     }
 
     fn warnings(&self, suggestions: u64) -> Vec<Warning> {
@@ -260,25 +228,6 @@ impl Expiry {
     }
 }
 
-impl ShapeUse {
-    /// A queue that was forgotten could be offered a TTL, so queues are forgotten last.
-    fn weight(&self) -> u64 {
-        if self.must_stay { u64::MAX } else { self.usage.bytes.unwrap_or(self.usage.keys) }
-    }
-
-    fn add_kind(&mut self, kind: &[u8]) {
-        if self.kinds.len() < MAX_TYPES_OF_SHAPE && self.kinds.iter().all(|known| known != kind) {
-            self.kinds.push(kind.into());
-        }
-    }
-
-    fn into_row((shape, mut used): (String, Self)) -> ShapeRow {
-        used.kinds.sort();
-        let types = used.kinds.iter().map(|kind| quoted(kind)).collect();
-        ShapeRow { shape, types, usage: used.usage }
-    }
-}
-
 impl Errors {
     fn add(&mut self, error: impl FnOnce() -> String) {
         self.0.get_or_insert_with(|| (0, error())).0 += 1;
@@ -298,25 +247,4 @@ fn keep_biggest(rows: &mut BTreeSet<KeyRow>, key: &Key, limit: usize) {
     if rows.len() > limit {
         rows.pop_first();
     }
-}
-
-fn suggest(shapes: &BTreeMap<String, ShapeUse>, policies: &TtlPolicies) -> String {
-    let facts = |(shape, used): (&String, &ShapeUse)| {
-        // Only what is left of each TTL is known, so it may lengthen the default but not shorten it.
-        let hours = Some(used.longest_ttl_ms.div_ceil(HOUR_MS)).filter(|&hours| hours > 24);
-        ShapeFacts {
-            shape: shape.clone(),
-            lacks_expiry: used.without_policy > 0,
-            must_stay: used.must_stay,
-            longest_ttl_ms: (hours.unwrap_or(0) * HOUR_MS) as i64,
-            ..ShapeFacts::default()
-        }
-    };
-    let has_policy = |shape: &str| {
-        policies.all().iter().any(|policy| shape.as_bytes().starts_with(&policy.prefix))
-    };
-    let candidates = shapes.iter().filter(|(shape, used)| !used.must_stay && !has_policy(shape));
-    let without_expiry =
-        ranked(candidates.map(|(shape, used)| (shape.clone(), used.without_policy)));
-    ttl_config(&without_expiry, &shapes.iter().map(facts).collect::<Vec<_>>(), policies)
 }
