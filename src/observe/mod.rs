@@ -23,3 +23,10 @@ pub struct Telemetry {
     pub traffic: Arc<Traffic>,
     pub health: Arc<Health>,
 }
+
+/// A hundred different words that a key's shape keeps until their position is folded.
+#[cfg(test)]
+fn test_names() -> impl Iterator<Item = String> {
+    let letters = || "klmnprstvz".chars();
+    letters().flat_map(move |first| letters().map(move |second| format!("{first}a{second}o")))
+}

@@ -106,7 +106,7 @@ impl Observer for Recorder {
     }
 
     fn sample(&mut self, exchange: &Exchange, weight: u32) {
-        self.outputs.telemetry.traffic.sample(exchange, weight);
+        self.outputs.telemetry.traffic.sample(exchange, weight, Instant::now());
     }
 
     /// A name that Redis has never accepted may be a password in the wrong place.

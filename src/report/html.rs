@@ -41,7 +41,7 @@ fn ranking(
     bar: fn(&str, String, f64) -> Bar,
 ) -> BarList {
     let bar = |Count { name, count }: &Count| bar(name, format::count(*count), *count as f64);
-    BarList { id, title, unit: "Count", empty: "", bars: counts.iter().map(bar).collect() }
+    BarList::new(id, title, "Count", counts.iter().map(bar).collect())
 }
 
 #[cfg(test)]

@@ -68,7 +68,7 @@ impl Snapshot {
         Self {
             status: status(sources),
             findings: sources.telemetry.findings.snapshot(),
-            traffic: sources.telemetry.traffic.overview(&in_force, time),
+            traffic: sources.telemetry.traffic.overview(time),
             policy: policy(&in_force),
         }
     }

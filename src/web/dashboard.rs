@@ -106,7 +106,7 @@ fn ranking<T>(
     list: &[Ranked<T>],
     bar: fn(&Ranked<T>) -> Bar,
 ) -> BarList {
-    BarList { id, title, unit: "Per second", empty, bars: list.iter().map(bar).collect() }
+    BarList { empty, ..BarList::new(id, title, "Per second", list.iter().map(bar).collect()) }
 }
 
 fn client(ranked: &Ranked<Sender>) -> Bar {
@@ -123,10 +123,10 @@ fn hot_key(ranked: &Ranked<HotKey>) -> Bar {
     let mut note = format!("#{tag}");
     note.extend(db.filter(|&db| db != 0).map(|db| format!(" · db {db}")));
     note += &format!(" · {}", format::percent(ranked.share));
-    Bar::code(shape, format::rate(ranked.per_second), ranked.share).with_note(note)
+    Bar::code(&shape.shape, format::rate(ranked.per_second), ranked.share).with_note(note)
 }
 
 fn shape(ranked: &Ranked<KeyShape>) -> ShapeRow {
-    let KeyShape { shape, ttl } = &ranked.item;
-    ShapeRow { shape: shape.clone(), figure: format::rate(ranked.per_second), ttl: *ttl }
+    let KeyShape { shape, ttl, .. } = &ranked.item;
+    ShapeRow { shape: shape.shape.clone(), figure: format::rate(ranked.per_second), ttl: *ttl }
 }

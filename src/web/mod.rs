@@ -107,7 +107,7 @@ async fn scrape(State(sources): Shared) -> impl IntoResponse {
 }
 
 async fn traffic(State(sources): Shared) -> impl IntoResponse {
-    Json(sources.telemetry.traffic.overview(&sources.endpoints[0].policy.load(), SystemTime::now()))
+    Json(sources.telemetry.traffic.overview(SystemTime::now()))
 }
 
 async fn readiness(State(sources): Shared) -> impl IntoResponse {

@@ -3,11 +3,9 @@
 use super::Finding;
 use crate::{
     command::{self, Keys, Role, Spec},
+    guard::PLACEHOLDERS,
     observe::printable::is_printable,
 };
-
-/// What a shape has in place of the parts that differ between keys.
-const PLACEHOLDERS: [&str; 3] = ["{id}", "{ip}", "{email}"];
 
 impl Finding {
     /// A block to paste into the configuration. It covers this finding and as little else as it

@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr, sync::Arc, time::SystemTime};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{
-    guard::Action,
+    guard::{Action, ShapeFolder},
     observe::{Sender, printable, rfc3339, wording::Done},
 };
 
@@ -121,6 +121,12 @@ impl Finding {
         other.client_names.iter().for_each(|name| add_example(&mut self.client_names, name));
     }
 
+    /// Applies the folds that were learned since the finding was made. Its key may change.
+    pub fn refold(&mut self, folder: &ShapeFolder) {
+        self.shape = self.shape.as_deref().map(|shape| folder.refold(shape));
+        self.example = refold_example(&self.example, folder);
+    }
+
     /// Makes this the finding that counts a rule's findings for which there is no room.
     pub fn for_all_others(self) -> Self {
         Self {
@@ -144,6 +150,15 @@ pub(super) fn add_example<T: PartialEq + Clone>(examples: &mut Vec<T>, example: 
     if examples.len() < MAX_EXAMPLES && !examples.contains(example) {
         examples.push(example.clone());
     }
+}
+
+/// Folds the shapes among an example's words. The command's name and options are in upper case.
+pub(super) fn refold_example(example: &str, folder: &ShapeFolder) -> String {
+    let refold = |word: &str| match word.bytes().all(|byte| byte.is_ascii_uppercase()) {
+        true => word.to_owned(),
+        false => folder.refold(word),
+    };
+    example.split(' ').map(refold).collect::<Vec<_>>().join(" ")
 }
 
 /// Adds `allow`. It is derived from the other fields, so findings from older logs have it too.

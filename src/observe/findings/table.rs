@@ -1,10 +1,9 @@
 //! The table that workers count findings in.
 
 use std::{
-    cell::RefCell,
     cmp::Reverse,
     fmt::Write,
-    hash::BuildHasher,
+    hash::{BuildHasher, Hash},
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
@@ -12,9 +11,9 @@ use std::{
 use foldhash::{HashMap, quality::RandomState};
 use parking_lot::Mutex;
 
-use super::finding::{Finding, MAX_EXAMPLES, add_example};
+use super::finding::{Finding, MAX_EXAMPLES, add_example, refold_example};
 use crate::{
-    guard::{Action, Occurrence, Sha, write_shape},
+    guard::{Action, Occurrence, Sha, ShapeFolder},
     observe::{Sender, sender::ip},
 };
 
@@ -46,6 +45,9 @@ struct Table {
     rules: HashMap<Arc<str>, RuleTable>,
     /// The counts of evicted findings, which keep [`Findings::verdicts`] from going down.
     evicted: HashMap<VerdictKind, u64>,
+    folder: ShapeFolder,
+    /// A buffer, which spares an allocation for each occurrence.
+    shape: String,
 }
 
 #[derive(Debug, Default)]
@@ -59,6 +61,8 @@ struct RuleTable {
 #[derive(Debug)]
 struct Entry {
     finding: Finding,
+    /// The hash of the finding's key without its shape, which changes when a position is folded.
+    base: u64,
     /// The occurrences since the last [`Findings::take_added`].
     added: u64,
     /// How often the texts were formatted in the second of `finding.last`.
@@ -73,26 +77,28 @@ impl Findings {
         time: SystemTime,
         updated: impl FnOnce(&Finding),
     ) {
-        thread_local!(static SHAPE: RefCell<String> = RefCell::default());
-        SHAPE.with_borrow_mut(|shape| {
-            write_shape(occurrence.key.unwrap_or_default(), shape);
-            let Occurrence { rule, action, enforced, command, client, .. } = *occurrence;
-            let subject = (command, &shape, db_of(occurrence), script_of(occurrence));
-            let id = self.hasher.hash_one((action, enforced, subject, Sender::group_of(client)));
+        let Occurrence { rule, action, enforced, command, client, .. } = *occurrence;
+        let subject = (command, db_of(occurrence), script_of(occurrence));
+        let base = self.hasher.hash_one((action, enforced, subject, Sender::group_of(client)));
 
-            let Table { rules, evicted } = &mut *self.table.lock();
-            let table = match rules.get_mut(&rule.id) {
-                Some(table) => table,
-                None => rules.entry(rule.id.clone()).or_default(),
-            };
-            if table.entries.len() >= MAX_PER_RULE && !table.entries.contains_key(&id) {
-                table.make_room(evicted);
-            }
-            let entry =
-                table.entries.entry(id).or_insert_with(|| Entry::new(occurrence, shape, time));
-            entry.count(occurrence, time);
-            updated(&entry.finding);
-        });
+        let Table { rules, evicted, folder, shape } = &mut *self.table.lock();
+        let folds = folder.folds();
+        folder.write_shape(occurrence.key.unwrap_or_default(), shape);
+        if folder.folds() != folds {
+            rules.values_mut().for_each(|table| table.refold(folder, &self.hasher));
+        }
+        let id = self.hasher.hash_one((base, &shape));
+        let table = match rules.get_mut(&rule.id) {
+            Some(table) => table,
+            None => rules.entry(rule.id.clone()).or_default(),
+        };
+        if table.entries.len() >= MAX_PER_RULE && !table.entries.contains_key(&id) {
+            table.make_room(evicted);
+        }
+        let entry =
+            table.entries.entry(id).or_insert_with(|| Entry::new(base, occurrence, shape, time));
+        entry.count(occurrence, time, folder);
+        updated(&entry.finding);
     }
 
     /// Every finding, the most forceful and then the most frequent first.
@@ -152,23 +158,30 @@ impl RuleTable {
         }
     }
 
-    fn count_as_others(&mut self, Entry { finding, mut added, .. }: Entry) {
-        if added > 0 && self.evicted_untaken.len() < MAX_PER_RULE {
-            self.evicted_untaken.push((finding.clone(), std::mem::take(&mut added)));
+    fn count_as_others(&mut self, mut entry: Entry) {
+        if entry.added > 0 && self.evicted_untaken.len() < MAX_PER_RULE {
+            self.evicted_untaken.push((entry.finding.clone(), std::mem::take(&mut entry.added)));
         }
-        let (kind, finding) = ((finding.action, finding.enforced), finding.for_all_others());
-        match self.others.get_mut(&kind) {
-            Some(others) => {
-                others.finding.merge(finding);
-                others.added += added;
-            }
-            None => _ = self.others.insert(kind, Entry { finding, added, refreshes: 0 }),
+        let kind = (entry.finding.action, entry.finding.enforced);
+        Entry { finding: entry.finding.for_all_others(), ..entry }.add_to(&mut self.others, kind);
+    }
+
+    /// Merges the findings whose shapes differ only at a position that has just been folded.
+    fn refold(&mut self, folder: &ShapeFolder, hasher: &RandomState) {
+        let is_stale = |entry: &Entry| {
+            entry.finding.shape.as_ref().is_some_and(|shape| folder.refold(shape) != *shape)
+        };
+        let stale: Vec<_> = self.entries.extract_if(|_, entry| is_stale(entry)).collect();
+        for (_, mut entry) in stale {
+            entry.finding.refold(folder);
+            let id = hasher.hash_one((entry.base, entry.finding.shape.as_deref().unwrap_or("")));
+            entry.add_to(&mut self.entries, id);
         }
     }
 }
 
 impl Entry {
-    fn new(occurrence: &Occurrence, shape: &str, time: SystemTime) -> Self {
+    fn new(base: u64, occurrence: &Occurrence, shape: &str, time: SystemTime) -> Self {
         let finding = Finding {
             rule: occurrence.rule.id.clone(),
             action: occurrence.action,
@@ -188,10 +201,20 @@ impl Entry {
             harm: occurrence.rule.harm.clone(),
             fix: occurrence.rule.fix.clone(),
         };
-        Self { finding, added: 0, refreshes: 0 }
+        Self { finding, base, added: 0, refreshes: 0 }
     }
 
-    fn count(&mut self, occurrence: &Occurrence, time: SystemTime) {
+    fn add_to<K: Eq + Hash>(self, entries: &mut HashMap<K, Self>, key: K) {
+        match entries.get_mut(&key) {
+            Some(known) => {
+                known.finding.merge(self.finding);
+                known.added += self.added;
+            }
+            None => _ = entries.insert(key, self),
+        }
+    }
+
+    fn count(&mut self, occurrence: &Occurrence, time: SystemTime, folder: &ShapeFolder) {
         let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).map_or(0, |t| t.as_secs());
         let (finding, client) = (&mut self.finding, occurrence.client);
         let (before, now) = (seconds(finding.last), seconds(time));
@@ -209,9 +232,8 @@ impl Entry {
         if self.refreshes < REFRESHES_PER_SECOND {
             self.refreshes += 1;
             finding.detail.clear();
-            finding.example.clear();
             _ = write!(finding.detail, "{}", occurrence.detail);
-            _ = write!(finding.example, "{}", occurrence.example);
+            finding.example = refold_example(&occurrence.example.to_string(), folder);
             finding.harm.clone_from(&occurrence.rule.harm);
             finding.fix.clone_from(&occurrence.rule.fix);
         }

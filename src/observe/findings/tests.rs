@@ -4,7 +4,7 @@ use super::{
     table::{MAX_PER_RULE, REFRESHES_PER_SECOND},
     *,
 };
-use crate::guard::{Action, Client, Occurrence, RuleInfo, Sha};
+use crate::guard::{Action, Client, Occurrence, RuleInfo, Sha, shape};
 
 fn at(second: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(second)
@@ -35,7 +35,7 @@ fn record(findings: &Findings, client: &Client, seen: Seen) {
         client,
         script: seen.script,
         detail: seen.detail.unwrap_or(&""),
-        example: &seen.command,
+        example: &format!("{} {}", seen.command, shape(seen.key.unwrap_or("").as_bytes())),
     };
     findings.record(&occurrence, at(seen.second), |_| {});
 }
@@ -141,4 +141,16 @@ fn a_finding_of_the_first_release_is_read_and_gains_an_allow_block() {
          user = \"shop\"\nreason = \"TODO: say why this is safe\"\n"
     );
     assert_eq!(serde_json::from_str::<Finding>(&json.to_string()).unwrap(), finding);
+}
+
+#[test]
+fn findings_merge_once_their_keys_turn_out_to_hold_names() {
+    let findings = Findings::default();
+    for name in crate::observe::test_names() {
+        let key = format!("user:{name}");
+        let seen = Seen { command: "SET", key: Some(&key), ..Seen::default() };
+        record(&findings, &named("app"), seen);
+    }
+    let [(finding, 100)] = &findings.take_added()[..] else { panic!("{findings:?}") };
+    assert_eq!((finding.count, finding.subject()), (100, "SET user:{id}".into()));
 }

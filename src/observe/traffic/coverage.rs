@@ -1,10 +1,14 @@
-//! Whether the keys of one shape get an expiry, judged from the commands alone.
+//! Whether the keys of one shape get an expiry.
+//!
+//! A write that names an expiry settles the matter. For the others only the server knows, since an
+//! EXPIRE may follow or the key may have had a TTL before. A sample of them is checked with PTTL.
 
 use serde::Serialize;
 
 use crate::{
-    command::{Change, Command, Effect},
-    guard::Policy,
+    command::{Change, Effect},
+    guard::{Action, rules},
+    session::Exchange,
 };
 
 /// Where a shape's writes get their expiry from. The three shares add up to 1.
@@ -13,72 +17,147 @@ pub struct Coverage {
     pub app: f64,
     pub policy: f64,
     pub none: f64,
+    /// How many keys the server was asked about. With 0, `none` is an upper bound.
+    pub checked: u64,
+}
+
+/// What a write says about its key's expiry.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Write {
+    /// It names an expiry along with the value.
+    Timed,
+    /// It gives an existing key an expiry.
+    Expire,
+    /// It names none, and a `[[ttl]]` policy was applied to it.
+    UnderPolicy,
+    Untimed,
 }
 
 /// The weights of one shape's writes.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Writes {
-    /// Wrote a value together with its expiry.
     timed: f64,
-    /// Wrote a value and cleared the expiry.
-    replaced: f64,
-    /// Wrote and kept whatever expiry there was.
-    updated: f64,
-    /// Set an expiry afterwards.
-    expiries: f64,
-    /// The latest key written without expiry, to ask the policy about. It is never shown.
-    sink: Vec<u8>,
-    witness_db: Option<u32>,
+    expires: f64,
+    under_policy: Checked,
+    untimed: Checked,
+    /// How many checks were answered. Unlike the weights, it does not fade.
+    checks: u64,
 }
 
-/// Longer than any sensible `[[ttl]]` prefix.
-const WITNESS_LENGTH: usize = 256;
+/// Writes of one kind, and what the server said of them.
+#[derive(Debug, Default)]
+struct Checked {
+    all: f64,
+    /// The writes since the last one that was checked. The next check stands for them.
+    since_check: f64,
+    with_ttl: f64,
+    without_ttl: f64,
+    gone: f64,
+}
+
+impl Write {
+    pub fn of(exchange: &Exchange, change: Change) -> Option<Self> {
+        let command = &exchange.command;
+        let is_under_policy = exchange.verdict.is_some_and(|verdict| {
+            verdict.enforced
+                && verdict.action == Action::Rewrite
+                && *verdict.rule == *rules::MISSING_TTL.id
+        });
+        match (change, command.spec.effect) {
+            (Change::Settled, Effect::Sets | Effect::Restores) => Some(Self::Timed),
+            (Change::Settled, Effect::Expires) => Some(Self::Expire),
+            (Change::Settled, Effect::MayExpire) if command.expiry().is_set() => Some(Self::Expire),
+            (Change::Settled, Effect::Persists) => Some(Self::Untimed),
+            // A check would look for the key in the wrong database.
+            (Change::Settled, _) | (Change::Received { db: Some(_), .. }, _) => None,
+            _ if is_under_policy => Some(Self::UnderPolicy),
+            _ => Some(Self::Untimed),
+        }
+    }
+}
 
 impl Writes {
-    pub fn add(
-        &mut self,
-        command: &Command,
-        db: Option<u32>,
-        key: &[u8],
-        change: Change,
-        weight: f64,
-    ) {
-        let sum = match (change, command.spec.effect) {
-            (Change::Replaced, _) => &mut self.replaced,
-            (Change::Updated, _) => &mut self.updated,
-            (Change::Settled, Effect::Sets | Effect::Restores) => &mut self.timed,
-            (Change::Settled, Effect::Expires) => &mut self.expiries,
-            (Change::Settled, Effect::MayExpire) if command.expiry().is_set() => &mut self.expiries,
-            _ => return,
-        };
-        *sum += weight;
-        if change != Change::Settled {
-            key[..key.len().min(WITNESS_LENGTH)].clone_into(&mut self.sink);
-            self.witness_db = db;
+    /// Counts a write. If it should be checked, returns the weight that the check stands for.
+    ///
+    /// The first `density` writes are checked, and then fewer and fewer, so that a burst of writes
+    /// is sampled from start to end.
+    pub fn add(&mut self, write: Write, weight: f64, density: f64) -> Option<f64> {
+        match write {
+            Write::Timed => self.timed += weight,
+            Write::Expire => self.expires += weight,
+            Write::UnderPolicy | Write::Untimed => {}
         }
+        let kind = self.checked(write)?;
+        kind.all += weight;
+        kind.since_check += weight;
+        let is_due = fastrand::f64() < density * weight / kind.all;
+        is_due.then(|| std::mem::take(&mut kind.since_check))
+    }
+
+    /// Takes the server's reply to PTTL.
+    pub fn add_check(&mut self, write: Write, weight: f64, pttl: i64) {
+        let Some(kind) = self.checked(write) else { return };
+        match pttl {
+            -2 => kind.gone += weight,
+            -1 => kind.without_ttl += weight,
+            _ => kind.with_ttl += weight,
+        }
+        self.checks += 1;
     }
 
     pub fn fade(&mut self, factor: f64) {
-        for sum in [&mut self.timed, &mut self.replaced, &mut self.updated, &mut self.expiries] {
-            *sum *= factor;
+        self.weights().for_each(|weight| *weight *= factor);
+    }
+
+    pub fn merge(&mut self, mut other: Self) {
+        self.weights().zip(other.weights()).for_each(|(weight, other)| *weight += *other);
+        self.checks += other.checks;
+    }
+
+    /// `None` if every key that was checked is gone.
+    pub fn coverage(&self) -> Option<Coverage> {
+        // Without a check, each write is taken to need an EXPIRE of its own.
+        let matched = self.expires.min(self.untimed.all);
+        let (by_app, untimed_none) =
+            self.untimed.estimate().unwrap_or((matched, self.untimed.all - matched));
+        let (by_policy, policy_none) =
+            self.under_policy.estimate().unwrap_or((self.under_policy.all, 0.0));
+        // The app's own EXPIRE replaces the TTL of a policy.
+        let overridden = (self.expires - matched).min(by_policy);
+        let only_expires = if self.untimed.all + self.under_policy.all > 0.0 { 0.0 } else { 1.0 };
+        let app = self.timed + by_app + overridden + only_expires * self.expires;
+        let (policy, none) = (by_policy - overridden, untimed_none + policy_none);
+        let sum = app + policy + none;
+        (sum > 0.0).then(|| Coverage {
+            app: app / sum,
+            policy: policy / sum,
+            none: none / sum,
+            checked: self.checks,
+        })
+    }
+
+    fn checked(&mut self, write: Write) -> Option<&mut Checked> {
+        match write {
+            Write::Timed | Write::Expire => None,
+            Write::UnderPolicy => Some(&mut self.under_policy),
+            Write::Untimed => Some(&mut self.untimed),
         }
     }
 
-    /// A sample rarely holds both a write and its EXPIRE, so they are matched by number. Each
-    /// replacement needs an EXPIRE of its own, while one serves any number of updates.
-    pub fn coverage(&self, policy: &Policy) -> Option<Coverage> {
-        let app = if self.timed + self.replaced > 0.0 {
-            (self.timed + self.expiries.min(self.replaced)) / (self.timed + self.replaced)
-        } else if self.expiries > 0.0 {
-            1.0
-        } else if self.updated > 0.0 {
-            0.0
-        } else {
-            return None;
-        };
-        let attached =
-            policy.attaches_ttls() && policy.ttls.covering(self.witness_db, &self.sink).is_some();
-        let (policy, none) = if attached { (1.0 - app, 0.0) } else { (0.0, 1.0 - app) };
-        Some(Coverage { app, policy, none })
+    fn weights(&mut self) -> impl Iterator<Item = &mut f64> {
+        let checked = [&mut self.under_policy, &mut self.untimed].into_iter().flat_map(|kind| {
+            let Checked { all, since_check, with_ttl, without_ttl, gone } = kind;
+            [all, since_check, with_ttl, without_ttl, gone]
+        });
+        checked.chain([&mut self.timed, &mut self.expires])
+    }
+}
+
+impl Checked {
+    /// The weight of the writes whose key has a TTL, and of those whose key has none.
+    fn estimate(&self) -> Option<(f64, f64)> {
+        let checked = self.with_ttl + self.without_ttl + self.gone;
+        let scale = self.all / checked;
+        (checked > 0.0).then(|| (self.with_ttl * scale, self.without_ttl * scale))
     }
 }

@@ -2,53 +2,68 @@
 
 mod coverage;
 mod history;
+mod pacing;
 mod ranking;
 mod samples;
 
 pub use coverage::Coverage;
 pub use history::{Point, SPAN, STEP};
-pub use samples::{HotKey, KeyShape};
+pub use samples::{ByBytes, HotKey, KeyShape, Shape, TtlCheck};
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
+use redis_protocol::resp2::types::OwnedFrame;
 use serde::Serialize;
 
 use self::{history::History, ranking::Ranking, samples::Samples};
 use super::Sender;
 use crate::{
     command::COMMANDS,
-    guard::Policy,
     session::{Counters, Exchange},
 };
 
-/// Shared by all workers. It holds about a megabyte at most, whatever the traffic.
+/// Shared by all workers. It holds a few megabytes at most, whatever the traffic.
 #[derive(Default)]
 pub struct Traffic {
     counts: Mutex<Counts>,
     samples: Mutex<Samples>,
 }
 
-/// Recent traffic. The lists are about the last minute, the busiest first.
+/// Recent traffic. Unless they say otherwise, the lists cover about the last minute, busiest first.
 #[derive(Debug, Serialize)]
 pub struct Overview {
     pub history: Vec<Point>,
     pub commands: Vec<Ranked<CommandName>>,
     pub clients: Vec<Ranked<Sender>>,
     pub hot_keys: Vec<Ranked<HotKey>>,
+    /// Those that are written without expiry come first.
     pub shapes: Vec<Ranked<KeyShape>>,
+    /// How many shapes are written without expiry. `shapes` may list fewer.
+    pub shapes_without_expiry: usize,
+    pub bytes_written: ByBytes,
+    pub bytes_read: ByBytes,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Ranked<T> {
     #[serde(flatten)]
     pub item: T,
+    /// The commands or bytes in about the time that the list covers.
+    pub total: u64,
     pub per_second: f64,
     /// Of everything that the list ranks, from 0 to 1.
     pub share: f64,
 }
 
-#[derive(Debug, Serialize)]
+impl<T> Ranked<T> {
+    fn map<U>(self, change: impl FnOnce(T) -> U) -> Ranked<U> {
+        let Self { item, total, per_second, share } = self;
+        Ranked { item: change(item), total, per_second, share }
+    }
+}
+
+#[derive(Debug, Clone, Serialize)]
 pub struct CommandName {
     pub command: &'static str,
 }
@@ -57,7 +72,7 @@ pub struct CommandName {
 const LISTED: usize = 10;
 
 impl Traffic {
-    /// Adds a worker's tally to the totals and the history, and zeroes it.
+    /// Adds a worker's counters to the totals and the history, and zeroes them.
     pub fn publish(&self, counters: &mut Counters, time: SystemTime) {
         let counters = std::mem::take(counters);
         let second = self.advance(time);
@@ -66,14 +81,24 @@ impl Traffic {
         for (spec, &count) in
             COMMANDS.iter().zip(&counters.commands).filter(|(_, count)| **count > 0)
         {
-            commands.add(spec.id as u64, count as f64, || spec.name);
+            commands.add(spec.id as u64, count as f64, || CommandName { command: spec.name });
         }
         add(totals, &counters);
     }
 
-    /// Notes a command that stands for `weight` commands.
-    pub fn sample(&self, exchange: &Exchange, weight: u32) {
-        self.samples.lock().add(exchange, weight.into());
+    /// Notes a command that stands for `weight` commands. The caller runs the checks that this
+    /// returns, and passes their replies to [`add_check`](Self::add_check).
+    pub fn sample(&self, exchange: &Exchange, weight: u32, now: Instant) -> Vec<TtlCheck> {
+        self.samples.lock().add(exchange, weight.into(), now)
+    }
+
+    /// From now on, [`sample`](Self::sample) asks for checks.
+    pub fn enable_checks(&self) {
+        self.samples.lock().pacing.is_enabled = true;
+    }
+
+    pub fn add_check(&self, check: &TtlCheck, reply: Option<&OwnedFrame>) {
+        self.samples.lock().add_check(check, reply);
     }
 
     /// Everything that was published since the start.
@@ -81,20 +106,24 @@ impl Traffic {
         self.counts.lock().totals.clone()
     }
 
-    pub fn overview(&self, policy: &Policy, time: SystemTime) -> Overview {
+    pub fn overview(&self, time: SystemTime) -> Overview {
         let second = self.advance(time);
         let (history, commands) = {
             let counts = self.counts.lock();
-            let commands = counts.commands.top(0.0, |&command| CommandName { command });
-            (counts.history.points(second), commands)
+            (counts.history.points(second), counts.commands.top())
         };
         let samples = self.samples.lock();
+        let (shapes, shapes_without_expiry) = samples.shapes();
+        let [bytes_written, bytes_read] = samples.by_bytes();
         Overview {
             history,
             commands,
             clients: samples.clients(),
             hot_keys: samples.hot_keys(),
-            shapes: samples.shapes(policy),
+            shapes,
+            shapes_without_expiry,
+            bytes_written,
+            bytes_read,
         }
     }
 
@@ -111,7 +140,7 @@ impl Traffic {
 struct Counts {
     totals: Counters,
     history: History,
-    commands: Ranking<&'static str>,
+    commands: Ranking<CommandName>,
 }
 
 fn add(totals: &mut Counters, counters: &Counters) {

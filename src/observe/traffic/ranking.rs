@@ -1,17 +1,18 @@
 //! The heaviest items of a stream, in fixed space, with old weight fading away.
 
+use std::collections::hash_map;
+
 use foldhash::HashMap;
 
-use super::{LISTED, Ranked};
+use super::Ranked;
 
 const CAPACITY: usize = 512;
-/// Weight falls to 1/e in this many seconds.
-const MEMORY: f64 = 60.0;
-/// An item that was drawn once is forgotten after three minutes.
+/// An item that was sampled once is forgotten after three times the ranking's window.
 const FORGOTTEN: f64 = 0.05;
 
-/// A full table drops its lighter half, so a weight can be too low but never too high.
-pub struct Ranking<T> {
+/// Weight falls to 1/e in `WINDOW` seconds. A full table drops its lighter half, so a weight can be
+/// too low but never too high.
+pub struct Ranking<T, const WINDOW: u32 = 60> {
     entries: HashMap<u64, Entry<T>>,
     total: f64,
     /// The time that has passed, faded like the weights, so that their ratio is a rate.
@@ -22,10 +23,10 @@ pub struct Ranking<T> {
 struct Entry<T> {
     item: T,
     weight: f64,
-    draws: f64,
+    samples: f64,
 }
 
-impl<T> Ranking<T> {
+impl<T, const WINDOW: u32> Ranking<T, WINDOW> {
     pub fn add(&mut self, id: u64, weight: f64, new: impl FnOnce() -> T) -> &mut T {
         if self.entries.len() >= CAPACITY && !self.entries.contains_key(&id) {
             self.drop_lighter_half();
@@ -33,16 +34,20 @@ impl<T> Ranking<T> {
         let entry = self.entries.entry(id).or_insert_with(|| Entry {
             item: new(),
             weight: 0.0,
-            draws: 0.0,
+            samples: 0.0,
         });
         entry.weight += weight;
-        entry.draws += 1.0;
+        entry.samples += 1.0;
         self.total += weight;
         &mut entry.item
     }
 
     pub fn get_mut(&mut self, id: u64) -> Option<&mut T> {
         self.entries.get_mut(&id).map(|entry| &mut entry.item)
+    }
+
+    pub fn items_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.entries.values_mut().map(|entry| &mut entry.item)
     }
 
     /// Fades the weights until `second`, and lets `fade` apply the same factor to each item.
@@ -53,27 +58,43 @@ impl<T> Ranking<T> {
             return;
         }
         let elapsed = second.saturating_sub(std::mem::replace(now, second));
-        let factor = (-(elapsed as f64) / MEMORY).exp();
+        let factor = (-(elapsed as f64) / f64::from(WINDOW)).exp();
         self.total *= factor;
-        self.seconds = self.seconds * factor + MEMORY * (1.0 - factor);
+        self.seconds = self.seconds * factor + f64::from(WINDOW) * (1.0 - factor);
         self.entries.retain(|_, entry| {
             entry.weight *= factor;
-            entry.draws *= factor;
+            entry.samples *= factor;
             fade(&mut entry.item, factor);
-            entry.draws >= FORGOTTEN
+            entry.samples >= FORGOTTEN
         });
     }
 
-    /// The heaviest items among those that were lately drawn more than `chance` times.
-    pub fn top<U>(&self, chance: f64, show: impl Fn(&T) -> U) -> Vec<Ranked<U>> {
-        let mut entries: Vec<_> = self.entries.iter().filter(|(_, e)| e.draws > chance).collect();
+    /// Gives each item the id that `rename` returns, and merges those that then have the same.
+    pub fn regroup(&mut self, rename: impl Fn(&mut T) -> u64, merge: impl Fn(&mut T, T)) {
+        for (_, mut entry) in std::mem::take(&mut self.entries) {
+            match self.entries.entry(rename(&mut entry.item)) {
+                hash_map::Entry::Vacant(place) => _ = place.insert(entry),
+                hash_map::Entry::Occupied(known) => {
+                    let known = known.into_mut();
+                    known.weight += entry.weight;
+                    known.samples += entry.samples;
+                    merge(&mut known.item, entry.item);
+                }
+            }
+        }
+    }
+
+    /// The items that were lately sampled more than `least_samples` times, the heaviest first.
+    pub fn ranked(&self, least_samples: f64) -> impl Iterator<Item = Ranked<&T>> {
+        let mut entries: Vec<_> =
+            self.entries.iter().filter(|(_, entry)| entry.samples > least_samples).collect();
         entries.sort_by(|a, b| b.1.weight.total_cmp(&a.1.weight).then(a.0.cmp(b.0)));
-        let rank = |(_, entry): (_, &Entry<T>)| Ranked {
-            item: show(&entry.item),
+        entries.into_iter().map(|(_, entry)| Ranked {
+            item: &entry.item,
+            total: entry.weight.round() as u64,
             per_second: entry.weight / self.seconds.max(1.0),
             share: entry.weight / self.total,
-        };
-        entries.into_iter().take(LISTED).map(rank).collect()
+        })
     }
 
     fn drop_lighter_half(&mut self) {
@@ -83,7 +104,14 @@ impl<T> Ranking<T> {
     }
 }
 
-impl<T> Default for Ranking<T> {
+impl<T: Clone, const WINDOW: u32> Ranking<T, WINDOW> {
+    /// The heaviest few.
+    pub fn top(&self) -> Vec<Ranked<T>> {
+        self.ranked(0.0).take(super::LISTED).map(|ranked| ranked.map(T::clone)).collect()
+    }
+}
+
+impl<T, const WINDOW: u32> Default for Ranking<T, WINDOW> {
     fn default() -> Self {
         Self { entries: HashMap::default(), total: 0.0, seconds: 0.0, now: None }
     }
@@ -94,26 +122,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_latecomer_stands_out_from_endless_noise_in_fixed_space() {
-        let mut ranking = Ranking::default();
-        for draw in 1..=100_000 {
-            let id = if draw > 50_000 && draw % 50 == 0 { 0 } else { draw };
+    fn a_new_item_stands_out_from_endless_noise_in_fixed_space() {
+        let mut ranking = Ranking::<u64>::default();
+        for sample in 1..=100_000 {
+            let id = if sample > 50_000 && sample % 50 == 0 { 0 } else { sample };
             ranking.add(id, 1.0, || id);
             assert!(ranking.entries.len() <= CAPACITY);
         }
-        let top = ranking.top(2.0, |&id| id);
-        assert_eq!(top.iter().map(|ranked| ranked.item).collect::<Vec<_>>(), [0]);
+        let top: Vec<_> = ranking.ranked(2.0).collect();
+        assert_eq!(top.iter().map(|ranked| *ranked.item).collect::<Vec<_>>(), [0]);
         assert!((0.0098..=0.01).contains(&top[0].share), "{}", top[0].share);
     }
 
     #[test]
     fn a_steady_rate_is_right_from_the_start_and_after_the_clock_is_set_back() {
-        let mut ranking = Ranking::default();
+        let mut ranking = Ranking::<()>::default();
         ranking.advance(1000, |_, _| {});
         for second in (1001..1200).chain(500..700) {
             ranking.add(1, 100.0, || ());
             ranking.advance(second, |_, _| {});
-            let rate = ranking.top(0.0, |()| ())[0].per_second;
+            let rate = ranking.top()[0].per_second;
             assert!((98.0..102.0).contains(&rate), "{rate} at {second}");
         }
     }

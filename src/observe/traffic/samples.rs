@@ -1,21 +1,36 @@
-//! Ranks clients, keys and key shapes from a sample of the commands.
+//! Ranks senders, keys and key shapes from a sample of the commands.
 
-use std::hash::BuildHasher;
+use std::{hash::BuildHasher, sync::Arc, time::Instant};
 
-use foldhash::quality::RandomState;
+use foldhash::{HashMap, quality::RandomState};
+use redis_protocol::resp2::types::OwnedFrame;
 use serde::Serialize;
 
-use super::{Coverage, Ranked, coverage::Writes, ranking::Ranking};
+use super::{
+    Coverage, LISTED, Ranked,
+    coverage::{Write, Writes},
+    pacing::{self, Pacing},
+    ranking::Ranking,
+};
 use crate::{
-    guard::{Policy, write_shape},
+    command::{Access, Effect},
+    guard::{Client, ShapeFolder},
     observe::Sender,
     session::Exchange,
 };
 
+/// A key shape on one endpoint.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
+pub struct Shape {
+    pub shape: String,
+    pub endpoint: Option<Arc<str>>,
+}
+
 /// One key, without its name.
 #[derive(Debug, Clone, Serialize)]
 pub struct HotKey {
-    pub shape: String,
+    #[serde(flatten)]
+    pub shape: Shape,
     /// Tells keys of one shape apart. It is part of a hash whose seed never leaves the process, so
     /// a guess at the key cannot be checked against it.
     pub tag: String,
@@ -24,76 +39,223 @@ pub struct HotKey {
 
 #[derive(Debug, Serialize)]
 pub struct KeyShape {
-    pub shape: String,
-    /// `None` if nothing was written, or only by scripts.
+    #[serde(flatten)]
+    pub shape: Shape,
+    /// About how many writes the last ten minutes had.
+    pub writes: u64,
+    /// `None` if nothing was written, or if the keys were gone when they were checked.
     pub ttl: Option<Coverage>,
 }
 
-/// Keeps the cost of a huge MGET down.
+/// Senders and key shapes, ranked by their bytes in about the last hour.
+#[derive(Debug, Serialize)]
+pub struct ByBytes {
+    pub clients: Vec<Ranked<Sender>>,
+    pub shapes: Vec<Ranked<Shape>>,
+}
+
+/// A request to ask the server for the TTL of a key that was just written.
+pub struct TtlCheck {
+    pub due: Instant,
+    pub key: Vec<u8>,
+    shape_id: u64,
+    login: u64,
+    write: Write,
+    weight: f64,
+}
+
+/// Bounds the cost of a huge MGET.
 const KEYS_PER_COMMAND: usize = 16;
-/// A key that was drawn no more often than this may have been drawn by chance.
-const CHANCE_DRAWS: f64 = 3.0;
+/// Bounds the memory of checks that wait.
+const MAX_CHECKED_KEY: usize = 4096;
+/// A key that was sampled no more often than this may have been sampled by chance.
+const CHANCE_SAMPLES: f64 = 3.0;
 /// The least share of all key accesses that makes a key hot.
 const HOT_SHARE: f64 = 0.01;
+/// How many shapes that are written without expiry are listed ahead of the busiest.
+const LISTED_WITHOUT_EXPIRY: usize = 50;
 
 #[derive(Default)]
 pub struct Samples {
+    pub pacing: Pacing,
     hasher: RandomState,
+    folder: ShapeFolder,
     clients: Ranking<Sender>,
     keys: Ranking<HotKey>,
-    shapes: Ranking<(String, Writes)>,
+    shapes: Ranking<Shape>,
+    /// Keys without expiry stay in Redis after their writer has stopped, so this fades slowly.
+    writes: Ranking<(Shape, Writes), 600>,
+    written: Bytes,
+    read: Bytes,
+}
+
+#[derive(Default)]
+struct Bytes {
+    clients: Ranking<Sender, 3600>,
+    shapes: Ranking<Shape, 3600>,
 }
 
 impl Samples {
-    pub fn add(&mut self, exchange: &Exchange, weight: f64) {
-        let Exchange { command, client, reply, .. } = exchange;
-        let sender = Sender::from(*client);
-        self.clients.add(self.hasher.hash_one(&sender), weight, || sender);
+    pub fn add(&mut self, exchange: &Exchange, weight: f64, now: Instant) -> Vec<TtlCheck> {
+        let Exchange { command, client, .. } = *exchange;
+        let folds = self.folder.folds();
+        let (written, read) = payload_sizes(exchange);
+        let (written, read) = (written as f64 * weight, read as f64 * weight);
 
-        let mut shape = String::new();
+        let id = self.hasher.hash_one(Sender::group_of(client));
+        let sender = || Sender::from(client).grouped();
+        self.clients.add(id, weight, sender);
+        for (ranking, bytes) in [(&mut self.written, written), (&mut self.read, read)] {
+            if bytes > 0.0 {
+                ranking.clients.add(id, bytes, sender);
+            }
+        }
+
+        let keys = command.keys().take(KEYS_PER_COMMAND).count() as f64;
+        let mut shape = Shape { shape: String::new(), endpoint: client.endpoint.clone() };
         for key in command.keys().take(KEYS_PER_COMMAND) {
-            write_shape(key, &mut shape);
-            let id = self.hasher.hash_one((client.db, key));
+            self.folder.write_shape(key, &mut shape.shape);
+            let id = self.hasher.hash_one((&client.endpoint, client.db, key));
             self.keys.add(id, weight, || HotKey {
                 shape: shape.clone(),
                 tag: format!("{:04x}", id as u16),
                 db: client.db,
             });
             let id = self.hasher.hash_one(&shape);
-            self.shapes.add(id, weight, || (shape.clone(), Writes::default()));
-        }
-
-        let mut budget = 0..KEYS_PER_COMMAND;
-        command.for_each_change(reply.as_ref(), |key, change| {
-            if budget.next().is_some() {
-                write_shape(key, &mut shape);
-                if let Some((_, writes)) = self.shapes.get_mut(self.hasher.hash_one(&shape)) {
-                    writes.add(command, client.db, key, change, weight);
+            self.shapes.add(id, weight, || shape.clone());
+            for (ranking, bytes) in [(&mut self.written, written), (&mut self.read, read)] {
+                if bytes > 0.0 {
+                    ranking.shapes.add(id, bytes / keys, || shape.clone());
                 }
             }
+        }
+
+        let (mut budget, mut checks) = (0..KEYS_PER_COMMAND, Vec::new());
+        command.for_each_change(exchange.reply.as_ref(), |key, change| {
+            if let Some(write) = budget.next().and_then(|_| Write::of(exchange, change)) {
+                self.folder.write_shape(key, &mut shape.shape);
+                checks.extend(self.add_write(client, key, &shape, write, weight, now));
+            }
         });
+        if self.folder.folds() != folds {
+            self.refold();
+        }
+        checks
+    }
+
+    /// `reply` is `None` if the server could not be asked.
+    pub fn add_check(&mut self, check: &TtlCheck, reply: Option<&OwnedFrame>) {
+        match (reply, self.writes.get_mut(check.shape_id)) {
+            (Some(&OwnedFrame::Integer(pttl)), Some((_, writes))) => {
+                writes.add_check(check.write, check.weight, pttl);
+            }
+            (Some(OwnedFrame::Error(error)), _) if error.starts_with("NOPERM") => {
+                self.pacing.pause(check.login, check.due);
+            }
+            _ => {}
+        }
     }
 
     pub fn advance(&mut self, second: u64) {
         self.clients.advance(second, |_, _| {});
         self.keys.advance(second, |_, _| {});
-        self.shapes.advance(second, |(_, writes), factor| writes.fade(factor));
+        self.shapes.advance(second, |_, _| {});
+        self.writes.advance(second, |(_, writes), factor| writes.fade(factor));
+        for bytes in [&mut self.written, &mut self.read] {
+            bytes.clients.advance(second, |_, _| {});
+            bytes.shapes.advance(second, |_, _| {});
+        }
     }
 
     pub fn clients(&self) -> Vec<Ranked<Sender>> {
-        self.clients.top(0.0, Sender::clone)
+        self.clients.top()
     }
 
     pub fn hot_keys(&self) -> Vec<Ranked<HotKey>> {
-        let mut keys = self.keys.top(CHANCE_DRAWS, HotKey::clone);
-        keys.retain(|key| key.share >= HOT_SHARE);
-        keys
+        let hot = self.keys.ranked(CHANCE_SAMPLES).take_while(|key| key.share >= HOT_SHARE);
+        hot.take(LISTED).map(|key| key.map(HotKey::clone)).collect()
     }
 
-    pub fn shapes(&self, policy: &Policy) -> Vec<Ranked<KeyShape>> {
-        self.shapes.top(0.0, |(shape, writes)| KeyShape {
-            shape: shape.clone(),
-            ttl: writes.coverage(policy),
-        })
+    /// The bytes that were written, and those that were read.
+    pub fn by_bytes(&self) -> [ByBytes; 2] {
+        [&self.written, &self.read]
+            .map(|bytes| ByBytes { clients: bytes.clients.top(), shapes: bytes.shapes.top() })
     }
+
+    /// The shapes with the most writes without expiry, and then the busiest of the others. The
+    /// number is that of all shapes that are written without expiry.
+    pub fn shapes(&self) -> (Vec<Ranked<KeyShape>>, usize) {
+        let mut all = HashMap::<&Shape, Ranked<KeyShape>>::default();
+        let unwritten = |shape: &Shape| KeyShape { shape: shape.clone(), writes: 0, ttl: None };
+        all.extend(self.shapes.ranked(0.0).map(|used| (used.item, used.map(unwritten))));
+        for Ranked { item: (shape, writes), total, .. } in self.writes.ranked(0.0) {
+            let idle = || Ranked { item: unwritten(shape), total: 0, per_second: 0.0, share: 0.0 };
+            let row = &mut all.entry(shape).or_insert_with(idle).item;
+            (row.writes, row.ttl) = (total.max(1), writes.coverage());
+        }
+
+        let mut rows: Vec<_> = all.into_values().collect();
+        rows.sort_by(|a, b| {
+            (b.item.writes_without_expiry().total_cmp(&a.item.writes_without_expiry()))
+                .then(b.per_second.total_cmp(&a.per_second))
+                .then_with(|| a.item.shape.shape.cmp(&b.item.shape.shape))
+        });
+        let without_expiry = rows.partition_point(|row| row.item.writes_without_expiry() > 0.0);
+        rows.truncate(without_expiry + LISTED);
+        rows.drain(without_expiry.min(LISTED_WITHOUT_EXPIRY)..without_expiry);
+        (rows, without_expiry)
+    }
+
+    fn add_write(
+        &mut self,
+        client: &Client,
+        key: &[u8],
+        shape: &Shape,
+        write: Write,
+        weight: f64,
+        now: Instant,
+    ) -> Option<TtlCheck> {
+        let density =
+            if key.len() > MAX_CHECKED_KEY { 0.0 } else { self.pacing.density(client, now) };
+        let shape_id = self.hasher.hash_one(shape);
+        let (_, writes) = self.writes.add(shape_id, weight, || (shape.clone(), Writes::default()));
+        let weight = writes.add(write, weight, density)?;
+        let (due, login) = (self.pacing.reserve(now), pacing::login(client));
+        Some(TtlCheck { due, key: key.into(), shape_id, login, write, weight })
+    }
+
+    /// Merges the rows whose shapes differ only at a position that has just been folded.
+    fn refold(&mut self) {
+        let (folder, hasher) = (&self.folder, &self.hasher);
+        let rename = |shape: &mut Shape| {
+            shape.shape = folder.refold(&shape.shape);
+            hasher.hash_one(shape)
+        };
+        self.shapes.regroup(rename, |_, _| {});
+        self.written.shapes.regroup(rename, |_, _| {});
+        self.read.shapes.regroup(rename, |_, _| {});
+        self.writes.regroup(|(shape, _)| rename(shape), |known, (_, writes)| known.1.merge(writes));
+        self.keys.items_mut().for_each(|key| _ = rename(&mut key.shape));
+    }
+}
+
+impl KeyShape {
+    fn writes_without_expiry(&self) -> f64 {
+        self.ttl.map_or(0.0, |ttl| ttl.none * self.writes as f64)
+    }
+}
+
+/// The bytes that the command stored, and the bytes of data that it got back.
+fn payload_sizes(exchange: &Exchange) -> (usize, usize) {
+    let Some(reply) = exchange.reply.filter(|reply| !reply.is_error()) else { return (0, 0) };
+    let spec = exchange.command.spec;
+    let stores = spec.access == Access::Write
+        && !matches!(
+            spec.effect,
+            Effect::Deletes(_) | Effect::Expires | Effect::Persists | Effect::Pops
+        );
+    let has_data = matches!(spec.access, Access::Read | Access::Write)
+        && !reply.is_nil()
+        && !matches!(reply.bytes(), [b'+' | b':', ..]);
+    (if stores { exchange.size } else { 0 }, if has_data { reply.size } else { 0 })
 }

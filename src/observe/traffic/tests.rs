@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::*;
 use crate::{
     command::{self, CommandBuf},
-    guard::{Action, Client, Mode, rules, testing::Harness},
+    guard::{Action, Client, Verdict, testing::start_of_time},
     resp::Reply,
 };
 
@@ -17,23 +17,46 @@ fn gets(count: u64) -> Counters {
     counters
 }
 
-fn sample(traffic: &Traffic, line: &str, reply: &str, weight: u32) {
+fn sample(traffic: &Traffic, line: &str, reply: &str, weight: u32) -> Vec<TtlCheck> {
+    sample_from(traffic, &Client::new(1, None), line, reply, weight)
+}
+
+/// A policy is applied to the keys under `cache:`.
+fn sample_from(
+    traffic: &Traffic,
+    client: &Client,
+    line: &str,
+    reply: &str,
+    weight: u32,
+) -> Vec<TtlCheck> {
     let reply = format!("{reply}\r\n");
     let mut command = CommandBuf::from_line(line);
+    let verdict = Verdict { rule: "missing-ttl".into(), action: Action::Rewrite, enforced: true };
     let exchange = Exchange {
         exception: None,
         command: command.command(),
-        client: &Client::new(1, None),
+        client,
         size: line.len(),
-        verdict: None,
+        verdict: Some(&verdict).filter(|_| line.contains("cache:")),
         reply: Some(Reply::new(reply.as_bytes())),
         latency: Duration::ZERO,
     };
-    traffic.sample(&exchange, weight);
+    traffic.sample(&exchange, weight, start_of_time())
+}
+
+fn checking() -> Traffic {
+    fastrand::seed(1);
+    let traffic = Traffic::default();
+    traffic.enable_checks();
+    traffic
+}
+
+fn coverage_of(traffic: &Traffic) -> Option<[f64; 3]> {
+    traffic.overview(at(0)).shapes[0].item.ttl.map(|ttl| [ttl.app, ttl.policy, ttl.none])
 }
 
 #[test]
-fn publishing_moves_a_tally_into_the_totals() {
+fn publishing_moves_the_counters_into_the_totals() {
     let traffic = Traffic::default();
     let mut counters = Counters { ttls_attached: 2, ..gets(5) };
     traffic.publish(&mut counters, at(0));
@@ -51,7 +74,7 @@ fn the_history_has_each_finished_step_of_the_last_minutes() {
     traffic.publish(&mut counters, at(0));
     traffic.publish(&mut gets(20), at(1));
     traffic.publish(&mut gets(7), at(4));
-    let history = |second| traffic.overview(&Policy::default(), at(second)).history;
+    let history = |second| traffic.overview(at(second)).history;
 
     let [busy, idle] = &history(5)[..] else { panic!("{:?}", history(5)) };
     let micros = |seconds: Option<f64>| seconds.map(|seconds| (seconds * 1e6).round() as u64);
@@ -70,8 +93,8 @@ fn hot_keys_are_told_apart_but_never_named() {
     }
     sample(&traffic, "GET session:fcde2b2edba56bf4", "$-1", 60);
 
-    let overview = traffic.overview(&Policy::default(), at(0));
-    let hot = overview.hot_keys.iter().map(|key| (&*key.item.shape, key.share));
+    let overview = traffic.overview(at(0));
+    let hot = overview.hot_keys.iter().map(|key| (&*key.item.shape.shape, key.share));
     assert_eq!(hot.collect::<Vec<_>>(), [("session:{id}", 0.3), ("session:{id}", 0.1)]);
     let json = serde_json::to_string(&overview).unwrap();
     assert!(!json.contains("9f86d081") && !json.contains("2c26b46b"), "{json}");
@@ -81,8 +104,8 @@ fn hot_keys_are_told_apart_but_never_named() {
 fn new_traffic_overtakes_old_and_the_old_is_forgotten() {
     let traffic = Traffic::default();
     let shapes = |second| -> Vec<_> {
-        let overview = traffic.overview(&Policy::default(), at(second));
-        overview.shapes.into_iter().map(|shape| shape.item.shape).collect()
+        let overview = traffic.overview(at(second));
+        overview.shapes.into_iter().map(|shape| shape.item.shape.shape).collect()
     };
     sample(&traffic, "GET old", "$-1", 50);
     assert_eq!(shapes(0), ["old"]);
@@ -93,30 +116,120 @@ fn new_traffic_overtakes_old_and_the_old_is_forgotten() {
 }
 
 #[test]
-fn coverage_credits_options_later_expires_and_the_policy() {
-    let mut policy = Harness::of(rules::MISSING_TTL, Action::Rewrite).policy;
-    let coverage = |policy: &Policy, conversation: &str| {
-        let traffic = Traffic::default();
-        for (line, reply) in conversation.split("; ").filter_map(|line| line.split_once(" > ")) {
-            sample(&traffic, line, reply, 1);
-        }
-        let ttl = traffic.overview(policy, at(0)).shapes[0].item.ttl;
-        ttl.map(|ttl| [ttl.app, ttl.policy, ttl.none])
-    };
+fn without_checks_coverage_takes_each_write_to_need_its_own_expire() {
     for (conversation, expected) in [
         ("SET k:1 v EX 5 > +OK", Some([1.0, 0.0, 0.0])),
         ("SET k:1 v EX 5 > +OK; SET k:2 v > +OK", Some([0.5, 0.0, 0.5])),
         ("MSET k:1 v k:2 v > +OK; EXPIRE k:1 5 > :1", Some([0.5, 0.0, 0.5])),
-        ("INCR k:1 > :1; EXPIRE k:1 5 > :1; INCR k:1 > :2", Some([1.0, 0.0, 0.0])),
+        ("INCR k:1 > :1; EXPIRE k:1 5 > :1; INCR k:2 > :1", Some([0.5, 0.0, 0.5])),
         ("HSET k:1 f v > :1; EXPIRE k:2 5 > :0; DEL k:1 > :1", Some([0.0, 0.0, 1.0])),
+        ("EXPIRE k:1 5 > :1", Some([1.0, 0.0, 0.0])),
         ("HSET cache:1 f v > :1", Some([0.0, 1.0, 0.0])),
+        ("HSET cache:1 f v > :1; EXPIRE cache:1 5 > :1", Some([1.0, 0.0, 0.0])),
         ("SET cache:1 v > +OK; SETEX cache:2 5 v > +OK", Some([0.5, 0.5, 0.0])),
         ("GET k:1 > $-1; SET k:1 v NX > $-1; INCR k:1 > -WRONGTYPE", None),
-        ("EVALSHA 0 1 k:1 > :1", None),
     ] {
-        assert_eq!(coverage(&policy, conversation), expected, "{conversation}");
+        let traffic = Traffic::default();
+        for (line, reply) in conversation.split("; ").filter_map(|line| line.split_once(" > ")) {
+            assert!(sample(&traffic, line, reply, 1).is_empty());
+        }
+        assert_eq!(coverage_of(&traffic), expected, "{conversation}");
     }
+}
 
-    policy = Policy::new(Mode::Observe, policy.share, Vec::new(), policy.ttls);
-    assert_eq!(coverage(&policy, "SET cache:1 v > +OK"), Some([0.0, 0.0, 1.0]));
+#[test]
+fn coverage_follows_what_the_server_says() {
+    for (line, pttl, expected) in [
+        ("INCR k:1", 5000, Some([1.0, 0.0, 0.0])),
+        ("EVALSHA 0 1 k:1", -1, Some([0.0, 0.0, 1.0])),
+        ("INCR cache:1", 5000, Some([0.0, 1.0, 0.0])),
+        ("INCR cache:1", -1, Some([0.0, 0.0, 1.0])),
+        ("SETNX lock:1 v", -2, None),
+    ] {
+        let traffic = checking();
+        let [check] = &sample(&traffic, line, ":1", 1)[..] else { panic!("{line}") };
+        traffic.add_check(check, Some(&OwnedFrame::Integer(pttl)));
+        assert_eq!(coverage_of(&traffic), expected, "{line} {pttl}");
+    }
+}
+
+#[test]
+fn a_burst_is_checked_from_start_to_end_and_at_a_bounded_pace() {
+    let traffic = checking();
+    let write = |line: String| sample(&traffic, &line, ":1", 1);
+    let mut checks: Vec<_> = (0..340).flat_map(|n| write(format!("HSET k:{n:03} f v"))).collect();
+    for check in &checks {
+        let pttl = if check.key < b"k:004".to_vec() { 5000 } else { -1 };
+        traffic.add_check(check, Some(&OwnedFrame::Integer(pttl)));
+    }
+    assert!((0.97..1.0).contains(&coverage_of(&traffic).unwrap()[2]));
+
+    let shape = |n: usize| "ab:".repeat(n % 20) + &"cu/".repeat(n / 20 % 15);
+    checks.extend((0..3000).flat_map(|n| write(format!("HSET {}1 f v", shape(n)))));
+    assert!((100..=161).contains(&checks.len()), "{}", checks.len());
+    assert!(checks.is_sorted_by(|a, b| b.due - a.due >= Duration::from_millis(50)));
+}
+
+#[test]
+fn a_refusal_stops_the_checks_for_that_login_only() {
+    let traffic = checking();
+    let checks = |user: &str| {
+        let client = Client { user: Some(user.into()), ..Client::new(1, None) };
+        sample_from(&traffic, &client, "INCR k:1", ":1", 1)
+    };
+    traffic.add_check(&checks("writer")[0], Some(&OwnedFrame::Error("NOPERM pttl".into())));
+    assert_eq!([checks("writer").len(), checks("admin").len()], [0, 1]);
+    assert_eq!(traffic.overview(at(0)).shapes[0].item.ttl.unwrap().checked, 0);
+}
+
+#[test]
+fn shapes_without_expiry_come_first_and_outlast_their_traffic() {
+    let traffic = Traffic::default();
+    traffic.overview(at(0));
+    sample(&traffic, "SET leak:1 v", "+OK", 500);
+    for busy in 1..=20 {
+        sample(&traffic, &format!("SET {}1 v EX 5", "busy:".repeat(busy)), "+OK", 9000);
+    }
+    for second in [0, 900] {
+        let overview = traffic.overview(at(second));
+        assert_eq!(overview.shapes[0].item.shape.shape, "leak:{id}");
+        assert_eq!((overview.shapes.len(), overview.shapes_without_expiry), (11, 1));
+    }
+}
+
+#[test]
+fn senders_and_shapes_are_ranked_by_the_bytes_that_they_store_and_fetch() {
+    let traffic = Traffic::default();
+    let blob = "x".repeat(1000);
+    for (service, line, reply, weight) in [
+        ("export", format!("SET dump:1 {blob}"), "+OK".into(), 2),
+        ("export", format!("SET refused:1 {blob}"), "-OOM".into(), 50),
+        ("web", "MSET a:1 v b:1 v".into(), "+OK".into(), 10),
+        ("web", "GET dump:1".into(), format!("$1000\r\n{blob}"), 3),
+        ("web", "DEL dump:1".into(), String::from(":1"), 1000),
+    ] {
+        let client = Client { service: Some(service.into()), ..Client::new(1, None) };
+        sample_from(&traffic, &client, &line, &reply, weight);
+    }
+    let listed = |ranked: ByBytes| {
+        let clients = ranked.clients.iter().map(|it| format!("{} {}", it.item, it.total));
+        let shapes = ranked.shapes.iter().map(|it| format!("{} {}", it.item.shape, it.total));
+        clients.chain(shapes.take(1)).collect::<Vec<_>>()
+    };
+    let overview = traffic.overview(at(0));
+    assert_eq!(overview.bytes_written.shapes[1].total, 80);
+    assert_eq!(listed(overview.bytes_written), ["export 2022", "web 160", "dump:{id} 2022"]);
+    assert_eq!(listed(overview.bytes_read), ["web 3027", "dump:{id} 3027"]);
+}
+
+#[test]
+fn names_in_keys_fold_into_one_shape_with_all_their_counts() {
+    let traffic = Traffic::default();
+    for name in crate::observe::test_names() {
+        sample(&traffic, &format!("SET user:{name} v"), "+OK", 1);
+    }
+    let overview = traffic.overview(at(0));
+    let [row] = &overview.shapes[..] else { panic!("{:?}", overview.shapes) };
+    assert_eq!((&*row.item.shape.shape, row.total, row.item.writes), ("user:{id}", 100, 100));
+    assert_eq!(overview.bytes_written.shapes.len(), 1);
 }

@@ -20,6 +20,22 @@ pub fn plural(number: u64, noun: &str) -> String {
     wording::counted(number, noun, count)
 }
 
+/// `950 B`, `9.5 KB`, `161 MB`, in the configuration's units of 1024.
+pub fn bytes(number: u64) -> String {
+    let (mut size, mut unit) = (number as f64, "B");
+    for larger in ["KB", "MB", "GB", "TB"] {
+        if size >= 999.5 {
+            (size, unit) = (size / 1024.0, larger);
+        }
+    }
+    format!("{} {unit}", trimmed(size))
+}
+
+/// Says that a list shows only some of its entries. Empty if it shows them all.
+pub fn cut(shown: usize, all: usize) -> String {
+    if all > shown { format!("The first {shown} of {}.", count(all as u64)) } else { String::new() }
+}
+
 pub fn rate(per_second: f64) -> String {
     match per_second {
         ..=0.0 | 9.95.. => count(per_second.round() as u64),

@@ -15,6 +15,8 @@ pub struct BarList {
     /// Shown in place of an empty list.
     pub empty: &'static str,
     pub bars: Vec<Bar>,
+    /// A sentence under the list.
+    pub note: String,
 }
 
 pub struct Bar {
@@ -38,6 +40,15 @@ pub struct ShapeRow {
 }
 
 impl BarList {
+    pub fn new(id: &'static str, title: &'static str, unit: &'static str, bars: Vec<Bar>) -> Self {
+        Self { id, title, unit, empty: "None.", bars, note: String::new() }
+    }
+
+    /// Says that the list is cut, if it has fewer than `all` entries.
+    pub fn cut_from(self, all: usize) -> Self {
+        Self { note: format::cut(self.bars.len(), all), ..self }
+    }
+
     /// The bar's length as a percentage of the longest.
     fn length(&self, bar: &Bar) -> f64 {
         100.0 * bar.size / self.bars.iter().fold(f64::MIN_POSITIVE, |max, bar| max.max(bar.size))

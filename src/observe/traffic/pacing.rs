@@ -1,0 +1,59 @@
+//! Bounds the load that checking TTLs puts on the server.
+
+use std::time::{Duration, Instant};
+
+use crate::guard::{Client, RecentMap, fingerprint_of};
+
+/// How long an app may take to follow a write with its own EXPIRE.
+const GRACE: Duration = Duration::from_secs(2);
+/// The least time between two checks.
+const INTERVAL: Duration = Duration::from_millis(50);
+/// How long a client's login is left alone after the server refused it a check.
+const PAUSE: Duration = Duration::from_secs(600);
+
+pub struct Pacing {
+    /// Off unless the figures are served, since nobody else reads them.
+    pub is_enabled: bool,
+    last_due: Option<Instant>,
+    /// Logins without the right to PTTL, for which each check would add to the server's ACL LOG.
+    refused: RecentMap<()>,
+}
+
+impl Pacing {
+    /// How densely to check a shape's writes. It falls as checks queue up, so that the first shape
+    /// of a burst leaves room for the others.
+    pub fn density(&self, client: &Client, now: Instant) -> f64 {
+        if !self.is_enabled || client.db.is_none() || self.refused.get(login(client), now).is_some()
+        {
+            return 0.0;
+        }
+        match self.next_due(now).duration_since(now + GRACE).as_secs() {
+            0..3 => 8.0,
+            3..8 => 3.0,
+            _ => 0.0,
+        }
+    }
+
+    /// Reserves the time for a check.
+    pub fn reserve(&mut self, now: Instant) -> Instant {
+        *self.last_due.insert(self.next_due(now))
+    }
+
+    pub fn pause(&self, login: u64, now: Instant) {
+        self.refused.insert(login, (), now);
+    }
+
+    fn next_due(&self, now: Instant) -> Instant {
+        self.last_due.map_or(now, |last| last + INTERVAL).max(now + GRACE)
+    }
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Self { is_enabled: false, last_due: None, refused: RecentMap::new(1024, PAUSE) }
+    }
+}
+
+pub fn login(client: &Client) -> u64 {
+    fingerprint_of((&client.endpoint, &client.user))
+}
