@@ -22,10 +22,13 @@ impl Visitor<'_> for TimeVisitor {
     type Value = SystemTime;
 
     fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("a time in UTC")
+        f.write_str("an RFC 3339 time")
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<SystemTime, E> {
-        humantime::parse_rfc3339(text).map_err(E::custom)
+        // The first parser is fast but takes only UTC, and a log stack may have changed the offset.
+        humantime::parse_rfc3339(text)
+            .or_else(|_| chrono::DateTime::parse_from_rfc3339(text).map(SystemTime::from))
+            .map_err(E::custom)
     }
 }

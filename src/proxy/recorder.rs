@@ -7,7 +7,9 @@ use std::{
 
 use crate::{
     audit::{Audit, Producer},
-    guard::{Client, DeferredCheck, FindingSink, Occurrence, RecentMap, fingerprint},
+    guard::{
+        Client, DeferredCheck, FindingSink, Occurrence, RecentMap, fingerprint, fingerprint_of,
+    },
     observe::{Finding, Telemetry},
     session::{Counters, Exchange, Observer},
 };
@@ -15,12 +17,19 @@ use crate::{
 /// The `tracing` target under which findings are logged.
 pub const FINDINGS_TARGET: &str = "findings";
 
+/// Within this time, a rule logs at most so many lines for one sender, and so many in all.
+const LOG_WINDOW: Duration = Duration::from_mins(10);
+const LINES_PER_SENDER: u32 = 200;
+const LINES_PER_RULE: u32 = 1000;
+
 /// Where the recorders of all workers write.
 pub struct Outputs {
     pub telemetry: Telemetry,
     pub audit: Option<Arc<Audit>>,
     /// The names under which Redis has accepted a login.
     users: RecentMap<()>,
+    /// When each rule's, and each sender's, current log window began, and its lines since.
+    logged: RecentMap<(Instant, u32)>,
 }
 
 pub struct Recorder {
@@ -33,7 +42,8 @@ pub struct Recorder {
 impl Outputs {
     pub fn new(audit: Option<Arc<Audit>>) -> Arc<Self> {
         let users = RecentMap::new(4096, Duration::from_hours(24 * 30));
-        Arc::new(Self { telemetry: Telemetry::default(), audit, users })
+        let logged = RecentMap::new(4096, LOG_WINDOW);
+        Arc::new(Self { telemetry: Telemetry::default(), audit, users, logged })
     }
 
     pub fn recorder(self: &Arc<Self>) -> Recorder {
@@ -47,10 +57,29 @@ impl Outputs {
             audit.findings(&self.telemetry.findings.snapshot());
         }
     }
+
+    /// Keeps a flood of distinct findings from filling the log, and from silencing other senders.
+    fn may_log(&self, finding: &Finding) -> bool {
+        let now = Instant::now();
+        let take_line = |id, limit| {
+            self.logged.update(id, now, |window| {
+                window.take_if(|(start, _)| now.saturating_duration_since(*start) > LOG_WINDOW);
+                let (_, lines) = window.get_or_insert((now, 0));
+                *lines = lines.saturating_add(1);
+                if *lines == limit + 1 {
+                    let (rule, sender) = (&finding.rule, &finding.sender);
+                    tracing::warn!(target: FINDINGS_TARGET, "{rule} has too many findings to log them all, the latest from {sender}; they are still counted");
+                }
+                *lines <= limit
+            })
+        };
+        take_line(fingerprint_of((&finding.rule, &finding.sender)), LINES_PER_SENDER)
+            && take_line(fingerprint_of(&finding.rule), LINES_PER_RULE)
+    }
 }
 
 impl Recorder {
-    /// One tick's worth. Rules ask seldom, so only a flood of distinct shapes reaches this.
+    /// The worker takes the checks after each batch, so only a flood of shapes reaches this.
     const MAX_CHECKS: usize = 256;
 
     #[inline]
@@ -66,7 +95,7 @@ impl Recorder {
         self.with_audit(|audit| audit.disconnected(client, reason));
     }
 
-    /// Hands over what has gathered since the last call.
+    /// Publishes the counts and the audit records since the last call.
     pub fn publish(&mut self, counters: &mut Counters) {
         self.outputs.telemetry.traffic.publish(counters, SystemTime::now());
         self.with_audit(Producer::flush);
@@ -86,12 +115,12 @@ impl FindingSink for Recorder {
         self.outputs.telemetry.findings.record(occurrence, SystemTime::now(), |finding| {
             due = (finding.count == 10u64.pow(finding.count.ilog10())).then(|| finding.clone());
         });
-        due.iter().for_each(log);
+        due.iter().filter(|finding| self.outputs.may_log(finding)).for_each(log);
     }
 
-    fn defer(&mut self, probe: DeferredCheck) {
+    fn defer(&mut self, check: DeferredCheck) {
         if self.checks.len() < Self::MAX_CHECKS {
-            self.checks.push(probe);
+            self.checks.push(check);
         }
     }
 }
@@ -106,7 +135,14 @@ impl Observer for Recorder {
     }
 
     fn sample(&mut self, exchange: &Exchange, weight: u32) {
-        self.outputs.telemetry.traffic.sample(exchange, weight, Instant::now());
+        for check in self.outputs.telemetry.traffic.sample(exchange, weight, Instant::now()) {
+            let (traffic, client) =
+                (self.outputs.telemetry.traffic.clone(), exchange.client.clone());
+            let command = vec![b"PTTL".to_vec(), check.key.clone()];
+            self.defer(DeferredCheck::without_finding(check.due, client, command, move |reply| {
+                traffic.add_check(&check, reply);
+            }));
+        }
     }
 
     /// A name that Redis has never accepted may be a password in the wrong place.
@@ -122,10 +158,20 @@ impl Observer for Recorder {
 
 /// Called when a finding is new, and again at 10, 100, 1,000 and so on, without the advice.
 fn log(finding: &Finding) {
-    let Finding { rule, example, detail, count, .. } = finding;
-    let verb = finding.done().verb;
-    let advice = |text| (*count == 1).then_some(text);
-    let (harm, fix) = (advice(&*finding.harm), advice(&*finding.fix));
-    let client = finding.sender.to_string();
-    tracing::warn!(target: FINDINGS_TARGET, rule = &**rule, count, client, harm, fix, "{verb} `{example}`: {detail}");
+    let Finding { rule, example, detail, count, sender, db, .. } = finding;
+    let is_new = *count == 1;
+    tracing::warn!(
+        target: FINDINGS_TARGET,
+        rule = &**rule,
+        count,
+        service = sender.service.as_deref(),
+        endpoint = sender.endpoint.as_deref(),
+        client = finding.origin().to_string(),
+        db,
+        harm = is_new.then_some(&*finding.harm),
+        fix = is_new.then_some(&*finding.fix),
+        allow = is_new.then(|| finding.allow()).flatten(),
+        "{} `{example}`: {detail}",
+        finding.done().verb,
+    );
 }

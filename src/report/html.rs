@@ -91,18 +91,10 @@ mod tests {
             ttl_config: "prefix = \"<img src=x>\"".into(),
             ..Totals::default()
         });
-        let listed = vec![Match {
-            time: UNIX_EPOCH,
-            source: text(),
-            sender,
-            connection: None,
-            db: None,
-            command: text(),
-            keys: vec![text()],
-            more_keys: 0,
-            outcome: Some(text()),
-        }];
-        report.matches = Some(Matches { total: 1, listed });
+        let (source, keys, outcome) = (text(), vec![text()], Some(text()));
+        let listed =
+            vec![Match { source, sender, keys, outcome, ..Match::new(UNIX_EPOCH, HOSTILE) }];
+        report.matches = Some(Matches { total: 1, listed, ..Matches::default() });
 
         let html = html(&report);
         assert!(html.contains("Would block") && html.contains("12.3k times"), "{html}");

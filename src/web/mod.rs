@@ -57,6 +57,7 @@ impl Sources {
 
 /// Serves until the future is dropped.
 pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) {
+    sources.telemetry.traffic.enable_checks();
     let router = Router::new()
         .route("/", get(front_page))
         .route("/style.css", get(typed("text/css; charset=utf-8", page::STYLE)))

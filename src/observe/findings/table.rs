@@ -19,8 +19,6 @@ use crate::{
 
 /// With this many findings of one rule, older ones are counted as `(others)` to make room.
 pub(super) const MAX_PER_RULE: usize = 500;
-/// Making room sorts the rule's findings, so it is done for many at once.
-const EVICTED_AT_ONCE: usize = 50;
 /// A finding's texts are formatted for at most this many occurrences in a second.
 pub(super) const REFRESHES_PER_SECOND: u32 = 32;
 
@@ -45,6 +43,8 @@ struct Table {
     rules: HashMap<Arc<str>, RuleTable>,
     /// The counts of evicted findings, which keep [`Findings::verdicts`] from going down.
     evicted: HashMap<VerdictKind, u64>,
+    /// Applies in place of [`MAX_PER_RULE`] if it is higher.
+    raised_limit: usize,
     folder: ShapeFolder,
     /// A buffer, which spares an allocation for each occurrence.
     shape: String,
@@ -70,6 +70,11 @@ struct Entry {
 }
 
 impl Findings {
+    /// Keeps this many findings of each rule, for a short run that must list them all.
+    pub fn raise_limit(&self, per_rule: usize) {
+        self.table.lock().raised_limit = per_rule;
+    }
+
     /// Counts an occurrence, and shows `updated` the finding that it belongs to.
     pub fn record(
         &self,
@@ -81,7 +86,7 @@ impl Findings {
         let subject = (command, db_of(occurrence), script_of(occurrence));
         let base = self.hasher.hash_one((action, enforced, subject, Sender::group_of(client)));
 
-        let Table { rules, evicted, folder, shape } = &mut *self.table.lock();
+        let Table { rules, evicted, raised_limit, folder, shape } = &mut *self.table.lock();
         let folds = folder.folds();
         folder.write_shape(occurrence.key.unwrap_or_default(), shape);
         if folder.folds() != folds {
@@ -92,7 +97,8 @@ impl Findings {
             Some(table) => table,
             None => rules.entry(rule.id.clone()).or_default(),
         };
-        if table.entries.len() >= MAX_PER_RULE && !table.entries.contains_key(&id) {
+        let is_full = table.entries.len() >= MAX_PER_RULE.max(*raised_limit);
+        if is_full && !table.entries.contains_key(&id) {
             table.make_room(evicted);
         }
         let entry =
@@ -150,7 +156,9 @@ impl RuleTable {
             *more_recent += 1;
         }
         candidates.sort_unstable();
-        for (_, _, id) in candidates.into_iter().take(EVICTED_AT_ONCE) {
+        // Evicting a tenth at once spreads the cost of the sorting.
+        candidates.truncate(candidates.len() / 10);
+        for (_, _, id) in candidates {
             if let Some(entry) = self.entries.remove(&id) {
                 *evicted.entry(VerdictKind::of(&entry.finding)).or_default() += entry.finding.count;
                 self.count_as_others(entry);

@@ -45,7 +45,7 @@ pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
         ("biggest", "Biggest keys", report.biggest_keys.iter().map(key).collect()),
         ("databases", "Databases", report.databases.iter().map(database).collect()),
     ];
-    let ranking = |(id, title, bars)| BarList { id, title, unit: "Memory", empty: "", bars };
+    let ranking = |(id, title, bars)| BarList::new(id, title, "Memory", bars);
     let rankings = rankings.into_iter().map(ranking).filter(|list| !list.bars.is_empty());
     Page { report, summary, rankings: rankings.collect() }.write_into(out)
 }
