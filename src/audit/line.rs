@@ -1,4 +1,4 @@
-//! Writes the JSON of a record by hand, since a command can spare only about 100 ns for it.
+//! Writes the JSON of a record directly, since serde would cost several times as much per command.
 
 use std::time::SystemTime;
 
@@ -8,7 +8,7 @@ use crate::observe::printable::printable_json;
 pub struct Line<'a>(pub &'a mut Vec<u8>);
 
 impl<'a> Line<'a> {
-    /// Starts a record, apart from the version and number that the writer puts in front.
+    /// Starts a record, apart from the version, number and instance that the writer puts in front.
     pub fn begin(out: &'a mut Vec<u8>, time: SystemTime, event: &str) -> Self {
         let mut line = Self(out);
         line.time("time", time).word("event", event);
@@ -41,11 +41,33 @@ impl<'a> Line<'a> {
         self.name(name).bytes(text.as_ref())
     }
 
+    /// For a name or a reason, which is cut so that the other fields of a record still fit in a line.
+    pub fn short(&mut self, name: &str, text: &str) -> &mut Self {
+        self.name(name).short_value(text)
+    }
+
+    pub fn short_value(&mut self, mut text: &str) -> &mut Self {
+        const MAX_JSON: usize = 512;
+        let start = self.0.len();
+        text = &text[..text.floor_char_boundary(MAX_JSON - 2)];
+        while self.bytes(text.as_bytes()).0.len() - start > MAX_JSON {
+            self.0.truncate(start);
+            text = &text[..text.floor_char_boundary(text.len() * 3 / 4)];
+        }
+        self
+    }
+
     pub fn optional(&mut self, name: &str, text: Option<&str>) -> &mut Self {
         match text {
-            Some(text) => self.text(name, text),
+            Some(text) => self.short(name, text),
             None => self,
         }
+    }
+
+    /// A field that is left out unless it is true.
+    #[inline(always)]
+    pub fn flag(&mut self, name: &str, is_set: bool) -> &mut Self {
+        if is_set { self.name(name).raw(b"true") } else { self }
     }
 
     pub fn time(&mut self, name: &str, time: SystemTime) -> &mut Self {

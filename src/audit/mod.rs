@@ -1,41 +1,47 @@
 //! The audit log: who ran what, as JSON Lines. `docs/audit.md` gives the record format.
 //!
 //! Each worker formats records into its [`Producer`]'s buffer and hands over whole buffers. One
-//! thread numbers the records and writes them, so no worker ever waits for the disk.
+//! thread numbers, seals and writes the records, so no worker ever waits for the disk.
 
+mod archive;
+mod arguments;
 mod file;
 mod line;
 mod producer;
 mod queue;
+mod resume;
+mod rotation;
+mod seal;
+mod split;
 mod writer;
 
-pub use file::oldest_record;
-pub use producer::Producer;
+pub use producer::{Producer, ttl_millis, unix_millis};
+pub use resume::log_id;
+pub use rotation::oldest_record;
+pub use seal::{FORMAT_VERSION, MAX_BATCH_BYTES, Seal, SealKey};
+pub use split::MAX_LINE;
 
 use std::{
     io,
     sync::{Arc, atomic::Ordering::Relaxed},
     thread::{self, JoinHandle},
-    time::{SystemTime, UNIX_EPOCH},
+    time::{Duration, SystemTime},
 };
 
 use parking_lot::Mutex;
 
-use self::{file::LogFile, line::Line, queue::Queue, writer::Writer};
-use crate::{
-    command::Expiry,
-    config::AuditConfig,
-    observe::{Finding, printable::printable_json},
-};
+use self::{file::LogFile, line::Line, queue::Queue, split::LongRecord, writer::Writer};
+use crate::{config::AuditConfig, observe::Finding};
 
-/// Every record's `v`. A release may add fields and events; any other change needs a new version.
-pub const FORMAT_VERSION: u32 = 1;
+/// Closing gives up once the writer has made no progress for this long.
+const STALLED: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Audit {
     queue: Arc<Queue>,
     writer: Mutex<Option<JoinHandle<()>>>,
     config: AuditConfig,
+    counts: Mutex<foldhash::HashMap<crate::observe::FindingKey, u64>>,
 }
 
 impl Audit {
@@ -44,37 +50,61 @@ impl Audit {
         let queue = Arc::new(Queue::default());
         let writer = Writer::start(LogFile::open(config)?, config, queue.clone());
         let writer = thread::Builder::new().name("audit".into()).spawn(move || writer.run())?;
-        Ok(Arc::new(Self { queue, writer: Mutex::new(Some(writer)), config: config.clone() }))
+        Ok(Arc::new(Self {
+            queue,
+            writer: Mutex::new(Some(writer)),
+            config: config.clone(),
+            counts: Mutex::default(),
+        }))
     }
 
     pub fn producer(&self) -> Producer {
         Producer::new(self.queue.clone(), self.config.key_shapes)
     }
 
+    /// Records findings, each with how often it occurred since it was last recorded.
+    pub fn add_findings(&self, added: Vec<(Finding, u64)>) {
+        self.queue.add_findings(added);
+    }
+
     /// Records whatever is new in this snapshot of all findings.
     pub fn findings(&self, all: &[Finding]) {
-        let snapshot = all.to_vec();
-        self.queue.order(|work| work.findings = Some(snapshot));
+        let mut counts = self.counts.lock();
+        let added = all.iter().map(|finding| {
+            let before = counts.insert(finding.key(), finding.count).unwrap_or(0);
+            (finding.clone(), finding.count.saturating_sub(before))
+        });
+        self.add_findings(added.filter(|(_, added)| *added > 0).collect());
     }
 
     /// Records which server an endpoint leads to. `upstream` must hold no password.
     pub fn endpoint(&self, name: Option<&str>, listen: &str, upstream: &str) {
-        self.record("endpoint", |line| {
-            line.optional("endpoint", name).text("listen", listen).text("upstream", upstream);
-        });
+        let mut fields = Vec::new();
+        Line(&mut fields)
+            .optional("endpoint", name)
+            .short("listen", listen)
+            .short("upstream", upstream);
+        self.queue.add_work(|work| work.endpoints.push(fields));
     }
 
     /// Records the policy that is in force from now on. The first one has no `changes`.
     pub fn policy_loaded(&self, endpoint: Option<&str>, hash: &str, changes: &[String]) {
-        self.record("policy", |line| {
-            line.optional("endpoint", endpoint).word("outcome", "ok").text("hash", hash);
-            line.name("changes").raw(printable_json(&changes).as_bytes());
-        });
+        let (mut time, mut fields, mut records) = (Vec::new(), Vec::new(), Vec::new());
+        Line(&mut time).time("time", SystemTime::now());
+        Line(&mut fields).optional("endpoint", endpoint).word("outcome", "ok").short("hash", hash);
+        let record = LongRecord { time: &time, event: "policy", fields: &fields, list: "changes" };
+        record.write(changes.iter(), changes.len(), &mut records);
+        self.queue.hand_over(&mut records);
     }
 
     /// Records an edit of the configuration that was not adopted. `reason` must hold no password.
     pub fn policy_rejected(&self, reason: &str) {
-        self.record("policy", |line| _ = line.word("outcome", "rejected").text("reason", reason));
+        let mut record = Vec::new();
+        Line::begin(&mut record, SystemTime::now(), "policy")
+            .word("outcome", "rejected")
+            .short("reason", reason)
+            .end();
+        self.queue.hand_over(&mut record);
     }
 
     /// The time of the oldest record that is kept. It reads a file, so call it seldom.
@@ -82,25 +112,17 @@ impl Audit {
         oldest_record(&self.config)
     }
 
-    fn record(&self, event: &str, fields: impl FnOnce(&mut Line)) {
-        let mut record = Vec::new();
-        let mut line = Line::begin(&mut record, SystemTime::now(), event);
-        fields(&mut line);
-        line.end();
-        self.queue.hand_over(&mut record);
-    }
-
-    /// Opens the path afresh, after something else has moved the file away.
+    /// Opens the path again, after something else has moved the file away.
     pub fn reopen(&self) {
-        self.queue.order(|work| work.reopen = true);
+        self.queue.add_work(|work| work.reopen = true);
     }
 
-    /// Returns once all that producers have handed over is on disk.
+    /// Returns once all that producers have handed over is on disk, or the log has stalled.
     pub fn close(&self) {
-        self.queue.close();
-        if let Some(writer) = self.writer.lock().take()
-            && writer.join().is_err()
-        {
+        let Some(writer) = self.writer.lock().take() else { return };
+        if !self.queue.close(STALLED) {
+            tracing::error!("the audit log accepts no data, so its last records are not written");
+        } else if writer.join().is_err() {
             tracing::error!("the audit log's writer crashed");
         }
     }
@@ -132,21 +154,6 @@ impl Drop for Audit {
     fn drop(&mut self) {
         self.close();
     }
-}
-
-/// A record's `ttl_ms`: how long the key has left, however the command spells that.
-#[inline]
-pub fn ttl_millis(expiry: Expiry, unix_millis: i64) -> Option<i64> {
-    match expiry {
-        Expiry::In(millis) => Some(millis),
-        Expiry::At(at) => Some(at.saturating_sub(unix_millis)),
-        Expiry::Unnamed | Expiry::Keep | Expiry::Persist => None,
-    }
-}
-
-#[inline]
-pub fn unix_millis(time: SystemTime) -> i64 {
-    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64
 }
 
 #[cfg(test)]

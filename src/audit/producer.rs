@@ -1,23 +1,23 @@
-//! Turns one worker's traffic into records. This file alone decides what of it may be written down.
+//! Turns one worker's traffic into records. Of a command's values, it records none.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use super::{
+    arguments,
     line::Line,
-    queue::{BATCH_BYTES, Queue},
-    ttl_millis, unix_millis,
+    queue::{BUFFER_BYTES, Queue},
+    split::{LongRecord, MAX_RECORD},
 };
 use crate::{
-    command::{Command, Effect, Expiry, Role},
-    guard::{Client, write_shape},
+    command::{Command, Effect, Expiry, Keys, Role},
+    guard::{Client, shape, write_shape},
     resp::Reply,
     session::Exchange,
 };
 
-/// Keys that would make a record longer than this are only counted.
-const MAX_KEY_BYTES: usize = 32 << 20;
-/// A longer user, client or library name is cut.
-const MAX_NAME_CHARS: usize = 256;
 const CACHED_CLIENTS: usize = 4096;
 
 #[derive(Debug)]
@@ -69,7 +69,7 @@ impl Producer {
     }
 
     pub fn disconnected(&mut self, client: &Client, reason: &str) {
-        self.begin("disconnect", client).text("reason", reason);
+        self.begin("disconnect", client).short("reason", reason);
         self.end();
     }
 
@@ -77,7 +77,7 @@ impl Producer {
     pub fn login(&mut self, client: &Client, user: Option<&[u8]>, accepted: bool) {
         let mut line = self.begin("login", client);
         if let Some(user) = user {
-            line.text("as", &user[..user.len().min(MAX_NAME_CHARS)]);
+            line.short("as", &String::from_utf8_lossy(user));
         }
         line.word("outcome", if accepted { "ok" } else { "refused" });
         self.end();
@@ -85,27 +85,12 @@ impl Producer {
 
     /// A command that has ended, answered or not.
     pub fn command(&mut self, exchange: &Exchange) {
-        self.begin("command", exchange.client);
-        let mut line = self.request(exchange);
-        match &exchange.reply {
-            None => line.word("outcome", "unknown"),
-            Some(reply) if reply.is_error() => {
-                line.number("out", reply.size).word("outcome", error_code(&exchange.command, reply))
-            }
-            Some(reply) => line.number("out", reply.size).word("outcome", "ok"),
-        };
-        if exchange.reply.is_some_and(|reply| changed_nothing(&exchange.command, &reply)) {
-            line.name("noop").raw(b"true");
-        }
-        line.number("us", exchange.latency.as_micros() as u64);
-        self.end();
+        self.request("command", exchange, write_outcome);
     }
 
     /// A command that has waited long for its reply, and still does.
     pub fn waiting(&mut self, exchange: &Exchange) {
-        self.begin("waiting", exchange.client);
-        self.request(exchange).number("us", exchange.latency.as_micros() as u64);
-        self.end();
+        self.request("waiting", exchange, |_, _| {});
     }
 
     /// Hands the records so far to the writer.
@@ -126,36 +111,63 @@ impl Producer {
         line
     }
 
-    fn request(&mut self, exchange: &Exchange) -> Line<'_> {
-        let Exchange { command, verdict, size, reply, .. } = exchange;
-        let mut line = Line(&mut self.records);
+    #[inline(always)]
+    fn request(
+        &mut self,
+        event: &str,
+        exchange: &Exchange,
+        outcome: impl Fn(&mut Line, &Exchange),
+    ) {
+        let Exchange { command, reply, .. } = exchange;
+        let start = self.records.len();
+        let mut line = self.begin(event, exchange.client);
         match confirmed_name(command, reply.as_ref()) {
             Some(name) => line.text("cmd", name.to_ascii_uppercase()),
+            None if command.spec.is_outside_table() => line.short("cmd", command.name()),
             None => line.word("cmd", command.name()),
         };
-        write_keys(&mut line, command, &mut self.shape);
-        if command.spec.effect != Effect::None {
-            let expiry = command.expiry();
-            if let Some(millis) = ttl_millis(expiry, self.unix_millis) {
-                line.number("ttl_ms", millis);
-            } else if expiry == Expiry::Keep {
-                line.name("keepttl").raw(b"true");
-            }
+        let mut line = Line(&mut self.records);
+        let keys_start = line.0.len();
+        write_keys(&mut line, command, &mut self.shape, start + MAX_RECORD);
+        let keys = keys_start..line.0.len();
+        write_request(&mut line, exchange, self.unix_millis);
+        outcome(&mut line, exchange);
+        line.number("us", exchange.latency.as_micros() as u64);
+        if line.0.len() + 2 > start + MAX_RECORD || arguments::are_recorded(command.spec) {
+            self.records.drain(keys);
+            return self.rewrite_with_long_list(start, event, exchange);
         }
-        if let Some(verdict) = verdict {
-            line.word("verdict", verdict.action.as_str()).text("rule", &*verdict.rule);
-            if !verdict.enforced {
-                line.name("enforced").raw(b"false");
-            }
+        self.end();
+    }
+
+    /// Replaces the unfinished record at `start`, which has no list, with as many as its list needs.
+    #[cold]
+    fn rewrite_with_long_list(&mut self, start: usize, event: &str, exchange: &Exchange) {
+        let fields_start = start + self.time_field.len() + r#","event":"""#.len() + event.len();
+        let fields = self.records.split_off(fields_start);
+        self.records.truncate(start);
+        let record = |list| LongRecord { time: &self.time_field, event, fields: &fields, list };
+        let (command, out) = (&exchange.command, &mut self.records);
+        if arguments::are_recorded(command.spec) {
+            let args = arguments::allowed(exchange, self.shape.is_some());
+            record("args").write(args.iter(), args.len(), out);
+        } else if self.shape.is_some() {
+            record("shapes").write(command.keys().map(shape), command.keys().count(), out);
+        } else {
+            record("keys").write(command.keys(), command.keys().count(), out);
         }
-        line.number("in", *size);
-        line
+        self.flush_if_full();
     }
 
     #[inline(always)]
     fn end(&mut self) {
         Line(&mut self.records).end();
-        if self.records.len() >= BATCH_BYTES {
+        self.flush_if_full();
+    }
+
+    #[inline(always)]
+    fn flush_if_full(&mut self) {
+        if self.records.len() >= BUFFER_BYTES {
             self.flush();
         }
     }
@@ -178,11 +190,16 @@ impl ClientFields {
             address.set_ip(address.ip().to_canonical());
             line.word("addr", &address.to_string());
         }
-        let Client { user, name, library, .. } = client;
-        for (field, text) in [("user", user), ("name", name), ("lib", library)] {
-            if let Some(text) = text {
-                line.text(field, text.chars().take(MAX_NAME_CHARS).collect::<String>());
-            }
+        let Client { endpoint, service, user, name, library, .. } = client;
+        let names = [
+            ("endpoint", endpoint),
+            ("service", service),
+            ("user", user),
+            ("name", name),
+            ("lib", library),
+        ];
+        for (field, text) in names {
+            line.optional(field, text.as_deref());
         }
         if let Some(db) = client.db {
             line.number("db", db);
@@ -190,31 +207,90 @@ impl ClientFields {
     }
 }
 
-fn write_keys(line: &mut Line, command: &Command, shape: &mut Option<String>) {
-    let limit = line.0.len() + MAX_KEY_BYTES;
-    let (mut written, mut omitted) = (0_u64, 0_u64);
+/// A record's `ttl_ms`: how long the key has left, however the command spells that.
+#[inline]
+pub fn ttl_millis(expiry: Expiry, unix_millis: i64) -> Option<i64> {
+    match expiry {
+        Expiry::In(millis) => Some(millis),
+        Expiry::At(at) => Some(at.saturating_sub(unix_millis)),
+        Expiry::Unnamed | Expiry::Keep | Expiry::Persist => None,
+    }
+}
+
+#[inline]
+pub fn unix_millis(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64
+}
+
+/// Stops once the buffer is longer than `limit`, since the caller then writes the keys another way.
+#[inline(always)]
+fn write_keys(line: &mut Line, command: &Command, shape: &mut Option<String>, limit: usize) {
+    // Most commands have one key, and the general iterator would cost more than writing it.
+    if let (Keys::Range { first: 1, last: 1, .. }, None, Some(key)) =
+        (command.spec.keys, &shape, command.arg(1))
+    {
+        line.raw(b",\"keys\":[").bytes(&key[..key.len().min(MAX_RECORD)]).raw(b"]");
+        return;
+    }
+    let start = line.0.len();
     for mut key in command.keys() {
-        if line.0.len() + key.len() > limit {
-            omitted += 1;
-            continue;
-        }
-        match (written, &shape) {
-            (0, None) => line.raw(b",\"keys\":["),
-            (0, Some(_)) => line.raw(b",\"shapes\":["),
-            _ => line.raw(b","),
+        match (line.0.len() == start, &shape) {
+            (true, None) => line.raw(b",\"keys\":["),
+            (true, Some(_)) => line.raw(b",\"shapes\":["),
+            (false, _) => line.raw(b","),
         };
         if let Some(shape) = shape {
             write_shape(key, shape);
             key = shape.as_bytes();
         }
-        line.bytes(key);
-        written += 1;
+        if line.bytes(&key[..key.len().min(MAX_RECORD)]).0.len() > limit {
+            break;
+        }
     }
-    if written > 0 {
+    if line.0.len() > start {
         line.raw(b"]");
     }
-    if omitted > 0 {
-        line.number("keys_omitted", omitted);
+}
+
+#[inline(always)]
+fn write_request(line: &mut Line, exchange: &Exchange, unix_millis: i64) {
+    if exchange.command.spec.effect != Effect::None {
+        let expiry = exchange.command.expiry();
+        if let Some(millis) = ttl_millis(expiry, unix_millis) {
+            line.number("ttl_ms", millis);
+        }
+        line.flag("keepttl", expiry == Expiry::Keep);
+    }
+    if let Some(verdict) = exchange.verdict {
+        line.word("verdict", verdict.action.as_str()).short("rule", &verdict.rule);
+        if !verdict.enforced {
+            line.name("enforced").raw(b"false");
+        }
+    }
+    if let Some(exception) = exchange.exception {
+        line.name("exception").raw(b"{\"rule\":").short_value(&exception.rule);
+        line.short("reason", &exception.reason).raw(b"}");
+    }
+    line.number("in", exchange.size);
+}
+
+#[inline(always)]
+fn write_outcome(line: &mut Line, exchange: &Exchange) {
+    let command = &exchange.command;
+    let Some(reply) = &exchange.reply else {
+        line.word("outcome", "unknown");
+        return;
+    };
+    line.number("out", reply.size);
+    if reply.is_error() {
+        line.word("outcome", error_code(command, reply));
+    } else if changed_nothing(command, reply) {
+        line.word("outcome", "ok").flag("noop", true);
+    } else {
+        line.word("outcome", "ok");
+        if matches!(command.spec.effect, Effect::Deletes(_)) {
+            line.number("deleted", reply.integer().unwrap_or(1));
+        }
     }
 }
 

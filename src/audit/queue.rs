@@ -1,6 +1,7 @@
 //! What passes between the workers and the writer.
 
 use std::{
+    collections::BTreeMap,
     mem,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::*},
     time::Duration,
@@ -10,13 +11,15 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 
 use super::line::count_lines;
-use crate::observe::Finding;
+use crate::observe::{Finding, FindingKey};
 
 /// A producer hands its buffer over at this size: seldom enough to make waking the writer cheap,
 /// and soon enough for the writer to find the bytes in the cache.
-pub const BATCH_BYTES: usize = 256 << 10;
+pub const BUFFER_BYTES: usize = 256 << 10;
 /// Workers pause while more than this is unwritten.
 const MAX_BACKLOG: usize = 8 << 20;
+/// While the disk fails, findings past this many are counted together by rule.
+const MAX_WAITING_FINDINGS: usize = 10_000;
 const MAX_SPARE_BUFFERS: usize = 8;
 
 #[derive(Debug, Default)]
@@ -26,14 +29,16 @@ pub struct Queue {
     behind: AtomicBool,
     state: Mutex<State>,
     has_work: Condvar,
+    has_progressed: Condvar,
     has_room: Notify,
 }
 
 #[derive(Debug, Default)]
 pub struct Work {
-    /// Whole records that lack only their version and number.
-    pub batches: Vec<Vec<u8>>,
-    pub findings: Option<Vec<Finding>>,
+    /// Whole records that still have to be numbered and sealed.
+    pub buffers: Vec<Vec<u8>>,
+    /// The fields of `endpoint` records.
+    pub endpoints: Vec<Vec<u8>>,
     pub reopen: bool,
     pub is_last: bool,
 }
@@ -41,9 +46,13 @@ pub struct Work {
 #[derive(Debug, Default)]
 struct State {
     work: Work,
+    /// Each finding's `count` is how often it occurred in this run, and the number how many of those are new.
+    findings: BTreeMap<FindingKey, (Finding, u64)>,
     backlog: usize,
     spare_buffers: Vec<Vec<u8>>,
     closed: bool,
+    /// The writer has written its last record.
+    finished: bool,
 }
 
 impl Queue {
@@ -56,42 +65,73 @@ impl Queue {
         }
         state.backlog += records.len();
         self.behind.store(state.backlog > MAX_BACKLOG, SeqCst);
-        let batch = mem::replace(records, state.spare_buffers.pop().unwrap_or_default());
-        state.work.batches.push(batch);
+        let buffer = mem::replace(records, state.spare_buffers.pop().unwrap_or_default());
+        state.work.buffers.push(buffer);
         drop(state);
         self.has_work.notify_one();
     }
 
-    pub fn order(&self, add: impl FnOnce(&mut Work)) {
+    pub fn add_work(&self, add: impl FnOnce(&mut Work)) {
         add(&mut self.state.lock().work);
         self.has_work.notify_one();
     }
 
-    pub fn close(&self) {
-        self.state.lock().closed = true;
+    /// The writer collects findings on its next turn, which comes at least five times a second.
+    pub fn add_findings(&self, added: Vec<(Finding, u64)>) {
+        let waiting = &mut self.state.lock().findings;
+        for (mut finding, mut count) in added {
+            if waiting.len() >= MAX_WAITING_FINDINGS && !waiting.contains_key(&finding.key()) {
+                finding = finding.for_all_others();
+            }
+            count += waiting.get(&finding.key()).map_or(0, |(_, earlier)| *earlier);
+            waiting.insert(finding.key(), (finding, count));
+        }
+    }
+
+    pub fn take_findings(&self) -> Vec<(Finding, u64)> {
+        mem::take(&mut self.state.lock().findings).into_values().collect()
+    }
+
+    /// Waits until everything is written. Returns false if the writer
+    /// makes no progress for as long as `patience`.
+    pub fn close(&self, patience: Duration) -> bool {
+        let mut state = self.state.lock();
+        state.closed = true;
         self.has_work.notify_one();
+        while !state.finished {
+            if self.has_progressed.wait_for(&mut state, patience).timed_out() {
+                return false;
+            }
+        }
+        true
+    }
+
+    pub fn mark_finished(&self) {
+        self.state.lock().finished = true;
+        self.has_progressed.notify_all();
     }
 
     /// All the work that there is; none if none comes within `patience`.
     pub fn take(&self, patience: Duration) -> Work {
         let mut state = self.state.lock();
         let is_idle = |State { work, closed, .. }: &mut State| {
-            work.batches.is_empty() && work.findings.is_none() && !work.reopen && !*closed
+            work.buffers.is_empty() && work.endpoints.is_empty() && !work.reopen && !*closed
         };
         self.has_work.wait_while_for(&mut state, is_idle, patience);
         Work { is_last: state.closed, ..mem::take(&mut state.work) }
     }
 
-    /// Takes back a batch that the writer has dealt with.
-    pub fn finish(&self, mut batch: Vec<u8>) {
+    /// Takes back a buffer that the writer has dealt with.
+    pub fn recycle(&self, mut buffer: Vec<u8>) {
         let mut state = self.state.lock();
-        state.backlog -= batch.len();
+        state.backlog -= buffer.len();
+        self.has_progressed.notify_all();
         if state.backlog <= MAX_BACKLOG && self.behind.swap(false, SeqCst) {
             self.has_room.notify_waiters();
         }
-        if state.spare_buffers.len() < MAX_SPARE_BUFFERS && batch.capacity() <= 4 * BATCH_BYTES {
-            batch.clear();
-            state.spare_buffers.push(batch);
+        if state.spare_buffers.len() < MAX_SPARE_BUFFERS && buffer.capacity() <= 4 * BUFFER_BYTES {
+            buffer.clear();
+            state.spare_buffers.push(buffer);
         }
     }
 

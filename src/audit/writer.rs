@@ -3,34 +3,33 @@
 use std::{
     io,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
-
-use foldhash::HashMap;
 
 use super::{
     file::LogFile,
     line::{Line, count_lines},
     queue::Queue,
+    split::{MAX_RECORD, json_within},
 };
-use crate::{
-    config::{AuditConfig, units::AUDIT_LEVELS},
-    observe::{Finding, FindingKey, printable::printable_json},
-};
+use crate::config::{AuditConfig, units::AUDIT_LEVELS};
 
 /// How soon a failing disk is tried again when no record comes.
 const RETRY: Duration = Duration::from_millis(200);
 /// A required log keeps this much for a failing disk: the commands that were under way.
 const MAX_HELD: usize = 32 << 20;
+/// A log stack keeps only recent records, so those that name the servers are repeated this often.
+const ENDPOINT_INTERVAL: Duration = Duration::from_hours(1);
 
 pub struct Writer {
     file: LogFile,
     queue: Arc<Queue>,
     required: bool,
     outage: Option<Outage>,
-    /// The latest snapshot, until all of it is recorded.
-    findings: Vec<Finding>,
-    recorded_counts: HashMap<FindingKey, u64>,
+    /// The fields of each `endpoint` record.
+    endpoints: Vec<Vec<u8>>,
+    /// When, and in which generation of the file, they were last written.
+    endpoints_written: (Instant, u64),
 }
 
 struct Outage {
@@ -49,8 +48,8 @@ impl Writer {
             queue,
             required: config.required,
             outage: None,
-            findings: Vec::new(),
-            recorded_counts: HashMap::default(),
+            endpoints: Vec::new(),
+            endpoints_written: (Instant::now(), 0),
         };
         let mut record = Vec::new();
         Line::begin(&mut record, SystemTime::now(), "start")
@@ -68,15 +67,15 @@ impl Writer {
             if work.reopen
                 && let Err(error) = self.file.reopen()
             {
-                tracing::error!(%error, "cannot reopen the audit log; writing on to the old file");
+                tracing::error!(%error, "cannot reopen the audit log; writing to the old file");
             }
             self.try_to_recover();
-            for batch in work.batches {
-                self.write(&batch);
-                self.queue.finish(batch);
-            }
-            if let Some(findings) = work.findings {
-                self.findings = findings;
+            self.write(&endpoint_records(&work.endpoints));
+            self.endpoints.extend(work.endpoints);
+            for buffer in work.buffers {
+                self.write(&buffer);
+                self.queue.recycle(buffer);
+                self.repeat_endpoints();
             }
             self.record_findings();
             if work.is_last {
@@ -101,24 +100,38 @@ impl Writer {
         }
     }
 
-    /// Each record stands alone and says how much it adds to the count, so any set of files sums up.
+    /// Repeats the `endpoint` records in each new file, so that any file names its servers.
+    fn repeat_endpoints(&mut self) {
+        let (time, generation) = self.endpoints_written;
+        let is_due = generation != self.file.generation || time.elapsed() > ENDPOINT_INTERVAL;
+        if is_due
+            && self.outage.is_none()
+            && self.file.append(&mut &endpoint_records(&self.endpoints)[..]).is_ok()
+        {
+            self.endpoints_written = (Instant::now(), self.file.generation);
+        }
+    }
+
+    /// Each record says how much it adds to the count, so any set of files can be summed. While
+    /// the disk fails, findings wait in the queue, and no count is lost.
     fn record_findings(&mut self) {
-        let mut record = Vec::new();
-        while let (None, Some(finding)) = (&self.outage, self.findings.last()) {
-            let recorded = self.recorded_counts.entry(finding.key()).or_default();
-            if finding.count > *recorded {
-                record.clear();
-                Line::begin(&mut record, SystemTime::now(), "finding")
-                    .number("added", finding.count - *recorded)
-                    .name("finding")
-                    .raw(printable_json(finding).as_bytes())
-                    .end();
-                if let Err(error) = self.file.append(&mut &record[..]) {
-                    return self.begin_outage(&error);
-                }
-                *recorded = finding.count;
-            }
-            self.findings.pop();
+        if self.outage.is_some() {
+            return;
+        }
+        let (mut findings, mut records) = (self.queue.take_findings(), Vec::new());
+        for (finding, added) in &findings {
+            Line::begin(&mut records, SystemTime::now(), "finding")
+                .optional("endpoint", finding.sender.endpoint.as_deref())
+                .number("added", *added)
+                .name("finding")
+                .raw(json_within(finding, MAX_RECORD - 700).as_bytes())
+                .end();
+        }
+        let mut unwritten = &records[..];
+        if let Err(error) = self.file.append(&mut unwritten) {
+            self.queue
+                .add_findings(findings.split_off(findings.len() - count_lines(unwritten) as usize));
+            self.begin_outage(&error);
         }
     }
 
@@ -132,9 +145,9 @@ impl Writer {
 
     fn try_to_recover(&mut self) {
         let Some(outage) = &mut self.outage else { return };
-        // The path may lead to a better disk by now. If it cannot be opened, the old file may do.
+        // The path may lead to another file by now. If that cannot be opened, the old one is tried.
         _ = self.file.reopen();
-        if outage.settle(&mut self.file).is_ok() {
+        if outage.end(&mut self.file).is_ok() {
             tracing::warn!(lost = outage.lost, "the audit log can be written again");
             self.outage = None;
             self.queue.failing.store(false, Relaxed);
@@ -145,6 +158,7 @@ impl Writer {
         let mut record = Vec::new();
         Line::begin(&mut record, SystemTime::now(), "stop").end();
         self.write(&record);
+        self.queue.mark_finished();
         if let Some(outage) = &self.outage {
             let held = count_lines(&outage.held);
             self.queue.lost.fetch_add(held, Relaxed);
@@ -157,7 +171,7 @@ impl Writer {
 
 impl Outage {
     /// Writes what was held, and then the gap record, whose number skips those of the lost records.
-    fn settle(&mut self, file: &mut LogFile) -> io::Result<()> {
+    fn end(&mut self, file: &mut LogFile) -> io::Result<()> {
         let mut unwritten = &self.held[..];
         let result = file.append(&mut unwritten);
         self.held.drain(..self.held.len() - unwritten.len());
@@ -167,9 +181,16 @@ impl Outage {
         Line::begin(&mut record, SystemTime::now(), "gap")
             .number("lost", self.lost)
             .time("since", self.since)
-            .text("reason", &self.cause)
+            .short("reason", &self.cause)
             .end();
-        file.next_number += self.lost;
-        file.append(&mut &record[..]).inspect_err(|_| file.next_number -= self.lost)
+        file.append_after_gap(self.lost, &mut &record[..])
     }
+}
+
+fn endpoint_records(endpoints: &[Vec<u8>]) -> Vec<u8> {
+    let mut records = Vec::new();
+    for fields in endpoints {
+        Line::begin(&mut records, SystemTime::now(), "endpoint").raw(fields).end();
+    }
+    records
 }

@@ -1,10 +1,11 @@
-//! `respguard report`: sums up audit logs and MONITOR captures.
+//! `respguard report`: sums up, searches and verifies audit logs and MONITOR captures.
 
 use std::{
     collections::HashSet,
     ffi::OsString,
     fs::File,
     io::{self, IsTerminal, Write},
+    net::IpAddr,
     os::{
         fd::AsFd,
         unix::{ffi::OsStrExt, fs::MetadataExt},
@@ -16,16 +17,23 @@ use std::{
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use ipnet::IpNet;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::BAD_USAGE;
 use crate::{
+    audit::SealKey,
     config::{Source, is_stdio},
     guard::Action,
-    report::{CommandFilter, Damage, Digest, Filter, Format, KeyFilter},
+    report::{
+        Baseline, CommandFilter, Damage, Digest, Filter, Format, LogReader, Pattern, Verifier,
+        sort_oldest_first, write_json,
+    },
 };
 
 /// More damaged lines of one file than this are only counted.
 const NAMED_DAMAGE: u64 = 20;
+const DEFAULT_LIMIT: usize = 50;
 
 #[derive(clap::Args)]
 pub struct ReportFlags {
@@ -35,30 +43,64 @@ pub struct ReportFlags {
     /// How to print the report
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
-    /// The rules that judge a MONITOR capture
+    /// Show what this policy would change in a log, or judge a MONITOR capture with it
     #[arg(short, long, env = "RESPGUARD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// The mildest finding that gives exit code 1
     #[arg(long, value_enum, value_name = "ACTION", default_value = "warn")]
     fail_on: FailOn,
+    /// An earlier report in JSON; only findings that it lacks give exit code 1
+    #[arg(long, value_name = "FILE", value_parser = parse_baseline)]
+    baseline: Option<Baseline>,
+    /// Check the log's seals instead, and give exit code 1 if it was edited
+    #[arg(long, conflicts_with_all = ["FilterFlags", "baseline"])]
+    verify: bool,
+    /// The key that sealed the log [default: the configuration's]; repeat it for earlier keys
+    #[arg(long, value_name = "FILE", requires = "verify")]
+    key_file: Vec<PathBuf>,
+    #[command(flatten)]
+    filter: FilterFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
+struct FilterFlags {
     /// From this time on: 2h (ago), 2027-01-02, '2027-01-02 14:30' (UTC) or RFC 3339
-    #[arg(long, value_name = "TIME", value_parser = parse_time, help_heading = "Filters")]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<SystemTime>,
     /// Up to this time
-    #[arg(long, value_name = "TIME", value_parser = parse_time, help_heading = "Filters")]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<SystemTime>,
+    /// Commands of this service
+    #[arg(long, value_name = "NAME")]
+    service: Vec<String>,
+    /// Commands that came through this endpoint
+    #[arg(long, value_name = "NAME")]
+    endpoint: Vec<String>,
     /// Commands of this Redis user
-    #[arg(long, help_heading = "Filters")]
+    #[arg(long)]
     user: Vec<String>,
-    /// These commands, or @read, @write or @delete (whatever can make a key go away)
-    #[arg(long, value_delimiter = ',', help_heading = "Filters")]
+    /// Commands of clients whose name matches
+    #[arg(long, value_name = "GLOB")]
+    client: Vec<OsString>,
+    /// Commands from this address or network
+    #[arg(long, visible_alias = "address", value_name = "IP[/BITS]", value_parser = parse_network)]
+    addr: Vec<IpNet>,
+    /// Commands in this database, and those that reach every database
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    db: Vec<u32>,
+    /// Commands on which this rule acted, or that an exception spared from it
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    rule: Vec<String>,
+    /// These commands, or @read (can return a value), @write or @delete (can remove a key)
+    #[arg(long, value_delimiter = ',')]
     command: Vec<CommandFilter>,
     /// Commands on keys that match, and flushes
-    #[arg(long, value_name = "GLOB", help_heading = "Filters")]
+    #[arg(long, value_name = "GLOB")]
     key: Vec<OsString>,
-    /// The most matching commands to list
-    #[arg(long, value_name = "N", default_value_t = 50, help_heading = "Filters")]
-    limit: usize,
+    /// The most matching commands to list [default: 50, or none with only a time filter]
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -68,51 +110,115 @@ pub(super) enum FailOn {
     Never,
 }
 
-pub fn main(flags: ReportFlags) -> anyhow::Result<ExitCode> {
-    let ReportFlags { mut files, since, until, .. } = flags;
-    if since.zip(until).is_some_and(|(since, until)| since > until) {
+pub fn main(mut flags: ReportFlags) -> anyhow::Result<ExitCode> {
+    if flags.filter.since.zip(flags.filter.until).is_some_and(|(since, until)| since > until) {
         return Ok(bad_usage("--since is later than --until"));
-    } else if files.is_empty() && io::stdin().is_terminal() {
+    } else if flags.files.is_empty() && io::stdin().is_terminal() {
         return Ok(bad_usage("name an audit log or a MONITOR capture, or pipe one in"));
-    } else if files.is_empty() {
-        files.push("-".into());
+    } else if flags.files.is_empty() {
+        flags.files.push("-".into());
     }
-    let policy = Source { file: flags.config, ..Source::default() }.load()?.policy;
-    let keys = flags.key.iter().map(|pattern| KeyFilter::new(pattern.as_bytes())).collect();
-    let filter = Filter { since, until, users: flags.user, commands: flags.command, keys };
-    let mut digest = Digest::new(policy, filter, flags.limit);
-    if let Err(error) = read_all(&files, &mut digest) {
+    let source = Source { file: flags.config.take(), ..Source::default() };
+    if flags.verify { verify(flags, &source) } else { summarise(flags, &source) }
+}
+
+fn summarise(flags: ReportFlags, source: &Source) -> anyhow::Result<ExitCode> {
+    let (limit, filter) = (flags.filter.limit, Filter::from(flags.filter));
+    let limit = limit.or(filter.picks_commands().then_some(DEFAULT_LIMIT));
+    let mut digest = Digest::new(source.load()?.policy, filter, limit);
+    if source.file.is_some() {
+        let config = source.load()?;
+        let names =
+            config.server.endpoints.iter().map(|endpoint| endpoint.name.as_deref().map(Into::into));
+        digest.judge_under(
+            names.zip([config.policy].into_iter().chain(config.other_policies)).collect(),
+        );
+    }
+    if let Err(error) = read_all(&flags.files, &mut digest) {
         return Ok(bad_usage(&format!("{error:#}")));
     }
 
     let mut report = digest.finish();
     report.fail_on = if flags.fail_on == FailOn::Warn { Action::Warn } else { Action::Block };
+    if let Some(baseline) = flags.baseline {
+        baseline.apply(&mut report);
+    }
     let mut out = anstream::stdout().lock();
     report.write(flags.format, &mut out)?;
     out.flush()?;
     Ok(ExitCode::from(u8::from(flags.fail_on != FailOn::Never && report.fails())))
 }
 
-fn read_all(paths: &[PathBuf], digest: &mut Digest) -> anyhow::Result<()> {
+fn verify(mut flags: ReportFlags, source: &Source) -> anyhow::Result<ExitCode> {
+    if !matches!(flags.format, Format::Text | Format::Json) {
+        return Ok(bad_usage("--verify prints text or JSON"));
+    } else if flags.key_file.is_empty() {
+        flags.key_file.extend(source.load()?.server.audit.and_then(|audit| audit.key_file));
+    }
+    let read = || {
+        let keys = flags.key_file.iter().map(|path| SealKey::read(path));
+        let mut verifier = Verifier::new(keys.collect::<Result<_, _>>()?);
+        read_all(&flags.files, &mut verifier).map(|()| verifier.finish())
+    };
+    let verification = match read() {
+        Ok(verification) => verification,
+        Err(error) => return Ok(bad_usage(&format!("{error:#}"))),
+    };
+    let mut out = anstream::stdout().lock();
+    match flags.format {
+        Format::Json => write_json(&verification, &mut out)?,
+        _ => verification.write_text(&mut out)?,
+    }
+    out.flush()?;
+    Ok(ExitCode::from(u8::from(!verification.intact)))
+}
+
+impl From<FilterFlags> for Filter {
+    fn from(flags: FilterFlags) -> Self {
+        let patterns =
+            |texts: Vec<OsString>| texts.iter().map(|text| Pattern::new(text.as_bytes())).collect();
+        Self {
+            since: flags.since,
+            until: flags.until,
+            services: flags.service,
+            endpoints: flags.endpoint,
+            users: flags.user,
+            clients: patterns(flags.client),
+            addresses: flags.addr,
+            dbs: flags.db,
+            rules: flags.rule,
+            commands: flags.command,
+            keys: patterns(flags.key),
+        }
+    }
+}
+
+/// Opens every file before reading any, since a running proxy renames them when it rotates.
+fn open_all(paths: &[PathBuf]) -> anyhow::Result<Vec<(String, File)>> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let (mut files, mut seen) = (Vec::new(), HashSet::new());
+    for path in paths {
+        let (name, file) = match is_stdio(path) {
+            true => ("stdin".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from)),
+            false => (path.display().to_string(), File::open(path)),
+        };
+        let file = file.with_context(|| format!("cannot read {name}"))?;
+        // `audit.jsonl audit.jsonl*` names one file twice, which must not count twice.
+        let metadata = file.metadata()?;
+        if !metadata.is_file() || seen.insert((metadata.dev(), metadata.ino())) {
+            files.push((name, file));
+        }
+    }
+    Ok(sort_oldest_first(files))
+}
+
+fn read_all(paths: &[PathBuf], reader: &mut impl LogReader) -> anyhow::Result<()> {
     let progress = progress_bar(paths);
     let warn = |message: String| progress.suspend(|| anstream::eprintln!("warning: {message}"));
-    let mut seen = HashSet::new();
-    for path in paths {
-        let name = if is_stdio(path) { "stdin".into() } else { path.display().to_string() };
-        let cannot_read = || format!("cannot read {name}");
-        let input = if is_stdio(path) {
-            io::stdin().as_fd().try_clone_to_owned().map(File::from)
-        } else {
-            File::open(path)
-        };
-        let input = input.with_context(cannot_read)?;
-        // `audit.jsonl audit.jsonl*` names one file twice, which must not count twice.
-        let metadata = input.metadata().with_context(cannot_read)?;
-        if metadata.is_file() && !seen.insert((metadata.dev(), metadata.ino())) {
-            continue;
-        }
+    for (name, input) in open_all(paths)? {
         let mut damaged = 0;
-        let records = digest.read(&name, progress.wrap_read(input), |Damage { place, cause }| {
+        let records = reader.read(&name, progress.wrap_read(input), |Damage { place, cause }| {
             damaged += 1;
             if damaged <= NAMED_DAMAGE {
                 warn(format!("{place}: {cause}"));
@@ -121,7 +227,7 @@ fn read_all(paths: &[PathBuf], digest: &mut Digest) -> anyhow::Result<()> {
         if damaged > NAMED_DAMAGE {
             warn(format!("{name}: {} more damaged lines", damaged - NAMED_DAMAGE));
         }
-        if records.with_context(cannot_read)? == 0 {
+        if records.with_context(|| format!("cannot read {name}"))? == 0 {
             warn(format!("{name} holds no records"));
         }
     }
@@ -142,6 +248,15 @@ fn progress_bar(paths: &[PathBuf]) -> ProgressBar {
 pub(super) fn bad_usage(message: &str) -> ExitCode {
     anstream::eprintln!("error: {message}");
     ExitCode::from(BAD_USAGE)
+}
+
+pub(super) fn parse_baseline(path: &str) -> Result<Baseline, String> {
+    Baseline::read(path.as_ref())
+}
+
+fn parse_network(text: &str) -> Result<IpNet, &'static str> {
+    let single = text.parse::<IpAddr>().map(|ip| ip.to_canonical().into());
+    single.or(text.parse()).map_err(|_| "write an address as 10.0.0.7, or a network as 10.0.0.0/24")
 }
 
 pub(super) fn parse_time(text: &str) -> Result<SystemTime, &'static str> {

@@ -14,13 +14,18 @@ use clap::{Args, ValueEnum};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 
-use super::{child::supervise, flags::ServeFlags, sandbox::Sandbox, signals::Signals};
+use super::{
+    child::supervise, flags::ServeFlags, report::parse_baseline, sandbox::Sandbox, signals::Signals,
+};
 use crate::{
     config::Address,
     guard::Action,
     proxy::{FINDINGS_TARGET, Proxy},
-    report::{Format, Report},
+    report::{Baseline, Format, Report},
 };
+
+/// With a client name for each test, the usual limit would hide a new finding among "(others)".
+const FINDINGS_PER_RULE: usize = 20_000;
 
 #[derive(Args)]
 #[command(mut_arg("listen", |listen| listen.help("Where to listen [default: a free port of 127.0.0.1]")))]
@@ -35,6 +40,10 @@ pub struct RunFlags {
     /// Also write the report here: .json, .xml (JUnit), .html or .txt
     #[arg(long, value_name = "FILE", value_parser = report_file)]
     report: Option<(PathBuf, Format)>,
+
+    /// An earlier --report in JSON; only findings that it lacks fail the run
+    #[arg(long, value_name = "FILE", value_parser = parse_baseline)]
+    baseline: Option<Baseline>,
 
     /// What to run. It finds the proxy in REDIS_URL, REDIS_HOST and REDIS_PORT
     #[arg(last = true, required = true, value_name = "COMMAND")]
@@ -60,21 +69,27 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     config.server.endpoints.truncate(1);
     let endpoint = &mut config.server.endpoints[0];
     (endpoint.proxy_protocol, endpoint.tls.identity) = (false, None);
-    // The report at the end says it better than a log mixed into the command's output.
+    // Findings go in the report at the end, and not in the middle of the command's output.
     flags.serve.init_logging(
         Targets::new().with_default(Level::WARN).with_target(FINDINGS_TARGET, Level::ERROR),
     );
     let mut signals = Signals::catch()?;
     let _sandbox = Sandbox::start_if(flags.serve.sandbox, &mut config.server).await?;
 
+    let exception_uses = config.policy.exception_uses();
     let proxy = Proxy::start(config, None).await?;
     let telemetry = proxy.telemetry().clone();
+    telemetry.findings.raise_limit(FINDINGS_PER_RULE);
     let status = supervise(&flags.command, proxy.address(), &login, &mut signals).await;
     proxy.stop(true, async { _ = signals.next().await }).await;
     let status = status?;
 
     let mut report = Report::from_findings(telemetry.findings.snapshot());
     report.fail_on = if let FailOn::Warn = flags.fail_on { Action::Warn } else { Action::Block };
+    report.unused_exceptions = exception_uses.unused();
+    if let Some(baseline) = flags.baseline {
+        baseline.apply(&mut report);
+    }
     if telemetry.health.connections_accepted.load(Relaxed) == 0 {
         let loud = anstyle::AnsiColor::Yellow.on_default().bold();
         anstream::eprintln!(

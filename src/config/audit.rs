@@ -1,12 +1,15 @@
 //! The `[audit]` section.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use super::{
     Overrides,
     server::file,
     table::{Parsed, Table},
-    units::{self, AUDIT_KEYS, AUDIT_LEVELS, TERABYTE},
+    units::{self, AUDIT_KEYS, AUDIT_LEVELS, DAY, TERABYTE},
 };
 use crate::session::AuditLevel;
 
@@ -21,9 +24,22 @@ pub struct AuditConfig {
     pub required: bool,
     /// The size at which the file is rotated.
     pub max_size: u64,
-    /// How many rotated files are kept.
+    /// The most rotated files that are kept.
     pub keep: usize,
+    /// A rotated file is deleted once its last record is this old.
+    pub max_age: Option<Duration>,
+    /// The most disk space that the rotated files take.
+    pub max_total: Option<u64>,
+    /// Whether rotated files are gzipped.
+    pub compress: bool,
+    /// Holds the secret with which batches are sealed.
+    pub key_file: Option<PathBuf>,
 }
+
+const DEFAULT_MAX_SIZE: u64 = 256 << 20;
+/// Unless a limit is set, the rotated files may take the space of this many uncompressed ones.
+const DEFAULT_TOTAL_FILES: u64 = 10;
+const MAX_KEEP: usize = 10_000;
 
 impl AuditConfig {
     pub fn new(path: PathBuf) -> Self {
@@ -32,8 +48,12 @@ impl AuditConfig {
             level: AuditLevel::All,
             key_shapes: false,
             required: false,
-            max_size: 256 << 20,
-            keep: 10,
+            max_size: DEFAULT_MAX_SIZE,
+            keep: MAX_KEEP,
+            max_age: None,
+            max_total: Some(DEFAULT_TOTAL_FILES * DEFAULT_MAX_SIZE),
+            compress: true,
+            key_file: None,
         }
     }
 
@@ -42,11 +62,25 @@ impl AuditConfig {
         let level = AUDIT_LEVELS.name(self.level);
         let keys = if self.key_shapes { "key shapes" } else { "full keys" };
         let required = if self.required { ", required" } else { "" };
+        let key = if self.key_file.is_some() { ", sealed with a key" } else { "" };
         if super::is_stdio(&self.path) {
-            return format!("stdout, level {level}, {keys}{required}");
+            return format!("stdout, level {level}, {keys}{required}{key}");
         }
-        let (path, size, keep) = (self.path.display(), units::show_size(self.max_size), self.keep);
-        format!("{path}, level {level}, {keys}{required}, rotated at {size}, {keep} kept")
+        let (path, size) = (self.path.display(), units::show_size(self.max_size));
+        let limits = [
+            (self.keep < MAX_KEEP).then(|| self.keep.to_string()),
+            self.max_age.map(|age| humantime::format_duration(age).to_string()),
+            self.max_total.map(units::show_size),
+        ];
+        let keep = limits
+            .into_iter()
+            .flatten()
+            .reduce(|a, b| format!("{a} or {b}"))
+            .unwrap_or("all".into());
+        let gzipped = if self.compress { " and gzipped" } else { "" };
+        format!(
+            "{path}, level {level}, {keys}{required}{key}, rotated at {size}{gzipped}, {keep} kept"
+        )
     }
 }
 
@@ -61,6 +95,14 @@ pub fn read(table: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<A
     table.set("keys", &mut audit.key_shapes, |text| AUDIT_KEYS.parse(text))?;
     table.set("required", &mut audit.required, units::boolean)?;
     table.set("max_size", &mut audit.max_size, |text| units::size(text, 1024..=TERABYTE))?;
-    table.set("keep", &mut audit.keep, |text| units::number(text, 1..=10_000))?;
+    let keep = table.get("keep", |text| units::number(text, 1..=MAX_KEEP))?;
+    audit.keep = keep.unwrap_or(MAX_KEEP);
+    audit.max_age = table.get("max_age", |text| units::time(text, 3650 * DAY))?;
+    audit.max_total = table.get("max_total", |text| units::size(text, 1024..=1024 * TERABYTE))?;
+    if keep.is_none() && audit.max_age.is_none() {
+        audit.max_total.get_or_insert(DEFAULT_TOTAL_FILES * audit.max_size);
+    }
+    table.set("compress", &mut audit.compress, units::boolean)?;
+    audit.key_file = table.get("key_file", |text| file(text, folder))?;
     Ok(audit)
 }

@@ -1,32 +1,34 @@
 //! Finds the key shapes that are written without expiry.
 
-use super::{filter::removes_elements, record::Record, suggest::ShapeFacts};
+use std::time::{Duration, SystemTime};
+
+use super::{input::Record, suggest::ShapeFacts};
 use crate::{
-    command::{Effect, Role, Spec},
-    guard::{Action, rules},
+    command::{Effect, Elements, Role, Spec},
+    guard::{Action, fingerprint, rules},
 };
 
 /// What was done to the keys of one shape.
 #[derive(Debug, Default)]
 pub struct ShapeUse {
-    pub uses: u64,
     /// Writes that left the key with no expiry, such as a plain SET.
     replacements: u64,
     /// Writes that kept whatever expiry the key had, such as HSET.
     updates: u64,
-    /// EXPIRE and its like, each of which may make up for a replacement.
+    /// Commands such as EXPIRE, each of which may follow a replacement.
     later_expiries: u64,
     has_expiries: bool,
     longest_ttl_ms: i64,
     /// Used as a queue, or written by a script that may be one.
-    must_stay: bool,
+    pub must_stay: bool,
+    /// The app asked for a key's TTL right after writing it.
+    pub needs_grace: bool,
     is_scripted: bool,
 }
 
 impl ShapeUse {
     /// Notes a use as the command's key at `position`.
     pub fn note(&mut self, record: &Record, spec: &Spec, position: usize) {
-        self.uses += 1;
         self.must_stay |= serves_a_queue(spec);
         if record.failed() || record.noop {
             return;
@@ -46,7 +48,7 @@ impl ShapeUse {
                 | (Effect::Stores, 1) => {
                     self.replacements += 1;
                 }
-                (Effect::Updates(_), 0) if !removes_elements(spec) => self.updates += 1,
+                (Effect::Updates(_), 0) if !spec.removes_elements() => self.updates += 1,
                 (Effect::Opaque, _) => (self.must_stay, self.is_scripted) = (true, true),
                 _ => {}
             }
@@ -60,24 +62,59 @@ impl ShapeUse {
     }
 
     pub fn facts(&self, shape: String) -> ShapeFacts {
-        let Self { must_stay, longest_ttl_ms, .. } = *self;
+        let Self { must_stay, longest_ttl_ms, needs_grace, .. } = *self;
         let lacks_expiry = self.without_expiry() > 0;
-        ShapeFacts { shape, lacks_expiry, must_stay, longest_ttl_ms, needs_grace: false }
+        ShapeFacts { shape, lacks_expiry, must_stay, longest_ttl_ms, needs_grace }
     }
 
-    /// A queue that was forgotten could be offered a TTL, so queues are forgotten last.
-    pub fn weight(&self) -> u64 {
-        if self.must_stay { u64::MAX } else { self.uses }
+    pub fn merge(&mut self, other: &Self) {
+        self.replacements += other.replacements;
+        self.updates += other.updates;
+        self.later_expiries += other.later_expiries;
+        self.has_expiries |= other.has_expiries;
+        self.longest_ttl_ms = self.longest_ttl_ms.max(other.longest_ttl_ms);
+        self.must_stay |= other.must_stay;
+        self.needs_grace |= other.needs_grace;
+        self.is_scripted |= other.is_scripted;
+    }
+}
+
+/// The latest writes that a policy would give a TTL at once: a key's fingerprint, and the time.
+pub struct RecentWrites(Vec<Option<(u64, SystemTime)>>);
+
+impl RecentWrites {
+    /// Remembers a write, or tells whether a TTL or PTTL follows one within a second.
+    pub fn is_ttl_query_after_write(&mut self, record: &Record, spec: &Spec, key: &[u8]) -> bool {
+        let is_query = matches!(spec.name, "TTL" | "PTTL");
+        if !is_query && (spec.effect == Effect::None || record.failed()) {
+            return false;
+        }
+        let (key, slots) = (fingerprint(record.db, key), self.0.len());
+        let slot = &mut self.0[key as usize % slots];
+        if is_query {
+            let is_recent = |time| {
+                record.time().duration_since(time).is_ok_and(|age| age <= Duration::from_secs(1))
+            };
+            return slot.is_some_and(|(written, time)| written == key && is_recent(time));
+        }
+        // Counters always get a grace period.
+        let gets_ttl = record.ttl_ms.is_none()
+            && !spec.is_counter()
+            && !matches!(spec.effect, Effect::Deletes(_) | Effect::Persists);
+        *slot = gets_ttl.then_some((key, record.time()));
+        false
+    }
+}
+
+impl Default for RecentWrites {
+    fn default() -> Self {
+        Self(vec![None; 1 << 14])
     }
 }
 
 /// A log may show only a queue's producers, so pushing counts as much as popping.
 fn serves_a_queue(spec: &Spec) -> bool {
     matches!(spec.role, Role::Blocking | Role::StreamRead)
-        || spec.effect == Effect::Pops
-        || matches!(
-            spec.name,
-            "LPUSH" | "RPUSH" | "LPOP" | "RPOP" | "LMOVE" | "RPOPLPUSH" | "SPOP" | "ZPOPMIN"
-        )
-        || matches!(spec.name, "ZPOPMAX" | "XADD" | "XACK" | "XCLAIM" | "XAUTOCLAIM")
+        || spec.elements() == Elements::Pops
+        || matches!(spec.name, "LPUSH" | "RPUSH" | "XADD" | "XACK" | "XCLAIM" | "XAUTOCLAIM")
 }

@@ -1,11 +1,13 @@
 //! Chooses the records that a report is about.
 
-use std::time::SystemTime;
+use std::{fmt, net::IpAddr, time::SystemTime};
 
-use super::record::Record;
+use ipnet::IpNet;
+
+use super::{Period, input::Record, style::quoted};
 use crate::{
-    command::{self, Access, Effect, Role, Spec},
-    guard::{Glob, shape},
+    command::{self, Access, Effect, Elements, Keys, Spec},
+    guard::{Glob, PLACEHOLDERS, shape},
     observe::Finding,
 };
 
@@ -14,82 +16,180 @@ use crate::{
 pub struct Filter {
     pub since: Option<SystemTime>,
     pub until: Option<SystemTime>,
+    pub services: Vec<String>,
+    pub endpoints: Vec<String>,
     pub users: Vec<String>,
+    pub clients: Vec<Pattern>,
+    pub addresses: Vec<IpNet>,
+    pub dbs: Vec<u32>,
+    pub rules: Vec<String>,
     pub commands: Vec<CommandFilter>,
-    pub keys: Vec<KeyFilter>,
+    pub keys: Vec<Pattern>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum CommandFilter {
     /// In upper case. `CONFIG` stands for each of its subcommands.
     Named(String),
+    /// Whatever can return a key's value, or part of it.
     Reads,
     Writes,
-    /// Whatever can make a key go away.
+    /// Whatever can remove a key.
     Deletes,
 }
 
+/// A glob for keys or client names.
 #[derive(Debug, Clone)]
-pub struct KeyFilter {
+pub struct Pattern {
+    text: String,
     glob: Glob,
     /// For logs and findings that have only shapes: `cart:42` finds `cart:{id}`.
     shape_glob: Glob,
 }
 
 impl Filter {
-    pub(super) fn is_empty(&self) -> bool {
-        self.since.is_none() && self.until.is_none() && self.users.is_empty() && !self.is_search()
+    /// Whether it selects by anything other than time.
+    pub fn picks_commands(&self) -> bool {
+        let by_sender = [
+            self.services.len(),
+            self.endpoints.len(),
+            self.users.len(),
+            self.clients.len(),
+            self.addresses.len(),
+            self.dbs.len(),
+        ];
+        self.is_search() || by_sender.iter().any(|&count| count > 0)
     }
 
-    /// Whether it picks out single commands rather than a stretch of the traffic.
+    /// Whether it picks out single commands rather than all the traffic of a time or a sender.
     pub(super) fn is_search(&self) -> bool {
-        !self.commands.is_empty() || !self.keys.is_empty()
+        !self.commands.is_empty() || !self.keys.is_empty() || !self.rules.is_empty()
     }
 
-    pub(super) fn passes_time(&self, time: SystemTime) -> bool {
-        self.since.is_none_or(|since| time >= since) && self.until.is_none_or(|until| time <= until)
+    /// The filter as one would type it. `None` if it passes everything.
+    pub(super) fn describe(&self) -> Option<String> {
+        fn each<T: fmt::Display>(flag: &str, values: impl IntoIterator<Item = T>) -> Vec<String> {
+            values.into_iter().map(|value| format!("--{flag} {value}")).collect()
+        }
+        let flags = [
+            each("since", self.since.map(humantime::format_rfc3339_seconds)),
+            each("until", self.until.map(humantime::format_rfc3339_seconds)),
+            each("service", &self.services),
+            each("endpoint", &self.endpoints),
+            each("user", &self.users),
+            each("client", &self.clients),
+            each("addr", &self.addresses),
+            each("db", &self.dbs),
+            each("rule", &self.rules),
+            each("key", &self.keys),
+            each("command", &self.commands),
+        ];
+        Some(flags.concat().join(" ")).filter(|text| !text.is_empty())
+    }
+
+    pub(super) fn overlaps(&self, period: Period) -> bool {
+        self.since.is_none_or(|since| period.last >= since)
+            && self.until.is_none_or(|until| period.first <= until)
+    }
+
+    /// Whether it can pass a command that level `writes` does not record.
+    pub(super) fn may_pass_reads(&self) -> bool {
+        self.rules.is_empty()
+            && any_of(&self.commands, |filter| match filter {
+                CommandFilter::Named(name) => !spec_of(name).writes(),
+                CommandFilter::Reads => true,
+                CommandFilter::Writes | CommandFilter::Deletes => false,
+            })
+    }
+
+    pub(super) fn asks_for_deletes(&self) -> bool {
+        self.commands.iter().any(|filter| match filter {
+            CommandFilter::Named(name) => matches!(spec_of(name).effect, Effect::Deletes(_)),
+            filter => *filter == CommandFilter::Deletes,
+        })
     }
 
     pub(super) fn passes(&self, record: &Record, spec: &Spec) -> bool {
         let names_key = || self.wanted_keys(record).next().is_some();
-        self.passes_time(record.time)
-            && self.passes_user(record.user.as_deref())
-            && self.passes_command(record.command(), spec, record.ttl_ms)
+        let (rule, excepted) = (record.rule.as_deref(), record.excepted_rule());
+        let reaches_every_db = matches!(spec.name, "FLUSHALL" | "SWAPDB");
+        self.passes_time(record.time())
+            && is_among(&self.services, record.service.as_deref())
+            && is_among(&self.endpoints, record.endpoint.as_deref())
+            && is_among(&self.users, record.user.as_deref())
+            && self.passes_client(record.name.as_deref())
+            && (self.addresses.is_empty() || record.ip().is_some_and(|ip| self.passes_address(ip)))
+            && any_of(&self.dbs, |&db| reaches_every_db || record.db == Some(db))
+            && (is_among(&self.rules, rule) || is_among(&self.rules, excepted))
+            && any_of(&self.commands, |filter| filter.passes(record.command(), spec, Some(record)))
             && (self.keys.is_empty() || spec.damage().is_some() || names_key())
     }
 
     pub(super) fn passes_finding(&self, finding: &Finding) -> bool {
-        let spec = spec_of(&finding.command);
-        let shape = finding.shape.as_deref().map(str::as_bytes);
-        let names_key = |filter: &KeyFilter| shape.is_some_and(|shape| filter.matches(shape, true));
+        let Finding { sender, command, client_names, addresses, .. } = finding;
+        let spec = spec_of(command);
+        let names_key = |key: &Pattern| {
+            finding.shape.as_ref().is_some_and(|shape| key.matches_shape(shape.as_bytes()))
+        };
         self.passes_time(finding.last)
-            && self.passes_user(finding.sender.user.as_deref())
-            && self.passes_command(&finding.command, spec, None)
-            && (self.keys.is_empty() || spec.damage().is_some() || self.keys.iter().any(names_key))
+            && is_among(&self.services, sender.service.as_deref())
+            && is_among(&self.endpoints, sender.endpoint.as_deref())
+            && is_among(&self.users, sender.user.as_deref())
+            && (self.passes_client(sender.name.as_deref())
+                || client_names.iter().any(|name| self.passes_client(Some(name))))
+            && (self.addresses.is_empty()
+                || sender.ip.iter().chain(addresses).any(|&ip| self.passes_address(ip)))
+            && any_of(&self.dbs, |&wanted| finding.db.is_none_or(|db| db == wanted))
+            && is_among(&self.rules, Some(&finding.rule))
+            && any_of(&self.commands, |filter| filter.passes(command, spec, None))
+            && (spec.damage().is_some() || any_of(&self.keys, names_key))
+    }
+
+    pub(super) fn passes_policy(&self, record: &Record) -> bool {
+        self.passes_time(record.time())
+            && (record.endpoint.is_none() || is_among(&self.endpoints, record.endpoint.as_deref()))
     }
 
     /// The record's keys that match; all of them if no key was asked for.
     pub(super) fn wanted_keys<'a>(&self, record: &'a Record) -> impl Iterator<Item = &'a [u8]> {
         let is_shape = !record.shapes.is_empty();
         record.keys_or_shapes().iter().map(|key| &**key).filter(move |key| {
-            self.keys.is_empty() || self.keys.iter().any(|filter| filter.matches(key, is_shape))
+            any_of(&self.keys, |wanted| {
+                if is_shape { wanted.matches_shape(key) } else { wanted.glob.matches(key) }
+            })
         })
     }
 
-    fn passes_user(&self, user: Option<&str>) -> bool {
-        self.users.is_empty() || self.users.iter().any(|wanted| Some(wanted.as_str()) == user)
+    fn passes_time(&self, time: SystemTime) -> bool {
+        self.overlaps(Period { first: time, last: time })
     }
 
-    fn passes_command(&self, name: &str, spec: &Spec, ttl_ms: Option<i64>) -> bool {
-        self.commands.is_empty()
-            || self.commands.iter().any(|filter| match filter {
-                CommandFilter::Named(wanted) => name
-                    .strip_prefix(wanted.as_str())
-                    .is_some_and(|rest| rest.is_empty() || rest.starts_with(' ')),
-                CommandFilter::Reads => spec.access == Access::Read,
-                CommandFilter::Writes => writes(spec),
-                CommandFilter::Deletes => may_delete(spec) || ttl_ms.is_some_and(|ttl| ttl <= 0),
-            })
+    fn passes_client(&self, name: Option<&str>) -> bool {
+        any_of(&self.clients, |wanted| wanted.glob.matches(name.unwrap_or_default().as_bytes()))
+    }
+
+    fn passes_address(&self, ip: IpAddr) -> bool {
+        self.addresses.iter().any(|network| network.contains(&ip))
+    }
+}
+
+impl CommandFilter {
+    /// A finding has no `record`.
+    fn passes(&self, name: &str, spec: &Spec, record: Option<&Record>) -> bool {
+        match self {
+            Self::Named(wanted) => name
+                .strip_prefix(wanted.as_str())
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with(' ')),
+            Self::Reads => {
+                may_return_value(spec)
+                    || (spec.name == "SET" && record.is_some_and(Record::returned_old_value))
+            }
+            Self::Writes => spec.writes(),
+            Self::Deletes => {
+                spec.may_delete()
+                    || record.and_then(|record| record.ttl_ms).is_some_and(|ttl| ttl <= 0)
+            }
+        }
     }
 }
 
@@ -107,13 +207,44 @@ impl std::str::FromStr for CommandFilter {
     }
 }
 
-impl KeyFilter {
+impl fmt::Display for CommandFilter {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Named(name) => f.write_str(&quoted(name.as_bytes())),
+            Self::Reads => f.write_str("@read"),
+            Self::Writes => f.write_str("@write"),
+            Self::Deletes => f.write_str("@delete"),
+        }
+    }
+}
+
+impl Pattern {
     pub fn new(pattern: &[u8]) -> Self {
-        Self { glob: Glob::new(pattern), shape_glob: Glob::new(shape(pattern)) }
+        Self {
+            text: quoted(pattern),
+            glob: Glob::new(pattern),
+            shape_glob: Glob::new(shape(pattern)),
+        }
     }
 
-    fn matches(&self, key: &[u8], is_shape: bool) -> bool {
-        self.glob.matches(key) || (is_shape && self.shape_glob.matches(key))
+    /// A shape from the proxy may have a placeholder where the pattern has a word.
+    fn matches_shape(&self, shape: &[u8]) -> bool {
+        let segments = |text| <[u8]>::split(text, |&byte| byte == b':');
+        let (wanted, found) = (segments(self.text.as_bytes()), segments(shape));
+        let is_placeholder =
+            |found: &[u8]| PLACEHOLDERS.iter().any(|mark| mark.as_bytes() == found);
+        self.glob.matches(shape)
+            || self.shape_glob.matches(shape)
+            || (wanted.clone().count() == found.clone().count()
+                && wanted.zip(found).enumerate().all(|(at, (wanted, found))| {
+                    wanted == found || (at > 0 && is_placeholder(found))
+                }))
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.text)
     }
 }
 
@@ -121,22 +252,23 @@ pub(super) fn spec_of(name: &str) -> &'static Spec {
     command::find(name).unwrap_or(command::UNKNOWN)
 }
 
-pub(super) fn writes(spec: &Spec) -> bool {
-    matches!(spec.access, Access::Write | Access::Admin)
+/// Reads, and the writes that answer with data or send it to another server.
+fn may_return_value(spec: &Spec) -> bool {
+    const WRITES: &str =
+        "BITFIELD GEORADIUS GEORADIUSBYMEMBER MIGRATE PSYNC SORT SYNC XAUTOCLAIM XCLAIM XREADGROUP";
+    spec.access == Access::Read
+        || spec.is_counter()
+        || spec.effect == Effect::Opaque
+        || spec.is_outside_table()
+        || spec.elements() == Elements::Pops
+        || (spec.name.contains("GET") && spec.keys != Keys::None)
+        || WRITES.split(' ').any(|name| name == spec.name)
 }
 
-/// Whether the command takes elements out of a collection, which goes away with its last one.
-pub(super) fn removes_elements(spec: &Spec) -> bool {
-    writes(spec)
-        && ["POP", "REM", "DEL", "TRIM", "MOVE"].iter().any(|verb| spec.name.contains(verb))
+fn is_among(wanted: &[String], value: Option<&str>) -> bool {
+    any_of(wanted, |wanted| Some(wanted.as_str()) == value)
 }
 
-fn may_delete(spec: &Spec) -> bool {
-    use Effect::*;
-    // A store whose result is empty deletes its destination.
-    matches!(spec.effect, Deletes(_) | Expires | Renames | Moves | Replaces | Stores | Opaque)
-        || spec.name == "MIGRATE"
-        || spec.role == Role::Unknown
-        || spec.damage().is_some()
-        || (removes_elements(spec) && spec.effect != None)
+fn any_of<T>(wanted: &[T], matches: impl Fn(&T) -> bool) -> bool {
+    wanted.is_empty() || wanted.iter().any(matches)
 }

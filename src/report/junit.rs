@@ -9,9 +9,28 @@ use crate::observe::{Finding, printable};
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     let mut junit = quick_junit::Report::new("respguard");
+    if !report.notices.is_empty() {
+        let mut case = TestCase::new("the log is incomplete", TestCaseStatus::skipped());
+        case.status.set_message(printable(&report.notices.join(" ")).to_string());
+        let mut suite = TestSuite::new("log");
+        suite.add_test_case(case);
+        junit.add_test_suite(suite);
+    }
     for findings in report.by_rule() {
         let mut suite = TestSuite::new(printable(&findings[0].rule).to_string());
         suite.add_test_cases(findings.iter().map(|finding| case(finding, report)));
+        junit.add_test_suite(suite);
+    }
+    if let Some(comparison) =
+        report.baseline.as_ref().filter(|comparison| !comparison.known.is_empty())
+    {
+        let mut suite = TestSuite::new("known");
+        suite.add_test_cases(comparison.known.iter().map(|finding| {
+            let mut known = case(finding, report);
+            known.status = TestCaseStatus::skipped();
+            known.status.set_message("in the baseline");
+            known
+        }));
         junit.add_test_suite(suite);
     }
     // Many CI systems take a file without cases for a broken one.
@@ -24,7 +43,13 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
 }
 
 fn case(finding: &Finding, report: &Report) -> TestCase {
-    let Finding { sender, count, .. } = finding;
+    let (sender, origin, count) = (&finding.sender, finding.origin(), finding.count);
+    let allow: String = finding
+        .allow()
+        .iter()
+        .flat_map(|block| block.lines())
+        .map(|line| format!("\n{}", printable(line)))
+        .collect();
     let [rule, command, shape, detail, example, harm, fix] = [
         &*finding.rule,
         &finding.command,
@@ -36,7 +61,7 @@ fn case(finding: &Finding, report: &Report) -> TestCase {
     ]
     .map(printable);
     let description =
-        format!("{example}\nclient: {sender}\ncount: {count}\nharm: {harm}\nfix: {fix}");
+        format!("{example}\nclient: {origin}\ncount: {count}\nharm: {harm}\nfix: {fix}{allow}");
     let subject = format!("{command} {shape}");
     let name = format!("{}: {} by {sender}", finding.done().tag, subject.trim_end());
 

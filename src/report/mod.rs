@@ -1,36 +1,48 @@
 //! Findings and traffic for people and for CI, from a live proxy or from its logs.
 
+mod baseline;
+mod coverage;
 mod digest;
+mod draft;
 mod expiry;
 mod filter;
 mod html;
+mod input;
 mod junit;
-mod lines;
 mod listing;
 mod monitor;
 pub mod page;
-mod record;
 pub mod scan;
+mod sections;
 pub mod style;
 pub mod suggest;
 pub mod table;
 pub mod text;
 mod traffic;
+mod verify;
 
-pub use digest::{Damage, Digest, Place};
-pub use filter::{CommandFilter, Filter, KeyFilter};
+pub use baseline::Baseline;
+pub use digest::Digest;
+pub use filter::{CommandFilter, Filter, Pattern};
+pub use input::{Damage, LogReader, Place, sort_oldest_first};
+pub use sections::{
+    Comparison, Count, Deleted, Distinct, Draft, Match, Matches, Period, PolicyChange, Server,
+    Totals,
+};
+pub use verify::{Verification, Verifier};
 
 use std::{
     io::{self, Write},
     path::Path,
-    time::SystemTime,
 };
 
 use serde::Serialize;
 
+#[cfg(test)]
+use crate::observe::Sender;
 use crate::{
     guard::Action,
-    observe::{Finding, Sender, printable::escape_json, rfc3339},
+    observe::{Finding, printable::escape_json},
 };
 
 #[derive(Debug, Clone, Serialize)]
@@ -42,7 +54,7 @@ pub struct Report {
     pub fail_on: Action,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub traffic: Option<Totals>,
-    /// Present if a filter was given.
+    /// Present if commands were sought.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub matches: Option<Matches>,
     /// The filters as one would type them, such as `--key cart:42 --command @delete`.
@@ -62,131 +74,12 @@ pub struct Report {
     pub unused_exceptions: Vec<String>,
 }
 
-/// How the findings compare with those of an earlier report.
-#[derive(Debug, Default, Clone, Serialize)]
-pub struct Comparison {
-    /// Such as `1 new, 40 known, 2 fixed`.
-    pub summary: String,
-    pub known: Vec<Finding>,
-    /// The earlier report's findings that did not come again.
-    pub fixed: Vec<Finding>,
-}
-
-/// What another policy would have done to the recorded traffic.
-#[derive(Debug, Default, Clone, Serialize)]
-pub struct Draft {
-    /// How many commands it would treat differently.
-    pub changed: u64,
-    /// Such as `allowed → blocked by flush: FLUSHDB by cron`, the most frequent first.
-    pub changes: Vec<Count>,
-    /// The rules that need more than a log holds.
-    pub not_judged: Vec<String>,
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Text,
     Json,
     Junit,
     Html,
-}
-
-#[derive(Debug, Default, Clone, Serialize)]
-pub struct Totals {
-    pub commands: u64,
-    /// Commands that were answered with an error.
-    pub errors: u64,
-    pub connections: u64,
-    pub failed_logins: u64,
-    /// Records that the proxy could not write, according to gap records.
-    pub lost_records: u64,
-    pub damaged_lines: u64,
-    /// Records of events that this release does not know.
-    pub unknown_records: u64,
-    pub period: Option<Period>,
-    pub busiest_commands: Vec<Count>,
-    pub busiest_clients: Vec<Count>,
-    pub busiest_shapes: Vec<Count>,
-    pub busiest_services: Vec<Count>,
-    pub busiest_endpoints: Vec<Count>,
-    /// By the bytes of their writes.
-    pub clients_by_bytes_written: Vec<Count>,
-    /// By the bytes of the replies that they got.
-    pub clients_by_bytes_read: Vec<Count>,
-    pub shapes_by_bytes_written: Vec<Count>,
-    pub shapes_by_bytes_read: Vec<Count>,
-    /// How many there are in all. Each ranking lists only the first ten.
-    pub distinct: Distinct,
-    /// Key shapes, each with its writes that no expiry went with.
-    pub without_expiry: Vec<Count>,
-    /// `[[ttl]]` blocks for those shapes, ready to paste. Empty if none is safe.
-    pub ttl_config: String,
-}
-
-#[derive(Debug, Default, Clone, Copy, Serialize)]
-pub struct Distinct {
-    pub commands: u64,
-    pub clients: u64,
-    pub services: u64,
-    pub endpoints: u64,
-    pub shapes: u64,
-    pub shapes_without_expiry: u64,
-}
-
-#[derive(Debug, Clone, Copy, Serialize)]
-pub struct Period {
-    #[serde(with = "rfc3339")]
-    pub first: SystemTime,
-    #[serde(with = "rfc3339")]
-    pub last: SystemTime,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub struct Count {
-    pub name: String,
-    pub count: u64,
-}
-
-/// The commands that passed the filters.
-#[derive(Debug, Default, Clone, Serialize)]
-pub struct Matches {
-    pub total: u64,
-    /// In order of time. Of too many, the latest are kept, and writes rather than reads.
-    pub listed: Vec<Match>,
-}
-
-#[derive(Debug, Clone, Serialize)]
-pub struct Match {
-    #[serde(with = "rfc3339")]
-    pub time: SystemTime,
-    /// The file and line.
-    pub source: String,
-    pub sender: Sender,
-    pub connection: Option<u64>,
-    pub db: Option<u32>,
-    pub command: String,
-    /// The first few, or those that `--key` asked for, quoted as `redis-cli` reads them if need be.
-    pub keys: Vec<String>,
-    pub more_keys: usize,
-    /// Such as `ok`, `no change`, `WRONGTYPE` or `blocked by flush`. MONITOR shows none.
-    pub outcome: Option<String>,
-}
-
-impl Match {
-    /// A command about which nothing else is known.
-    pub fn new(time: SystemTime, command: &str) -> Self {
-        Self {
-            time,
-            source: String::new(),
-            sender: Sender::default(),
-            connection: None,
-            db: None,
-            command: command.into(),
-            keys: Vec::new(),
-            more_keys: 0,
-            outcome: None,
-        }
-    }
 }
 
 impl Report {

@@ -3,13 +3,13 @@
 use std::{
     borrow::Cow,
     sync::Arc,
-    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
+    time::{Instant, SystemTime},
 };
 
 use bstr::ByteSlice;
 
 use super::{
-    record::{Key, Record, Text},
+    input::{Key, MonitorLine, Record, Text},
     table::Table,
 };
 use crate::{
@@ -22,14 +22,6 @@ use crate::{
     observe::{Finding, Findings},
     resp::{Read, RequestLimits, RequestReader},
 };
-
-/// A line such as `1798887159.216680 [0 10.0.0.7:51234] "del" "cart:1"`.
-pub struct MonitorLine<'a> {
-    time: SystemTime,
-    db: u32,
-    peer: &'a str,
-    words: &'a [u8],
-}
 
 pub struct Capture {
     pub policy: Policy,
@@ -50,19 +42,6 @@ pub struct Capture {
 struct Peer {
     client: Client,
     last_seen: SystemTime,
-}
-
-impl<'a> MonitorLine<'a> {
-    pub fn parse(line: &'a [u8]) -> Option<Self> {
-        let (head, words) = line.split_once_str("] \"")?;
-        let words = &line[line.len() - words.len() - 1..];
-        let (time, origin) = head.to_str().ok()?.trim_start_matches('+').split_once(" [")?;
-        let (db, peer) = origin.split_once(' ')?;
-        let (seconds, micros) = time.split_once('.').filter(|(_, micros)| micros.len() == 6)?;
-        let time = Duration::from_secs(seconds.parse::<u32>().ok()?.into())
-            + Duration::from_micros(micros.parse().ok()?);
-        Some(Self { time: UNIX_EPOCH + time, db: db.parse().ok()?, peer, words })
-    }
 }
 
 impl Capture {
@@ -101,6 +80,8 @@ impl Capture {
         let (first_time, start) = *self.start.get_or_insert_with(|| (line.time, Instant::now()));
         let now = start + line.time.duration_since(first_time).unwrap_or_default();
 
+        self.policy.clock.set(now, unix_millis(line.time));
+
         let in_script = line.peer == "lua";
         let address = if in_script { &self.script_caller } else { line.peer };
         let peer = self.clients.entry(address.as_bytes(), || {
@@ -110,15 +91,18 @@ impl Capture {
         });
         (peer.last_seen, peer.client.db) = (line.time, Some(line.db));
         let client = &mut peer.client;
+        self.policy.identify(client);
+        // Nothing in a capture was refused or rewritten, whatever the service's mode is.
+        client.mode = None;
         let is_wanted = wanted(&record(&command, client, address, line.time));
 
-        // A script's calls were judged with its text. Without that, a flush is still a flush.
+        // A script's calls were judged with its text. Without the text, only its flushes are judged.
         if !in_script || (self.script_is_unchecked && command.name().starts_with("FLUSH")) {
             let script = script_of(&command, &self.scripts, now);
             let script = script.as_deref();
             let input = RuleInput { command, client, now, script, db_size: None };
             let findings = is_wanted.then_some(&self.findings);
-            self.policy.judge_request(&input, &mut Notes { findings, time: line.time });
+            self.policy.judge_request(&input, &mut CaptureSink { findings, time: line.time });
             if input.runs_script() {
                 line.peer.clone_into(&mut self.script_caller);
                 self.script_is_unchecked =
@@ -134,20 +118,20 @@ impl Capture {
     }
 }
 
-struct Notes<'a> {
+struct CaptureSink<'a> {
     findings: Option<&'a Findings>,
     time: SystemTime,
 }
 
-impl FindingSink for Notes<'_> {
+impl FindingSink for CaptureSink<'_> {
     fn occurrence(&mut self, occurrence: &Occurrence) {
         if let Some(findings) = self.findings {
             findings.record(occurrence, self.time, |_| {});
         }
     }
 
-    fn defer(&mut self, probe: DeferredCheck) {
-        probe.conclude(None, self);
+    fn defer(&mut self, check: DeferredCheck) {
+        check.conclude(None, self);
     }
 }
 
@@ -165,7 +149,9 @@ fn record<'a>(
     let text = |text: &'a Option<Arc<str>>| text.as_deref().map(|text| Text(text.into()));
     let expiry = command.expiry();
     Record {
-        time,
+        service: text(&client.service),
+        size_in: command.bytes().len() as u64,
+        asks_old_value: command.set_options().is_some_and(|options| options.returns_old),
         addr: Some(Text(address.into())),
         name: text(&client.name),
         lib: text(&client.library),
@@ -173,7 +159,7 @@ fn record<'a>(
         keys: command.keys().map(|key| Key(key.into())).collect(),
         ttl_ms: ttl_millis(expiry, unix_millis(time)),
         keepttl: expiry == Expiry::Keep,
-        ..Record::of_command(name)
+        ..Record::of_command(time, name)
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Count;
 use crate::{
-    guard::{TtlPolicies, is_named_like_a_lock, job_queue_under},
+    guard::{PLACEHOLDERS, TtlPolicies, is_named_like_a_lock, job_queue_under},
     observe::printable,
 };
 
@@ -87,6 +87,6 @@ fn prefix_of(shape: &str) -> Option<&str> {
 }
 
 fn literal_start(shape: &str) -> Option<&str> {
-    let end = ["{id}", "{ip}", "{email}"].iter().filter_map(|mark| shape.find(mark)).min()?;
+    let end = PLACEHOLDERS.iter().filter_map(|mark| shape.find(mark)).min()?;
     Some(&shape[..end]).filter(|start| !start.is_empty())
 }

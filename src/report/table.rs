@@ -10,7 +10,7 @@ pub const RANKED: usize = 10;
 const CAPACITY: usize = 50_000;
 const MAX_KEY: usize = 1024;
 
-/// When full, it forgets the lighter half of its entries.
+/// When full, it drops the half of its entries that weigh least.
 pub struct Table<V> {
     entries: HashMap<Vec<u8>, V, RandomState>,
     weight: fn(&V) -> u64,
@@ -30,6 +30,15 @@ impl<V> Table<V> {
         self.entries.entry_ref(&key[..key.len().min(MAX_KEY)]).or_insert_with(new)
     }
 
+    pub fn contains(&self, key: &[u8]) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    /// Each key as text, with the number that `count` takes from its value.
+    pub fn counts(&self, count: fn(&V) -> u64) -> impl Iterator<Item = (String, u64)> {
+        self.iter().map(move |(key, value)| (String::from_utf8_lossy(key).into(), count(value)))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], &V)> {
         self.entries.iter().map(|(key, value)| (&key[..], value))
     }
@@ -37,10 +46,14 @@ impl<V> Table<V> {
 
 /// The [`RANKED`] largest counts that are above 0, the largest first.
 pub fn ranked(counts: impl Iterator<Item = (String, u64)>) -> Vec<Count> {
+    largest(counts, RANKED)
+}
+
+pub fn largest(counts: impl Iterator<Item = (String, u64)>, limit: usize) -> Vec<Count> {
     let mut counts: Vec<_> =
         counts.filter(|&(_, count)| count > 0).map(|(name, count)| Count { name, count }).collect();
     counts.sort_unstable_by(|a, b| b.count.cmp(&a.count).then_with(|| a.name.cmp(&b.name)));
-    counts.truncate(RANKED);
+    counts.truncate(limit);
     counts
 }
 

@@ -1,29 +1,46 @@
-//! Counts commands by name, client and key shape.
+//! Counts commands and bytes by command, sender and key shape.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::ByteSlice;
 
 use super::{
-    Period, Totals,
-    expiry::ShapeUse,
-    record::Record,
+    Distinct, Period, PolicyChange, Server, Totals,
+    expiry::{RecentWrites, ShapeUse},
+    input::Record,
     suggest,
     table::{Table, ranked},
 };
 use crate::{
     command::Spec,
-    guard::{TtlPolicies, write_shape},
+    guard::{ShapeFolder, TtlPolicies},
     observe::Sender,
 };
+
+/// The latest this many are listed.
+const POLICY_CHANGES: usize = 50;
+const SERVERS: usize = 1_000;
 
 pub struct TrafficTally {
     pub totals: Totals,
     commands: Table<u64>,
-    clients: Table<(Sender, u64)>,
-    shapes: Table<ShapeUse>,
+    senders: Table<(Sender, Volume)>,
+    shapes: Table<(ShapeUse, Volume)>,
+    exceptions: Table<u64>,
+    servers: BTreeSet<Server>,
+    folder: ShapeFolder,
+    recent_writes: RecentWrites,
     /// False for a log of level `findings`, which lacks the EXPIRE that may have followed a write.
     has_plain_commands: bool,
     shape: String,
     identity: Vec<u8>,
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+struct Volume {
+    commands: u64,
+    bytes_written: u64,
+    bytes_read: u64,
 }
 
 impl TrafficTally {
@@ -31,8 +48,15 @@ impl TrafficTally {
         Self {
             totals: Totals::default(),
             commands: Table::new(|&count| count),
-            clients: Table::new(|&(_, count)| count),
-            shapes: Table::new(ShapeUse::weight),
+            senders: Table::new(|(_, volume)| volume.weight()),
+            // A queue that was dropped could be offered a TTL, so queues are dropped last.
+            shapes: Table::new(
+                |(used, volume)| if used.must_stay { u64::MAX } else { volume.weight() },
+            ),
+            exceptions: Table::new(|&count| count),
+            servers: BTreeSet::new(),
+            folder: ShapeFolder::default(),
+            recent_writes: RecentWrites::default(),
             has_plain_commands: false,
             shape: String::new(),
             identity: Vec::new(),
@@ -40,54 +64,161 @@ impl TrafficTally {
     }
 
     pub fn count(&mut self, record: &Record, spec: &Spec) {
-        let (totals, time) = (&mut self.totals, record.time);
-        totals.commands += 1;
-        totals.errors += u64::from(record.failed());
-        let period = totals.period.get_or_insert(Period { first: time, last: time });
-        *period = Period { first: period.first.min(time), last: period.last.max(time) };
-        self.has_plain_commands |= record.verdict.is_none();
-
+        self.totals.commands += 1;
+        self.totals.errors += u64::from(record.failed());
+        Period::extend(&mut self.totals.period, record.time());
+        self.has_plain_commands |= record.verdict.is_none() && record.exception.is_none();
         *self.commands.entry(record.command().as_bytes(), || 0) += 1;
-
-        let host = record.addr.as_deref().and_then(|address| Some(address.rsplit_once(':')?.0));
-        self.identity.clear();
-        for part in [host, record.user.as_deref(), record.name.as_deref(), record.lib.as_deref()] {
-            self.identity.extend_from_slice(part.unwrap_or_default().as_bytes());
-            self.identity.push(0xff);
+        if let Some(used) = &record.exception {
+            let (name, sender) = (record.command(), record.sender().grouped());
+            let row = format!("{}: {name} by {sender} ({})", &*used.rule, &*used.reason);
+            *self.exceptions.entry(row.as_bytes(), || 0) += 1;
         }
-        self.clients.entry(&self.identity, || (record.sender(), 0)).1 += 1;
 
-        for (position, key) in record.keys_or_shapes().iter().enumerate() {
-            let shape = if record.shapes.is_empty() {
-                write_shape(key, &mut self.shape);
-                self.shape.as_bytes()
+        let bytes_written = if spec.writes() && !record.failed() { record.size_in } else { 0 };
+        let volume = Volume { commands: 1, bytes_written, bytes_read: record.size_out };
+        self.count_sender(record, volume);
+
+        let keys = record.keys_or_shapes();
+        let share = |bytes: u64| bytes / keys.len() as u64;
+        for (position, key) in keys.iter().enumerate() {
+            if record.shapes.is_empty() {
+                self.folder.write_shape(key, &mut self.shape);
             } else {
-                key
-            };
-            self.shapes.entry(shape, ShapeUse::default).note(record, spec, position);
+                self.shape = self.folder.learn(&key.to_str_lossy());
+            }
+            let (used, total) = self.shapes.entry(self.shape.as_bytes(), Default::default);
+            used.note(record, spec, position);
+            used.needs_grace |= self.recent_writes.is_ttl_query_after_write(record, spec, key);
+            total.add(Volume {
+                commands: 1,
+                bytes_written: share(bytes_written),
+                bytes_read: share(record.size_out),
+            });
         }
     }
 
-    /// `policies` are those that the configuration has already.
-    pub fn finish(self, policies: &TtlPolicies) -> Totals {
-        let name = |name: &[u8]| name.to_str_lossy().into_owned();
-        let mut shapes: Vec<_> = self.shapes.iter().map(|(key, used)| (name(key), used)).collect();
-        shapes.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        let by_shape = |count: fn(&ShapeUse) -> u64| {
-            ranked(shapes.iter().map(|(shape, used)| (shape.clone(), count(used))))
+    pub fn add_policy(&mut self, record: &Record) {
+        let changes = &mut self.totals.policy_changes;
+        let change = PolicyChange {
+            time: record.time(),
+            instance: record.instance.as_deref().map(Into::into),
+            endpoint: record.endpoint.as_deref().map(Into::into),
+            hash: record.hash.as_deref().map(Into::into),
+            changes: record.changes.iter().map(|change| change.to_str_lossy().into()).collect(),
+            rejected: record.reason.as_deref().map(Into::into),
         };
-        let without_expiry =
-            if self.has_plain_commands { by_shape(ShapeUse::without_expiry) } else { Vec::new() };
-        let facts: Vec<_> = shapes.iter().map(|(shape, used)| used.facts(shape.clone())).collect();
-        Totals {
-            busiest_commands: ranked(self.commands.iter().map(|(key, &count)| (name(key), count))),
-            busiest_clients: ranked(
-                self.clients.iter().map(|(_, (sender, count))| (sender.to_string(), *count)),
-            ),
-            busiest_shapes: by_shape(|used| used.uses),
-            ttl_config: suggest::ttl_config(&without_expiry, &facts, policies),
-            without_expiry,
-            ..self.totals
+        changes.insert(changes.partition_point(|earlier| earlier.time <= change.time), change);
+        changes.drain(..changes.len().saturating_sub(POLICY_CHANGES));
+    }
+
+    pub fn add_endpoint(&mut self, record: &Record) {
+        if self.servers.len() < SERVERS {
+            let [instance, upstream] = [&record.instance, &record.upstream]
+                .map(|text| text.as_deref().unwrap_or_default().into());
+            self.servers.insert(Server {
+                instance,
+                endpoint: record.endpoint.as_deref().map(Into::into),
+                upstream,
+            });
         }
+    }
+
+    pub fn has_command(&self, name: &str) -> bool {
+        self.commands.contains(name.as_bytes())
+    }
+
+    /// `policies` are those that the configuration has already.
+    pub fn finish(mut self, policies: &TtlPolicies, with_rankings: bool) -> Totals {
+        let mut totals = std::mem::take(&mut self.totals);
+        totals.servers = std::mem::take(&mut self.servers).into_iter().collect();
+        totals.exceptions_used = ranked(self.exceptions.counts(|&count| count));
+        if with_rankings {
+            totals.busiest_commands = ranked(self.commands.counts(|&count| count));
+            totals.distinct =
+                Distinct { commands: self.commands.iter().count() as u64, ..totals.distinct };
+            self.rank_senders(&mut totals);
+            self.rank_shapes(&mut totals, policies);
+        }
+        totals
+    }
+
+    /// The instances of one service count as one sender.
+    fn count_sender(&mut self, record: &Record, volume: Volume) {
+        let host = record.addr.as_deref().and_then(|address| Some(address.rsplit_once(':')?.0));
+        let group = [&record.service, &record.endpoint, &record.user].map(|part| part.as_deref());
+        let instance = [host, record.name.as_deref(), record.lib.as_deref()];
+        self.identity.clear();
+        for part in group.iter().chain(instance.iter().filter(|_| record.service.is_none())) {
+            self.identity.extend_from_slice(part.unwrap_or_default().as_bytes());
+            self.identity.push(0xff);
+        }
+        self.senders
+            .entry(&self.identity, || (record.sender().grouped(), Volume::default()))
+            .1
+            .add(volume);
+    }
+
+    fn rank_senders(&self, totals: &mut Totals) {
+        let senders = || self.senders.iter().map(|(_, entry)| entry);
+        let by = |count: fn(&Volume) -> u64| {
+            ranked(senders().map(|(sender, volume)| (sender.to_string(), count(volume))))
+        };
+        totals.busiest_clients = by(|volume| volume.commands);
+        totals.clients_by_bytes_written = by(|volume| volume.bytes_written);
+        totals.clients_by_bytes_read = by(|volume| volume.bytes_read);
+        totals.distinct.clients = senders().count() as u64;
+
+        let summed_by = |name: fn(&Sender) -> Option<&str>| {
+            let mut sums = BTreeMap::<String, u64>::new();
+            for (name, volume) in
+                senders().filter_map(|(sender, volume)| Some((name(sender)?, volume)))
+            {
+                *sums.entry(name.into()).or_default() += volume.commands;
+            }
+            (sums.len() as u64, ranked(sums.into_iter()))
+        };
+        (totals.distinct.services, totals.busiest_services) =
+            summed_by(|sender| sender.service.as_deref());
+        (totals.distinct.endpoints, totals.busiest_endpoints) =
+            summed_by(|sender| sender.endpoint.as_deref());
+    }
+
+    fn rank_shapes(&self, totals: &mut Totals, policies: &TtlPolicies) {
+        // A shape that was counted before one of its positions folded belongs to the folded shape.
+        let mut shapes = BTreeMap::<String, (ShapeUse, Volume)>::new();
+        for (shape, (used, volume)) in self.shapes.iter() {
+            let merged = shapes.entry(self.folder.refold(&shape.to_str_lossy())).or_default();
+            merged.0.merge(used);
+            merged.1.add(*volume);
+        }
+        let by = |count: fn(&(ShapeUse, Volume)) -> u64| {
+            ranked(shapes.iter().map(|(shape, entry)| (shape.clone(), count(entry))))
+        };
+        totals.busiest_shapes = by(|(_, volume)| volume.commands);
+        totals.shapes_by_bytes_written = by(|(_, volume)| volume.bytes_written);
+        totals.shapes_by_bytes_read = by(|(_, volume)| volume.bytes_read);
+        totals.distinct.shapes = shapes.len() as u64;
+        if self.has_plain_commands {
+            let facts: Vec<_> =
+                shapes.iter().map(|(shape, (used, _))| used.facts(shape.clone())).collect();
+            totals.without_expiry = by(|(used, _)| used.without_expiry());
+            totals.distinct.shapes_without_expiry =
+                facts.iter().filter(|facts| facts.lacks_expiry).count() as u64;
+            totals.ttl_config = suggest::ttl_config(&totals.without_expiry, &facts, policies);
+        }
+    }
+}
+
+impl Volume {
+    fn add(&mut self, other: Self) {
+        self.commands += other.commands;
+        self.bytes_written = self.bytes_written.saturating_add(other.bytes_written);
+        self.bytes_read = self.bytes_read.saturating_add(other.bytes_read);
+    }
+
+    /// A kilobyte weighs as much as a command, so that a rare large write is not dropped first.
+    fn weight(&self) -> u64 {
+        self.commands + self.bytes_written / 1024 + self.bytes_read / 1024
     }
 }

@@ -1,5 +1,8 @@
 //! The audit log of the serving binary.
 
+mod review;
+mod verify;
+
 use std::{
     fs::{self, File},
     io::{BufRead, BufReader, Write},
@@ -17,7 +20,8 @@ const AUDIT: &str = "[audit]\npath = 'audit.jsonl'\n";
 
 #[test]
 fn a_million_commands_from_fifty_clients_give_a_million_records_across_rotations() {
-    let (server, config) = (Server::start(&[]), format!("{AUDIT}max_size = '8mb'\nkeep = 100"));
+    let (server, config) =
+        (Server::start(&[]), format!("{AUDIT}max_size = '8mb'\nkeep = 100\ncompress = false"));
     let mut proxy = Proxy::start(&server, &config, &["--workers", "2"]);
     thread::scope(|scope| {
         for client in 0..50 {
@@ -81,10 +85,8 @@ fn a_conversation_is_recorded_from_connect_to_disconnect() {
         ]
     );
     assert_eq!(pick(&records, "command", &["in", "out"])[5], json!([27, 5]));
-    assert_eq!(
-        (&records[1]["event"], &records.last().unwrap()["event"]),
-        (&json!("connect"), &json!("stop"))
-    );
+    let of_client: Vec<_> = records.iter().filter(|record| record["conn"].is_u64()).collect();
+    assert_eq!([&of_client[0]["event"], &records.last().unwrap()["event"]], ["connect", "stop"]);
 }
 
 #[test]
@@ -214,7 +216,8 @@ fn on_a_full_disk_traffic_goes_on_and_the_gap_is_declared() {
     let [kept, lost, damaged] =
         ["commands", "lost_records", "damaged_lines"].map(|field| traffic[field].as_u64().unwrap());
     assert!(kept > 0 && lost > 0);
-    assert_eq!((kept + lost, damaged), (sent, 0));
+    assert!(kept + lost >= sent && damaged == 0);
+    assert_eq!(run_report(&proxy, &["--verify"]).0, 0);
 }
 
 #[test]
@@ -240,8 +243,24 @@ fn a_required_log_stops_commands_until_the_disk_has_room() {
 }
 
 #[test]
+fn stopping_does_not_wait_for_ever_for_a_stalled_stdout() {
+    let server = Server::start(&[]);
+    let mut command = Command::new("sh");
+    // The shell holds the pipe open for reading, and nothing reads it.
+    command
+        .args(["-c", r#"mkfifo pipe; exec "$@" 3<>pipe >pipe"#, "sh"])
+        .arg(respguard().get_program());
+    let mut proxy =
+        Proxy::launch_with(command, "", &["--upstream", &server.address(), "--audit", "-"]);
+    proxy.connect().pipeline(&["PING"; 2000]);
+    proxy.stop(Signal::TERM);
+    proxy.logged("the audit log accepts no data");
+}
+
+#[test]
 fn a_report_has_the_findings_and_counts_of_the_live_proxy() {
-    let (_server, mut proxy) = start(&format!("{AUDIT}level = 'findings'\nmax_size = '1mb'"));
+    let (_server, mut proxy) =
+        start(&format!("{AUDIT}level = 'findings'\nmax_size = '1mb'\ncompress = false"));
     let mut wire = proxy.connect();
     wire.pipeline(&["SETNX lock:1 a", "FLUSHALL", "KEYS *"]);
     wait_for(&proxy, "finding");
@@ -312,7 +331,23 @@ fn assert_numbered(records: &[Value]) {
 }
 
 fn report(proxy: &Proxy) -> Value {
-    let mut command = respguard();
-    command.args(["report", "--format", "json"]).args(files_oldest_first(proxy));
-    serde_json::from_slice(&command.output().unwrap().stdout).unwrap()
+    search(proxy, &[])
+}
+
+fn search(proxy: &Proxy, args: &[&str]) -> Value {
+    serde_json::from_str(&run_report(proxy, &[&["--format", "json"], args].concat()).1).unwrap()
+}
+
+/// The exit code and output of `respguard report audit.jsonl*` in the proxy's folder.
+fn run_report(proxy: &Proxy, args: &[&str]) -> (i32, String) {
+    let names = fs::read_dir(proxy.path("")).unwrap().map(|entry| entry.unwrap().file_name());
+    let logs = names.filter(|name| name.to_string_lossy().starts_with("audit.jsonl"));
+    let output = respguard()
+        .current_dir(proxy.path(""))
+        .arg("report")
+        .args(logs)
+        .args(args)
+        .output()
+        .unwrap();
+    (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
 }

@@ -31,12 +31,23 @@ fn filters_combine() {
     for (filter, expected) in [
         (&["--user", "shop", "--command", "hget,del"][..], &["HGET", "DEL"][..]),
         (
-            &["--since", "2027-01-02 09:10", "--until", "2027-01-02T10:10:02+01:00"],
+            &[
+                "--since",
+                "2027-01-02 09:10",
+                "--until",
+                "2027-01-02T10:10:02+01:00",
+                "--limit",
+                "9",
+            ],
             &["FLUSHALL", "UNLINK"],
         ),
         (&["--key", "k:?*", "--command", "@read"], &["HGET"]),
         (&["--key", "lock:17"], &["FLUSHALL", "SETNX"]),
         (&["--user", "nobody"], &[]),
+        (&["--client", "clean*", "--rule", "flush"], &["FLUSHALL"]),
+        (&["--addr", "10.0.0.0/24", "--command", "@delete"], &["DEL"]),
+        (&["--addr", "2001:db8::9", "--command", "unlink"], &["UNLINK"]),
+        (&["--db", "3"], &["FLUSHALL", "SETNX"]),
     ] {
         let listed = listed(LOG, filter);
         let commands: Vec<_> = listed.iter().map(|line| line.split(' ').next().unwrap()).collect();
@@ -70,13 +81,99 @@ fn gzip_windows_text_and_stdin_give_the_same_report() {
 }
 
 #[test]
+fn a_log_reads_the_same_when_it_comes_back_from_a_log_stack() {
+    let each_line = |change: &dyn Fn(&str) -> String| {
+        LOG.lines().map(|line| change(line) + "\n").collect::<String>()
+    };
+    let stderr = "2027-01-02T09:00:00Z  INFO listening on 0.0.0.0:6380\n{\"level\":\"INFO\",\"message\":\"hello\"}";
+    for variant in [
+        each_line(&|line| format!("{stderr}\n{line}")),
+        each_line(&|line| format!("Jan  2 09:00:00 web-1 respguard[7]: {line}")),
+        each_line(&|line| json!({"log": format!("{line}\n"), "stream": "stdout"}).to_string()),
+        each_line(&|line| serde_json::from_str::<Value>(line).unwrap().to_string()),
+        LOG.replace("T09:", "T10:").replace("Z\"", "000000+01:00\""),
+        LOG.replace("T09:", "t09:").replace(".000Z\"", "z\""),
+        LOG.lines().rev().map(|line| format!("{line}\n")).collect(),
+    ] {
+        assert_eq!(String::from_utf8(run(&variant, &[]).stderr).unwrap(), "");
+        let (found, expected) = (report(&variant, &[]), report(LOG, &[]));
+        assert_eq!(
+            [&found["traffic"], &found["findings"]],
+            [&expected["traffic"], &expected["findings"]],
+            "{variant}"
+        );
+    }
+    let renamed = String::from_utf8(run(LOG.replace("\"time\"", "\"ts\""), &[]).stderr).unwrap();
+    assert!(renamed.ends_with("cannot read input: line 1: no `time` field\n"), "{renamed}");
+}
+
+#[test]
+fn a_time_filter_alone_gives_the_summary() {
+    let output = String::from_utf8(
+        run(LOG, &["--since", "2027-01-02 09:05", "--until", "2027-01-02 09:11"]).stdout,
+    )
+    .unwrap();
+    assert!(output.contains("3 commands from") && !output.contains("matching"), "{output}");
+}
+
+#[test]
+fn it_says_first_when_the_log_cannot_answer() {
+    let without_third: String =
+        LOG.split_inclusive('\n').filter(|line| !line.contains("\"seq\":3,")).collect();
+    let from_fifth: String = LOG.split_inclusive('\n').skip(4).collect();
+    for (log, args, notice) in [
+        (
+            LOG,
+            &["--key", "k", "--until", "2026-01-01"][..],
+            "The log cannot answer for that time: it runs from 2027-01-02T09:00:00Z",
+        ),
+        (
+            LOG,
+            &["--since", "2026-01-01"],
+            "The log cannot answer for the time before 2027-01-02T09:00:00Z",
+        ),
+        (
+            LOG,
+            &["--command", "@read"],
+            "The log cannot answer for reads: it has level \"writes\" from 2027-01-02T09:31",
+        ),
+        (&without_third, &["--command", "DEL"], "Record 3 is missing before input:3."),
+        (&from_fifth, &["--command", "DEL"], "The log begins at record 5"),
+    ] {
+        let output = String::from_utf8(run(log, args).stdout).unwrap();
+        assert!(output.starts_with(&format!("Incomplete: {notice}")), "{output}");
+    }
+}
+
+#[test]
+fn a_baseline_hides_only_what_it_knows() {
+    let known = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&known, run(CAPTURE, &["--format", "json"]).stdout).unwrap();
+    let args = ["--baseline", known.path().to_str().unwrap()];
+    let elsewhere = CAPTURE
+        .replace("10.0.0.7", "10.9.9.9")
+        .replace("checkout", "pytest")
+        .replace("lock:17", "lock:cafe");
+    let changed = CAPTURE.replace("flushdb", "ping").replace("lock:18", "mutex:18");
+    for (capture, code, summary) in
+        [(elsewhere, 0, "0 new, 5 known, 0 fixed.\n"), (changed, 1, "1 new, 3 known, 1 fixed.\n")]
+    {
+        let output = run(capture, &args);
+        assert_eq!(output.status.code(), Some(code));
+        assert!(String::from_utf8(output.stdout).unwrap().ends_with(summary));
+    }
+    fs::write(&known, LOG).unwrap();
+    assert_eq!(run(CAPTURE, &args).status.code(), Some(2));
+}
+
+#[test]
 fn a_damaged_line_is_named_and_the_rest_is_read() {
     let mut lines: Vec<_> = LOG.lines().map(str::to_owned).collect();
     lines[1].truncate(40);
     lines[3] = r#"{"v":2,"time":7}"#.into();
     lines[4].insert_str(0, "{\"v\":1,\"se\0\0");
     lines[5] = lines[5].replace(r#""in""#, r#""added_later":[1],"in""#);
-    lines[8] = lines[8].replace(".000Z", "+0100");
+    lines[8] = lines[8].replace(".000Z", " CET");
     lines[18] = lines[18].replace("start", "restart");
     let damaged = lines.join("\n");
 
@@ -85,7 +182,7 @@ fn a_damaged_line_is_named_and_the_rest_is_read() {
     assert_eq!(warnings[0], "warning: input:2: the record is cut short");
     assert!(warnings[1].starts_with("warning: input:4: the record has format version 2"));
     assert!(warnings[2].starts_with("warning: input:5: "));
-    assert!(warnings[3].starts_with("warning: input:9: `time` is not as the proxy writes it"));
+    assert!(warnings[3].starts_with("warning: input:9: `time` is not an RFC 3339 time"));
     let traffic = &report(damaged, &[])["traffic"];
     assert_eq!(["commands", "damaged_lines", "unknown_records"].map(|n| &traffic[n]), [9, 4, 1]);
 }
@@ -117,7 +214,7 @@ fn a_capture_is_judged_and_none_of_its_values_shows() {
     assert_eq!(findings[2]["sender"]["name"], "checkout");
     assert_eq!((&findings[2]["count"], &findings[2]["enforced"]), (&json!(2), &json!(false)));
     for format in ["text", "json", "junit", "html"] {
-        let output = run(CAPTURE, &["--format", format, "--since", "2020-01-01"]).stdout;
+        let output = run(CAPTURE, &["--format", format, "--limit", "50"]).stdout;
         let output = String::from_utf8(output).unwrap();
         assert!(output.contains("lock:") && !output.contains("value-"), "{output}");
     }
@@ -164,7 +261,7 @@ fn hostile_keys_and_names_stay_text_in_every_format() {
         .iter()
         .fold(LOG.to_owned(), |log, text| log.replace(text, hostile));
     for format in ["text", "json", "junit", "html"] {
-        let output = run(&log, &["--format", format, "--since", "2020-01-01"]).stdout;
+        let output = run(&log, &["--format", format, "--limit", "50"]).stdout;
         let output = String::from_utf8(output).unwrap();
         assert!(output.contains("alert(1)"), "{format}");
         assert!(!output.contains(['\u{9b}', '\u{202e}', '\x1b']), "{format}: {output}");

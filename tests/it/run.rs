@@ -115,6 +115,40 @@ fn the_report_gives_client_shape_and_fix_in_each_format() {
 }
 
 #[test]
+fn a_baseline_fails_the_run_only_on_what_is_new() {
+    let folder = tempfile::tempdir().unwrap();
+    let known = folder.path().join("known.json").display().to_string();
+    let old = "redis 'CLIENT SETNAME test_old' 'SETNX lock:1 a' 'KEYS *' FLUSHALL";
+    assert_eq!(exit_code(&["--report", &known], old), 1);
+    for (script, code, summary) in [
+        (
+            "redis 'CLIENT SETNAME test_renamed' 'SETNX lock:2 a' 'KEYS *' FLUSHALL",
+            0,
+            "0 new, 3 known, 0 fixed",
+        ),
+        ("redis 'SETNX lock:3 a' 'SETNX mutex:3 a'", 1, "1 new, 1 known, 2 fixed"),
+        ("redis 'SETNX lock:4 a' 'SETNX mutex:4 a'", 0, "0 new, 2 known, 0 fixed"),
+    ] {
+        let mut job = job(
+            &["--sandbox", "--fail-on", "warn", "--baseline", &known, "--report", &known],
+            script,
+        );
+        assert_eq!(job.wait().code(), Some(code));
+        job.logged(summary);
+    }
+}
+
+#[test]
+fn exceptions_that_matched_nothing_are_listed() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    let allow = |rule: &str| format!("[[allow]]\nrule = '{rule}'\nreason = 'spares {rule}'\n");
+    fs::write(&config, allow("flush") + &allow("keys")).unwrap();
+    let mut job = job(&["--sandbox", "--config", config.path().to_str().unwrap()], "redis FLUSHDB");
+    assert!(job.wait().success());
+    assert!(job.log().contains("spares keys") && !job.log().contains("spares flush"));
+}
+
+#[test]
 fn a_run_that_saw_no_client_says_so() {
     for (script, warns) in [("true", true), ("redis PING", false)] {
         let mut job = job(&["--sandbox"], script);

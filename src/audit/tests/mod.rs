@@ -1,9 +1,12 @@
+mod contents;
+mod keeping;
+
 use std::{
     fs,
     io::Read,
     os::unix::fs::{PermissionsExt, symlink},
     path::Path,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use serde_json::{Value, json};
@@ -14,7 +17,7 @@ use crate::{
     command::CommandBuf,
     guard::{Action, Client, Occurrence, Policy, RuleInfo},
     observe::Findings,
-    report::{Digest, Filter, Report},
+    report::{Digest, Filter, LogReader, Report},
     resp::Reply,
     session::Exchange,
 };
@@ -32,9 +35,14 @@ fn a_record_tells_who_ran_what() {
     drop((producer, audit));
 
     let text = fs::read_to_string(&config.path).unwrap();
+    let instance = &records(&config.path)[0]["instance"];
     let start = r#""time":"1970-01-01T00:00:01.500Z","event":"command","conn":7,"addr":"10.0.0.7:5000","user":"default""#;
+    let start = format!(r#""instance":{instance},{start}"#);
+    let without_seal = |line: &str| {
+        line.split_once(r#","seal":"#).map_or(line.into(), |(rest, _)| format!("{rest}}}"))
+    };
     assert_eq!(
-        text.lines().skip(1).take(2).collect::<Vec<_>>(),
+        text.lines().skip(1).take(2).map(without_seal).collect::<Vec<_>>(),
         [
             format!(
                 r#"{{"v":1,"seq":2,{start},"db":0,"cmd":"DEL","keys":["a","b"],"in":27,"out":4,"outcome":"ok","noop":true,"us":90}}"#
@@ -70,10 +78,7 @@ fn any_key_comes_back_exactly_and_stays_text() {
         keys.iter().for_each(|key| send(producer, client, &[b"GET", &key[..]], Some("$-1\r\n")));
     });
 
-    let read_back = commands(&config.path).into_iter().map(|record| match &record["keys"][0] {
-        Value::String(text) => text.clone().into_bytes(),
-        binary => hex::decode(binary["hex"].as_str().unwrap()).unwrap(),
-    });
+    let read_back = commands(&config.path).into_iter().map(|record| key_bytes(&record["keys"][0]));
     assert_eq!(read_back.collect::<Vec<_>>(), keys);
     let text = fs::read_to_string(&config.path).unwrap();
     assert!(!text.contains(['\x1b', '\x7f', '\u{9b}', '\u{202e}']));
@@ -116,7 +121,7 @@ fn shapes_can_stand_in_for_keys() {
 #[test]
 fn rotation_under_load_loses_nothing_and_keeps_the_limit() {
     let (folder, config) = scratch();
-    let config = AuditConfig { max_size: 100_000, keep: 1000, ..config };
+    let config = AuditConfig { max_size: 100_000, compress: false, ..config };
     let audit = Audit::open(&config).unwrap();
     thread::scope(|scope| {
         for _ in 0..4 {
@@ -136,9 +141,9 @@ fn rotation_under_load_loses_nothing_and_keeps_the_limit() {
 
 #[test]
 fn only_so_many_old_files_are_kept() {
-    for keep in [0, 1, 3] {
+    for keep in [1, 3] {
         let (folder, config) = scratch();
-        let config = AuditConfig { max_size: 1000, keep, ..config };
+        let config = AuditConfig { max_size: 1000, keep, max_total: None, ..config };
         write_log(&config, |producer, _| pings(producer, 100));
         assert_eq!(fs::read_dir(&folder).unwrap().count(), keep + 1);
         assert_eq!(numbers(&config.path).last(), Some(&102));
@@ -157,7 +162,7 @@ fn a_torn_line_spoils_nothing_and_the_numbers_go_on() {
 }
 
 #[test]
-fn a_log_that_was_moved_or_deleted_starts_afresh() {
+fn a_log_that_was_moved_or_deleted_gets_a_new_file() {
     let (folder, config) = scratch();
     let audit = Audit::open(&config).unwrap();
     fs::rename(&config.path, folder.path().join("moved")).unwrap();
@@ -178,8 +183,8 @@ fn a_full_disk_leaves_a_declared_gap_and_no_finding_is_lost() {
     let (_folder, config) = scratch();
     symlink("/dev/full", &config.path).unwrap();
     let (audit, findings) = (Audit::open(&config).unwrap(), Findings::default());
-    sight(&findings, "lock:1", 2);
-    audit.findings(&findings.snapshot());
+    occur(&findings, "lock:1", 2);
+    audit.add_findings(findings.take_added());
     pings(&mut audit.producer(), 10);
     wait_until(|| audit.lost() == 11);
     assert!(!audit.refuses_commands());
@@ -235,14 +240,14 @@ async fn a_slow_disk_holds_workers_back_and_drops_nothing() {
 #[test]
 fn findings_add_up_over_files_and_restarts() {
     let (_folder, config) = scratch();
-    let config = AuditConfig { max_size: 1, ..config };
+    let config = AuditConfig { max_size: 1, compress: false, ..config };
     let (both_runs, mut files) = (Findings::default(), Vec::new());
     for counts in [[1, 0, 4], [2, 8, 0]] {
         let (audit, findings) = (Audit::open(&config).unwrap(), Findings::default());
         for count in counts {
-            sight(&findings, "lock:1", count);
-            sight(&both_runs, "lock:2", count);
-            audit.findings(&findings.snapshot());
+            occur(&findings, "lock:1", count);
+            occur(&both_runs, "lock:2", count);
+            audit.add_findings(findings.take_added());
         }
     }
     files.extend(
@@ -287,7 +292,7 @@ fn pings(producer: &mut Producer, count: usize) {
     (0..count).for_each(|_| send(producer, &client, &["PING"], Some("+PONG\r\n")));
 }
 
-fn sight(findings: &Findings, key: &str, times: u64) {
+fn occur(findings: &Findings, key: &str, times: u64) {
     let occurrence = Occurrence {
         script: None,
         rule: &RuleInfo { id: "rule".into(), harm: "harm".into(), fix: "fix".into() },
@@ -300,6 +305,13 @@ fn sight(findings: &Findings, key: &str, times: u64) {
         example: &"example",
     };
     (0..times).for_each(|_| findings.record(&occurrence, UNIX_EPOCH, |_| {}));
+}
+
+fn key_bytes(key: &Value) -> Vec<u8> {
+    match key {
+        Value::String(text) => text.clone().into_bytes(),
+        binary => hex::decode(binary["hex"].as_str().unwrap()).unwrap(),
+    }
 }
 
 fn records(path: &Path) -> Vec<Value> {
@@ -316,7 +328,7 @@ fn numbers(path: &Path) -> Vec<u64> {
 }
 
 fn report_of(paths: &[&Path]) -> Report {
-    let mut digest = Digest::new(Policy::default(), Filter::default(), 0);
+    let mut digest = Digest::new(Policy::default(), Filter::default(), None);
     for path in paths {
         digest.read("log", fs::File::open(path).unwrap(), |damage| panic!("{damage:?}")).unwrap();
     }

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 
-/// Above the longest record that the proxy writes.
+/// Above the longest record that release 0.1.0 wrote.
 const MAX_LINE: u64 = 256 << 20;
 
 pub struct Lines<'a> {
@@ -32,6 +32,11 @@ impl<'a> Lines<'a> {
         if length as u64 == MAX_LINE && !self.line.ends_with(b"\n") {
             self.input.skip_until(b'\n')?;
         }
-        Ok((length > 0).then(|| self.line.trim_ascii()))
+        Ok((length > 0).then(|| self.current()))
+    }
+
+    /// The line that [`next`](Self::next) returned last.
+    pub fn current(&self) -> &[u8] {
+        self.line.trim_ascii()
     }
 }

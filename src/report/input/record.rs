@@ -3,7 +3,7 @@
 use std::{
     borrow::Cow,
     fmt,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     ops::Deref,
     time::{SystemTime, UNIX_EPOCH},
 };
@@ -14,21 +14,24 @@ use serde::{
 };
 
 use crate::{
-    audit::FORMAT_VERSION,
+    audit::{FORMAT_VERSION, Seal, log_id},
     guard::Action,
     observe::{Finding, Sender, rfc3339},
 };
 
 /// Fields that a later release added are ignored.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct Record<'a> {
     pub v: u32,
-    #[serde(with = "rfc3339")]
-    pub time: SystemTime,
+    pub seq: Option<u64>,
+    pub instance: Option<Text<'a>>,
+    pub time: Timestamp,
     pub event: Event,
     pub conn: Option<u64>,
     #[serde(borrow)]
     pub addr: Option<Text<'a>>,
+    pub endpoint: Option<Text<'a>>,
+    pub service: Option<Text<'a>>,
     pub user: Option<Text<'a>>,
     pub name: Option<Text<'a>>,
     pub lib: Option<Text<'a>>,
@@ -38,12 +41,25 @@ pub struct Record<'a> {
     pub keys: Vec<Key<'a>>,
     #[serde(default)]
     pub shapes: Vec<Key<'a>>,
+    #[serde(default)]
+    pub keys_omitted: u64,
+    #[serde(default)]
+    pub args: Vec<Key<'a>>,
     pub ttl_ms: Option<i64>,
     #[serde(default)]
     pub keepttl: bool,
     pub verdict: Option<Action>,
     pub rule: Option<Text<'a>>,
     pub enforced: Option<bool>,
+    pub exception: Option<Box<Exception>>,
+    #[serde(default, rename = "in")]
+    pub size_in: u64,
+    #[serde(default, rename = "out")]
+    pub size_out: u64,
+    pub deleted: Option<u64>,
+    /// Only a capture shows SET's GET option.
+    #[serde(skip)]
+    pub asks_old_value: bool,
     pub outcome: Option<Text<'a>>,
     #[serde(default)]
     pub noop: bool,
@@ -52,13 +68,38 @@ pub struct Record<'a> {
     #[serde(default)]
     pub added: u64,
     pub finding: Option<Box<Finding>>,
+    pub level: Option<Text<'a>>,
+    pub upstream: Option<Text<'a>>,
+    pub hash: Option<Text<'a>>,
+    pub reason: Option<Text<'a>>,
+    #[serde(default)]
+    pub changes: Vec<Key<'a>>,
+    pub part: Option<u64>,
+    #[serde(default)]
+    pub more: bool,
+    #[serde(default)]
+    pub split: bool,
+    pub seal: Option<Box<Seal>>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Deserialize)]
+pub struct Exception {
+    pub rule: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Timestamp(#[serde(with = "rfc3339")] SystemTime);
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Event {
+    #[default]
     Command,
     Waiting,
+    Continued,
+    Policy,
+    Endpoint,
     Connect,
     Login,
     Finding,
@@ -95,8 +136,16 @@ impl<'a> Record<'a> {
                 format!("the record has format version {v}; this release reads {FORMAT_VERSION}")
             }
             (_, Some(error)) if error.is_eof() => "the record is cut short".into(),
-            (Ok(_), Some(error)) if let Some(field) = field_before(line, error.column()) => {
-                format!("`{field}` is not as the proxy writes it, or a field is missing")
+            (_, Some(error)) if let Some(field) = missing_field(&error) => {
+                format!("no `{field}` field")
+            }
+            (_, Some(error))
+                if error.is_data()
+                    && let Some(field) = field_before(line, error.column()) =>
+            {
+                let expected =
+                    if field == "time" { "an RFC 3339 time" } else { "as the proxy writes it" };
+                format!("`{field}` is not {expected}")
             }
             (_, error) => {
                 format!("not an audit record (column {})", error.map_or(1, |error| error.column()))
@@ -105,31 +154,48 @@ impl<'a> Record<'a> {
     }
 
     /// A command about which nothing else is known yet.
-    pub fn of_command(name: Cow<'a, str>) -> Self {
-        Self {
-            v: FORMAT_VERSION,
-            time: UNIX_EPOCH,
-            event: Event::Command,
-            conn: None,
-            addr: None,
-            user: None,
-            name: None,
-            lib: None,
-            db: None,
-            cmd: Some(Text(name)),
-            keys: Vec::new(),
-            shapes: Vec::new(),
-            ttl_ms: None,
-            keepttl: false,
-            verdict: None,
-            rule: None,
-            enforced: None,
-            outcome: None,
-            noop: false,
-            lost: 0,
-            added: 0,
-            finding: None,
+    pub fn of_command(time: SystemTime, name: Cow<'a, str>) -> Self {
+        Self { time: Timestamp(time), cmd: Some(Text(name)), ..Self::default() }
+    }
+
+    /// Adds the list of the record's next part.
+    pub fn continued_by(mut self, next: Self) -> Self {
+        let lists = [
+            (&mut self.keys, next.keys),
+            (&mut self.shapes, next.shapes),
+            (&mut self.args, next.args),
+            (&mut self.changes, next.changes),
+        ];
+        for (list, more) in lists {
+            let mut more = more.into_iter();
+            if let Some(start) = list.last_mut().filter(|_| self.split) {
+                start.0.to_mut().extend(more.next().iter().flat_map(|rest| rest.iter()));
+            }
+            list.extend(more);
         }
+        Self { split: next.split, keys_omitted: next.keys_omitted, ..self }
+    }
+
+    pub fn time(&self) -> SystemTime {
+        self.time.0
+    }
+
+    /// Empty for a record of release 0.1.0.
+    pub fn log_id(&self) -> &str {
+        log_id(self.instance.as_deref().unwrap_or_default())
+    }
+
+    pub fn excepted_rule(&self) -> Option<&str> {
+        Some(&self.exception.as_ref()?.rule)
+    }
+
+    /// Whether a SET had the GET option. Its reply is then longer than `+OK` or nil.
+    pub fn returned_old_value(&self) -> bool {
+        self.asks_old_value || (self.size_out > b"+OK\r\n".len() as u64 && !self.failed())
+    }
+
+    pub fn ip(&self) -> Option<IpAddr> {
+        Some(self.addr.as_deref()?.parse::<SocketAddr>().ok()?.ip().to_canonical())
     }
 
     pub fn command(&self) -> &str {
@@ -151,11 +217,10 @@ impl<'a> Record<'a> {
     }
 
     pub fn sender(&self) -> Sender {
-        let [user, name, library] =
-            [&self.user, &self.name, &self.lib].map(|text| text.as_deref().map(Into::into));
-        let address = self.addr.as_deref().and_then(|address| address.parse::<SocketAddr>().ok());
-        let ip = address.map(|address| address.ip().to_canonical());
-        Sender { user, name, library, ip, ..Sender::default() }
+        let [service, endpoint, user, name, library] =
+            [&self.service, &self.endpoint, &self.user, &self.name, &self.lib]
+                .map(|text| text.as_deref().map(Into::into));
+        Sender { service, endpoint, user, name, library, ip: self.ip() }
     }
 
     fn checked(self) -> Result<Self, String> {
@@ -165,6 +230,17 @@ impl<'a> Record<'a> {
             _ => Ok(self),
         }
     }
+}
+
+impl Default for Timestamp {
+    fn default() -> Self {
+        Self(UNIX_EPOCH)
+    }
+}
+
+/// The name in serde's message comes from the types here, never from the line.
+fn missing_field(error: &serde_json::Error) -> Option<String> {
+    Some(error.to_string().strip_prefix("missing field `")?.split_once('`')?.0.into())
 }
 
 /// The name of the last field that starts before this column.

@@ -1,0 +1,284 @@
+//! Judges recorded commands under another policy, and counts what it would do differently.
+//!
+//! A record has a command's name, keys, expiry and sender. That is enough to rebuild the command for
+//! some rules. The others need values, options, scripts or replies, so for them only the findings in
+//! the log can be judged again.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use super::{
+    Count, Draft,
+    input::Record,
+    table::{Table, largest},
+};
+use crate::{
+    audit::unix_millis,
+    command::{Command, CommandBuf, Keys, Role, Spec},
+    guard::{
+        Action, ActiveRule, Client, DeferredCheck, FindingSink, Mode, Occurrence, Policy,
+        RuleInput, Verdict, rules, shape,
+    },
+    observe::wording::Done,
+};
+
+/// The built-in rules for which a record is enough. It is enough for a team's own rules too.
+const JUDGED_FROM_RECORDS: [&str; 6] =
+    ["keys", "flush", "server-admin", "monitor", "missing-ttl", "blocking-del"];
+const LISTED: usize = 100;
+/// Stands for an argument that the log does not hold.
+const UNKNOWN: &[u8] = b"?";
+
+pub struct DraftJudge {
+    /// Each with its endpoint's name. The first also judges endpoints that have none of their own.
+    policies: Vec<(Option<String>, Policy)>,
+    /// The latest record's time, and the instant that stands for it.
+    clock: Option<(SystemTime, Instant)>,
+    changed: u64,
+    changes: Table<u64>,
+}
+
+impl DraftJudge {
+    pub fn new(policies: Vec<(Option<String>, Policy)>) -> Self {
+        Self { policies, clock: None, changed: 0, changes: Table::new(|&count| count) }
+    }
+
+    pub fn judge(&mut self, record: &Record, spec: &Spec) {
+        let now = self.advance(record.time());
+        let own =
+            self.policies.iter().find(|(name, _)| name.as_deref() == record.endpoint.as_deref());
+        let Some((_, policy)) = own.or(self.policies.first()) else { return };
+        policy.clock.set(now, unix_millis(record.time()));
+        let client = client_of(record, policy);
+        let mut command = CommandBuf::new(&words_of(record, spec));
+        let input = RuleInput {
+            command: command.command(),
+            client: &client,
+            now,
+            script: None,
+            db_size: None,
+        };
+
+        let before = record.verdict.zip(record.rule.as_deref()).map(|(action, rule)| Verdict {
+            rule: rule.into(),
+            action,
+            enforced: record.enforced != Some(false),
+        });
+        let verdicts =
+            [replay(policy, &input, record), judge_recorded_again(policy, &input, record)];
+        let after = verdicts.into_iter().flatten().reduce(more_forceful);
+        let (before, after) = (label(before.as_ref()), label(after.as_ref()));
+        if before != after {
+            let key = record.keys_or_shapes().first().map(|key| match record.shapes.is_empty() {
+                true => format!(" {}", shape(key)),
+                false => format!(" {}", String::from_utf8_lossy(key)),
+            });
+            let (name, sender) = (record.command(), record.sender().grouped());
+            let change =
+                format!("{before} → {after}: {name}{} by {sender}", key.unwrap_or_default());
+            *self.changes.entry(change.as_bytes(), || 0) += 1;
+            self.changed += 1;
+        }
+    }
+
+    /// `None` if there was no record to judge.
+    pub fn finish(self) -> Option<Draft> {
+        let rules = self.clock.and(self.policies.first())?.1.rules().iter();
+        let not_judged =
+            rules.filter(|rule| rule.action != Action::Off && !is_judged(&rule.info.id));
+        let changes: Vec<Count> = largest(self.changes.counts(|&count| count), LISTED);
+        Some(Draft {
+            changed: self.changed,
+            changes,
+            not_judged: not_judged.map(|rule| rule.info.id.to_string()).collect(),
+        })
+    }
+
+    fn advance(&mut self, time: SystemTime) -> Instant {
+        let (latest, now) = self.clock.get_or_insert_with(|| (time, Instant::now()));
+        match time.duration_since(*latest) {
+            Ok(passed) => (*latest, *now) = (time, *now + passed.min(Duration::from_hours(24))),
+            // Workers' records overlap a little. A longer step back is another proxy's log, whose
+            // rates start afresh.
+            Err(back) if back.duration() > Duration::from_secs(5) => {
+                (*latest, *now) = (time, *now + Duration::from_hours(24))
+            }
+            Err(_) => {}
+        }
+        *now
+    }
+}
+
+fn is_judged(rule: &str) -> bool {
+    JUDGED_FROM_RECORDS.contains(&rule) || rules::find(rule).is_none()
+}
+
+/// Whether the rebuilt command shows this rule all that the real one did.
+fn can_replay(rule: &str, command: &Command, record: &Record) -> bool {
+    match rule {
+        // Only the server could describe a module's command.
+        _ if command.spec.is_outside_table() => rules::find(rule).is_none(),
+        "flush" => !matches!(command.spec.role, Role::Script(_)),
+        "missing-ttl" => record.ttl_ms.is_none(),
+        // The pattern is not recorded, and an exception may depend on it.
+        "keys" => command.spec.lists_keys() && record.excepted_rule() != Some(rule),
+        _ => is_judged(rule),
+    }
+}
+
+/// The most forceful verdict among the rules that can judge the rebuilt command.
+fn replay(policy: &Policy, input: &RuleInput, record: &Record) -> Option<Verdict> {
+    struct Verdicts(Vec<Verdict>);
+
+    impl FindingSink for Verdicts {
+        fn occurrence(&mut self, &Occurrence { rule, action, enforced, .. }: &Occurrence) {
+            self.0.push(Verdict { rule: rule.id.clone(), action, enforced });
+        }
+
+        fn defer(&mut self, _: DeferredCheck) {}
+    }
+
+    let mut verdicts = Verdicts(Vec::new());
+    let planned = policy.judge_request(input, &mut verdicts).verdict;
+    let verdicts = planned.into_iter().chain(verdicts.0);
+    verdicts
+        .filter(|verdict| can_replay(&verdict.rule, &input.command, record))
+        .reduce(more_forceful)
+}
+
+/// The log shows that a rule fired, or was excepted. This is what the draft would do about it.
+fn judge_recorded_again(policy: &Policy, input: &RuleInput, record: &Record) -> Option<Verdict> {
+    let id = record.rule.as_deref().or(record.excepted_rule())?;
+    let rule: &ActiveRule = policy.rules().iter().find(|rule| *rule.info.id == *id)?;
+    // An exception that was used may match on a script or a pattern, which the log lacks.
+    let used = record.exception.as_ref().filter(|used| used.rule == id);
+    let time = || unix_millis(record.time());
+    let is_excepted = rule.exceptions.iter().any(|exception| {
+        let is_the_used_one = used.is_some_and(|used| exception.reason.starts_with(&used.reason));
+        (is_the_used_one && !exception.has_ended(time)) || exception.applies(input, None, time)
+    });
+    if can_replay(id, &input.command, record) || rule.action == Action::Off || is_excepted {
+        return None;
+    }
+    let has_default_action =
+        rules::find(id).is_some_and(|built_in| built_in.default == rule.action);
+    let action = record.verdict.filter(|&recorded| has_default_action && recorded <= rule.action);
+    let enforced = policy.mode_for(input.client) == Mode::Enforce;
+    Some(Verdict { rule: rule.info.id.clone(), action: action.unwrap_or(rule.action), enforced })
+}
+
+fn more_forceful(first: Verdict, second: Verdict) -> Verdict {
+    if second.action > first.action { second } else { first }
+}
+
+/// `allowed`, or as a finding is headed: `blocked[flush]`.
+fn label(verdict: Option<&Verdict>) -> String {
+    verdict.map_or("allowed".into(), |Verdict { rule, action, enforced }| {
+        format!("{}[{rule}]", Done::of(*action, *enforced).tag)
+    })
+}
+
+fn client_of(record: &Record, policy: &Policy) -> Client {
+    let [endpoint, service, user, name, library] =
+        [&record.endpoint, &record.service, &record.user, &record.name, &record.lib]
+            .map(|text| text.as_deref().map(Arc::from));
+    let address = record.addr.as_deref().and_then(|address| address.parse().ok());
+    let mut client = Client {
+        endpoint,
+        user,
+        name,
+        library,
+        db: record.db,
+        ..Client::new(record.conn.unwrap_or(0), address)
+    };
+    policy.identify(&mut client);
+    // A name that the draft does not define came from `--service`.
+    let is_defined =
+        |name: &Arc<str>| policy.services().iter().any(|service| *service.name == **name);
+    client.service = client.service.or(service.filter(|name| !is_defined(name)));
+    client
+}
+
+/// A command with the record's keys in their places.
+fn words_of<'a>(record: &'a Record, spec: &Spec) -> Vec<std::borrow::Cow<'a, [u8]>> {
+    let mut words: Vec<_> =
+        record.command().split(' ').map(|word| word.as_bytes().into()).collect();
+    let keys = record.keys_or_shapes();
+    let number = |number: usize| number.to_string().into_bytes().into();
+    let (first, step) = match spec.keys {
+        Keys::Pattern => (2, 1),
+        Keys::None if spec.name == "CONFIG SET" && record.args.is_empty() => (4, 1),
+        Keys::None => (0, 1),
+        Keys::Range { first, step, .. } => (first.into(), step),
+        Keys::Counted { count, step } => {
+            words.resize(count.into(), UNKNOWN.into());
+            words.push(number(keys.len()));
+            (0, step)
+        }
+        Keys::Streams => {
+            words.push(b"STREAMS".into());
+            (0, 1)
+        }
+        Keys::StoreCounted | Keys::StoreOption { .. } => (1, 1),
+        Keys::Migrate => {
+            words.extend([UNKNOWN, UNKNOWN, b"", UNKNOWN, UNKNOWN, b"KEYS"].map(Into::into));
+            (0, 1)
+        }
+    };
+    words.resize(words.len().max(first), UNKNOWN.into());
+    for (index, key) in keys.iter().enumerate() {
+        match (spec.keys, index) {
+            (Keys::StoreCounted, 1) => words.push(number(keys.len() - 1)),
+            (Keys::StoreOption { options }, 1) => {
+                words.resize(options.into(), UNKNOWN.into());
+                words.push(b"STORE".into());
+            }
+            _ => {}
+        }
+        words.push((&**key).into());
+        words.resize(words.len() + usize::from(step) - 1, UNKNOWN.into());
+    }
+    let trailing = match spec.keys {
+        Keys::Streams => keys.len(),
+        Keys::Range { last: ..=-2 | 1, .. } => 1,
+        _ => 0,
+    };
+    words.resize(words.len() + trailing, UNKNOWN.into());
+    words.extend(record.args.iter().map(|word| (&**word).into()));
+    words.extend(record.keepttl.then(|| b"KEEPTTL".into()));
+    words
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::input::Key, *};
+
+    #[test]
+    fn a_rebuilt_command_has_the_recorded_keys() {
+        for line in [
+            "GET a",
+            "MSET a 1 b 2",
+            "BLPOP a b 0",
+            "RENAME a b",
+            "EVAL script 2 a b 1",
+            "ZUNIONSTORE a 2 b c",
+            "SORT a LIMIT 0 1 STORE b",
+            "XREADGROUP GROUP g c STREAMS a b 0 0",
+            "MIGRATE host 1 a 0 1",
+            "OBJECT FREQ a",
+            "BITOP AND a b c",
+        ] {
+            let mut original = CommandBuf::from_line(line);
+            let original = original.command();
+            let keys = original.keys().map(|key| Key(key.into())).collect();
+            let record = Record {
+                keys,
+                ..Record::of_command(SystemTime::UNIX_EPOCH, original.name().into())
+            };
+            let mut rebuilt = CommandBuf::new(&words_of(&record, original.spec));
+            assert!(rebuilt.command().keys().eq(original.keys()), "{line}");
+        }
+    }
+}

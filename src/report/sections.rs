@@ -1,0 +1,225 @@
+//! The sections of a report, as JSON shows them.
+
+use std::{fmt, time::SystemTime};
+
+use serde::Serialize;
+
+use super::style::{counted, grouped};
+use crate::observe::{Finding, Sender, rfc3339};
+
+/// How the findings compare with those of an earlier report.
+#[derive(Debug, Default, Clone, Serialize)]
+pub struct Comparison {
+    /// Such as `1 new, 40 known, 2 fixed`.
+    pub summary: String,
+    pub known: Vec<Finding>,
+    /// The earlier report's findings that did not come again.
+    pub fixed: Vec<Finding>,
+}
+
+/// What another policy would have done to the recorded traffic.
+#[derive(Debug, Default, Clone, Serialize)]
+pub struct Draft {
+    /// How many commands it would treat differently.
+    pub changed: u64,
+    /// Such as `allowed → blocked[flush]: FLUSHDB by cron`, the most frequent first.
+    pub changes: Vec<Count>,
+    /// The rules that need more than a log holds.
+    pub not_judged: Vec<String>,
+}
+
+#[derive(Debug, Default, Clone, Serialize)]
+pub struct Totals {
+    pub commands: u64,
+    /// Commands that were answered with an error.
+    pub errors: u64,
+    pub connections: u64,
+    pub failed_logins: u64,
+    /// Records that the proxy could not write, according to gap records.
+    pub lost_records: u64,
+    /// Sequence numbers that no record has, and no gap record accounts for.
+    pub missing_records: u64,
+    pub damaged_lines: u64,
+    /// Records of events that this release does not know.
+    pub unknown_records: u64,
+    pub period: Option<Period>,
+    pub busiest_commands: Vec<Count>,
+    pub busiest_clients: Vec<Count>,
+    pub busiest_shapes: Vec<Count>,
+    pub busiest_services: Vec<Count>,
+    pub busiest_endpoints: Vec<Count>,
+    /// By the bytes of their writes.
+    pub clients_by_bytes_written: Vec<Count>,
+    /// By the bytes of the replies that they got.
+    pub clients_by_bytes_read: Vec<Count>,
+    pub shapes_by_bytes_written: Vec<Count>,
+    pub shapes_by_bytes_read: Vec<Count>,
+    /// How many there are in all. Each ranking lists only the first ten.
+    pub distinct: Distinct,
+    /// Key shapes, each with its writes that no expiry went with.
+    pub without_expiry: Vec<Count>,
+    /// `[[ttl]]` blocks for those shapes, ready to paste. Empty if none is safe.
+    pub ttl_config: String,
+    /// Such as `flush: FLUSHDB by tests (the suite empties its database)`.
+    pub exceptions_used: Vec<Count>,
+    /// The latest ones, oldest first.
+    pub policy_changes: Vec<PolicyChange>,
+    pub servers: Vec<Server>,
+}
+
+/// A policy that came into force, or an edit that was rejected.
+#[derive(Debug, Clone, Serialize)]
+pub struct PolicyChange {
+    #[serde(with = "rfc3339")]
+    pub time: SystemTime,
+    pub instance: Option<String>,
+    pub endpoint: Option<String>,
+    pub hash: Option<String>,
+    /// Empty for the policy with which the proxy started.
+    pub changes: Vec<String>,
+    /// Why the edit was rejected.
+    pub rejected: Option<String>,
+}
+
+/// The server behind one endpoint of one proxy.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Server {
+    pub instance: String,
+    pub endpoint: Option<String>,
+    pub upstream: String,
+}
+
+#[derive(Debug, Default, Clone, Copy, Serialize)]
+pub struct Distinct {
+    pub commands: u64,
+    pub clients: u64,
+    pub services: u64,
+    pub endpoints: u64,
+    pub shapes: u64,
+    pub shapes_without_expiry: u64,
+}
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Period {
+    #[serde(with = "rfc3339")]
+    pub first: SystemTime,
+    #[serde(with = "rfc3339")]
+    pub last: SystemTime,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Count {
+    pub name: String,
+    pub count: u64,
+}
+
+/// The commands that passed the filters.
+#[derive(Debug, Default, Clone, Serialize)]
+pub struct Matches {
+    pub total: u64,
+    /// In order of time. Of too many, the latest are kept, and writes rather than reads.
+    pub listed: Vec<Match>,
+    /// Present if deletes were sought and any command matched.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deleted: Option<Deleted>,
+}
+
+/// How many of the keys that were sought the matching commands deleted.
+#[derive(Debug, Default, Clone, Copy, Serialize)]
+pub struct Deleted {
+    pub at_least: u64,
+    pub at_most: u64,
+    /// Commands such as flushes, scripts and pops, whose replies do not count deleted keys.
+    pub other_commands: u64,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Match {
+    #[serde(with = "rfc3339")]
+    pub time: SystemTime,
+    /// The file and line.
+    pub source: String,
+    pub sender: Sender,
+    pub connection: Option<u64>,
+    pub db: Option<u32>,
+    pub command: String,
+    /// The first few, or those that `--key` asked for, quoted as `redis-cli` reads them if need be.
+    pub keys: Vec<String>,
+    pub more_keys: usize,
+    /// Such as `ok`, `no change`, `WRONGTYPE` or `blocked by flush`. MONITOR shows none.
+    pub outcome: Option<String>,
+    /// For a command that changes the server, quoted like the keys. A hidden one is `?`.
+    pub args: Vec<String>,
+    /// The rule and the reason of the exception that let the command through.
+    pub exception: Option<String>,
+    pub instance: Option<String>,
+}
+
+impl Match {
+    /// A command about which nothing else is known.
+    pub fn new(time: SystemTime, command: &str) -> Self {
+        Self {
+            time,
+            source: String::new(),
+            sender: Sender::default(),
+            connection: None,
+            db: None,
+            command: command.into(),
+            keys: Vec::new(),
+            more_keys: 0,
+            outcome: None,
+            args: Vec::new(),
+            exception: None,
+            instance: None,
+        }
+    }
+}
+
+impl Period {
+    pub fn including(self, time: SystemTime) -> Self {
+        Self { first: self.first.min(time), last: self.last.max(time) }
+    }
+
+    /// Widens a period to include `time`, or starts one there.
+    pub fn extend(period: &mut Option<Self>, time: SystemTime) {
+        *period = Some(period.unwrap_or(Self { first: time, last: time }).including(time));
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [first, last] = [self.first, self.last].map(humantime::format_rfc3339_seconds);
+        write!(f, "from {first} to {last}")
+    }
+}
+
+/// Displays as `120 keys deleted`, `Between 1 and 5 keys deleted` and so on, with no final stop.
+impl fmt::Display for Deleted {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.at_least < self.at_most {
+            write!(f, "Between {} and ", grouped(self.at_least))?;
+        }
+        write!(f, "{} deleted", counted(self.at_most, "key"))?;
+        match self.other_commands {
+            0 => Ok(()),
+            others => write!(
+                f,
+                " by name, and {} may have deleted more",
+                counted(others, "other command")
+            ),
+        }
+    }
+}
+
+/// Displays what happened, without the time and the instance.
+impl fmt::Display for PolicyChange {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let hash = self.hash.as_deref().unwrap_or_default();
+        match &self.rejected {
+            Some(reason) => write!(f, "edit rejected: {reason}")?,
+            None if self.changes.is_empty() => write!(f, "policy {hash} loaded")?,
+            None => write!(f, "policy {hash}: {}", self.changes.join("; "))?,
+        }
+        self.endpoint.iter().try_for_each(|endpoint| write!(f, " (on {endpoint})"))
+    }
+}
