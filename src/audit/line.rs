@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use crate::observe::printable::printable_json;
 
-/// Appends fields to a record. Names go in as they are.
+/// Appends fields to a record. Field names are not escaped.
 pub struct Line<'a>(pub &'a mut Vec<u8>);
 
 impl<'a> Line<'a> {

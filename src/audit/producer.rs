@@ -1,4 +1,4 @@
-//! Turns one worker's traffic into records. Of a command's values, it records none.
+//! Turns one worker's traffic into records. It never records a value.
 
 use std::{
     sync::Arc,
@@ -28,7 +28,7 @@ pub struct Producer {
     shape: Option<String>,
     unix_millis: i64,
     time_field: Vec<u8>,
-    /// By id, modulo the length.
+    /// The JSON of recent clients' fields, indexed by the client's id modulo the length.
     clients: Vec<ClientFields>,
 }
 
@@ -73,7 +73,7 @@ impl Producer {
         self.end();
     }
 
-    /// `user` is whom the client asked to be, if that is known to be a user.
+    /// `user` is the name that the client gave, if it is known to be a user's and not a password.
     pub fn login(&mut self, client: &Client, user: Option<&[u8]>, accepted: bool) {
         let mut line = self.begin("login", client);
         if let Some(user) = user {

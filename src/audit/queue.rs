@@ -1,4 +1,4 @@
-//! What passes between the workers and the writer.
+//! The queue between the workers and the writer.
 
 use std::{
     collections::BTreeMap,
@@ -46,7 +46,7 @@ pub struct Work {
 #[derive(Debug, Default)]
 struct State {
     work: Work,
-    /// Each finding's `count` is how often it occurred in this run, and the number how many of those are new.
+    /// Findings that wait to be recorded, each with how often it occurred since its last record.
     findings: BTreeMap<FindingKey, (Finding, u64)>,
     backlog: usize,
     spare_buffers: Vec<Vec<u8>>,
@@ -93,13 +93,13 @@ impl Queue {
     }
 
     /// Waits until everything is written. Returns false if the writer
-    /// makes no progress for as long as `patience`.
-    pub fn close(&self, patience: Duration) -> bool {
+    /// makes no progress for as long as `timeout`.
+    pub fn close(&self, timeout: Duration) -> bool {
         let mut state = self.state.lock();
         state.closed = true;
         self.has_work.notify_one();
         while !state.finished {
-            if self.has_progressed.wait_for(&mut state, patience).timed_out() {
+            if self.has_progressed.wait_for(&mut state, timeout).timed_out() {
                 return false;
             }
         }
@@ -111,13 +111,13 @@ impl Queue {
         self.has_progressed.notify_all();
     }
 
-    /// All the work that there is; none if none comes within `patience`.
-    pub fn take(&self, patience: Duration) -> Work {
+    /// Takes all waiting work. If there is none, it waits up to `timeout` for some.
+    pub fn take(&self, timeout: Duration) -> Work {
         let mut state = self.state.lock();
         let is_idle = |State { work, closed, .. }: &mut State| {
             work.buffers.is_empty() && work.endpoints.is_empty() && !work.reopen && !*closed
         };
-        self.has_work.wait_while_for(&mut state, is_idle, patience);
+        self.has_work.wait_while_for(&mut state, is_idle, timeout);
         Work { is_last: state.closed, ..mem::take(&mut state.work) }
     }
 
@@ -141,7 +141,7 @@ impl Queue {
     }
 
     pub async fn caught_up(&self) {
-        // Made before the check, so that no wake-up falls between the two.
+        // The future is created before the check, so that a wake-up between the two is not lost.
         let room = self.has_room.notified();
         if self.is_behind() {
             room.await;

@@ -16,7 +16,7 @@ use crate::config::{AuditConfig, units::AUDIT_LEVELS};
 
 /// How soon a failing disk is tried again when no record comes.
 const RETRY: Duration = Duration::from_millis(200);
-/// A required log keeps this much for a failing disk: the commands that were under way.
+/// While the disk fails, a required log keeps this much in memory for the commands in flight.
 const MAX_HELD: usize = 32 << 20;
 /// A log stack keeps only recent records, so those that name the servers are repeated this often.
 const ENDPOINT_INTERVAL: Duration = Duration::from_hours(1);

@@ -89,7 +89,7 @@ struct FilterFlags {
     /// Commands in this database, and those that reach every database
     #[arg(long, value_name = "N", value_delimiter = ',')]
     db: Vec<u32>,
-    /// Commands on which this rule acted, or that an exception spared from it
+    /// Commands on which this rule acted, or for which an exception to it was used
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     rule: Vec<String>,
     /// These commands, or @read (can return a value), @write or @delete (can remove a key)

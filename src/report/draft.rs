@@ -101,7 +101,7 @@ impl DraftJudge {
         match time.duration_since(*latest) {
             Ok(passed) => (*latest, *now) = (time, *now + passed.min(Duration::from_hours(24))),
             // Workers' records overlap a little. A longer step back is another proxy's log, whose
-            // rates start afresh.
+            // rates are counted separately.
             Err(back) if back.duration() > Duration::from_secs(5) => {
                 (*latest, *now) = (time, *now + Duration::from_hours(24))
             }
@@ -117,13 +117,15 @@ fn is_judged(rule: &str) -> bool {
 
 /// Whether the rebuilt command shows this rule all that the real one did.
 fn can_replay(rule: &str, command: &Command, record: &Record) -> bool {
+    let is_recorded = [record.rule.as_deref(), record.excepted_rule()].contains(&Some(rule));
     match rule {
         // Only the server could describe a module's command.
         _ if command.spec.is_outside_table() => rules::find(rule).is_none(),
-        "flush" => !matches!(command.spec.role, Role::Script(_)),
+        // What happened may have depended on the script's text, which is not recorded.
+        _ if is_recorded && matches!(command.spec.role, Role::Script(_)) => false,
+        // Nor are the pattern of KEYS and the COUNT of SCAN.
+        "keys" => !is_recorded && command.spec.lists_keys(),
         "missing-ttl" => record.ttl_ms.is_none(),
-        // The pattern is not recorded, and an exception may depend on it.
-        "keys" => command.spec.lists_keys() && record.excepted_rule() != Some(rule),
         _ => is_judged(rule),
     }
 }

@@ -27,7 +27,7 @@ pub struct ShapeUse {
 }
 
 impl ShapeUse {
-    /// Notes a use as the command's key at `position`.
+    /// Counts a command that has a key of this shape at `position` among its keys.
     pub fn note(&mut self, record: &Record, spec: &Spec, position: usize) {
         self.must_stay |= serves_a_queue(spec);
         if record.failed() || record.noop {

@@ -26,9 +26,10 @@ pub use digest::Digest;
 pub use filter::{CommandFilter, Filter, Pattern};
 pub use input::{Damage, LogReader, Place, sort_oldest_first};
 pub use sections::{
-    Comparison, Count, Deleted, Distinct, Draft, Match, Matches, Period, PolicyChange, Server,
+    Comparison, Deleted, Distinct, Draft, Match, Matches, Period, PolicyChange, Report, Server,
     Totals,
 };
+pub use table::Count;
 pub use verify::{Verification, Verifier};
 
 use std::{
@@ -38,41 +39,12 @@ use std::{
 
 use serde::Serialize;
 
+use crate::observe::printable::escape_json;
 #[cfg(test)]
-use crate::observe::Sender;
 use crate::{
     guard::Action,
-    observe::{Finding, printable::escape_json},
+    observe::{Finding, Sender},
 };
-
-#[derive(Debug, Clone, Serialize)]
-pub struct Report {
-    /// The most forceful and then the most frequent first.
-    pub findings: Vec<Finding>,
-    /// The least action with which a finding fails a build.
-    #[serde(skip)]
-    pub fail_on: Action,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub traffic: Option<Totals>,
-    /// Present if commands were sought.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub matches: Option<Matches>,
-    /// The filters as one would type them, such as `--key cart:42 --command @delete`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub filter: Option<String>,
-    /// Sentences that say what the input cannot answer. Every format shows them first.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub notices: Vec<String>,
-    /// Present if a baseline was given. `findings` then holds only the new ones.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub baseline: Option<Comparison>,
-    /// Present if audit records were judged under another policy.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub draft: Option<Draft>,
-    /// The `[[allow]]` entries that matched nothing.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub unused_exceptions: Vec<String>,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -83,39 +55,7 @@ pub enum Format {
 }
 
 impl Report {
-    pub fn from_findings(mut findings: Vec<Finding>) -> Self {
-        Finding::sort(&mut findings);
-        Self {
-            findings,
-            fail_on: Action::Warn,
-            traffic: None,
-            matches: None,
-            filter: None,
-            notices: Vec::new(),
-            baseline: None,
-            draft: None,
-            unused_exceptions: Vec::new(),
-        }
-    }
-
-    /// Whether any finding reaches [`fail_on`](Self::fail_on).
-    pub fn fails(&self) -> bool {
-        self.findings.iter().any(|finding| finding.action >= self.fail_on)
-    }
-
-    /// The findings of each rule, in the order of each rule's first.
-    pub fn by_rule(&self) -> Vec<Vec<&Finding>> {
-        let mut groups: Vec<Vec<&Finding>> = Vec::new();
-        for finding in &self.findings {
-            match groups.iter_mut().find(|group| group[0].rule == finding.rule) {
-                Some(group) => group.push(finding),
-                None => groups.push(vec![finding]),
-            }
-        }
-        groups
-    }
-
-    /// Text has colours, so give it an `anstream` stream, which strips them off a terminal.
+    /// Text has colours, so give it an `anstream` stream, which removes them where there is no terminal.
     pub fn write(&self, format: Format, out: &mut dyn Write) -> io::Result<()> {
         match format {
             Format::Text => text::write(self, out),

@@ -1,4 +1,4 @@
-//! Judges a capture of `redis-cli MONITOR` with the rules that the proxy serves with.
+//! Judges a capture of `redis-cli MONITOR` with the proxy's rules.
 
 use std::{
     borrow::Cow,
@@ -30,10 +30,10 @@ pub struct Capture {
     /// By address.
     clients: Table<Peer>,
     clients_seen: u64,
-    /// Who ran the latest script, and so the calls that follow it.
+    /// The address that ran the latest script. The script's calls are counted for it.
     script_caller: String,
     script_is_unchecked: bool,
-    /// The first line's time, and the instant that stands for it before the rules.
+    /// The first line's time, and the instant that the rules are given for it.
     start: Option<(SystemTime, Instant)>,
     reader: RequestReader,
     inline: Vec<u8>,
@@ -61,7 +61,7 @@ impl Capture {
         }
     }
 
-    /// Shows the command to `wanted` as a record, and keeps its findings if that says so.
+    /// Passes the command to `wanted` as a record, and keeps its findings if that returns true.
     pub fn take(
         &mut self,
         line: &MonitorLine,

@@ -1,11 +1,46 @@
-//! The sections of a report, as JSON shows them.
+//! A report and its sections, as JSON shows them.
 
 use std::{fmt, time::SystemTime};
 
 use serde::Serialize;
 
-use super::style::{counted, grouped};
-use crate::observe::{Finding, Sender, rfc3339};
+use super::{
+    style::{counted, grouped},
+    table::Count,
+};
+use crate::{
+    guard::Action,
+    observe::{Finding, Sender, rfc3339},
+};
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Report {
+    /// The most forceful and then the most frequent first.
+    pub findings: Vec<Finding>,
+    /// The least action with which a finding fails a build.
+    #[serde(skip)]
+    pub fail_on: Action,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Totals>,
+    /// Present if commands were sought.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub matches: Option<Matches>,
+    /// The filters as one would type them, such as `--key cart:42 --command @delete`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filter: Option<String>,
+    /// Sentences that say what the input cannot answer. Every format shows them first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<String>,
+    /// Present if a baseline was given. `findings` then holds only the new ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Comparison>,
+    /// Present if audit records were judged under another policy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft: Option<Draft>,
+    /// The `[[allow]]` entries that matched nothing.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unused_exceptions: Vec<String>,
+}
 
 /// How the findings compare with those of an earlier report.
 #[derive(Debug, Default, Clone, Serialize)]
@@ -107,12 +142,6 @@ pub struct Period {
     pub last: SystemTime,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub struct Count {
-    pub name: String,
-    pub count: u64,
-}
-
 /// The commands that passed the filters.
 #[derive(Debug, Default, Clone, Serialize)]
 pub struct Matches {
@@ -153,6 +182,40 @@ pub struct Match {
     /// The rule and the reason of the exception that let the command through.
     pub exception: Option<String>,
     pub instance: Option<String>,
+}
+
+impl Report {
+    pub fn from_findings(mut findings: Vec<Finding>) -> Self {
+        Finding::sort(&mut findings);
+        Self {
+            findings,
+            fail_on: Action::Warn,
+            traffic: None,
+            matches: None,
+            filter: None,
+            notices: Vec::new(),
+            baseline: None,
+            draft: None,
+            unused_exceptions: Vec::new(),
+        }
+    }
+
+    /// Whether any finding reaches [`fail_on`](Self::fail_on).
+    pub fn fails(&self) -> bool {
+        self.findings.iter().any(|finding| finding.action >= self.fail_on)
+    }
+
+    /// The findings of each rule, in the order of each rule's first.
+    pub fn by_rule(&self) -> Vec<Vec<&Finding>> {
+        let mut groups: Vec<Vec<&Finding>> = Vec::new();
+        for finding in &self.findings {
+            match groups.iter_mut().find(|group| group[0].rule == finding.rule) {
+                Some(group) => group.push(finding),
+                None => groups.push(vec![finding]),
+            }
+        }
+        groups
+    }
 }
 
 impl Match {

@@ -2,13 +2,19 @@
 
 use foldhash::fast::RandomState;
 use hashbrown::HashMap;
-
-use super::Count;
+use serde::Serialize;
 
 /// How many entries a ranking lists.
 pub const RANKED: usize = 10;
 const CAPACITY: usize = 50_000;
 const MAX_KEY: usize = 1024;
+
+/// One row of a ranking.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Count {
+    pub name: String,
+    pub count: u64,
+}
 
 /// When full, it drops the half of its entries that weigh least.
 pub struct Table<V> {

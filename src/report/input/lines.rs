@@ -25,7 +25,7 @@ impl<'a> Lines<'a> {
         Ok(Self { input: BufReader::with_capacity(BUFFER, Box::new(text)), line: Vec::new() })
     }
 
-    /// The next line without the space around it. Of one that is too long, only the start.
+    /// The next line, trimmed. A line that is too long is cut.
     pub fn next(&mut self) -> io::Result<Option<&[u8]>> {
         self.line.clear();
         let length = (&mut self.input).take(MAX_LINE).read_until(b'\n', &mut self.line)?;

@@ -109,7 +109,11 @@ fn take_line(reader: &mut impl LogReader, text: &[u8], place: Place) -> Result<T
         reader.record(Record::parse(json)?, json, place);
         Ok(Taken::Record)
     };
-    if text.starts_with(b"{") {
+    if matches!(text, b"[" | b"{" | [b'[', b'{', ..]) {
+        return Err(
+            "this is a JSON array or indented JSON; `jq -c` writes one record a line".into()
+        );
+    } else if text.starts_with(b"{") {
         return take_record(text).or_else(|cause| {
             match serde_json::from_slice::<Map<_, _>>(text) {
                 Ok(object) if !object.contains_key("seq") && !object.contains_key("v") => {
