@@ -8,6 +8,7 @@ use super::calls::{self, Site};
 use super::flow::{Cell, Flow, Slot, Target};
 use super::syntax::{Id, ROOT};
 use super::value::{Builtin, Value};
+use crate::command::{self, Spec};
 
 /// What a command means to a loop around it. Where a call can be several, the last one counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,14 +27,14 @@ pub enum Class {
 /// A script whose values and Redis calls are known.
 pub struct Code<'a> {
     pub flow: &'a Flow<'a>,
-    sites: &'a [Site],
+    pub sites: &'a [Site],
     /// The script may shift or overwrite `KEYS` or `ARGV`.
     pub edits_input: bool,
 }
 
 impl Class {
-    pub fn of(command: &str) -> Self {
-        match command {
+    pub fn of(spec: &Spec) -> Self {
+        match spec.name {
             "LPOP" | "RPOP" | "LMPOP" | "RPOPLPUSH" | "LMOVE" | "SPOP" | "ZPOPMIN" | "ZPOPMAX"
             | "ZMPOP" | "BLPOP" | "BRPOP" | "BLMPOP" | "BRPOPLPUSH" | "BLMOVE" | "BZPOPMIN"
             | "BZPOPMAX" | "BZMPOP" | "XREADGROUP" => Self::Pop,
@@ -60,8 +61,8 @@ impl<'a> Code<'a> {
         Self { flow, sites, edits_input }
     }
 
-    /// The commands, in upper case, whose reply a call can return, and where each is named.
-    pub fn commands(&self, call: Id, budget: &mut Budget) -> Option<Vec<(String, Slot)>> {
+    /// The commands whose reply a call can return, and where each is named.
+    pub fn commands(&self, call: Id, budget: &mut Budget) -> Option<Vec<(&'static Spec, Slot)>> {
         let mut commands = Vec::new();
         let mut seen = HashSet::default();
         let mut pending = vec![call];
@@ -91,19 +92,26 @@ impl<'a> Code<'a> {
         &self,
         nodes: std::ops::Range<Id>,
         budget: &mut Budget,
-    ) -> Option<Vec<(String, Slot)>> {
+    ) -> Option<Vec<(&'static Spec, Slot)>> {
         let from = self.sites.partition_point(|site| site.name.call < nodes.start);
         let mut named = Vec::new();
         for site in self.sites[from..].iter().take_while(|site| site.name.call < nodes.end) {
-            let words = calls::words(self.flow, site.name);
-            budget.spend(words.len())?;
-            for word in words {
-                if let Some(Word::Literal(name)) = word {
-                    named.push((String::from_utf8_lossy(&name).to_ascii_uppercase(), site.name));
-                }
-            }
+            named.extend(self.named_at(*site, budget)?.into_iter().map(|spec| (spec, site.name)));
         }
         Some(named)
+    }
+
+    /// The commands whose names one site can spell out.
+    pub fn named_at(&self, site: Site, budget: &mut Budget) -> Option<Vec<&'static Spec>> {
+        let words = calls::words(self.flow, site.name);
+        budget.spend(words.len())?;
+        let spec = |word| match word {
+            Some(Word::Literal(name)) => {
+                Some(command::find(&String::from_utf8_lossy(&name)).unwrap_or(command::UNKNOWN))
+            }
+            _ => None,
+        };
+        Some(words.into_iter().filter_map(spec).collect())
     }
 
     /// The loop and every function that it calls, directly or not.

@@ -113,7 +113,7 @@ impl LoopBody<'_> {
         Some(
             is_alone
                 && is_direct
-                && matches!(&self.code.commands(call, budget)?[..], [(name, _)] if is_read(name)),
+                && matches!(&self.code.commands(call, budget)?[..], [(spec, _)] if is_read(spec.name)),
         )
     }
 
@@ -139,7 +139,7 @@ impl LoopBody<'_> {
                 && self.runs(call, budget)?
             {
                 let classes =
-                    self.code.commands(call, budget)?.into_iter().map(|(name, _)| Class::of(&name));
+                    self.code.commands(call, budget)?.into_iter().map(|(spec, _)| Class::of(spec));
                 let class = classes.max().unwrap_or(Class::Other);
                 found = found.filter(|(known, _)| *known >= class).or(Some((class, part)));
             }

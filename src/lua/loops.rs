@@ -3,23 +3,21 @@
 
 use super::LoopKind;
 use super::budget::Budget;
-use super::calls::Site;
 use super::code::{Class, Code};
 use super::exits::{Exits, HUGE, Wait};
-use super::flow::{Flow, Slot, Target};
+use super::flow::{Slot, Target};
 use super::loop_body::LoopBody;
 use super::syntax::{Id, Kind, ROOT};
 use super::value::{Part, Value};
 
 /// The loops that have no bound, in source order.
-pub fn unbounded(flow: &Flow, sites: &[Site], budget: &mut Budget) -> Vec<(Id, LoopKind)> {
-    let code = Code::new(flow, sites);
+pub fn unbounded(code: &Code, budget: &mut Budget) -> Vec<(Id, LoopKind)> {
     let judged = |id| {
         let kind = code.judge(id, budget)?;
         // A verdict reached as the budget ran out may have missed an exit.
         budget.spend(1).map(|()| (id, kind))
     };
-    flow.syntax.subtree(ROOT).filter_map(judged).collect()
+    code.flow.syntax.subtree(ROOT).filter_map(judged).collect()
 }
 
 impl Code<'_> {
@@ -106,7 +104,7 @@ impl Code<'_> {
                     && self
                         .commands(call, budget)?
                         .iter()
-                        .any(|(name, slot)| self.is_whole(name, *slot))
+                        .any(|(spec, slot)| self.is_whole(spec.name, *slot))
                 {
                     return Some(LoopKind::WholeCollection);
                 }
@@ -144,7 +142,7 @@ impl Code<'_> {
     fn removes(&self, the_loop: Id, budget: &mut Budget) -> Option<bool> {
         for id in self.reach(the_loop, budget)? {
             let named = self.named_in(self.flow.syntax.subtree(id), budget)?;
-            if named.iter().any(|(name, _)| matches!(Class::of(name), Class::Pop | Class::Remove)) {
+            if named.iter().any(|(spec, _)| matches!(Class::of(spec), Class::Pop | Class::Remove)) {
                 return Some(true);
             }
         }

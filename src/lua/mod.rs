@@ -13,6 +13,7 @@ mod flow;
 mod invoke;
 mod loop_body;
 mod loops;
+mod pattern_deletes;
 mod scope;
 mod summary;
 mod syntax;
@@ -49,12 +50,20 @@ pub struct Analysis {
     /// The distinct Redis calls, in source order.
     pub calls: Vec<Call>,
     pub loops: Vec<Loop>,
+    pub pattern_deletes: Vec<PatternDelete>,
     /// For a library: each registered function by lower-case name, with the code that it reaches.
     pub functions: Vec<(String, Analysis)>,
     /// The script declares the `no-writes` flag, so Redis stops any write.
     pub no_writes: bool,
     /// Why part of the script could not be read.
     pub unchecked: Option<&'static str>,
+}
+
+impl Analysis {
+    /// How many calls, loops and deletes by pattern it holds, which is a measure of its size.
+    pub fn fact_count(&self) -> usize {
+        self.calls.len() + self.loops.len() + self.pattern_deletes.len()
+    }
 }
 
 /// One `redis.call` or `redis.pcall`.
@@ -76,6 +85,13 @@ pub enum Word {
     /// `KEYS[n]`, counted from 1.
     Key(usize),
     Unknown,
+}
+
+/// A call that deletes the keys that KEYS, or a SCAN to the end, returned.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PatternDelete {
+    pub line: u32,
+    pub pattern: Word,
 }
 
 /// A loop whose work has no bound.

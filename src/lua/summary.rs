@@ -6,19 +6,23 @@ use foldhash::{HashMap, HashSet};
 
 use super::budget::Budget;
 use super::calls::{self, Site};
+use super::code::Code;
 use super::flow::{Cell, Flow, Target};
 use super::scope::Scopes;
 use super::syntax::{Id, ROOT, Syntax};
 use super::value::Value;
-use super::{Analysis, Call, Loop, Word, evaluate, loops, text};
+use super::{
+    Analysis, Call, Loop, LoopKind, PatternDelete, Word, evaluate, loops, pattern_deletes, text,
+};
 
 /// Distinct command names in one script: more than any server has.
 const MAX_NAMES: usize = 1024;
 /// Distinct first arguments of one command. Further ones are reported as one unknown.
 const MAX_FIRSTS: usize = 32;
 const MAX_LOOPS_OF_A_KIND: usize = 16;
+const MAX_PATTERNS: usize = 64;
 const MAX_FUNCTIONS: usize = 1024;
-/// Calls and loops in all the functions of a library together.
+/// The facts in all the functions of a library together.
 const MAX_FUNCTION_FACTS: usize = 32_768;
 
 pub fn summarise(source: &[u8], budget: &mut Budget) -> Analysis {
@@ -36,6 +40,7 @@ pub fn summarise(source: &[u8], budget: &mut Budget) -> Analysis {
 enum Fact {
     Call(Call),
     Loop(Loop),
+    PatternDelete(PatternDelete),
 }
 
 type Facts = HashMap<Id, Vec<(Id, Fact)>>;
@@ -72,12 +77,18 @@ fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
         let Some(calls) = calls_at(flow, site, budget) else { break };
         calls.into_iter().for_each(|call| add(site.name.call, Fact::Call(call)));
     }
+    let (code, mut scans_to_end) = (Code::new(flow, &sites), false);
     // In a broken tree, a loop may have lost its exit.
     if !syntax.has_error {
         budget.begin_stage();
-        for (id, kind) in loops::unbounded(flow, &sites, budget) {
+        for (id, kind) in loops::unbounded(&code, budget) {
+            scans_to_end |= kind == LoopKind::FullScan;
             add(id, Fact::Loop(Loop { line: line(id), kind }));
         }
+    }
+    budget.begin_stage();
+    for (id, pattern) in pattern_deletes::find(&code, scans_to_end, budget).unwrap_or_default() {
+        add(id, Fact::PatternDelete(PatternDelete { line: line(id), pattern }));
     }
     for site in calls::sites(flow, Target::Load, budget) {
         let (id, values) = (site.name.call, flow.argument_values(site.name));
@@ -87,14 +98,16 @@ fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
                 budget.give_up("it runs code that it builds at run time");
                 continue;
             };
-            loaded
-                .calls
-                .into_iter()
-                .for_each(|call| add(id, Fact::Call(Call { line: line(id), ..call })));
-            loaded
-                .loops
-                .into_iter()
-                .for_each(|found| add(id, Fact::Loop(Loop { line: line(id), ..found })));
+            let line = line(id);
+            for call in loaded.calls {
+                add(id, Fact::Call(Call { line, ..call }));
+            }
+            for found in loaded.loops {
+                add(id, Fact::Loop(Loop { line, ..found }));
+            }
+            for found in loaded.pattern_deletes {
+                add(id, Fact::PatternDelete(PatternDelete { line, ..found }));
+            }
         }
     }
     facts
@@ -139,6 +152,14 @@ fn gather(mut facts: Vec<&(Id, Fact)>, budget: &mut Budget) -> Analysis {
                     analysis.calls.push(Call { line: call.line, name: call.name.clone(), first });
                 }
             }
+            Fact::PatternDelete(found) => {
+                let known = &mut analysis.pattern_deletes;
+                if known.len() == MAX_PATTERNS {
+                    budget.give_up("it deletes by too many patterns");
+                } else if known.iter().all(|known| known.pattern != found.pattern) {
+                    known.push(found.clone());
+                }
+            }
             Fact::Loop(found) => {
                 let alike = analysis.loops.iter().filter(|known| known.kind == found.kind).count();
                 if alike < MAX_LOOPS_OF_A_KIND && !analysis.loops.contains(found) {
@@ -174,7 +195,7 @@ fn add_functions(
         }
         budget.spend(found.len())?;
         let function = Analysis { no_writes, ..gather(found, budget) };
-        room = room.checked_sub(function.calls.len() + function.loops.len())?;
+        room = room.checked_sub(function.fact_count())?;
         library.functions.push((name, function));
     }
     Some(())

@@ -1,4 +1,4 @@
-use super::{calls, checked, read, shown};
+use super::{calls, checked, read, show, shown};
 
 /// A script that calls FLUSHALL, and a twin that does not.
 #[rustfmt::skip]
@@ -76,6 +76,34 @@ fn words_are_traced_to_their_source() {
     ];
     for (script, expected) in cases {
         assert_eq!(shown(&checked(script)), *expected, "{script}");
+    }
+}
+
+#[test]
+#[rustfmt::skip]
+fn deleted_keys_are_traced_to_the_pattern_that_listed_them() {
+    let scan = |options| format!(
+        "local c = '0' repeat local r = redis.call('SCAN', c{options}) c = r[1] \
+         for _, k in ipairs(r[2]) do redis.call('UNLINK', k) end until c == '0'"
+    );
+    let cases: &[(&str, &[&str])] = &[
+        ("return redis.call('del', unpack(redis.call('keys', '*')))", &["*"]),
+        ("for _, k in ipairs(redis.call('KEYS', ARGV[1])) do redis.call('DEL', k) end", &["ARGV[1]"]),
+        ("local t = redis.call('KEYS', KEYS[1]) for i = 1, #t, 5000 do redis.call('DEL', unpack(t, i, math.min(i + 4999, #t))) end", &["KEYS[1]"]),
+        ("local t = redis.call('KEYS', 'a:*') for i = 1, #t do redis.pcall('UNLINK', t[i]) end", &["a:*"]),
+        ("local b = {} for _, k in pairs(redis.call('KEYS', '*')) do table.insert(b, k) end redis.call('DEL', unpack(b))", &["*"]),
+        ("local b = {} for _, k in pairs(redis.call('KEYS', '*')) do b[#b + 1] = k end redis.call('DEL', unpack(b))", &["*"]),
+        ("local function run(...) return redis.call(...) end for _, k in ipairs(run('KEYS', ARGV[1] .. '*')) do run('DEL', k) end", &["?"]),
+        (&scan(""), &["*"]),
+        (&scan(", 'COUNT', 100, 'match', ARGV[2]"), &["ARGV[2]"]),
+        ("local r = redis.call('SCAN', ARGV[1]) redis.call('DEL', unpack(r[2])) return r[1]", &[]),
+        ("redis.call('DEL', KEYS[1]) return redis.call('KEYS', '*')", &[]),
+        ("for _, k in ipairs(redis.call('KEYS', '*')) do redis.call('TTL', k) end", &[]),
+        ("redis.call('DEL', unpack(redis.call('SMEMBERS', KEYS[1])))", &[]),
+    ];
+    for (script, expected) in cases {
+        let found = checked(script).pattern_deletes;
+        assert_eq!(found.iter().map(|it| show(&it.pattern)).collect::<Vec<_>>(), *expected, "{script}");
     }
 }
 
