@@ -92,6 +92,16 @@ impl Script {
         })
     }
 
+    /// The line and the pattern of each delete by pattern, when `command` runs the script. The pattern
+    /// is `None` where only running the script would tell.
+    pub fn pattern_deletes<'a>(
+        &'a self,
+        command: Command<'a>,
+    ) -> impl Iterator<Item = (u32, Option<&'a [u8]>)> {
+        let deletes = self.analysis.pattern_deletes.iter();
+        deletes.map(move |delete| (delete.line, word_text(&delete.pattern, Some(command))))
+    }
+
     pub fn may_write(&self, command: Command) -> bool {
         let writes = |called: &Spec| matches!(called.access, Access::Write | Access::Admin);
         !self.analysis.no_writes
@@ -115,7 +125,7 @@ impl Script {
 
     pub(super) fn weight(&self) -> u64 {
         let functions: u64 = self.functions.iter().map(|(_, function)| function.weight()).sum();
-        functions + 400 + 100 * (self.analysis.calls.len() + self.analysis.loops.len()) as u64
+        functions + 400 + 100 * self.analysis.fact_count() as u64
     }
 }
 
@@ -151,21 +161,29 @@ impl RuleInput<'_> {
     }
 }
 
+/// Whether a KEYS or SCAN pattern matches every key.
+pub fn matches_every_key(pattern: &[u8]) -> bool {
+    let mut others = pattern.iter().filter(|&&byte| byte != b'*');
+    pattern.contains(&b'*') && matches!((others.next(), others.next()), (None | Some(b'?'), None))
+}
+
 fn resolve(call: &Call, command: Option<Command>) -> Option<&'static Spec> {
-    let text = |word: &Word| {
-        let argument = |offset: usize| {
-            let command = command.filter(|command| command.integer(2).is_some())?;
-            command.arg(offset.checked_add(2)?)
-        };
-        let key_count = || usize::try_from(command?.integer(2)?).ok();
-        let whole = match word {
-            Word::Literal(text) => text,
-            Word::Key(position) => argument(*position)?,
-            Word::Argv(position) => argument(key_count()?.checked_add(*position)?)?,
-            Word::Unknown => return None,
-        };
+    let text = |word| {
+        let whole = word_text(word, command)?;
         Some(whole.iter().copied().take(64).take_while(|&byte| byte != 0).collect::<Vec<u8>>())
     };
     let words = [text(&call.name)?, call.first.as_ref().and_then(text).unwrap_or_default()];
     Some(CommandBuf::new(&words).command().spec)
+}
+
+/// The word's text, from the source or from the command that runs the script.
+pub(super) fn word_text<'a>(word: &'a Word, command: Option<Command<'a>>) -> Option<&'a [u8]> {
+    let key_count = || usize::try_from(command?.integer(2)?).ok();
+    let offset = match word {
+        Word::Literal(text) => return Some(text),
+        Word::Key(position) => key_count().map(|_| *position)?,
+        Word::Argv(position) => key_count()?.checked_add(*position)?,
+        Word::Unknown => return None,
+    };
+    command?.arg(offset.checked_add(2)?)
 }

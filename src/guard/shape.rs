@@ -136,7 +136,7 @@ fn write_segment(segment: &[u8], out: &mut String) {
         let word = &part[..part.len() - usize::from(joiner.is_some())];
         let digits = word.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
         let letters = &word[..word.len() - digits];
-        if out.len() > MAX_LENGTH || !is_word(letters, word) {
+        if out.len() > MAX_LENGTH || starts_with_uuid(rest) || !is_word(letters, word) {
             out.truncate(out.len() - if after_number { "{id}-".len() } else { 0 });
             out.push_str(ID);
             let room = MAX_LENGTH.saturating_sub(out.len());
@@ -175,6 +175,15 @@ fn suffix(text: &[u8]) -> &[u8] {
         end = joiner;
     }
     &text[start..]
+}
+
+/// Some parts of a UUID read like numbers or words, so it is recognised as a whole.
+fn starts_with_uuid(text: &[u8]) -> bool {
+    text.len() >= 36
+        && text[..36].iter().enumerate().all(|(at, byte)| match at {
+            8 | 13 | 18 | 23 => *byte == b'-',
+            _ => byte.is_ascii_hexdigit(),
+        })
 }
 
 fn is_ipv4(text: &str) -> bool {
@@ -241,6 +250,22 @@ mod tests {
             ("t:3f9a-beef".into(), "t:{id}"),
         ] {
             assert_eq!(shape(key.as_bytes()), expected);
+        }
+    }
+
+    #[test]
+    fn every_uuid_and_hash_has_the_same_shape() {
+        let mut rng = fastrand::Rng::with_seed(7);
+        for _ in 0..20_000 {
+            // Digits are drawn often, since parts with only digits are the hard case.
+            let mut hex = |length| -> String {
+                let radix = [10, 11, 16][rng.usize(..3)];
+                (0..length).map(|_| rng.digit(radix)).collect()
+            };
+            for id in [[8, 4, 4, 4, 12].map(&mut hex).join("-"), hex(32)] {
+                assert_eq!(shape(format!("s:{id}").as_bytes()), "s:{id}", "{id}");
+                assert_eq!(shape(format!("job-{id}.reply").as_bytes()), "job-{id}.reply", "{id}");
+            }
         }
     }
 

@@ -111,6 +111,11 @@ impl Harness {
         plan
     }
 
+    pub fn connection(&mut self, id: u64, event: ConnectionEvent) {
+        self.client.id = id;
+        self.policy.judge_connection(&self.client, event, self.now, &mut self.found);
+    }
+
     /// Whether the command alone causes a finding.
     pub fn flags(&mut self, line: &str) -> bool {
         self.found.findings.clear();
@@ -121,6 +126,16 @@ impl Harness {
     /// Gives every waiting check this integer as its reply.
     pub fn answer_checks(&mut self, answer: i64) {
         self.answer_checks_with(&OwnedFrame::Integer(answer));
+    }
+
+    /// Gives each waiting check its own reply, or none.
+    #[track_caller]
+    pub fn answer_checks_in_turn(&mut self, replies: &[Option<OwnedFrame>]) {
+        let checks = std::mem::take(&mut self.found.checks);
+        assert!(checks.is_empty() || checks.len() == replies.len(), "{} checks", checks.len());
+        for (check, reply) in checks.into_iter().zip(replies) {
+            check.conclude(reply.as_ref(), &mut self.found);
+        }
     }
 
     pub fn answer_checks_with(&mut self, answer: &OwnedFrame) {

@@ -10,7 +10,8 @@ pub fn has_word(key: &[u8], words: &[&str]) -> bool {
     };
     let key = &key[..key.len().min(256)];
     let begins_a_word = |pair: &[u8]| {
-        words.iter().any(|word| word.as_bytes().starts_with(&[pair[0] | 0x20, pair[1] | 0x20]))
+        let pair = [pair[0] | 0x20, pair[1] | 0x20];
+        words.iter().any(|word| word.as_bytes().first_chunk() == Some(&pair))
     };
     // Most keys fail this first test, which is much cheaper than splitting them.
     key.windows(2).any(begins_a_word)
@@ -22,6 +23,10 @@ pub fn has_word(key: &[u8], words: &[&str]) -> bool {
 
 pub fn is_named_like_a_lock(key: &[u8]) -> bool {
     has_word(key, &["lock", "redlock", "mutex"])
+}
+
+pub fn is_named_like_a_job(key: &[u8]) -> bool {
+    has_word(key, &["job", "task", "queue", "bull", "celery", "dramatiq", "huey", "sidekiq"])
 }
 
 #[cfg(test)]

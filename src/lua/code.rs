@@ -8,7 +8,7 @@ use super::calls::{self, Site};
 use super::flow::{Cell, Flow, Slot, Target};
 use super::syntax::{Id, ROOT};
 use super::value::{Builtin, Value};
-use crate::command::{self, Spec};
+use crate::command::{self, Effect, Elements, Spec};
 
 /// What a command means to a loop around it. Where a call can be several, the last one counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,20 +34,16 @@ pub struct Code<'a> {
 
 impl Class {
     pub fn of(spec: &Spec) -> Self {
-        match spec.name {
-            "LPOP" | "RPOP" | "LMPOP" | "RPOPLPUSH" | "LMOVE" | "SPOP" | "ZPOPMIN" | "ZPOPMAX"
-            | "ZMPOP" | "BLPOP" | "BRPOP" | "BLMPOP" | "BRPOPLPUSH" | "BLMOVE" | "BZPOPMIN"
-            | "BZPOPMAX" | "BZMPOP" | "XREADGROUP" => Self::Pop,
-            "DEL" | "UNLINK" | "LREM" | "LTRIM" | "SREM" | "SMOVE" | "HDEL" | "HGETDEL"
-            | "XDEL" | "XTRIM" | "ZREM" | "ZREMRANGEBYRANK" | "ZREMRANGEBYSCORE"
-            | "ZREMRANGEBYLEX" => Self::Remove,
-            "EXISTS" | "DBSIZE" | "RANDOMKEY" | "LLEN" | "LINDEX" | "LRANGE" | "SCARD"
-            | "SRANDMEMBER" | "SMEMBERS" | "HLEN" | "HRANDFIELD" | "HKEYS" | "XLEN" | "XRANGE"
-            | "XREVRANGE" | "ZCARD" | "ZCOUNT" | "ZRANDMEMBER" | "ZRANGE" | "ZREVRANGE"
-            | "ZRANGEBYSCORE" | "ZREVRANGEBYSCORE" | "ZRANGEBYLEX" | "ZREVRANGEBYLEX" => Self::Read,
-            "SCAN" | "SSCAN" | "HSCAN" | "ZSCAN" => Self::Scan,
-            "INCR" | "INCRBY" | "DECR" | "DECRBY" | "HINCRBY" | "TIME" => Self::Counter,
-            _ => Self::Other,
+        match spec.elements() {
+            _ if spec.is_counter() || spec.name == "TIME" => Self::Counter,
+            _ if matches!(spec.effect, Effect::Deletes(_)) => Self::Remove,
+            // It never delivers an entry twice, so to a loop it is a pop.
+            _ if spec.name == "XREADGROUP" => Self::Pop,
+            Elements::Pops => Self::Pop,
+            Elements::Removes => Self::Remove,
+            Elements::Counts | Elements::ReadsSome | Elements::ReadsAll => Self::Read,
+            Elements::Scans => Self::Scan,
+            Elements::Adds | Elements::None => Self::Other,
         }
     }
 }

@@ -7,6 +7,7 @@ use super::code::{Class, Code};
 use super::flow::Target;
 use super::syntax::{Id, Kind, Operator};
 use super::value::{Part, Value};
+use crate::command::{Access, Role, Spec};
 
 /// An expression, and the truth value that it must have.
 pub type Test = (Id, bool);
@@ -108,12 +109,14 @@ impl LoopBody<'_> {
         let is_direct = flow
             .invocations_in(call..call + 1)
             .all(|invocation| invocation.target == Target::Redis);
-        let is_read =
-            |name: &str| matches!(name, "EXISTS" | "GET" | "HGET" | "LLEN" | "SCARD" | "ZCARD");
+        // Short reads give the same reply for the same data, but a TTL may fall during a script.
+        let is_read = |spec: &Spec| {
+            spec.access == Access::Read && !spec.name.contains("TTL") && spec.role == Role::Short
+        };
         Some(
             is_alone
                 && is_direct
-                && matches!(&self.code.commands(call, budget)?[..], [(spec, _)] if is_read(spec.name)),
+                && matches!(&self.code.commands(call, budget)?[..], [(spec, _)] if is_read(spec)),
         )
     }
 

@@ -9,6 +9,7 @@ use super::flow::{Slot, Target};
 use super::loop_body::LoopBody;
 use super::syntax::{Id, Kind, ROOT};
 use super::value::{Part, Value};
+use crate::command::{Elements, Spec};
 
 /// The loops that have no bound, in source order.
 pub fn unbounded(code: &Code, budget: &mut Budget) -> Vec<(Id, LoopKind)> {
@@ -104,7 +105,7 @@ impl Code<'_> {
                     && self
                         .commands(call, budget)?
                         .iter()
-                        .any(|(spec, slot)| self.is_whole(spec.name, *slot))
+                        .any(|(spec, slot)| self.is_whole(spec, *slot))
                 {
                     return Some(LoopKind::WholeCollection);
                 }
@@ -114,7 +115,7 @@ impl Code<'_> {
     }
 
     /// Whether the command returns a collection, or its size, with no limit.
-    fn is_whole(&self, command: &str, name: Slot) -> bool {
+    fn is_whole(&self, spec: &Spec, name: Slot) -> bool {
         let flow = self.flow;
         let is = |position, word: &str| {
             flow.argument_values(name.plus(position)).iter().any(|value| {
@@ -125,9 +126,8 @@ impl Code<'_> {
             })
         };
         let has_option = |word| (4..9).any(|position| is(position, word));
-        match command {
-            "KEYS" | "SMEMBERS" | "SUNION" | "SINTER" | "SDIFF" | "HGETALL" | "HKEYS" | "HVALS"
-            | "LLEN" | "SCARD" | "ZCARD" | "HLEN" | "XLEN" => true,
+        match spec.name {
+            _ if matches!(spec.elements(), Elements::Counts | Elements::ReadsAll) => true,
             "ZRANGE" if has_option("BYSCORE") || has_option("BYLEX") => !has_option("LIMIT"),
             "LRANGE" | "ZRANGE" | "ZREVRANGE" => is(2, "0") && is(3, "-1"),
             "ZRANGEBYSCORE" | "ZREVRANGEBYSCORE" | "ZRANGEBYLEX" | "ZREVRANGEBYLEX" => {

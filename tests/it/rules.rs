@@ -1,15 +1,16 @@
-//! The rules as a team meets them: every documented example, and what needs a real server to show.
+//! Runs every rule's documented examples, and the cases that need a real server.
 
-use std::{
-    fs, thread,
-    time::{Duration, Instant},
-};
+mod deletion;
+mod gate;
+mod incidents;
 
+use std::thread;
+
+use gate::{Gate, play};
 use respguard::{
     guard::{Rule, rules},
     observe::Finding,
 };
-use rustix::process::Signal;
 
 use crate::support::*;
 
@@ -34,10 +35,15 @@ fn ordinary_traffic_makes_the_proxy_ask_the_server_nothing() {
         300 times: SET page:{n} html EX 60\n\
         300 times: GET page:{1..600}\n\
         300 times: XADD events * n {n}\n\
+        300 times: LPUSH jobs {n}\n\
+        300 times: DEL page:{n}\n\
         300 times: INCR total";
     play(traffic, &server, &gate);
     assert_eq!(gate.findings(), []);
-    assert_eq!(["pttl", "xlen", "slowlog", "slowlog|get"].map(|name| server.calls(name)), [0; 4]);
+    assert_eq!(
+        ["pttl", "xlen", "llen", "dbsize", "slowlog", "slowlog|get"].map(|name| server.calls(name)),
+        [0; 6]
+    );
 }
 
 /// Holds the server for 300 ms, however fast the machine is.
@@ -46,15 +52,15 @@ const SLOW_SCRIPT: &str = "EVAL \"\
     local stop = now() + 3e5 while now() < stop do end\" 1 report:7 hunter2";
 
 #[test]
-fn a_slow_command_is_blamed_and_those_that_waited_for_it_are_not() {
+fn a_slow_command_is_reported_and_those_that_waited_for_it_are_not() {
     let (_server, gate) = Gate::start("");
-    let (mut culprit, mut bystander) = (gate.connect(), gate.connect());
-    culprit.call("CLIENT SETNAME reports");
-    bystander.call("CLIENT SETNAME shop");
-    culprit.send(&["SMEMBERS before", SLOW_SCRIPT, "SMEMBERS after"]);
-    bystander.pipeline(&["HGETALL cart:1", "DEL cart:1"]);
-    culprit.replies(3);
-    drop((culprit, bystander));
+    let (mut slow, mut other) = (gate.connect(), gate.connect());
+    slow.call("CLIENT SETNAME reports");
+    other.call("CLIENT SETNAME shop");
+    slow.send(&["SMEMBERS before", SLOW_SCRIPT, "SMEMBERS after"]);
+    other.pipeline(&["HGETALL cart:1", "DEL cart:1"]);
+    slow.replies(3);
+    drop((slow, other));
 
     let [finding] = &gate.findings()[..] else { panic!("one finding was expected") };
     assert_eq!((&*finding.rule, &*finding.command), ("slow-command", "EVAL"));
@@ -64,7 +70,7 @@ fn a_slow_command_is_blamed_and_those_that_waited_for_it_are_not() {
 }
 
 #[test]
-fn without_the_right_to_read_slowlog_nobody_is_blamed() {
+fn without_the_right_to_read_slowlog_nobody_is_reported() {
     let (server, gate) = Gate::start("");
     server.call("ACL SETUSER app on >secret ~* +@all -slowlog");
     assert_eq!(gate.connect().pipeline(&["AUTH app secret", SLOW_SCRIPT]), ["+OK¶", "$-1¶"]);
@@ -166,38 +172,7 @@ fn is_refused(reply: &str) -> bool {
     reply.starts_with("-NOPERM respguard[ours]: ") && reply.ends_with(". Ask the team.¶")
 }
 
-/// `respguard run`, which lets the rules settle before it reports, around a command that only waits.
-struct Gate {
-    process: Process,
-    address: String,
-}
-
-impl Gate {
-    fn start(config: &str) -> (Server, Self) {
-        let (server, folder) = (Server::start(&[]), tempfile::tempdir().unwrap());
-        fs::write(folder.path().join("respguard.toml"), config).unwrap();
-        let mut command = respguard();
-        command.args(["run", "--config", "respguard.toml", "--report", "report.json"]);
-        command.args(["--upstream", &server.address(), "--workers", "2", "--", "sh", "-c"]);
-        command.arg("echo \"address=$REDIS_HOST:$REDIS_PORT\"; exec sleep 120");
-        let process = Process::spawn(&mut command, folder);
-        let address = process.logged("address=").replace("address=", "");
-        (server, Self { process, address })
-    }
-
-    fn connect(&self) -> Wire {
-        Wire::connect(&self.address)
-    }
-
-    fn findings(mut self) -> Vec<Finding> {
-        self.process.stop(Signal::TERM);
-        let report = fs::read(self.process.path("report.json")).unwrap();
-        let mut report: serde_json::Value = serde_json::from_slice(&report).unwrap();
-        serde_json::from_value(report["findings"].take()).unwrap()
-    }
-}
-
-/// InternalConnection by side, since most of the time goes to waiting for the rules to settle.
+/// Runs them in parallel, since most of the time is spent waiting for deferred checks.
 fn play_examples(example: fn(&Rule) -> &'static str) -> Vec<(&'static Rule, Vec<Finding>)> {
     let start = |&rule: &&'static Rule| {
         let run = move || {
@@ -209,50 +184,4 @@ fn play_examples(example: fn(&Rule) -> &'static str) -> Vec<(&'static Rule, Vec<
     };
     let runs: Vec<_> = rules::ALL.iter().map(start).collect();
     runs.into_iter().map(|run| run.join().unwrap()).collect()
-}
-
-/// Sends commands in the notation of [`Rule::bad`]. The server must accept each that reaches it.
-fn play(example: &str, server: &Server, gate: &Gate) {
-    let mut clients = vec![gate.connect()];
-    for line in example.lines() {
-        let (how, command) = line.split_once(": ").unwrap_or(("1 times", line));
-        let send = |client: &mut Wire, repetitions: std::ops::RangeInclusive<usize>| {
-            let commands: Vec<_> = repetitions.map(|n| expand(command, n)).collect();
-            for reply in client.pipeline(&commands) {
-                assert!(!reply.starts_with('-') || reply.contains("respguard["), "{line}: {reply}");
-            }
-        };
-        match how.split_once(' ').unwrap() {
-            (count, "times") => send(&mut clients[0], 1..=count.parse().unwrap()),
-            (count, "clients") => {
-                clients.resize_with(count.parse().unwrap(), || gate.connect());
-                (1..).zip(&mut clients).for_each(|(n, client)| send(client, n..=n));
-            }
-            ("for", duration) => {
-                let end = Instant::now() + humantime::parse_duration(duration).unwrap();
-                while Instant::now() < end {
-                    send(&mut clients[0], 1..=96);
-                    thread::sleep(Duration::from_millis(10));
-                }
-            }
-            ("on", "the server") => send(&mut server.connect(), 1..=1),
-            _ => panic!("{how:?} is not part of the notation"),
-        }
-    }
-}
-
-fn expand(command: &str, n: usize) -> String {
-    let Some((before, rest)) = command.split_once('{') else { return command.into() };
-    let (placeholder, after) = rest.split_once('}').unwrap();
-    let number = |text: &str| text.parse::<usize>().unwrap();
-    let size = |unit, bytes| Some(number(placeholder.strip_suffix(unit)?) * bytes);
-    let text = if let Some((low, high)) = placeholder.split_once("..") {
-        (number(low) + n % (number(high) - number(low) + 1)).to_string()
-    } else if let Some(size) = size("kb", 1 << 10).or_else(|| size("mb", 1 << 20)) {
-        "x".repeat(size)
-    } else {
-        assert_eq!(placeholder, "n", "not part of the notation");
-        n.to_string()
-    };
-    format!("{before}{text}{}", expand(after, n))
 }

@@ -1,4 +1,7 @@
-use crate::{command::Spec, guard::*};
+use crate::{
+    command::{Role, Spec},
+    guard::{script::matches_every_key, *},
+};
 
 pub static RULE: Rule = Rule {
     id: "flush",
@@ -6,9 +9,10 @@ pub static RULE: Rule = Rule {
     actions: &[Action::Warn, Action::Block],
     summary: "FLUSHALL, FLUSHDB, SWAPDB and other commands that erase keys without naming them, also in scripts",
     harm: "It erases the data of every app that shares the server, on the replicas too, with no undo.",
-    fix: "Delete the keys that you mean with SCAN and UNLINK, or add an [[allow]] entry for a database that is yours alone.",
+    fix: "Let cached keys expire, or change their prefix or version; if the database is yours alone, add an [[allow]] entry for it.",
     details: "\
-It also covers CLUSTER FLUSHSLOT, `FT.DROPINDEX index DD` and FT.DROP without KEEPDOCS.
+It also covers CLUSTER FLUSHSLOT, `FT.DROPINDEX index DD`, FT.DROP without KEEPDOCS, and a script that deletes \
+what `KEYS *` or a full SCAN returns, whether the pattern is a constant or an argument.
 
 Django's `cache.clear()` and Laravel's `Cache::flush()` send FLUSHDB. If the cache has a database to \
 itself, allow that with `command = \"FLUSHDB\"` and its `db`.
@@ -26,7 +30,22 @@ struct Flush;
 
 impl Check for Flush {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        Trigger::Call.only_if(spec.damage().is_some())
+        match spec.role {
+            Role::Script(_) => vec![Trigger::Request],
+            _ => Trigger::Call.only_if(spec.damage().is_some()),
+        }
+    }
+
+    fn request(&self, cx: &mut RuleContext) {
+        let RuleInput { command, script: Some(script), .. } = **cx else { return };
+        let mut deletes = script.pattern_deletes(command);
+        if let Some((line, _)) = deletes.find(|(_, pattern)| pattern.is_some_and(matches_every_key))
+        {
+            cx.flag(
+                None,
+                format_args!("line {line} of {script} would delete every key of the database"),
+            );
+        }
     }
 
     fn call(&self, cx: &mut RuleContext, call: &Call) {
@@ -54,13 +73,17 @@ mod tests {
             ("EVAL redis.call(ARGV[1]) 1 flushall PING", false),
             ("EVAL redis.call(unpack(ARGV)) 0 cluster flushslot 1", true),
             ("EVAL redis.call('get','flushall') 0", false),
+            ("SCRIPT LOAD redis.call('del',unpack(redis.call('keys','*')))", true),
+            ("EVAL redis.call('del',unpack(redis.call('keys',ARGV[1]))) 0 **", true),
+            ("EVAL redis.call('del',unpack(redis.call('keys',KEYS[1]))) 1 ?*", true),
+            ("EVAL redis.call('del',unpack(redis.call('keys',ARGV[1]))) 0 a*", false),
         ] {
             assert_eq!(harness.send(line).refusal.is_some(), refused, "{line}");
         }
     }
 
     #[test]
-    fn an_exception_for_one_database_spares_the_others() {
+    fn an_exception_for_one_database_does_not_cover_the_others() {
         let mut rule = ActiveRule::built_in(&RULE, Action::Block, Settings::default());
         let matcher = Matcher { dbs: vec![0], ..Matcher::default() };
         rule.exceptions.push(Exception::new(matcher, ""));

@@ -1,14 +1,11 @@
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
-
-use parking_lot::Mutex;
-use redis_protocol::resp2::types::OwnedFrame;
+use std::time::Duration;
 
 use crate::{
-    command::{Command, Spec},
-    guard::*,
+    command::{Command, Elements, Spec},
+    guard::{
+        growth::{Collection, Growth, Measure},
+        *,
+    },
 };
 
 pub static RULE: Rule = Rule {
@@ -20,18 +17,13 @@ pub static RULE: Rule = Rule {
     fix: "Add MAXLEN ~ <count> or MINID ~ <id> to XADD, or run XTRIM regularly.",
     details: "\
 Each time a tenth of `max_length` has been added, the rule asks the server for the stream's length, and reports \
-it if it is over the limit and has grown. It leaves alone a stream that it has seen anyone trim or delete from, \
-and one under a `[[ttl]]` policy.",
+it if it is over the limit and has grown. It ignores a stream that anyone has trimmed or deleted from in the last \
+day, and one under a `[[ttl]]` policy.",
     example_config: "[rules.uncapped-stream]\nmax_length = 1000",
     bad: "1500 times: XADD events * order {n}",
     good: "1500 times: XADD events MAXLEN ~ 1000 * order {n}",
     settings: &[MAX_LENGTH],
-    build: |settings| {
-        Box::new(UncappedStream {
-            max_length: settings.number(&MAX_LENGTH),
-            streams: RecentMap::new(4096, Duration::from_secs(24 * 3600)),
-        })
-    },
+    build: |settings| Box::new(UncappedStream(Growth::new(settings.number(&MAX_LENGTH)))),
 };
 
 const MAX_LENGTH: Setting = Setting {
@@ -40,79 +32,40 @@ const MAX_LENGTH: Setting = Setting {
     about: "The most entries in a stream that nobody trims",
 };
 
-/// Lets a burst end, and its trim arrive.
-const DELAY: Duration = Duration::from_secs(2);
+const STREAM: Measure = Measure {
+    command: "XLEN",
+    expiry_is_a_bound: false,
+    detail: |length| format!("the stream has grown to {length} entries, and nothing trims it"),
+};
 
-struct UncappedStream {
-    max_length: u64,
-    streams: RecentMap<Arc<Mutex<Stream>>>,
-}
+/// A nightly trim is enough.
+const TRIM_LASTS: Duration = Duration::from_hours(25);
 
-#[derive(Default)]
-struct Stream {
-    is_trimmed: bool,
-    added: u64,
-    /// What `added` was at the latest probe, and when that was due.
-    probed: Option<(u64, Instant)>,
-    length: Option<u64>,
-}
+struct UncappedStream(Growth);
 
 impl Check for UncappedStream {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        match spec.name {
-            "XADD" => vec![Trigger::Sample],
-            // A trim may be rare, so none is left to chance.
-            name => {
-                Trigger::Request.only_if(matches!(name, "XTRIM" | "XDEL" | "XDELEX" | "XACKDEL"))
-            }
+        match spec.elements() {
+            _ if !spec.name.starts_with('X') => Vec::new(),
+            Elements::Adds => vec![Trigger::Sample],
+            // A sample could miss a rare trim.
+            elements => Trigger::Request.only_if(elements == Elements::Removes),
         }
     }
 
     fn request(&self, cx: &mut RuleContext) {
         if let Some(key) = cx.command.first_key() {
-            self.stream(cx, key).lock().is_trimmed = true;
+            self.0.removed(cx, Collection::whole(key), TRIM_LASTS);
         }
     }
 
     fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, weight: u32) {
         let Some(key) = cx.command.first_key() else { return };
-        if answer.reply.is_error() || cx.policy.ttls.covering(cx.client.db, key).is_some() {
-            return;
+        if names_cap(&cx.command) {
+            self.request(cx);
+        } else if !answer.reply.is_error() && cx.policy.ttls.covering(cx.client.db, key).is_none() {
+            self.0.added(cx, Collection::whole(key), weight.into(), &STREAM);
         }
-        let (shared, max_length) = (self.stream(cx, key), self.max_length);
-        let mut stream = shared.lock();
-        stream.is_trimmed |= names_cap(&cx.command);
-        stream.added += u64::from(weight);
-        let (added_then, due) = stream.probed.unwrap_or((0, cx.now));
-        if stream.is_trimmed || stream.added - added_then < max_length / 10 || cx.now < due {
-            return;
-        }
-        stream.probed = Some((stream.added, cx.now + DELAY));
-        drop(stream);
-        cx.confirm_later(Some(key), DELAY, &[b"XLEN", key], move |length, _| {
-            let &OwnedFrame::Integer(length) = length? else { return None };
-            let length = u64::try_from(length).ok()?;
-            (shared.lock().has_grown_to(length) && length > max_length)
-                .then(|| format!("the stream has grown to {length} entries, and nothing trims it"))
-        });
-    }
-}
-
-impl UncappedStream {
-    fn stream(&self, cx: &RuleContext, key: &[u8]) -> Arc<Mutex<Stream>> {
-        let key = fingerprint(cx.client.db, key);
-        self.streams.update(key, cx.now, |stream| stream.get_or_insert_default().clone())
-    }
-}
-
-impl Stream {
-    /// A stream that is trimmed out of sight, as by a script, is long but holds its length.
-    fn has_grown_to(&mut self, length: u64) -> bool {
-        let grew = match self.length.replace(length) {
-            Some(before) => length > before + before / 100,
-            None => self.added >= length / 2,
-        };
-        grew && !self.is_trimmed
     }
 }
 
@@ -155,12 +108,12 @@ mod tests {
             add(&mut harness, "XADD s * f v", 10_000);
             harness.answer_checks(length);
             assert_eq!(harness.found.findings.len(), findings, "{length}");
-            harness.now += DELAY;
+            harness.now += growth::DELAY;
         }
     }
 
     #[test]
-    fn a_trim_counts_even_while_the_question_waits() {
+    fn a_trim_counts_even_while_the_check_waits() {
         for (then, findings) in [("XLEN s", 1), ("XTRIM s MINID 1", 0), ("XDEL s 1-1", 0)] {
             let mut harness = Harness::of(&RULE, Action::Warn);
             add(&mut harness, "XADD s * f v", 150_000);
