@@ -1,6 +1,6 @@
 //! `respguard check`: validates the configuration and prints what it comes to.
 
-use std::{path::Path, process::ExitCode};
+use std::{path::Path, process::ExitCode, time::Instant};
 
 use bstr::BStr;
 use humantime::format_duration;
@@ -12,31 +12,50 @@ use super::{
 use crate::{
     config::{
         AuditConfig, Config, EndpointConfig, HttpConfig, ProxyLimits, ServerConfig, TlsConfig,
-        Topology, Upstream, is_stdio, outline,
-        units::{AUDIT_LEVELS, MODES, SHARES, show_size},
+        Topology, UndoConfig, Upstream, outline,
+        units::{MODES, SHARES, show_size},
     },
-    guard::{Action, ActiveRule, Policy, TtlPolicy},
+    guard::{Action, ActiveRule, Policy, Service, TtlPolicy},
     observe::printable,
 };
 
 pub fn main(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
     let source = flags.source();
-    let Config { server, policy, .. } = source.load()?;
+    let config = source.load()?;
+    let Config { server, policy, .. } = &config;
     let mut page = Page::default();
     match &source.file {
         Some(file) => page.verbatim(0, format_args!("{} is valid.", file.display())),
         None => page.verbatim(0, "There is no configuration file, so the defaults apply."),
     }
+    let endpoints = || server.endpoints.iter().zip(config.policies());
     page.heading("Server");
-    page.facts(server_facts(&server, &policy));
+    let unnamed = endpoints().filter(|(endpoint, _)| endpoint.name.is_none());
+    let top_level = unnamed.flat_map(|(endpoint, policy)| endpoint_facts(endpoint, policy));
+    page.facts(top_level.chain(server_facts(server, policy)).collect::<Vec<_>>());
+    for (endpoint, policy) in endpoints() {
+        if let Some(name) = &endpoint.name {
+            page.heading(format_args!("Endpoint {name}"));
+            page.facts(endpoint_facts(endpoint, policy));
+        }
+    }
+    if !policy.services().is_empty() {
+        page.heading("Services");
+        page.table(policy.services().iter().map(service_row));
+    }
     page.heading("Rules");
     page.table(policy.rules().iter().map(rule_row));
-    page.heading("TTL policies");
-    page.table(policy.ttls.all().iter().map(ttl_row));
-    if let Some(caveat) = ttl_caveat(&policy) {
-        page.paragraph(2, dimmed(caveat));
+    for (endpoint, policy) in endpoints() {
+        let of = endpoint.name.as_ref().map(|name| format!(" of {name}")).unwrap_or_default();
+        page.heading(format_args!("TTL policies{of}"));
+        page.table(policy.ttls.all().iter().map(ttl_row));
+        if let Some(caveat) = ttl_caveat(policy) {
+            page.paragraph(2, dimmed(caveat));
+        }
     }
-    let mut exceptions = policy.rules().iter().flat_map(exception_rows).peekable();
+    let now = policy.clock.unix_millis(Instant::now());
+    let mut exceptions =
+        policy.rules().iter().flat_map(|rule| exception_rows(rule, now)).peekable();
     if exceptions.peek().is_some() {
         page.heading("Exceptions");
         page.table(exceptions);
@@ -56,26 +75,35 @@ pub(super) fn describe_ttl(policy: &TtlPolicy) -> String {
     }
 }
 
-fn server_facts(server: &ServerConfig, policy: &Policy) -> Vec<(&'static str, String)> {
-    let switch = |on| if on { "on" } else { "off" }.to_owned();
-    let endpoint = &server.endpoints[0];
-    let mut facts = vec![
-        ("listen", endpoint.listen.to_string()),
-        ("upstream", describe_upstream(endpoint)),
+fn switch(is_on: bool) -> String {
+    if is_on { "on" } else { "off" }.into()
+}
+
+fn server_facts(server: &ServerConfig, policy: &Policy) -> [(&'static str, String); 8] {
+    [
         ("mode", MODES.name(policy.mode).into()),
         ("workers", server.workers.to_string()),
         ("share", SHARES.name(policy.share).into()),
-        ("protected_mode", switch(endpoint.protected_mode)),
-        ("proxy_protocol", switch(endpoint.proxy_protocol)),
         ("reuse_port", switch(server.reuse_port)),
         ("audit", server.audit.as_ref().map_or(switch(false), describe_audit)),
+        ("undo", server.undo.as_ref().map_or(switch(false), describe_undo)),
         ("http", server.http.as_ref().map_or(switch(false), describe_http)),
         ("limits", describe_limits(&server.limits)),
+    ]
+}
+
+fn endpoint_facts(endpoint: &EndpointConfig, policy: &Policy) -> Vec<(&'static str, String)> {
+    let mut facts = vec![
+        ("listen", endpoint.listen.to_string()),
+        ("upstream", describe_upstream(endpoint)),
+        ("protected_mode", switch(endpoint.protected_mode)),
+        ("proxy_protocol", switch(endpoint.proxy_protocol)),
     ];
     facts.extend(tls_files(&endpoint.tls).map(|(name, path)| {
         let remark = if path.is_file() { "" } else { " (not found on this machine)" };
         (name, format!("{}{}", path.display(), coloured(Action::Warn, remark)))
     }));
+    facts.push(("policy hash", policy.hash.clone()));
     facts
 }
 
@@ -99,15 +127,22 @@ fn describe_upstream(server: &EndpointConfig) -> String {
     }
 }
 
-fn describe_audit(audit: &AuditConfig) -> String {
-    let level = AUDIT_LEVELS.name(audit.level);
-    let keys = if audit.key_shapes { "key shapes" } else { "full keys" };
-    let required = if audit.required { ", required" } else { "" };
-    if is_stdio(&audit.path) {
-        return format!("stdout, level {level}, {keys}{required}");
-    }
-    let (path, size, keep) = (audit.path.display(), show_size(audit.max_size), audit.keep);
-    format!("{path}, level {level}, {keys}{required}, rotated at {size}, {keep} kept")
+fn describe_audit(config: &AuditConfig) -> String {
+    let oldest = crate::audit::oldest_record(config).map(humantime::format_rfc3339_seconds);
+    let reach = oldest.map(|time| format!("; it reaches back to {time}"));
+    config.describe() + &reach.unwrap_or_default()
+}
+
+fn describe_undo(undo: &UndoConfig) -> String {
+    let keys: Vec<_> = undo.keys.iter().map(ToString::to_string).collect();
+    format!(
+        "{}, keys {}, keep {}, max_size {}, max_key {}",
+        undo.path.display(),
+        printable(&keys.join(" or ")),
+        format_duration(undo.keep),
+        show_size(undo.max_size),
+        show_size(undo.max_key),
+    )
 }
 
 fn describe_http(http: &HttpConfig) -> String {
@@ -122,9 +157,13 @@ fn describe_http(http: &HttpConfig) -> String {
 fn describe_limits(limits: &ProxyLimits) -> String {
     let (request, size) = (limits.session.request, |bytes: usize| show_size(bytes as u64));
     format!(
-        "clients {}, request {}, argument {}, arguments {}, client_buffer {}, total_buffer {}, \
+        "clients {}{}, request {}, argument {}, arguments {}, client_buffer {}, total_buffer {}, \
          connect_timeout {}, drain_timeout {}",
         limits.clients,
+        limits
+            .upstream_connections
+            .map(|most| format!(", upstream_connections {most}"))
+            .unwrap_or_default(),
         size(request.bytes),
         size(request.arg_bytes),
         request.args,
@@ -153,9 +192,18 @@ fn rule_row(rule: &ActiveRule) -> [String; 3] {
     [rule.info.id.to_string(), coloured(rule.action, rule.action), details]
 }
 
+fn service_row(service: &Service) -> [String; 2] {
+    let details = outline::service_details(service).join(", ");
+    let details = if service.matcher.conditions().is_empty() { "every client" } else { &details };
+    [service.name.to_string(), printable(details).to_string()]
+}
+
 fn ttl_row(policy: &TtlPolicy) -> [String; 3] {
-    let db = policy.db.map_or(String::new(), |db| format!("in db {db}"));
-    [format!("{:?}", BStr::new(&policy.prefix)), describe_ttl(policy), db]
+    let db = policy.db.map(|db| format!("in db {db}"));
+    let grace =
+        (!policy.grace.is_zero()).then(|| format!("grace {}", format_duration(policy.grace)));
+    let details: Vec<_> = db.into_iter().chain(grace).collect();
+    [format!("{:?}", BStr::new(&policy.prefix)), describe_ttl(policy), details.join(", ")]
 }
 
 fn ttl_caveat(policy: &Policy) -> Option<&'static str> {
@@ -166,8 +214,11 @@ fn ttl_caveat(policy: &Policy) -> Option<&'static str> {
     }
 }
 
-fn exception_rows(rule: &ActiveRule) -> impl Iterator<Item = [String; 2]> {
-    rule.exceptions
-        .iter()
-        .map(|entry| [rule.info.id.to_string(), printable(&entry.to_string()).to_string()])
+fn exception_rows(rule: &ActiveRule, unix_millis: i64) -> impl Iterator<Item = [String; 2]> {
+    rule.exceptions.iter().map(move |exception| {
+        let remark = if exception.has_ended(|| unix_millis) { " (it has ended)" } else { "" };
+        let text =
+            format!("{}{}", printable(&exception.to_string()), coloured(Action::Warn, remark));
+        [rule.info.id.to_string(), text]
+    })
 }

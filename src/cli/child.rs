@@ -32,7 +32,7 @@ pub async fn supervise(
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env("REDIS_HOST", host).env("REDIS_PORT", port.to_string());
     command.env("REDIS_URL", url(proxy, login));
-    // A group of its own lets us end all that it starts, but would cut it off from a terminal.
+    // A group of its own lets us end all that it starts, but would detach it from a terminal.
     let group = (!io::stdin().is_terminal()).then(Group::start).transpose()?;
     if let Some(group) = &group {
         command.process_group(group.id().as_raw_pid());

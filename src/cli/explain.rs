@@ -19,11 +19,14 @@ use super::{
 };
 use crate::{
     command::{Change, Command, CommandBuf, Role},
-    config::{Config, units::show_size},
+    config::{
+        Config,
+        units::{MODES, show_size},
+    },
     guard::{
-        Action, ActiveRule, Client, DeferredCheck, Exception, FindingSink, Mode, Occurrence, Plan,
-        Policy, Rewrite, RuleInfo, RuleInput, Script, ScriptSource, Scripts, Share, TeamRule,
-        TtlPolicies, rules,
+        Action, ActiveRule, Client, DeferredCheck, Exception, FindingSink, Occurrence, Plan,
+        Policy, Rewrite, RuleInfo, RuleInput, Script, ScriptSource, Scripts, TeamRule, TtlPolicies,
+        rules,
     },
     observe::printable,
     resp,
@@ -98,6 +101,11 @@ fn explanation(config: &Config, input: &RuleInput, lua: &str) -> Page {
     let mut page = Page::default();
     page.heading(quote(input.command.args()));
     let mut facts = outcome(&config.policy, input, &plan);
+    let Client { service, endpoint, .. } = input.client;
+    facts.extend(endpoint.iter().map(|name| ("endpoint", name.to_string())));
+    facts.extend(service.iter().map(|name| {
+        ("service", format!("{name}, in {} mode", MODES.name(config.policy.mode_for(input.client))))
+    }));
     facts.extend(caveats(config, input).into_iter().map(|caveat| ("note", caveat)));
     page.facts(facts);
     if let Some(refusal) = &plan.refusal {
@@ -195,15 +203,11 @@ fn caveats(config: &Config, input: &RuleInput) -> Vec<String> {
     let fixed = [
         (
             spec.role == Role::Unknown,
-            "respguard does not know this command, and counts it as a write",
+            "a running proxy asks the server about this command; here it counts as a write",
         ),
         (
             input.script.is_some_and(Script::is_unseen),
             "a proxy that has seen the script judges its text; explain that with EVAL",
-        ),
-        (
-            spec.role == Role::Wait && policy.share == Share::All && policy.mode == Mode::Enforce,
-            "no rule objects, but under share = \"all\" the proxy refuses this command",
         ),
     ];
     let fixed = fixed.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
@@ -293,7 +297,7 @@ impl FindingSink for Found {
         self.findings.push(Finding { rule: rule.clone(), action, detail: detail.to_string() });
     }
 
-    fn defer(&mut self, probe: DeferredCheck) {
-        self.checks.push(probe);
+    fn defer(&mut self, check: DeferredCheck) {
+        self.checks.push(check);
     }
 }

@@ -1,14 +1,14 @@
-//! The flags and variables that beat the configuration file.
+//! The flags and variables that override the configuration file.
 
-use std::{
-    io::{self, IsTerminal},
-    net::SocketAddr,
-    path::PathBuf,
-};
+mod log;
 
-use clap::{Args, ValueEnum, builder::BoolishValueParser};
+pub use log::{Log, LogFormat};
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use clap::{Args, builder::BoolishValueParser};
 use secrecy::SecretString;
-use tracing_subscriber::{filter::Targets, prelude::*};
+use tracing_subscriber::filter::Targets;
 
 use crate::{
     config::{self, Address, Overrides, Source, UrlLogin},
@@ -85,12 +85,6 @@ pub struct PolicyFlags {
     pub endpoint: Option<String>,
 }
 
-#[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
-pub enum LogFormat {
-    Text,
-    Json,
-}
-
 impl ServeFlags {
     pub fn source(&self) -> Source {
         let Source { file, overrides } = self.policy.source();
@@ -103,6 +97,7 @@ impl ServeFlags {
             reuse_port: self.reuse_port,
             audit: self.audit.clone(),
             http: self.http,
+            memory_limit: config::memory_limit(),
             ..overrides
         };
         Source { file, overrides }
@@ -115,17 +110,9 @@ impl ServeFlags {
         login.unwrap_or_default()
     }
 
-    pub fn init_logging(&self, filter: Targets) {
-        let log = tracing_subscriber::fmt()
-            .with_writer(io::stderr)
-            .with_target(false)
-            .log_internal_errors(false);
-        match self.log_format {
-            LogFormat::Text => {
-                log.with_ansi(io::stderr().is_terminal()).finish().with(filter).init()
-            }
-            LogFormat::Json => log.json().flatten_event(true).finish().with(filter).init(),
-        }
+    /// Keep the result until the end, so that the last lines are written.
+    pub fn init_logging(&self, filter: Targets) -> Log {
+        Log::start(self.log_format, filter)
     }
 }
 
@@ -136,8 +123,7 @@ impl PolicyFlags {
             service: self.service.clone(),
             endpoint: self.endpoint.clone(),
             http_token: secret_variable("RESPGUARD_HTTP_TOKEN"),
-            sentinel_password: secret_variable("RESPGUARD_SENTINEL_PASSWORD"),
-            cluster_password: secret_variable("RESPGUARD_CLUSTER_PASSWORD"),
+            passwords: password_variables(),
             ..Overrides::default()
         };
         Source { file: self.config.clone(), overrides }
@@ -147,4 +133,12 @@ impl PolicyFlags {
 /// Secrets have no flag, since every user of the machine can read a command line.
 pub(super) fn secret_variable(name: &str) -> Option<SecretString> {
     std::env::var(name).ok().filter(|value| !value.is_empty()).map(Into::into)
+}
+
+fn password_variables() -> Vec<(String, SecretString)> {
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names
+        .filter(|name| name.starts_with("RESPGUARD_") && name.contains("_PASSWORD"))
+        .filter_map(|name| secret_variable(&name).map(|password| (name, password)))
+        .collect()
 }

@@ -17,10 +17,10 @@ use crate::config::{Address, ServerConfig, Topology, Upstream};
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runs the server until its own input closes, which happens however this process ends.
-const KEEPER: &str = r#""$@" & read -r _; kill -9 $!; wait; rm -rf "$0""#;
+const SUPERVISOR: &str = r#""$@" & read -r _; kill -9 $!; wait; rm -rf "$0""#;
 
 pub struct Sandbox {
-    keeper: Child,
+    supervisor: Child,
     _folder: TempDir,
 }
 
@@ -36,8 +36,8 @@ impl Sandbox {
         let folder =
             tempfile::Builder::new().prefix("respguard-").permissions(private).tempdir()?;
         let (socket, log) = (folder.path().join("redis.sock"), folder.path().join("log"));
-        let keeper = Command::new("sh")
-            .args(["-c", KEEPER])
+        let supervisor = Command::new("sh")
+            .args(["-c", SUPERVISOR])
             .args([folder.path(), &server])
             .args(["--port", "0", "--save", "", "--unixsocket"])
             .arg(&socket)
@@ -52,7 +52,7 @@ impl Sandbox {
             endpoint.upstream = Upstream { address: Address::Unix(socket.clone()), tls: false };
             endpoint.topology = Topology::Standalone;
         }
-        let (sandbox, start) = (Self { keeper, _folder: folder }, Instant::now());
+        let (sandbox, start) = (Self { supervisor, _folder: folder }, Instant::now());
         while UnixStream::connect(&socket).await.is_err() {
             ensure!(
                 start.elapsed() < STARTUP_TIMEOUT,
@@ -67,9 +67,9 @@ impl Sandbox {
 }
 
 impl Drop for Sandbox {
-    /// Waiting closes the keeper's input first.
+    /// Waiting closes the supervisor's input first.
     fn drop(&mut self) {
-        _ = self.keeper.wait();
+        _ = self.supervisor.wait();
     }
 }
 

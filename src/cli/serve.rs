@@ -5,7 +5,11 @@ use std::process::ExitCode;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 
-use super::{flags::ServeFlags, sandbox::Sandbox, signals::Signals};
+use super::{
+    flags::ServeFlags,
+    sandbox::Sandbox,
+    signals::{self, Signals},
+};
 use crate::{
     config::Watcher,
     proxy::{Proxy, Reloader},
@@ -17,11 +21,13 @@ pub async fn serve(flags: ServeFlags) -> anyhow::Result<ExitCode> {
     let watcher = Watcher::new(source.clone());
     let mut config = source.load()?;
     let baseline = config.server.clone();
-    flags.init_logging(Targets::new().with_default(Level::INFO));
+    let log = flags.init_logging(Targets::new().with_default(Level::INFO));
     let mut signals = Signals::catch()?;
+    signals::exit_after_second_signal()?;
     let _sandbox = Sandbox::start_if(flags.sandbox, &mut config.server).await?;
 
     let proxy = Proxy::start(config, Some(Reloader { watcher, baseline })).await?;
+    log.count_dropped_lines_in(&proxy.telemetry().health);
     signals.next().await;
     tracing::info!("draining; a second signal stops at once");
     proxy.stop(false, async { _ = signals.next().await }).await;

@@ -98,6 +98,11 @@ impl Address {
         }
     }
 
+    /// Whether listening here takes whichever port is free.
+    pub(super) fn is_any_port(&self) -> bool {
+        matches!(self, Self::Tcp { port: 0, .. })
+    }
+
     /// Whether a listener here would take the connections that are meant for `other`.
     pub(super) fn intercepts(&self, other: &Self) -> bool {
         let (Self::Tcp { host, port }, Self::Tcp { host: target, port: target_port }) =

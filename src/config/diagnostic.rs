@@ -88,6 +88,18 @@ impl Mistake {
     }
 }
 
+impl ConfigError {
+    /// The message and its place in the file, on one line.
+    pub fn summary(&self) -> String {
+        let mut lines = self.0.lines();
+        let message = lines.next().unwrap_or_default().trim_start_matches("error: ");
+        match lines.next().and_then(|line| line.trim_start().strip_prefix("--> ")) {
+            Some(place) => format!("{place}: {message}"),
+            None => message.to_owned(),
+        }
+    }
+}
+
 impl From<Mistake> for ConfigError {
     fn from(mistake: Mistake) -> Self {
         mistake.render(None)
@@ -103,14 +115,14 @@ impl fmt::Display for Mistake {
 
 impl std::error::Error for Mistake {}
 
-/// The valid word that `word` is most likely a slip for.
+/// The valid word that `word` is most likely a misspelling of.
 pub(super) fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
     let likeness = |valid: &str| {
         let valid = valid.to_lowercase();
-        let slips = strsim::damerau_levenshtein(&word, &valid);
+        let edits = strsim::damerau_levenshtein(&word, &valid);
         let likeness = strsim::jaro_winkler(&word, &valid);
-        if slips <= (valid.len() + 1) / 4 { likeness + 1.0 / (slips + 1) as f64 } else { likeness }
+        if edits <= (valid.len() + 1) / 4 { likeness + 1.0 / (edits + 1) as f64 } else { likeness }
     };
     let scored = valid.into_iter().map(|valid| (likeness(valid), valid));
     let (likeness, best) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
@@ -147,7 +159,7 @@ fn value_after(line: &str, name_end: usize) -> Option<Range<usize>> {
     (!value.is_empty() && !value.starts_with(']')).then_some(line.len() - value.len()..line.len())
 }
 
-/// The front of an address up to its `@`, or all of an address with a colon to spare.
+/// The front of an address up to its `@`, or all of an address with one colon too many.
 fn url_login(line: &str) -> Option<Range<usize>> {
     let after = |mark: &str| line.find(mark).map(|at| at + mark.len());
     let start = after("://").or_else(|| after("\"")).or_else(|| after("'")).or(after("="))?;

@@ -5,8 +5,8 @@ use std::{ops::RangeInclusive, path::Path, sync::Arc};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
-    Address, ClusterConfig, EndpointConfig, Mistake, Overrides, SentinelConfig, TlsConfig,
-    TlsIdentity, Topology, Upstream,
+    ClusterConfig, EndpointConfig, Mistake, Overrides, SentinelConfig, TlsConfig, TlsIdentity,
+    Topology, Upstream,
     address::{parse_host, parse_listen, parse_server, parse_upstream},
     server::file,
     table::{Parsed, Table},
@@ -28,16 +28,17 @@ pub struct Endpoints {
 
 /// Flags and variables that give an address apply to the first endpoint that is served.
 pub fn read(top: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<Endpoints> {
-    let others = Overrides {
-        protected_mode: overrides.protected_mode,
-        sandbox: overrides.sandbox,
-        ..Overrides::default()
-    };
+    let is_first_of_several = top.count("endpoint") > 1 && overrides.endpoint.is_none();
     let (mut served, mut names) = (Vec::new(), Vec::<String>::new());
     let mut add = |table: &mut Table, name: Option<&str>| {
         let is_served = overrides.endpoint.as_deref().is_none_or(|only| Some(only) == name);
-        let overrides = if is_served && served.is_empty() { overrides } else { &others };
-        let endpoint = endpoint(table, name, overrides, folder)?;
+        let is_first = is_served && served.is_empty();
+        let mut endpoint = endpoint(table, name, overrides, is_first, folder)?;
+        if is_first {
+            apply_addresses(overrides, &mut endpoint, is_first_of_several && name.is_some())?;
+        }
+        endpoint.tls =
+            table.section("tls", |table| tls(table, &endpoint, folder))?.unwrap_or_default();
         if is_served {
             served.push(endpoint);
             check_addresses(&served, overrides.sandbox).map_err(|mistake| match name {
@@ -75,6 +76,7 @@ fn endpoint(
     table: &mut Table,
     name: Option<&str>,
     overrides: &Overrides,
+    is_first: bool,
     folder: &Path,
 ) -> Parsed<EndpointConfig> {
     let mut endpoint = EndpointConfig { name: name.map(Arc::from), ..EndpointConfig::default() };
@@ -85,23 +87,53 @@ fn endpoint(
     })?;
     table.set("protected_mode", &mut endpoint.protected_mode, units::boolean)?;
     table.set("proxy_protocol", &mut endpoint.proxy_protocol, units::boolean)?;
-    endpoint.topology = topology(table, overrides, folder)?;
+    // A password is never sent to the servers of another endpoint.
+    let password = |section: &str| {
+        let plain = format!("RESPGUARD_{section}_PASSWORD");
+        let own =
+            name.map(|name| format!("{plain}_{}", name.to_uppercase().replace(['-', '.'], "_")));
+        let variable = |wanted| overrides.passwords.iter().find(|(name, _)| *name == wanted);
+        let found = own.into_iter().chain(is_first.then_some(plain)).find_map(variable);
+        found.map(|(_, password)| password.clone())
+    };
+    endpoint.topology = topology(table, password, folder)?;
     if name.is_some() && !table.has("listen") {
         return Err(table.missing("listen"));
     }
     if name.is_some() && !table.has("upstream") && !table.has("sentinel") {
         return Err(table.missing("upstream"));
     }
+    endpoint.protected_mode = overrides.protected_mode.unwrap_or(endpoint.protected_mode);
+    Ok(endpoint)
+}
+
+/// Among several endpoints, a flag that was meant for another would send apps to the wrong server.
+fn apply_addresses(
+    overrides: &Overrides,
+    endpoint: &mut EndpointConfig,
+    is_ambiguous: bool,
+) -> Parsed<()> {
+    const UPSTREAM: &str = "--upstream or RESPGUARD_UPSTREAM";
+    let ambiguous = |setting| {
+        Mistake::new("it differs from the first [[endpoint]], and there are several")
+            .help("remove it, give it the first endpoint's value, or choose one with --endpoint")
+            .about(setting)
+    };
     if let Some(listen) = &overrides.listen {
+        if is_ambiguous && *listen != endpoint.listen && !listen.is_any_port() {
+            return Err(ambiguous("--listen or RESPGUARD_LISTEN"));
+        }
         endpoint.listen = listen.clone();
     }
     if let Some(url) = &overrides.upstream {
-        endpoint.upstream = parse_upstream(url.expose_secret())
-            .map_err(|mistake| mistake.about("--upstream or RESPGUARD_UPSTREAM"))?;
+        let upstream =
+            parse_upstream(url.expose_secret()).map_err(|fault| fault.about(UPSTREAM))?;
+        if is_ambiguous && upstream != endpoint.upstream {
+            return Err(ambiguous(UPSTREAM));
+        }
+        endpoint.upstream = upstream;
     }
-    endpoint.protected_mode = overrides.protected_mode.unwrap_or(endpoint.protected_mode);
-    endpoint.tls = table.section("tls", |table| tls(table, &endpoint, folder))?.unwrap_or_default();
-    Ok(endpoint)
+    Ok(())
 }
 
 /// Checks the last endpoint's addresses against its own and against those of the others.
@@ -117,8 +149,7 @@ fn check_addresses(endpoints: &[EndpointConfig], is_sandbox: bool) -> Parsed<()>
         }
     }
     for other in earlier {
-        let is_any_port = matches!(last.listen, Address::Tcp { port: 0, .. });
-        if !is_any_port
+        if !last.listen.is_any_port()
             && (last.listen.intercepts(&other.listen) || other.listen.intercepts(&last.listen))
         {
             return Err(Mistake::new(format!("another endpoint listens on {}", other.listen)));
@@ -164,7 +195,11 @@ fn tls(table: &mut Table, endpoint: &EndpointConfig, folder: &Path) -> Parsed<Tl
     }
 }
 
-fn topology(parent: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<Topology> {
+fn topology(
+    parent: &mut Table,
+    password: impl Fn(&str) -> Option<SecretString>,
+    folder: &Path,
+) -> Parsed<Topology> {
     let sentinel = parent.section("sentinel", |table| {
         let primary = table.require("primary", units::line)?;
         let sentinels =
@@ -172,14 +207,14 @@ fn topology(parent: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<
         if sentinels.is_empty() {
             return Err(table.missing("sentinels"));
         }
-        let login = login(table, overrides.sentinel_password.clone())?;
+        let login = login(table, password("SENTINEL"))?;
         Ok(SentinelConfig { primary, sentinels, login })
     })?;
     let cluster = parent.section("cluster", |table| {
         Ok(ClusterConfig {
             announce: table.get("announce", parse_host)?,
             ports: table.get("ports", port_range)?.unwrap_or(7100..=7999),
-            login: login(table, overrides.cluster_password.clone())?,
+            login: login(table, password("CLUSTER"))?,
         })
     })?;
     match (sentinel, cluster) {

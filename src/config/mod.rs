@@ -2,6 +2,7 @@
 
 mod address;
 mod audit;
+mod cgroup;
 mod diagnostic;
 mod endpoint;
 mod matcher;
@@ -20,9 +21,9 @@ mod watcher;
 
 pub use address::{UrlLogin, parse_http, parse_listen, split_login};
 pub use audit::AuditConfig;
+pub use cgroup::memory_limit;
 pub use diagnostic::{ConfigError, Mistake};
 pub use model::*;
 pub use source::{Overrides, Source, set_clock};
-pub use team::TeamEntry;
 pub use undo::UndoConfig;
 pub use watcher::Watcher;

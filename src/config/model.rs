@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::{AuditConfig, TeamEntry, UndoConfig};
+use super::{AuditConfig, UndoConfig};
 use crate::{
     guard::{Credentials, Policy},
     session::Limits,
@@ -21,8 +21,6 @@ pub struct Config {
     pub policy: Policy,
     /// The policies of the other endpoints, in order. Each has its own rule state.
     pub other_policies: Vec<Policy>,
-    /// What the policy's team rules were made from, for showing them.
-    pub team_rules: Vec<TeamEntry>,
 }
 
 /// The settings that need a restart.

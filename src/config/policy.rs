@@ -1,8 +1,9 @@
 //! Reads the part of the configuration that a reload replaces.
 
 use super::{
-    EndpointConfig, Mistake, TeamEntry, matcher,
+    EndpointConfig, Mistake, matcher,
     table::{Parsed, Table},
+    team::TeamEntry,
     ttl,
     units::{self, MODES, SHARES},
 };
@@ -33,7 +34,8 @@ fn built_in_rules(tables: &mut Table) -> Parsed<Vec<ActiveRule>> {
 }
 
 fn built_in_rule(table: &mut Table, rule: &Rule) -> Parsed<(Action, Settings)> {
-    let action = table.get("action", |text| action(text, rule.actions))?.unwrap_or(rule.default);
+    let action =
+        table.get("action", |text| units::action(text, rule.actions))?.unwrap_or(rule.default);
     let mut changed = Vec::new();
     for setting in rule.settings {
         let value = table.get(setting.name, |text| units::value_like(setting.default, text))?;
@@ -64,19 +66,4 @@ fn exception(entry: &mut Table, rules: &mut [ActiveRule], endpoints: &[String]) 
         rule.exceptions.push(Exception { until, keep_rewrite, ..exception });
     }
     Ok(())
-}
-
-/// `off`, or one of the `allowed` actions.
-pub fn action(text: &str, allowed: &[Action]) -> Parsed<Action> {
-    let words = |actions: &[Action]| -> Vec<_> {
-        [Action::Off].iter().chain(actions).map(|&action| (action.as_str(), action)).collect()
-    };
-    let all = words(&[Action::Warn, Action::Rewrite, Action::Block]);
-    let allowed = words(allowed);
-    units::choose("action", text, &allowed).map_err(|unknown| {
-        let Ok(action) = units::choose("action", text, &all) else { return unknown };
-        let names: Vec<_> = allowed.iter().map(|&(name, _)| name).collect();
-        Mistake::new(format!("this rule cannot {action}"))
-            .help(format!("its actions are: {}", names.join(", ")))
-    })
 }

@@ -21,6 +21,7 @@ pub fn read(
     let mut server = ServerConfig { endpoints, ..ServerConfig::default() };
     top.set("workers", &mut server.workers, units::workers)?;
     top.set("reuse_port", &mut server.reuse_port, units::boolean)?;
+    overrides.memory_limit.inspect(|&memory| fit_buffers(&mut server.limits, memory));
     top.section("limits", |table| limits(table, &mut server.limits))?;
     server.audit = top.section("audit", |table| audit::read(table, overrides, folder))?;
     server.undo = top.section("undo", |table| undo::read(table, folder))?;
@@ -39,6 +40,14 @@ fn apply(overrides: &Overrides, server: &mut ServerConfig) {
         let token = overrides.http_token.clone();
         server.http = overrides.http.map(|listen| HttpConfig { listen, token });
     }
+}
+
+/// Leaves half of the memory for the proxy's own tables and for the sockets' kernel buffers.
+fn fit_buffers(limits: &mut ProxyLimits, memory: u64) {
+    let part = |divisor: u64| ((memory / divisor) >> 20).max(1) << 20;
+    let lower = |limit: usize, divisor| part(divisor).min(limit as u64) as usize;
+    limits.total_buffer = lower(limits.total_buffer, 2);
+    limits.session.client_buffer = lower(limits.session.client_buffer, 4);
 }
 
 fn limits(table: &mut Table, limits: &mut ProxyLimits) -> Parsed<()> {

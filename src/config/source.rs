@@ -1,4 +1,4 @@
-//! Where a configuration comes from: a file, and the flags and variables that beat it.
+//! Where a configuration comes from: a file, and the flags and variables that override it.
 
 use std::{
     fs::File,
@@ -43,8 +43,10 @@ pub struct Overrides {
     pub audit: Option<PathBuf>,
     pub http: Option<SocketAddr>,
     pub http_token: Option<SecretString>,
-    pub sentinel_password: Option<SecretString>,
-    pub cluster_password: Option<SecretString>,
+    /// The variables that hold passwords, by name.
+    pub passwords: Vec<(String, SecretString)>,
+    /// The most memory that the process may use, from which the default buffer limits follow.
+    pub memory_limit: Option<u64>,
 }
 
 impl Source {
@@ -77,7 +79,7 @@ impl Source {
             let policy = policy_of(&server.endpoints[0])?;
             let other_policies =
                 server.endpoints[1..].iter().map(policy_of).collect::<Parsed<_>>()?;
-            Ok(Config { server, policy, other_policies, team_rules })
+            Ok(Config { server, policy, other_policies })
         });
         config.map_err(|mistake| mistake.in_file(path, text))
     }

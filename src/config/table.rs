@@ -41,6 +41,14 @@ impl<'a> Table<'a> {
         self.entries.get(name).is_some()
     }
 
+    /// The number of `[[name]]` entries.
+    pub fn count(&self, name: &str) -> usize {
+        self.entries
+            .get(name)
+            .and_then(|value| value.get_ref().as_array())
+            .map_or(0, |list| list.len())
+    }
+
     pub fn require<T>(
         &mut self,
         name: &'static str,

@@ -1,7 +1,7 @@
 //! Reads the `[[rule]]` entries.
 
 use super::{
-    Mistake, matcher, policy,
+    Mistake, matcher,
     table::{Parsed, Table},
     units::{self, Words},
 };
@@ -36,7 +36,7 @@ pub fn read(top: &mut Table, endpoints: &[String]) -> Parsed<Vec<TeamEntry>> {
 fn entry(table: &mut Table, endpoints: &[String]) -> Parsed<TeamEntry> {
     let id = table.require("id", id)?;
     let action =
-        table.require("action", |text| policy::action(text, &[Action::Warn, Action::Block]))?;
+        table.require("action", |text| units::action(text, &[Action::Warn, Action::Block]))?;
     let rule = TeamRule {
         matcher: matcher::read(table, endpoints)?,
         allowed_keys: table.list("key_must_match", matcher::glob)?,

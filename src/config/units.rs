@@ -7,7 +7,7 @@ use secrecy::SecretString;
 
 use super::{Mistake, table::Parsed};
 use crate::{
-    guard::{Mode, Rate, Share, Value},
+    guard::{Action, Mode, Rate, Share, Value},
     session::AuditLevel,
 };
 
@@ -192,5 +192,20 @@ pub(super) fn date_time(text: &str) -> Parsed<DateTime<Utc>> {
     parsed.map(Into::into).map_err(|_| {
         Mistake::new("expected a date, a time and a time zone")
             .help("write 2027-01-02T15:00:00Z, or 2027-01-02T16:00:00+01:00")
+    })
+}
+
+/// `off`, or one of the `allowed` actions.
+pub(super) fn action(text: &str, allowed: &[Action]) -> Parsed<Action> {
+    let words = |actions: &[Action]| -> Vec<_> {
+        [Action::Off].iter().chain(actions).map(|&action| (action.as_str(), action)).collect()
+    };
+    let all = words(&[Action::Warn, Action::Rewrite, Action::Block]);
+    let allowed = words(allowed);
+    choose("action", text, &allowed).map_err(|unknown| {
+        let Ok(action) = choose("action", text, &all) else { return unknown };
+        let names: Vec<_> = allowed.iter().map(|&(name, _)| name).collect();
+        Mistake::new(format!("this rule cannot {action}"))
+            .help(format!("its actions are: {}", names.join(", ")))
     })
 }

@@ -1,10 +1,10 @@
-//! Notices a changed file by reading it again, which also sees through a swapped symlink.
+//! Notices a changed file by reading it again, which also works when a symlink is swapped.
 
 use super::{Config, ConfigError, Mistake, Source};
 
 /// A writer may be halfway through, so a text counts once this many polls in a row have seen it.
 const STEADY_POLLS: u32 = 2;
-/// Losing the last lines is what both a stalled writer and a deleted entry look like.
+/// A file that lacks its last lines may still be being written, so it needs more polls.
 const STEADY_POLLS_IF_SHORTENED: u32 = 6;
 
 type Reading = Result<String, ConfigError>;
@@ -29,8 +29,8 @@ impl Watcher {
         Self { source, in_force, settled: latest.clone(), latest, times_seen: 0 }
     }
 
-    /// Yields once for each change of the file. `force` is the user's word that the file is
-    /// complete: it yields at once, changed or not.
+    /// Yields once for each change of the file. With `force`, the user says that the file is
+    /// complete, so it yields at once, changed or not.
     pub fn poll(&mut self, force: bool) -> Option<Result<Config, ConfigError>> {
         self.source.file.as_ref()?;
         let reading = self.source.read();

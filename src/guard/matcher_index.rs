@@ -205,3 +205,80 @@ fn terms(matcher: &Matcher) -> [Vec<Vec<Term>>; 9] {
         names(Field::Endpoint, &matcher.endpoints),
     ]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        command::CommandBuf,
+        guard::{Client, ScriptSource, Scripts, testing::start_of_time},
+    };
+
+    const GLOBS: [&str; 8] = ["a:*", "a:b*", "*:c", "?:b", "*", "[ab]:c", "b\\:*", "a*b*c"];
+    const NAMES: [&str; 4] = ["a:b", "a:b:c", "b:c", "x"];
+    const LINES: [&str; 7] = [
+        "GET {}",
+        "MGET {} {}",
+        "KEYS {}",
+        "SORT x GET {}*",
+        "json.set x {}",
+        "EVAL redis.call('json.set',ARGV[1]);redis.call('get',ARGV[1]) 0 {}",
+        "EVAL redis.call('select',1) 1 {}",
+    ];
+
+    fn some<T>(rng: &mut fastrand::Rng, values: &[&str], make: impl Fn(&str) -> T) -> Vec<T> {
+        let count = rng.choice([0, 0, 0, 0, 1, 2]).unwrap();
+        (0..count).map(|_| make(rng.choice(values).unwrap())).collect()
+    }
+
+    #[test]
+    fn no_matcher_that_matches_is_missed() {
+        let (rng, scripts) = (&mut fastrand::Rng::with_seed(1), Scripts::default());
+        let networks = ["10.0.0.9/8", "10.0.0.1/32", "::/0"];
+        let matchers = Vec::from_iter((0..300).map(|_| Matcher {
+            commands: some(rng, &["JSON.SET", "JSON.GET"], |name| {
+                CommandPattern::Other(name.into())
+            }),
+            keys: some(rng, &GLOBS, |glob| Glob::new(glob)),
+            dbs: some(rng, &["0", "1"], |db| db.parse().unwrap()),
+            users: some(rng, &NAMES, str::to_owned),
+            clients: some(rng, &GLOBS, |glob| Glob::new(glob)),
+            addresses: some(rng, &networks, |network| network.parse().unwrap()),
+            services: some(rng, &NAMES, str::to_owned),
+            endpoints: some(rng, &NAMES, str::to_owned),
+            scripts: Vec::new(),
+        }));
+        let index = MatcherIndex::new(&Vec::from_iter(matchers.iter().enumerate()));
+        let (mut matched, mut ruled_out) = (0, 0);
+        for _ in 0..500 {
+            let address = rng.choice(["10.0.0.1:1", "[::ffff:10.1.0.1]:1", "[::1]:1", ""]).unwrap();
+            let mut name = || NAMES.get(rng.usize(..5)).map(|&name| name.into());
+            let (user, service, endpoint, name) = (name(), name(), name(), name());
+            let db = rng.choice([Some(0), Some(1), None]).unwrap();
+            let client = &Client {
+                user,
+                service,
+                endpoint,
+                name,
+                db,
+                ..Client::new(1, address.parse().ok())
+            };
+            let line = rng.choice(LINES).unwrap().replace("{}", rng.choice(NAMES).unwrap());
+            let mut buffer = CommandBuf::from_line(&line);
+            let command = buffer.command();
+            let script =
+                ScriptSource::of(&command).map(|text| scripts.resolve(&text, start_of_time));
+            let (now, script) = (start_of_time(), script.as_deref());
+            let input = RuleInput { command, client, now, script, db_size: None };
+            let found = [index.unfiled(), &index.candidates(&input)].concat();
+            ruled_out += matchers.len() - found.len();
+            for (number, matcher) in matchers.iter().enumerate() {
+                if matcher.select(&input, || 0).is_some() || matcher.excepts(&input, None, || 0) {
+                    assert!(found.contains(&number), "{line} from {client:?}: {matcher:?}");
+                    matched += 1;
+                }
+            }
+        }
+        assert!(matched > 5000 && ruled_out > 5000, "{matched} {ruled_out}");
+    }
+}

@@ -1,5 +1,7 @@
 //! TLS towards clients and towards the upstream, with certificates that can change on disk.
 
+mod verifier;
+
 use std::{fs, io, path::Path, sync::Arc};
 
 use anyhow::{Context as _, ensure};
@@ -7,22 +9,23 @@ use arc_swap::ArcSwap;
 use tokio_rustls::{
     TlsAcceptor, TlsConnector,
     rustls::{
-        ClientConfig, RootCertStore, ServerConfig as TlsServerConfig,
+        CertificateError, ClientConfig, Error, RootCertStore, ServerConfig as TlsServerConfig,
+        client::WebPkiServerVerifier,
         crypto::{CryptoProvider, ring},
         pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
         server::WebPkiClientVerifier,
     },
 };
 
+use self::verifier::Verifier;
 use super::stream::Stream;
 use crate::{
-    config::{EndpointConfig, TlsConfig, TlsIdentity},
+    config::{Address, EndpointConfig, TlsConfig, TlsIdentity},
     guard::fingerprint,
 };
 
 pub struct Tls {
-    config: TlsConfig,
-    dials: bool,
+    endpoint: EndpointConfig,
     loaded: ArcSwap<Loaded>,
 }
 
@@ -36,17 +39,16 @@ struct Loaded {
 
 impl Tls {
     pub fn load(endpoint: &EndpointConfig) -> anyhow::Result<Self> {
-        let (config, dials) = (endpoint.tls.clone(), endpoint.dials_tls());
-        let loaded = ArcSwap::from_pointee(Loaded::read(&config, dials)?);
-        Ok(Self { config, dials, loaded })
+        let loaded = ArcSwap::from_pointee(Loaded::read(endpoint)?);
+        Ok(Self { endpoint: endpoint.clone(), loaded })
     }
 
     /// Loads the files again if they have changed. Bad files leave the old certificates in use.
     pub fn reload_if_changed(&self) -> Option<anyhow::Result<()>> {
-        let (old, fingerprint) = (self.loaded.load(), fingerprint_files(&self.config));
+        let (old, fingerprint) = (self.loaded.load(), fingerprint_files(&self.endpoint.tls));
         (fingerprint != old.fingerprint).then(|| {
             self.loaded.store(Arc::new(Loaded { fingerprint, ..Loaded::clone(&old) }));
-            Loaded::read(&self.config, self.dials).map(|new| self.loaded.store(Arc::new(new)))
+            Loaded::read(&self.endpoint).map(|new| self.loaded.store(Arc::new(new)))
         })
     }
 
@@ -64,12 +66,15 @@ impl Tls {
             .clone()
             .ok_or_else(|| io::Error::other("TLS is not configured"))?;
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        Ok(Stream::tls(Box::pin(connector.connect(name, stream)).await?.into()))
+        Ok(Stream::tls(
+            Box::pin(connector.connect(name, stream)).await.map_err(with_advice)?.into(),
+        ))
     }
 }
 
 impl Loaded {
-    fn read(config: &TlsConfig, dials: bool) -> anyhow::Result<Self> {
+    fn read(endpoint: &EndpointConfig) -> anyhow::Result<Self> {
+        let config = &endpoint.tls;
         Ok(Self {
             fingerprint: fingerprint_files(config),
             acceptor: config
@@ -77,7 +82,7 @@ impl Loaded {
                 .as_ref()
                 .map(|identity| acceptor(identity, config))
                 .transpose()?,
-            connector: dials.then(|| connector(config)).transpose()?,
+            connector: endpoint.dials_tls().then(|| connector(endpoint)).transpose()?,
         })
     }
 }
@@ -97,14 +102,25 @@ fn acceptor(identity: &TlsIdentity, config: &TlsConfig) -> anyhow::Result<TlsAcc
     Ok(Arc::new(with_identity(identity, |chain, key| builder.with_single_cert(chain, key))?).into())
 }
 
-fn connector(config: &TlsConfig) -> anyhow::Result<TlsConnector> {
+fn connector(endpoint: &EndpointConfig) -> anyhow::Result<TlsConnector> {
+    let (config, upstream) = (&endpoint.tls, &endpoint.upstream);
     let trusted = match &config.upstream_ca {
         Some(ca) => certificates(ca)?,
         None => rustls_native_certs::load_native_certs().certs,
     };
+    let usual =
+        WebPkiServerVerifier::builder_with_provider(roots(trusted.clone()).into(), provider())
+            .build()
+            .context("no trusted certificate was found; set `upstream_ca` under [tls]")?;
+    let upstream_name = match &upstream.address {
+        Address::Tcp { host, .. } if upstream.tls => ServerName::try_from(host.clone()).ok(),
+        _ => None,
+    };
+    let trusted = if config.upstream_ca.is_some() { trusted } else { Vec::new() };
     let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots(trusted));
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(Verifier { usual, trusted, upstream_name }));
     let client = match &config.upstream_identity {
         Some(identity) => {
             with_identity(identity, |chain, key| builder.with_client_auth_cert(chain, key))?
@@ -114,12 +130,20 @@ fn connector(config: &TlsConfig) -> anyhow::Result<TlsConnector> {
     Ok(Arc::new(client).into())
 }
 
+fn with_advice(error: io::Error) -> io::Error {
+    use CertificateError::{Other, UnknownIssuer};
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(Error::InvalidCertificate(UnknownIssuer | Other(_))) => io::Error::other(format!(
+            "{error}. Set `upstream_ca` under [tls] to the certificate of the server's CA, or to \
+             the server's own if it is self-signed"
+        )),
+        _ => error,
+    }
+}
+
 fn with_identity<T>(
     TlsIdentity { cert, key }: &TlsIdentity,
-    install: impl FnOnce(
-        Vec<CertificateDer<'static>>,
-        PrivateKeyDer<'static>,
-    ) -> Result<T, tokio_rustls::rustls::Error>,
+    install: impl FnOnce(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) -> Result<T, Error>,
 ) -> anyhow::Result<T> {
     let private = PrivateKeyDer::from_pem_file(key)
         .with_context(|| format!("cannot read a private key from {}", key.display()))?;

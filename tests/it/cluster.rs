@@ -323,3 +323,19 @@ fn audited(proxy: &Proxy, command: &str, outcome: &str) -> u64 {
         (format!("\"cmd\":\"{command}\""), format!("\"outcome\":\"{outcome}\""));
     log.lines().filter(|line| line.contains(&command) && line.contains(&outcome)).count() as u64
 }
+
+#[test]
+fn every_listing_gives_the_same_ports_when_nodes_have_no_endpoint() {
+    if !Server::start(&[]).is_at_least(7, 0) {
+        return;
+    }
+    let cluster = Cluster::start(2, &["cluster-preferred-endpoint-type unknown-endpoint"]);
+    let upstream = format!("localhost:{}", cluster.nodes[0].port);
+    let config = format!("[cluster]\nports = '{}'", free_ports(50));
+    let proxy = Proxy::launch(&config, &["--upstream", &upstream]);
+    let slots = proxy.call("CLUSTER SLOTS");
+    let nodes = proxy.call("CLUSTER NODES");
+    let ports: Vec<_> = nodes.lines().filter_map(|line| line.split([':', '@']).nth(1)).collect();
+    assert_eq!(ports.len(), 2);
+    assert!(ports.iter().all(|port| slots.contains(&format!("¶:{port}¶"))), "{slots}\n{nodes}");
+}

@@ -1,7 +1,10 @@
 //! Holds the command table against what a real server says of its commands.
 
 use redis::Value;
-use respguard::command::{self, Access, Effect, Keys, Role};
+use respguard::command::{
+    self, Access, CommandBuf, Described, Effect, Keys, LearnedCommands, Role,
+};
+use respguard::resp::Reply;
 
 use crate::support::*;
 
@@ -73,4 +76,43 @@ fn every_command_of_the_server_is_classified() {
     }
     assert_eq!(faults, [""; 0]);
     assert!(checked > 150);
+}
+
+/// The server's own descriptions stand in for a module's, under a name that the table lacks.
+#[test]
+fn a_learned_command_has_the_keys_and_access_of_its_description() {
+    let server = Server::start(&[]);
+    let mut cases = vec![("GET a", true), ("MSET a 1 b 2", true), ("SORT a STORE b", false)];
+    if server.is_at_least(7, 0) {
+        let more = ["ZUNIONSTORE to 2 a b", "ZDIFF 2 a b WITHSCORES", "XGROUP CREATE s g $"];
+        cases.extend(more.map(|line| (line, true)));
+    }
+    for protocol in ["HELLO 2", "HELLO 3"] {
+        let mut client = server.connect();
+        client.call(protocol);
+        for &(line, has_clear_keys) in &cases {
+            let name = line.split(' ').next().unwrap().to_lowercase();
+            let alias = format!("_{}", &name[1..]);
+            let info = client.call(&format!("COMMAND INFO {name}")).replace('¶', "\r\n");
+            let info = info.replace(&format!("\n{name}"), &format!("\n{alias}"));
+            let learned = LearnedCommands::default();
+            assert_eq!(
+                learned.learn(alias.as_bytes(), &Reply::new(info.as_bytes())),
+                Described::Learned
+            );
+
+            let mut known = CommandBuf::from_line(line);
+            let mut aliased = CommandBuf::from_line(&format!("_{}", &line[1..]));
+            let (known, found) = (known.command(), learned.get(aliased.command()).unwrap());
+            assert_eq!(
+                (&found.name()[1..], found.spec.access),
+                (&known.name()[1..], known.spec.access)
+            );
+            assert_eq!(found.spec.role != Role::Unknown, has_clear_keys, "{line}");
+            assert!(!has_clear_keys || found.keys().eq(known.keys()), "{line}");
+        }
+        let absent = client.send(&["COMMAND INFO nothing"]).frame().unwrap();
+        let described = LearnedCommands::default().learn(b"nothing", &Reply::new(&absent));
+        assert_eq!(described, Described::Absent);
+    }
 }

@@ -1,5 +1,7 @@
 //! The configuration file: what it means, what its mistakes say, and when it reloads.
 
+mod teams;
+
 use std::{fs, path::Path, time::Duration};
 
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -89,7 +91,10 @@ fn the_manuals_examples_load_and_its_limits_are_the_defaults() {
         _ => line,
     });
     let config = load(&uncommented.collect::<Vec<_>>().join("\n"));
-    assert_eq!((config.team_rules.len(), config.server.http.is_some()), (1, true));
+    assert_eq!(
+        (config.policy.rules().len() - rules::ALL.len(), config.server.http.is_some()),
+        (1, true)
+    );
 }
 
 #[test]

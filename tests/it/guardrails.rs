@@ -1,5 +1,7 @@
 //! The refusals and warnings, as a client and an operator meet them.
 
+mod indirect;
+
 use crate::support::*;
 
 #[test]

@@ -57,6 +57,9 @@ fn the_audit_log_has_the_address_from_a_proxy_header() {
             "192.0.2.3:1003",
         ),
         (binary(b"\x20\0\0\0"), "127.0.0.1:"),
+        (binary(b"\x20\x11\0\0"), "127.0.0.1:"),
+        (b"PROXY UNKNOWN a b c d e\r\n".to_vec(), "127.0.0.1:"),
+        (binary(&[b"\x21\x21\0\x24", &[1; 32][..], b"\x03\xec\0\0"].concat()), "[101:101:"),
     ];
     for (number, (header, address)) in headers.into_iter().enumerate() {
         let (mut client, key) = (proxy.connect(), format!("key-{number}"));
@@ -74,7 +77,15 @@ fn the_audit_log_has_the_address_from_a_proxy_header() {
 #[test]
 fn a_connection_without_its_proxy_header_runs_nothing() {
     let (server, proxy) = start(BALANCED);
-    for start in ["", "PROXY TCP4 nonsense\r\n", &"PROXY ".repeat(40)] {
+    for start in [
+        "",
+        "PROXY TCP4 nonsense\r\n",
+        "PROXY TCP4 ::1 ::1 1 2\r\n",
+        "PROXY TCP4 192.0.2.1 192.0.2.9 01 2\r\n",
+        "\r\n\r\n\0\r\nQUIT\n\x21\x11\0\0",
+        "\r\n\r\n\0\r\nQUIT\n\x22\0\0\0",
+        &"PROXY ".repeat(40),
+    ] {
         let bytes = [start.as_bytes(), &encode(&["INCR counter"])].concat();
         assert_eq!(proxy.connect().write(&bytes).rest(), "");
     }

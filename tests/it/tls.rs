@@ -71,8 +71,8 @@ fn certificates_reload_and_a_bad_file_keeps_the_old_ones() {
     let (old, new) = (Authority::new("old"), Authority::new("new"));
     let (served, next) = (old.issue("proxy"), new.issue("proxy"));
     let (_server, proxy) = start(&format!("[tls]\n{}", served.settings("")));
-    let mut veteran = old.connect(&proxy, None);
-    ping(&mut veteran).unwrap();
+    let mut old_client = old.connect(&proxy, None);
+    ping(&mut old_client).unwrap();
 
     fs::write(&served.cert, "-----BEGIN CERTIFICATE-----\nhalf written").unwrap();
     proxy.logged("keeping the old certificates: cannot read");
@@ -84,7 +84,7 @@ fn certificates_reload_and_a_bad_file_keeps_the_old_ones() {
     proxy.logged("reloaded the certificates");
     ping(&mut new.connect(&proxy, None)).unwrap();
     assert!(ping(&mut old.connect(&proxy, None)).is_err());
-    ping(&mut veteran).unwrap();
+    ping(&mut old_client).unwrap();
 }
 
 #[test]
@@ -156,6 +156,48 @@ fn a_cluster_is_reached_on_its_tls_ports() {
     assert_eq!(Wire::connect(address).call("CLUSTER MYID"), node.call("CLUSTER MYID"));
 }
 
+#[test]
+fn cluster_nodes_may_have_the_upstreams_name_alone() {
+    let ca = Authority::new("ca");
+    let settings = ["cluster-enabled yes", "tls-cluster yes", "cluster-announce-ip 127.0.0.1"];
+    let (node, port) = tls_server(&ca, &[&settings[..], &["tls-auth-clients no"]].concat());
+    node.call("CLUSTER ADDSLOTS 0");
+    let config =
+        format!("[cluster]\nports = '{}'\n[tls]\nupstream_ca = {:?}", free_ports(50), ca.path());
+    let proxy = Proxy::launch(&config, &["--upstream", &format!("rediss://localhost:{port}")]);
+    proxy.logged(&format!("leads to node 127.0.0.1:{port}"));
+    let nodes = proxy.call("CLUSTER NODES");
+    let address = nodes.split([' ', '@']).nth(1).unwrap();
+    assert_eq!(Wire::connect(address).call("CLUSTER MYID"), node.call("CLUSTER MYID"));
+}
+
+/// `openssl req -x509` makes such a certificate: marked as a CA's, and with no alternative name.
+#[test]
+fn a_self_signed_certificate_can_be_the_upstreams_ca() {
+    let self_signed = |last_year| {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+        Authority::with(params)
+    };
+    let through = |served: &Authority, trusted: &Authority| {
+        let key = served.folder.path().join("ca.key");
+        fs::write(&key, served.issuer.key().serialize_pem()).unwrap();
+        let files = format!("tls-cert-file {:?}\ntls-key-file {key:?}", served.path());
+        let (_server, port) = tls_server(served, &[&files, "tls-auth-clients no"]);
+        let config = format!("[tls]\nupstream_ca = {:?}", trusted.path());
+        Proxy::launch(&config, &["--upstream", &format!("rediss://localhost:{port}")]).call("PING")
+    };
+    let (valid, other) = (self_signed(2999), self_signed(2999));
+    assert_eq!(through(&valid, &valid), "+PONG¶");
+    assert!(through(&valid, &other).contains("Set `upstream_ca`"));
+    // Valkey does not start with an expired certificate.
+    if !Server::binary().ends_with("valkey-server") {
+        let expired = self_signed(2020);
+        assert!(through(&expired, &expired).contains("expired"));
+    }
+}
+
 type TlsClient = StreamOwned<ClientConnection, TcpStream>;
 
 /// A private CA.
@@ -174,6 +216,10 @@ impl Authority {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
+        Self::with(params)
+    }
+
+    fn with(params: CertificateParams) -> Self {
         let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
         let authority = Self { issuer, folder: tempfile::tempdir().unwrap() };
         fs::write(authority.path(), authority.issuer.pem()).unwrap();
@@ -222,7 +268,7 @@ impl Identity {
     }
 }
 
-/// Returns its TLS port too. The plain one is for the test's own questions.
+/// Returns its TLS port too. The plain one is for the test's own commands.
 pub fn tls_server(ca: &Authority, more: &[&str]) -> (Server, u16) {
     let (Identity { cert, key }, port) = (ca.issue("server"), free_port());
     let config = format!(

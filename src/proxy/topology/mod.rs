@@ -42,7 +42,7 @@ pub async fn start(
     Ok((address, backend))
 }
 
-/// What the proxy stands in front of, for the log and the dashboard.
+/// The upstream in a few words, for the log and the dashboard.
 pub fn describe(config: &EndpointConfig) -> String {
     match &config.topology {
         Topology::Standalone => config.upstream.address.to_string(),
@@ -51,8 +51,8 @@ pub fn describe(config: &EndpointConfig) -> String {
     }
 }
 
-/// What a server says of itself to a stranger.
-enum Greeting {
+/// What a server answers to HELLO without a login.
+enum HelloReply {
     Open {
         mode: String,
         is_primary: bool,
@@ -63,20 +63,20 @@ enum Greeting {
     Unclear,
 }
 
-async fn greet(dialer: &Dialer, upstream: &Upstream) -> io::Result<Greeting> {
-    let answer = InternalConnection::open(dialer, upstream, None).await?.ask(&[b"HELLO"]).await?;
-    Ok(match (&answer, text(&answer, "mode")) {
-        (_, Some(mode)) => Greeting::Open {
+async fn send_hello(dialer: &Dialer, upstream: &Upstream) -> io::Result<HelloReply> {
+    let reply = InternalConnection::open(dialer, upstream, None).await?.ask(&[b"HELLO"]).await?;
+    Ok(match (&reply, text(&reply, "mode")) {
+        (_, Some(mode)) => HelloReply::Open {
             mode: mode.to_owned(),
-            is_primary: text(&answer, "role") == Some("master"),
+            is_primary: text(&reply, "role") == Some("master"),
         },
-        (OwnedFrame::Error(error), _) if error.starts_with("NOAUTH") => Greeting::NeedsLogin,
-        _ => Greeting::Unclear,
+        (OwnedFrame::Error(error), _) if error.starts_with("NOAUTH") => HelloReply::NeedsLogin,
+        _ => HelloReply::Unclear,
     })
 }
 
-fn text<'a>(answer: &'a OwnedFrame, name: &str) -> Option<&'a str> {
-    field(answer, name)?.as_str()
+fn text<'a>(reply: &'a OwnedFrame, name: &str) -> Option<&'a str> {
+    field(reply, name)?.as_str()
 }
 
 /// Whether an error ends in `host:port`. One that does not is a script's own, whatever its code.
@@ -93,9 +93,9 @@ fn error_reply(text: &str) -> Vec<u8> {
 
 /// Logs a lasting fault once, and again only when it changes or comes back.
 #[derive(Default)]
-struct Complaint(Option<String>);
+struct FaultLog(Option<String>);
 
-impl Complaint {
+impl FaultLog {
     fn update(&mut self, fault: Option<String>) {
         if let Some(fault) = fault.as_ref().filter(|_| fault != self.0) {
             tracing::warn!("{fault}");

@@ -11,7 +11,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Complaint, Greeting, POLL_PERIOD, greet, standalone, text};
+use super::{FaultLog, HelloReply, POLL_PERIOD, send_hello, standalone, text};
 use crate::{
     config::{Address, SentinelConfig, Upstream},
     proxy::{
@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-/// How long the first choice waits for every Sentinel, lest a stale one win by answering first.
+/// How long the first choice waits for every Sentinel, so that a stale one cannot win by answering first.
 const FIRST_ROUND: Duration = Duration::from_millis(500);
 /// The pause between checks while clients have no primary.
 const RETRY_PERIOD: Duration = Duration::from_millis(200);
@@ -33,13 +33,16 @@ pub fn start(
     intake: &mut JoinSet<()>,
 ) -> Arc<Backend> {
     let backend = standalone::backend(endpoint, Target::Awaited);
-    let (board, reports) = watch::channel(vec![None; config.sentinels.len()]);
+    let (all_reports, reports) = watch::channel(vec![None; config.sentinels.len()]);
     for index in 0..config.sentinels.len() {
-        let (endpoint, config, board) = (endpoint.clone(), config.clone(), board.clone());
-        intake.spawn(Watcher { endpoint, config, index, board }.run());
+        let (endpoint, config, all_reports) =
+            (endpoint.clone(), config.clone(), all_reports.clone());
+        intake.spawn(SentinelPoller { endpoint, config, index, all_reports }.run());
     }
     let (endpoint, name) = (endpoint.clone(), config.primary.clone());
-    intake.spawn(Follower { endpoint, name, backend: backend.clone(), current: None }.run(reports));
+    intake.spawn(
+        PrimaryTracker { endpoint, name, backend: backend.clone(), current: None }.run(reports),
+    );
     backend
 }
 
@@ -54,27 +57,27 @@ impl Dialer {
         for sentinel in config.sentinels.iter().cloned() {
             let (dialer, config) = (self.clone(), config.clone());
             asking.spawn(async move {
-                let claim = async {
+                let named = async {
                     let login = config.login.as_deref();
                     let mut connection =
                         InternalConnection::open(&dialer, &sentinel, login).await?;
                     ask(&mut connection, &config.primary, sentinel.tls || upstream_tls).await
                 };
-                claim.await.map_err(|error| format!("Sentinel {}: {error}", sentinel.address))
+                named.await.map_err(|error| format!("Sentinel {}: {error}", sentinel.address))
             });
         }
         let reports: Vec<_> = asking.join_all().await.into_iter().map(Some).collect();
-        let claims: Vec<_> = reports.iter().flatten().flatten().collect();
-        let primary = newest(&claims, None).map(|claim| claim.primary.clone());
+        let named_primaries: Vec<_> = reports.iter().flatten().flatten().collect();
+        let primary = newest(&named_primaries, None).map(|named| named.primary.clone());
         primary.ok_or_else(|| io::Error::other(no_primary(&config.primary, &reports)))
     }
 }
 
-/// A Sentinel's latest word, or why there is none. `None` until it has first been asked.
-type Report = Option<Result<Claim, String>>;
+/// A Sentinel's latest answer, or why there is none. `None` until it has first been asked.
+type Report = Option<Result<NamedPrimary, String>>;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-struct Claim {
+struct NamedPrimary {
     primary: Upstream,
     /// Rises with each failover.
     epoch: u64,
@@ -82,45 +85,45 @@ struct Claim {
     seen_as_replica: bool,
 }
 
-struct Watcher {
+struct SentinelPoller {
     endpoint: Arc<Endpoint>,
     config: SentinelConfig,
     index: usize,
-    board: watch::Sender<Vec<Report>>,
+    all_reports: watch::Sender<Vec<Report>>,
 }
 
-impl Watcher {
+impl SentinelPoller {
     async fn run(self) {
-        let mut complaint = Complaint::default();
+        let mut fault_log = FaultLog::default();
         loop {
-            let Err(error) = self.listen(&mut complaint).await;
+            let Err(error) = self.listen(&mut fault_log).await;
             let fault = format!("Sentinel {}: {error}", self.sentinel().address);
-            complaint.update(Some(fault.clone()));
+            fault_log.update(Some(fault.clone()));
             self.post(Err(fault));
             sleep(POLL_PERIOD).await;
         }
     }
 
-    /// An event only prompts the next question, so one that is lost costs a period at most.
-    async fn listen(&self, complaint: &mut Complaint) -> io::Result<Infallible> {
+    /// An event only prompts the next poll, so one that is lost costs a period at most.
+    async fn listen(&self, fault_log: &mut FaultLog) -> io::Result<Infallible> {
         let login = self.config.login.as_deref();
         let open = || InternalConnection::open(&self.endpoint.dialer, self.sentinel(), login);
-        let (mut questions, mut events) = (open().await?, open().await?);
+        let (mut commands, mut events) = (open().await?, open().await?);
         // A user who may not subscribe is left with polling.
         events.ask(&[b"SUBSCRIBE", b"+switch-master"]).await?;
         events.ask(&[b"SUBSCRIBE", b"+promoted-slave"]).await?;
         let tls = self.sentinel().tls || self.endpoint.config.upstream.tls;
         loop {
-            self.post(Ok(ask(&mut questions, &self.config.primary, tls).await?));
-            complaint.update(None);
+            self.post(Ok(ask(&mut commands, &self.config.primary, tls).await?));
+            fault_log.update(None);
             timeout(POLL_PERIOD, events.await_push()).await.unwrap_or(Ok(()))?;
         }
     }
 
-    fn post(&self, report: Result<Claim, String>) {
+    fn post(&self, report: Result<NamedPrimary, String>) {
         let report = Some(report);
-        self.board.send_if_modified(|board| {
-            std::mem::replace(&mut board[self.index], report.clone()) != report
+        self.all_reports.send_if_modified(|all_reports| {
+            std::mem::replace(&mut all_reports[self.index], report.clone()) != report
         });
     }
 
@@ -129,59 +132,63 @@ impl Watcher {
     }
 }
 
-struct Follower {
+struct PrimaryTracker {
     endpoint: Arc<Endpoint>,
     name: String,
     backend: Arc<Backend>,
     /// The primary that clients are sent to.
-    current: Option<Claim>,
+    current: Option<NamedPrimary>,
 }
 
-impl Follower {
-    async fn run(mut self, mut board: watch::Receiver<Vec<Report>>) {
-        _ = timeout(FIRST_ROUND, board.wait_for(|board| board.iter().all(Option::is_some))).await;
+impl PrimaryTracker {
+    async fn run(mut self, mut all_reports: watch::Receiver<Vec<Report>>) {
+        _ = timeout(
+            FIRST_ROUND,
+            all_reports.wait_for(|all_reports| all_reports.iter().all(Option::is_some)),
+        )
+        .await;
         loop {
-            let reports = board.borrow_and_update().clone();
+            let reports = all_reports.borrow_and_update().clone();
             let round = async {
                 self.follow(&reports).await;
                 sleep(if self.current.is_some() { POLL_PERIOD } else { RETRY_PERIOD }).await;
             };
-            // News cuts a round short, since the check of a frozen primary would outlast a failover.
+            // A new report ends the round, since checking a frozen primary takes longer than a failover.
             tokio::select! {
-                Ok(()) = board.changed() => {}
+                Ok(()) = all_reports.changed() => {}
                 () = round => {}
             }
         }
     }
 
     async fn follow(&mut self, reports: &[Report]) {
-        let Some(claim) = self.choose(reports).await else {
+        let Some(named) = self.choose(reports).await else {
             return self.suspend(no_primary(&self.name, reports));
         };
-        let address = &claim.primary.address;
-        match self.is_primary(&claim).await {
+        let address = &named.primary.address;
+        match self.is_primary(&named).await {
             Ok(true) => {
-                if self.backend.switch(Target::Server(Arc::new(claim.primary.clone()))) {
+                if self.backend.switch(Target::Server(Arc::new(named.primary.clone()))) {
                     tracing::info!("the primary {:?} is at {address}", self.name);
                 }
-                self.current = Some(claim);
+                self.current = Some(named);
             }
             Ok(false) => {
                 self.suspend(format!("{address} is not a primary, whatever the Sentinels say"))
             }
-            // Whether it is down is for the Sentinels to say; its clients may be doing fine.
-            Err(_) if self.current.as_ref().is_some_and(|now| now.primary == claim.primary) => {}
+            // Only the Sentinels decide that it is down. Its open connections may still work.
+            Err(_) if self.current.as_ref().is_some_and(|now| now.primary == named.primary) => {}
             Err(error) => self.suspend(format!("cannot reach the primary at {address}: {error}")),
         }
     }
 
-    /// The present primary outlasts the Sentinels that knew of it, for as long as it is one.
-    async fn choose(&self, reports: &[Report]) -> Option<Claim> {
-        let claims: Vec<_> = reports.iter().flatten().flatten().collect();
-        let best = newest(&claims, self.current.as_ref());
+    /// Keeps the present primary while it is one, if the Sentinels that knew of it are down.
+    async fn choose(&self, reports: &[Report]) -> Option<NamedPrimary> {
+        let named_primaries: Vec<_> = reports.iter().flatten().flatten().collect();
+        let best = newest(&named_primaries, self.current.as_ref());
         if let (Some(best), Some(current)) = (best, &self.current)
             && best.epoch < current.epoch
-            && claims.len() < reports.len()
+            && named_primaries.len() < reports.len()
             && self.is_primary(current).await.unwrap_or(false)
         {
             return Some(current.clone());
@@ -189,10 +196,10 @@ impl Follower {
         best.or(self.current.as_ref()).cloned()
     }
 
-    async fn is_primary(&self, claim: &Claim) -> io::Result<bool> {
-        Ok(match greet(&self.endpoint.dialer, &claim.primary).await? {
-            Greeting::Open { is_primary, .. } => is_primary,
-            Greeting::NeedsLogin | Greeting::Unclear => !claim.seen_as_replica,
+    async fn is_primary(&self, named: &NamedPrimary) -> io::Result<bool> {
+        Ok(match send_hello(&self.endpoint.dialer, &named.primary).await? {
+            HelloReply::Open { is_primary, .. } => is_primary,
+            HelloReply::NeedsLogin | HelloReply::Unclear => !named.seen_as_replica,
         })
     }
 
@@ -204,22 +211,29 @@ impl Follower {
     }
 }
 
-/// The latest epoch wins, then the most voices, then the primary that is in use.
-fn newest<'a>(claims: &[&'a Claim], current: Option<&Claim>) -> Option<&'a Claim> {
-    claims.iter().copied().max_by_key(|claim| {
-        let agrees = |other: &Claim| other.primary == claim.primary;
-        let voices = claims.iter().filter(|other| agrees(other)).count();
-        (claim.epoch, voices, current.is_some_and(agrees), claim.seen_as_replica)
+/// The latest epoch wins, then the most votes, then the primary that is in use.
+fn newest<'a>(
+    named_primaries: &[&'a NamedPrimary],
+    current: Option<&NamedPrimary>,
+) -> Option<&'a NamedPrimary> {
+    named_primaries.iter().copied().max_by_key(|named| {
+        let agrees = |other: &NamedPrimary| other.primary == named.primary;
+        let votes = named_primaries.iter().filter(|other| agrees(other)).count();
+        (named.epoch, votes, current.is_some_and(agrees), named.seen_as_replica)
     })
 }
 
 /// While it leads a failover, a Sentinel's MASTER pairs the new epoch with the old address. The
-/// address is therefore asked for apart, and last, so that it is never older than the epoch.
-async fn ask(side: &mut InternalConnection, name: &str, tls: bool) -> io::Result<Claim> {
+/// address is therefore asked for separately, and last, so that it is never older than the epoch.
+async fn ask(
+    connection: &mut InternalConnection,
+    name: &str,
+    tls: bool,
+) -> io::Result<NamedPrimary> {
     let name = name.as_bytes();
-    let state = side.ask(&[b"SENTINEL", b"MASTER", name]).await?;
-    let answer = side.ask(&[b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", name]).await?;
-    let (host, port) = match &answer {
+    let state = connection.ask(&[b"SENTINEL", b"MASTER", name]).await?;
+    let reply = connection.ask(&[b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", name]).await?;
+    let (host, port) = match &reply {
         OwnedFrame::Array(pair) if pair.len() == 2 => (pair[0].as_str(), pair[1].as_str()),
         OwnedFrame::Error(error) => return Err(io::Error::other(error.clone())),
         _ => (None, None),
@@ -228,7 +242,7 @@ async fn ask(side: &mut InternalConnection, name: &str, tls: bool) -> io::Result
     let (Some(host), Some(port)) = (host, port.and_then(|port| port.parse().ok())) else {
         return Err(io::Error::other("it monitors no primary of that name"));
     };
-    Ok(Claim {
+    Ok(NamedPrimary {
         primary: Upstream { address: Address::Tcp { host: host.into(), port }, tls },
         epoch: text(&state, "config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0),
         seen_as_replica: is_same_server && text(&state, "role-reported") == Some("slave"),

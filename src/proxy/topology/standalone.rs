@@ -1,10 +1,10 @@
-//! One server, which has no business naming others.
+//! One server. Replies that would name other servers are replaced by errors.
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::task::JoinSet;
 
-use super::{Greeting, error_reply, greet, names_a_server};
+use super::{HelloReply, error_reply, names_a_server, send_hello};
 use crate::{
     command::Spec,
     proxy::{
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// How long the check may hold up the start. It then goes on beside the clients.
-const HEAD_START: Duration = Duration::from_millis(500);
+const STARTUP_WAIT: Duration = Duration::from_millis(500);
 
 const IS_CLUSTER_NODE: &str = "the upstream is a cluster node, and would send clients round the \
     proxy. Add a [cluster] section to respguard's configuration.";
@@ -26,7 +26,7 @@ const IS_REPLICA: &str =
 
 pub async fn start(endpoint: &Arc<Endpoint>, intake: &mut JoinSet<()>) -> Arc<Backend> {
     let mut check = Box::pin(check(endpoint.clone()));
-    if tokio::time::timeout(HEAD_START, &mut check).await.is_err() {
+    if tokio::time::timeout(STARTUP_WAIT, &mut check).await.is_err() {
         intake.spawn(check);
     }
     backend(endpoint, Target::Server(Arc::new(endpoint.config.upstream.clone())))
@@ -34,17 +34,17 @@ pub async fn start(endpoint: &Arc<Endpoint>, intake: &mut JoinSet<()>) -> Arc<Ba
 
 /// A backend whose clients are told no server's address.
 pub fn backend(endpoint: &Arc<Endpoint>, target: Target) -> Arc<Backend> {
-    Backend::new(endpoint.clone(), target, WhenDown::Explain, |_, _| Arc::new(Withheld))
+    Backend::new(endpoint.clone(), target, WhenDown::Explain, |_, _| Arc::new(HiddenAddresses))
 }
 
 /// Runs once: polling would show in the server's MONITOR and statistics.
 async fn check(endpoint: Arc<Endpoint>) {
     let upstream = &endpoint.config.upstream;
-    match greet(&endpoint.dialer, upstream).await {
-        Ok(Greeting::Open { mode, .. }) if mode == "cluster" => {
+    match send_hello(&endpoint.dialer, upstream).await {
+        Ok(HelloReply::Open { mode, .. }) if mode == "cluster" => {
             tracing::error!("{IS_CLUSTER_NODE}")
         }
-        Ok(Greeting::Open { mode, .. }) if mode == "sentinel" => tracing::error!("{IS_SENTINEL}"),
+        Ok(HelloReply::Open { mode, .. }) if mode == "sentinel" => tracing::error!("{IS_SENTINEL}"),
         Ok(_) => {}
         Err(error) => {
             tracing::warn!("the upstream {} does not answer yet: {error}", upstream.address)
@@ -53,9 +53,9 @@ async fn check(endpoint: Arc<Endpoint>) {
 }
 
 #[derive(Debug)]
-struct Withheld;
+struct HiddenAddresses;
 
-impl Addresses for Withheld {
+impl Addresses for HiddenAddresses {
     fn translate(&self, command: Option<&Spec>, reply: &[u8]) -> Option<Vec<u8>> {
         let (code, reason) = match command {
             Some(spec) if spec.name == "SENTINEL" => ("ERR respguard[sentinel]", IS_SENTINEL),

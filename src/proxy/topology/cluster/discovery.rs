@@ -11,18 +11,18 @@ use crate::{
     proxy::{
         backend::{Backend, Target},
         internal::{InternalConnection, Refused},
-        topology::{Complaint, Greeting, POLL_PERIOD, greet},
+        topology::{FaultLog, HelloReply, POLL_PERIOD, send_hello},
     },
 };
 
 impl Cluster {
     /// The nodes' ports stay open for as long as this future lives.
     pub fn keep_current(self: Arc<Self>, main_port: Arc<Backend>) -> impl Future<Output = ()> {
-        let ports = OpenPorts(self);
+        let ports = PortsGuard(self);
         async move {
-            let (OpenPorts(cluster), mut complaint) = (&ports, Complaint::default());
+            let (PortsGuard(cluster), mut fault_log) = (&ports, FaultLog::default());
             loop {
-                complaint.update(cluster.survey(&main_port).await.err());
+                fault_log.update(cluster.refresh(&main_port).await.err());
                 cluster.forget_departed();
                 tokio::time::sleep(POLL_PERIOD).await;
             }
@@ -31,25 +31,25 @@ impl Cluster {
 
     /// The node that sent a redirection knows its target. Where it will not say so without a
     /// password, the target must at least answer like a node.
-    pub async fn check_rumour(self: Arc<Self>, node: Node, witness: Arc<Upstream>) {
-        let passes_for_node = self.consult(&witness).await.is_err()
-            && match greet(&self.endpoint.dialer, &self.upstream(&node)).await {
-                Ok(Greeting::Open { mode, .. }) => mode == "cluster",
-                Ok(Greeting::NeedsLogin) => true,
-                Ok(Greeting::Unclear) | Err(_) => false,
+    pub async fn verify_node(self: Arc<Self>, node: Node, source: Arc<Upstream>) {
+        let answers_as_node = self.list_nodes(&source).await.is_err()
+            && match send_hello(&self.endpoint.dialer, &self.upstream(&node)).await {
+                Ok(HelloReply::Open { mode, .. }) => mode == "cluster",
+                Ok(HelloReply::NeedsLogin) => true,
+                Ok(HelloReply::Unclear) | Err(_) => false,
             };
-        self.settle_rumour(&node, passes_for_node);
+        self.finish_verification(&node, answers_as_node);
     }
 
     /// Asks the main port's node, or else the seed or any other, which then takes its place.
-    async fn survey(self: &Arc<Self>, main_port: &Backend) -> Result<(), String> {
+    async fn refresh(self: &Arc<Self>, main_port: &Backend) -> Result<(), String> {
         let (current, seed) = (main_port.upstream().await?, &self.endpoint.config.upstream);
         let others =
             [seed.clone()].into_iter().chain(self.members()).filter(|other| *other != *current);
         let mut first_fault = None;
         for candidate in [current.clone()].into_iter().chain(others.map(Arc::new)) {
             let address = &candidate.address;
-            let outcome = match self.consult(&candidate).await {
+            let outcome = match self.list_nodes(&candidate).await {
                 Ok(Scope::Cluster) => Ok(()),
                 Ok(_) => {
                     first_fault.get_or_insert(format!("{address} knows of no node that has slots"));
@@ -72,13 +72,13 @@ impl Cluster {
     }
 
     /// Learns the nodes that `server` knows.
-    async fn consult(self: &Arc<Self>, server: &Arc<Upstream>) -> io::Result<Scope> {
+    async fn list_nodes(self: &Arc<Self>, server: &Arc<Upstream>) -> io::Result<Scope> {
         let login = self.config.login.as_deref();
-        let mut side = InternalConnection::open(&self.endpoint.dialer, server, login).await?;
+        let mut connection = InternalConnection::open(&self.endpoint.dialer, server, login).await?;
         // SHARDS names nodes as redirections do. Redis 6.2 lacks it, and has no names either.
-        let (format, reply) = match side.require(&[b"CLUSTER", b"SHARDS"]).await {
+        let (format, reply) = match connection.require(&[b"CLUSTER", b"SHARDS"]).await {
             Err(error) if Refused::within(&error).is_some() => {
-                (Format::Nodes, side.require(&[b"CLUSTER", b"NODES"]).await?)
+                (Format::Nodes, connection.require(&[b"CLUSTER", b"NODES"]).await?)
             }
             reply => (Format::Shards, reply?),
         };
@@ -100,9 +100,9 @@ fn explain(refused: &Refused) -> String {
     format!("does not list the cluster's nodes: {refused}. {advice}")
 }
 
-struct OpenPorts(Arc<Cluster>);
+struct PortsGuard(Arc<Cluster>);
 
-impl Drop for OpenPorts {
+impl Drop for PortsGuard {
     fn drop(&mut self) {
         self.0.close_ports();
     }

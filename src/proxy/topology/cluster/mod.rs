@@ -45,7 +45,7 @@ pub fn start(
         main_port: main_port.clone(),
         runtime: Handle::current(),
         table: Mutex::default(),
-        complaints: Throttle::default(),
+        warnings: Throttle::default(),
     });
     let seed = cluster
         .backend(Target::Server(Arc::new(endpoint.config.upstream.clone())), WhenDown::Explain);
@@ -61,7 +61,7 @@ struct Cluster {
     /// The main thread's, which accepts even on ports that a worker opened.
     runtime: Handle,
     table: Mutex<Table>,
-    complaints: Throttle,
+    warnings: Throttle,
 }
 
 /// A node, by the address that a client without a proxy would dial.

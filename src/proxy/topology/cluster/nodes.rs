@@ -10,7 +10,7 @@ use tokio::task::AbortHandle;
 
 use super::{
     Cluster, Node, host_of, ports,
-    rewrite::{Listing, Mention, Scope},
+    rewrite::{ListedNode, Listing, Scope},
 };
 use crate::{
     config::{Address, Upstream},
@@ -19,7 +19,7 @@ use crate::{
 
 /// Redis advises at most 1,000 nodes.
 const MAX_NODES: usize = 2048;
-const MAX_RUMOURED: usize = 64;
+const MAX_UNVERIFIED: usize = 64;
 
 /// Nodes learn of each other by gossip, so one listing that lacks a node proves little.
 const GRACE: Duration = Duration::from_secs(3);
@@ -27,7 +27,9 @@ const GRACE: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Table {
     members: BTreeMap<Node, Member>,
-    doors: BTreeMap<u16, Door>,
+    /// For a node that prefers another endpoint, that endpoint by the IP address in CLUSTER NODES.
+    by_ip: BTreeMap<Node, Node>,
+    open_ports: BTreeMap<u16, OpenPort>,
     /// The proxy is draining: nodes still get numbers, for its successor to listen on.
     is_closed: bool,
 }
@@ -36,89 +38,94 @@ pub struct Table {
 struct Member {
     port: Option<u16>,
     /// Only a redirection has named it, and a script can forge one. Its clients wait for a check.
-    is_rumoured: bool,
+    is_unverified: bool,
     unlisted_since: Option<Instant>,
 }
 
-/// An open port.
-struct Door {
+struct OpenPort {
     backend: Arc<Backend>,
     accepting: AbortHandle,
 }
 
 impl Cluster {
-    /// Takes in what `witness` said. Returns a port for each mention, all of them listening.
-    pub fn learn(self: &Arc<Self>, listing: &Listing, witness: &Arc<Upstream>) -> Option<Vec<u16>> {
+    /// Takes in what `source` said. Returns a port for each listed node, all of them listening.
+    pub fn learn(self: &Arc<Self>, listing: &Listing, source: &Arc<Upstream>) -> Option<Vec<u16>> {
         let table = &mut *self.table.lock();
+        listing.nodes.iter().for_each(|listed| table.record_ip(listed));
         let nodes: Vec<_> =
-            listing.mentions.iter().map(|mention| table.identify(mention, witness.tls)).collect();
+            listing.nodes.iter().map(|listed| table.identify(listed, source.tls)).collect();
         if listing.scope == Scope::Cluster {
             for member in table.members.values_mut() {
                 member.unlisted_since.get_or_insert_with(Instant::now);
             }
         }
-        let (is_rumour, mut has_news) = (listing.scope == Scope::Rumour, false);
-        for &node in &nodes {
-            if !table.members.contains_key(node) && table.has_room(is_rumour) {
-                table
-                    .members
-                    .insert(node.clone(), Member { is_rumoured: is_rumour, ..Member::default() });
-                if is_rumour {
-                    self.runtime.spawn(self.clone().check_rumour(node.clone(), witness.clone()));
+        let (is_redirection, mut has_changed) = (listing.scope == Scope::Redirection, false);
+        for node in &nodes {
+            if !table.members.contains_key(node) && table.has_room(is_redirection) {
+                table.members.insert(
+                    node.clone(),
+                    Member { is_unverified: is_redirection, ..Member::default() },
+                );
+                if is_redirection {
+                    self.runtime.spawn(self.clone().verify_node(node.clone(), source.clone()));
                 }
             }
             if let Some(member) = table.members.get_mut(node) {
-                has_news |= member.port.is_none() || (member.is_rumoured && !is_rumour);
-                member.is_rumoured &= is_rumour;
+                has_changed |= member.port.is_none() || (member.is_unverified && !is_redirection);
+                member.is_unverified &= is_redirection;
                 member.unlisted_since = None;
             }
         }
-        if has_news {
-            self.arrange(table);
+        // Clients may have been given a port for the IP address before the endpoint was known.
+        for node in listing.nodes.iter().filter_map(|listed| listed.by_ip.as_ref()) {
+            table.members.entry(node.clone()).and_modify(|member| member.unlisted_since = None);
         }
-        nodes.into_iter().map(|node| table.members.get(node)?.port).collect()
+        if has_changed {
+            self.assign_ports(table);
+        }
+        nodes.into_iter().map(|node| table.members.get(&node)?.port).collect()
     }
 
-    /// Ends the wait of a node that is still only rumoured.
-    pub fn settle_rumour(self: &Arc<Self>, node: &Node, is_true: bool) {
+    /// Accepts or drops a node that only a redirection has named.
+    pub fn finish_verification(self: &Arc<Self>, node: &Node, is_node: bool) {
         let table = &mut *self.table.lock();
-        let Some(member) = table.members.get_mut(node).filter(|member| member.is_rumoured) else {
+        let Some(member) = table.members.get_mut(node).filter(|member| member.is_unverified) else {
             return;
         };
-        member.is_rumoured = false;
-        if !is_true {
+        member.is_unverified = false;
+        if !is_node {
             table.members.remove(node);
-            self.complaints.warn(format_args!(
+            self.warnings.warn(format_args!(
                 "a redirection named {:?}, which does not prove to be a node of the cluster",
                 node.address().to_string()
             ));
         }
-        self.arrange(table);
+        self.assign_ports(table);
     }
 
     /// Closes the ports of nodes that the cluster no longer lists and that no client uses.
     pub fn forget_departed(self: &Arc<Self>) {
         let table = &mut *self.table.lock();
-        let (count, doors) = (table.members.len(), &table.doors);
+        let (count, open_ports) = (table.members.len(), &table.open_ports);
         table.members.retain(|node, member| {
             let stays = member.unlisted_since.is_none_or(|since| since.elapsed() < GRACE)
                 || member
                     .port
-                    .and_then(|port| doors.get(&port))
-                    .is_some_and(|door| door.backend.has_clients());
+                    .and_then(|port| open_ports.get(&port))
+                    .is_some_and(|open_port| open_port.backend.has_clients());
             if !stays {
                 tracing::info!("node {} has left the cluster", node.address());
             }
             stays
         });
         if table.members.len() < count {
-            self.arrange(table);
+            self.assign_ports(table);
         }
     }
 
     pub fn members(&self) -> Vec<Upstream> {
         let table = self.table.lock();
-        let known = table.members.iter().filter(|(_, member)| !member.is_rumoured);
+        let known = table.members.iter().filter(|(_, member)| !member.is_unverified);
         known.map(|(node, _)| self.upstream(node)).collect()
     }
 
@@ -126,29 +133,29 @@ impl Cluster {
     pub fn close_ports(&self) {
         let table = &mut *self.table.lock();
         table.is_closed = true;
-        table.doors.clear();
+        table.open_ports.clear();
     }
 
-    /// Deals the ports afresh. The result depends on who the members are and not on the order in which
-    /// they came, which is why proxies agree without talking.
-    fn arrange(self: &Arc<Self>, Table { members, doors, is_closed }: &mut Table) {
+    /// Assigns all ports again. The result depends on the set of nodes and not on the order in which
+    /// they were found, so that all proxies arrive at the same ports.
+    fn assign_ports(self: &Arc<Self>, Table { members, open_ports, is_closed, .. }: &mut Table) {
         let (mut taken, mut unusable) = (BTreeMap::new(), BTreeSet::new());
         let mut is_usable = |port| {
             if matches!(self.main_port, Address::Tcp { port: main, .. } if main == port) {
                 return false;
-            } else if !(*is_closed || doors.contains_key(&port) || unusable.contains(&port)) {
+            } else if !(*is_closed || open_ports.contains_key(&port) || unusable.contains(&port)) {
                 match self.open(port) {
-                    Ok(door) => _ = doors.insert(port, door),
+                    Ok(open_port) => _ = open_ports.insert(port, open_port),
                     Err(error) => {
-                        self.complaints.warn(format_args!("{error:#}"));
+                        self.warnings.warn(format_args!("{error:#}"));
                         unusable.insert(port);
                     }
                 }
             }
             !unusable.contains(&port)
         };
-        for rumoured in [false, true] {
-            let nodes = members.iter().filter(|(_, member)| member.is_rumoured == rumoured);
+        for unverified in [false, true] {
+            let nodes = members.iter().filter(|(_, member)| member.is_unverified == unverified);
             ports::assign(
                 nodes.map(|(node, _)| node),
                 &self.config.ports,
@@ -156,9 +163,9 @@ impl Cluster {
                 &mut is_usable,
             );
         }
-        doors.retain(|port, door| {
-            door.backend.switch(match taken.get(port) {
-                Some(&node) if members[node].is_rumoured => Target::Awaited,
+        open_ports.retain(|port, open_port| {
+            open_port.backend.switch(match taken.get(port) {
+                Some(&node) if members[node].is_unverified => Target::Awaited,
                 Some(node) => Target::Server(Arc::new(self.upstream(node))),
                 None => Target::Missing("this port no longer leads to a node".into()),
             });
@@ -171,7 +178,7 @@ impl Cluster {
             member.port = ports.get(node).copied();
             match member.port {
                 None => self
-                    .complaints
+                    .warnings
                     .warn(format_args!("no port of `ports` is left for node {address}")),
                 Some(port) if old != member.port => {
                     tracing::info!("port {port} leads to node {address}")
@@ -181,31 +188,40 @@ impl Cluster {
         }
     }
 
-    fn open(self: &Arc<Self>, port: u16) -> anyhow::Result<Door> {
+    fn open(self: &Arc<Self>, port: u16) -> anyhow::Result<OpenPort> {
         let _main_thread = self.runtime.enter();
         let address = Address::Tcp { host: host_of(&self.main_port).into(), port };
         let listener = self.acceptor.bind(&address)?;
         let backend = self.backend(Target::Awaited, WhenDown::HangUp);
         let accepting = self.runtime.spawn(self.acceptor.clone().serve(listener, backend.clone()));
-        Ok(Door { backend, accepting: accepting.abort_handle() })
+        Ok(OpenPort { backend, accepting: accepting.abort_handle() })
     }
 }
 
 impl Table {
     /// CLUSTER NODES does not say whether a node prefers its address or its name. Other replies do,
     /// and failing those, a certificate is likelier to hold the name.
-    fn identify<'a>(&self, Mention { node, by_name }: &'a Mention, tls: bool) -> &'a Node {
+    fn identify(&self, ListedNode { node, by_name, .. }: &ListedNode, tls: bool) -> Node {
         let is_known = |node| self.members.contains_key(node);
-        by_name.as_ref().filter(|named| is_known(named) || (tls && !is_known(node))).unwrap_or(node)
+        let named = by_name.as_ref().filter(|named| is_known(named) || (tls && !is_known(node)));
+        self.by_ip.get(node).or(named).unwrap_or(node).clone()
     }
 
-    fn has_room(&self, for_rumour: bool) -> bool {
-        let rumoured = || self.members.values().filter(|member| member.is_rumoured).count();
-        self.members.len() < MAX_NODES && !(for_rumour && rumoured() >= MAX_RUMOURED)
+    fn record_ip(&mut self, ListedNode { node, by_ip, .. }: &ListedNode) {
+        let Some(ip) = by_ip else { return };
+        if self.by_ip.len() >= 2 * MAX_NODES {
+            self.by_ip.clear();
+        }
+        self.by_ip.insert(ip.clone(), node.clone());
+    }
+
+    fn has_room(&self, for_redirection: bool) -> bool {
+        let unverified = || self.members.values().filter(|member| member.is_unverified).count();
+        self.members.len() < MAX_NODES && !(for_redirection && unverified() >= MAX_UNVERIFIED)
     }
 }
 
-impl Drop for Door {
+impl Drop for OpenPort {
     fn drop(&mut self) {
         self.accepting.abort();
     }

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive};
 
 use super::Node;
 
-/// Gives each node its home port. Of several with one home the first gets it, and once all homes are
-/// taken the others get the next free ports. A node for which none is left is missing from the result.
+/// Gives each node its preferred port. Where several prefer one port the first gets it, and the
+/// others get the next free ports afterwards. A node for which none is left is missing from the result.
 pub fn assign<'a>(
     nodes: impl IntoIterator<Item = &'a Node>,
     range: &RangeInclusive<u16>,
@@ -20,16 +20,16 @@ pub fn assign<'a>(
         is_free
     };
     let displaced: Vec<_> =
-        nodes.into_iter().filter(|node| !take(home(node, range), node)).collect();
+        nodes.into_iter().filter(|node| !take(preferred_port(node, range), node)).collect();
     for node in displaced {
-        let home = home(node, range);
-        (home..=*range.end()).chain(*range.start()..home).any(|port| take(port, node));
+        let preferred = preferred_port(node, range);
+        (preferred..=*range.end()).chain(*range.start()..preferred).any(|port| take(port, node));
     }
 }
 
 /// Linear rather than a hash, so that the usual layouts never collide: neighbouring addresses, ports
 /// in a row, names that differ in one digit.
-fn home(node: &Node, range: &RangeInclusive<u16>) -> u16 {
+fn preferred_port(node: &Node, range: &RangeInclusive<u16>) -> u16 {
     let size = range.len() as u64;
     // A prime that shares no factor with the size. No size has all four.
     let stride =
@@ -58,9 +58,9 @@ mod tests {
     }
 
     #[test]
-    fn home_ports_never_change() {
-        let homes = [node("10.0.0.1", 6379), node("::1", 7000), node("a", 6379)];
-        assert_eq!(homes.map(|node| home(&node, &RANGE)), [7816, 7817, 7928]);
+    fn preferred_ports_never_change() {
+        let ports = [node("10.0.0.1", 6379), node("::1", 7000), node("a", 6379)];
+        assert_eq!(ports.map(|node| preferred_port(&node, &RANGE)), [7816, 7817, 7928]);
     }
 
     #[test]
@@ -72,13 +72,14 @@ mod tests {
             (0..100).map(|n| node(format!("redis-{n:02}.redis.svc"), 6379)).collect(),
         ];
         for nodes in layouts {
-            let homes: BTreeSet<_> = nodes.iter().map(|node| home(node, &RANGE)).collect();
-            assert_eq!(homes.len(), nodes.len());
+            let ports: BTreeSet<_> =
+                nodes.iter().map(|node| preferred_port(node, &RANGE)).collect();
+            assert_eq!(ports.len(), nodes.len());
         }
     }
 
     #[test]
-    fn a_displaced_node_takes_no_other_home_and_a_full_range_leaves_it_out() {
+    fn a_displaced_node_takes_no_other_preferred_port_and_a_full_range_leaves_it_out() {
         let nodes = [3, 7, 4, 11].map(|port| node("0.0.0.0", port));
         let mut taken = BTreeMap::new();
         assign(&nodes, &(100..=103), &mut taken, |port| port != 101);

@@ -1,5 +1,7 @@
 //! Finds and replaces the addresses in a cluster's replies, in RESP2 and RESP3.
 
+use std::net::IpAddr;
+
 use bytes::BytesMut;
 
 use super::Node;
@@ -26,14 +28,16 @@ pub struct View<'a> {
 
 /// The nodes that a reply names, in its order.
 pub struct Listing {
-    pub mentions: Vec<Mention>,
+    pub nodes: Vec<ListedNode>,
     pub scope: Scope,
 }
 
-pub struct Mention {
+pub struct ListedNode {
     pub node: Node,
     /// The same node by its host name, where the reply leaves open which to use.
     pub by_name: Option<Node>,
+    /// The same node by its IP address, where the reply says which endpoint the node prefers.
+    pub by_ip: Option<Node>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,29 +46,29 @@ pub enum Scope {
     Cluster,
     Part,
     /// An error's text, which a script may have made up.
-    Rumour,
+    Redirection,
 }
 
 impl View<'_> {
     /// `None` if the reply is not of this format.
     pub fn read(&self, format: Format, reply: &[u8]) -> Option<Listing> {
-        let Pass { mentions, has_slots, .. } = self.pass(format, reply, &[])?;
+        let Pass { nodes, has_slots, .. } = self.pass(format, reply, &[])?;
         let scope = match format {
-            Format::Redirection => Scope::Rumour,
+            Format::Redirection => Scope::Redirection,
             Format::Slots | Format::Shards | Format::Nodes if has_slots => Scope::Cluster,
             _ => Scope::Part,
         };
-        Some(Listing { mentions, scope })
+        Some(Listing { nodes, scope })
     }
 
-    /// `ports` has one for each mention that [`read`](Self::read) found.
+    /// `ports` has one for each node that [`read`](Self::read) found.
     pub fn rewrite(&self, format: Format, reply: &[u8], ports: &[u16]) -> Option<Vec<u8>> {
         Some(self.pass(format, reply, ports)?.out.into())
     }
 
     fn pass<'a>(&'a self, format: Format, reply: &[u8], ports: &'a [u16]) -> Option<Pass<'a>> {
-        let (out, mentions) = (BytesMut::new(), Vec::new());
-        let mut pass = Pass { view: self, ports, out, mentions, has_slots: false };
+        let (out, nodes) = (BytesMut::new(), Vec::new());
+        let mut pass = Pass { view: self, ports, out, nodes, has_slots: false };
         let reply = Reply::new(reply);
         match format {
             Format::Slots => pass.each(reply, Pass::slot_range),
@@ -82,12 +86,12 @@ struct Pass<'a> {
     view: &'a View<'a>,
     ports: &'a [u16],
     out: BytesMut,
-    mentions: Vec<Mention>,
+    nodes: Vec<ListedNode>,
     has_slots: bool,
 }
 
 /// What a node that prefers its host name, and has none, is called.
-const NAMELESS: &str = "?";
+const NO_HOSTNAME: &str = "?";
 
 impl Pass<'_> {
     /// `[first, last, node...]`
@@ -104,7 +108,7 @@ impl Pass<'_> {
         let items = self.open(node)?;
         let [endpoint, port, rest @ ..] = &items[..] else { return None };
         let names: Vec<_> = rest.get(1).into_iter().flat_map(Reply::elements).collect();
-        let port = self.mention(dialled(*endpoint, &names)?, "", port.integer()?)?;
+        let port = self.add_endpoint(*endpoint, &names, port.integer()?)?;
         encode_bulk(&mut self.out, self.view.proxy_host.as_bytes());
         encode_header(&mut self.out, b':', port.into());
         rest.iter().try_for_each(|&item| match item.bulk() {
@@ -134,8 +138,7 @@ impl Pass<'_> {
             |name| value(&fields, name).and_then(|port| port.integer()).filter(|&port| port > 0);
         let (plain, tls) = (port("port"), port("tls-port"));
         let port = if self.view.server_tls { tls.or(plain) } else { plain.or(tls) };
-        let host = dialled(value(&fields, "endpoint")?, &fields)?;
-        let port = self.mention(host, "", port.unwrap_or(0))?;
+        let port = self.add_endpoint(value(&fields, "endpoint")?, &fields, port.unwrap_or(0))?;
 
         let is_port = |pair: &&[Reply]| matches!(text(pair[0]), Some("port" | "tls-port"));
         let others: Vec<_> = fields.chunks(2).filter(|pair| !is_port(pair)).collect();
@@ -188,7 +191,7 @@ impl Pass<'_> {
         let (address, bus) = address.split_at(address.find('@').unwrap_or(address.len()));
         let (ip, port) = split_address(address)?;
         self.has_slots |= rest.split(' ').count() > 6;
-        Some(match (self.mention(ip, hostname, port)?, self.view.proxy_host) {
+        Some(match (self.add_node(ip, hostname, port)?, self.view.proxy_host) {
             _ if port == 0 => format!("{id} :0{bus} {rest}"),
             (port, host) if hostname.is_empty() => format!("{id} {host}:{port}{bus} {rest}"),
             (port, host) => format!("{id} {host}:{port}{bus},{host} {rest}"),
@@ -199,14 +202,25 @@ impl Pass<'_> {
     fn redirection(&mut self, error: Reply) -> Option<()> {
         let line = str::from_utf8(error.bytes()).ok()?.strip_prefix('-')?.trim_end();
         let (lead, address) = line.rsplit_once(' ')?;
-        let (host, port) = split_address(address).filter(|(host, _)| *host != NAMELESS)?;
-        let port = self.mention(host, "", port)?;
+        let (host, port) = split_address(address).filter(|(host, _)| *host != NO_HOSTNAME)?;
+        let port = self.add_node(host, "", port)?;
         encode_error(&mut self.out, format!("{lead} {}:{port}", self.view.proxy_host).as_bytes());
         Some(())
     }
 
-    /// Notes a node, and returns the proxy's port for it. Port 0 marks a node without an address.
-    fn mention(&mut self, host: &str, hostname: &str, port: i64) -> Option<u16> {
+    /// Like [`add_node`](Self::add_node), for a node that names its preferred endpoint.
+    fn add_endpoint(&mut self, endpoint: Reply, fields: &[Reply], port: i64) -> Option<u16> {
+        let (host, index) = (dialled(endpoint, fields)?, self.nodes.len());
+        let proxy_port = self.add_node(host, "", port)?;
+        if let Some(ListedNode { node, by_ip, .. }) = self.nodes.get_mut(index) {
+            let ip = value(fields, "ip").and_then(text).filter(|ip| ip.parse::<IpAddr>().is_ok());
+            *by_ip = Some(Node { host: ip.unwrap_or(&node.host).into(), port: node.port });
+        }
+        Some(proxy_port)
+    }
+
+    /// Records a node, and returns the proxy's port for it. Port 0 marks a node without an address.
+    fn add_node(&mut self, host: &str, hostname: &str, port: i64) -> Option<u16> {
         let port = u16::try_from(port).ok()?;
         let is_host =
             |host: &str| host.len() < 256 && host.bytes().all(|byte| byte.is_ascii_graphic());
@@ -216,11 +230,12 @@ impl Pass<'_> {
             return None;
         }
         let node = |host: &str| Node { host: host.to_owned(), port };
-        self.mentions.push(Mention {
+        self.nodes.push(ListedNode {
             node: node(if host.is_empty() { self.view.server_host } else { host }),
+            by_ip: None,
             by_name: (!hostname.is_empty()).then(|| node(hostname)),
         });
-        Some(self.ports.get(self.mentions.len() - 1).copied().unwrap_or(0))
+        Some(self.ports.get(self.nodes.len() - 1).copied().unwrap_or(0))
     }
 
     fn each(&mut self, list: Reply, visit: impl Fn(&mut Self, Reply) -> Option<()>) -> Option<()> {
@@ -244,7 +259,7 @@ impl Pass<'_> {
 fn dialled<'a>(endpoint: Reply<'a>, fields: &[Reply<'a>]) -> Option<&'a str> {
     match text(endpoint) {
         None if endpoint.is_nil() => Some(""),
-        Some(NAMELESS) => text(value(fields, "ip")?),
+        Some(NO_HOSTNAME) => text(value(fields, "ip")?),
         host => host,
     }
 }

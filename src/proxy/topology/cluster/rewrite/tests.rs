@@ -17,9 +17,9 @@ fn frames(words: &str) -> String {
 
 /// The nodes that the reply names, and the reply with ports from 1 up.
 fn translate(view: &View, format: Format, reply: &str) -> (String, String) {
-    let mentions = view.read(format, reply.as_bytes()).unwrap().mentions;
-    let ports: Vec<_> = (1..=mentions.len() as u16).collect();
-    let nodes = mentions.iter().flat_map(|mention| [Some(&mention.node), mention.by_name.as_ref()]);
+    let nodes = view.read(format, reply.as_bytes()).unwrap().nodes;
+    let ports: Vec<_> = (1..=nodes.len() as u16).collect();
+    let nodes = nodes.iter().flat_map(|listed| [Some(&listed.node), listed.by_name.as_ref()]);
     let nodes: Vec<_> = nodes.flatten().map(|node| node.address().to_string()).collect();
     let rewritten = view.rewrite(format, reply.as_bytes(), &ports).unwrap();
     (nodes.join(" "), String::from_utf8(rewritten).unwrap())

@@ -1,0 +1,108 @@
+//! The log on stderr. A reader that stops reading must not hold up the workers.
+
+use std::{
+    fs::File,
+    io::{self, IsTerminal, Write},
+    os::fd::AsFd,
+    sync::{
+        Arc, OnceLock,
+        atomic::Ordering::Relaxed,
+        mpsc::{self, SyncSender},
+    },
+    thread,
+    time::Duration,
+};
+
+use clap::ValueEnum;
+use tracing_subscriber::{filter::Targets, fmt::writer::BoxMakeWriter, prelude::*};
+
+use crate::observe::Health;
+
+/// Further lines are dropped, and counted.
+const QUEUED_LINES: usize = 1024;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// Dropping it waits up to a second for the queued lines to be written.
+pub struct Log(Arc<Queue>);
+
+struct Queue {
+    entries: SyncSender<Entry>,
+    health: OnceLock<Arc<Health>>,
+}
+
+enum Entry {
+    Line(Vec<u8>),
+    /// The sender is dropped once all earlier lines are written.
+    Flush(#[expect(dead_code, reason = "only its drop matters")] mpsc::Sender<()>),
+}
+
+impl Log {
+    /// Installs the process's logger.
+    pub fn start(format: LogFormat, filter: Targets) -> Self {
+        let (entries, queued) = mpsc::sync_channel(QUEUED_LINES);
+        let queue = Arc::new(Queue { entries, health: OnceLock::new() });
+        // A file has no reader to wait for, and its last lines should survive a crash.
+        let writer = if stderr_is_file() {
+            BoxMakeWriter::new(io::stderr)
+        } else {
+            thread::spawn(move || {
+                for entry in queued {
+                    if let Entry::Line(line) = entry {
+                        _ = io::stderr().write_all(&line);
+                    }
+                }
+            });
+            BoxMakeWriter::new(queue.clone())
+        };
+        let log = tracing_subscriber::fmt()
+            .with_writer(writer)
+            .with_target(false)
+            .log_internal_errors(false);
+        match format {
+            LogFormat::Text => {
+                log.with_ansi(io::stderr().is_terminal()).finish().with(filter).init()
+            }
+            LogFormat::Json => log.json().flatten_event(true).finish().with(filter).init(),
+        }
+        Self(queue)
+    }
+
+    pub fn count_dropped_lines_in(&self, health: &Arc<Health>) {
+        self.0.health.get_or_init(|| health.clone());
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        let (sender, flushed) = mpsc::channel();
+        _ = self.0.entries.try_send(Entry::Flush(sender));
+        _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+    }
+}
+
+/// The logger writes each record in one call.
+impl Write for &Queue {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        if self.entries.try_send(Entry::Line(line.into())).is_err()
+            && let Some(health) = self.health.get()
+        {
+            health.dropped_log_lines.fetch_add(1, Relaxed);
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn stderr_is_file() -> bool {
+    let stderr = io::stderr().as_fd().try_clone_to_owned();
+    stderr.and_then(|stderr| File::from(stderr).metadata()).is_ok_and(|found| found.is_file())
+}
