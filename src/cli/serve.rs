@@ -5,11 +5,7 @@ use std::process::ExitCode;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 
-use super::{
-    flags::ServeFlags,
-    sandbox::Sandbox,
-    signals::{self, Signals},
-};
+use super::{flags::ServeFlags, sandbox::Sandbox, signals::Signals};
 use crate::{
     config::Watcher,
     proxy::{Proxy, Reloader},
@@ -22,8 +18,7 @@ pub async fn serve(flags: ServeFlags) -> anyhow::Result<ExitCode> {
     let mut config = source.load()?;
     let baseline = config.server.clone();
     let log = flags.init_logging(Targets::new().with_default(Level::INFO));
-    let mut signals = Signals::catch()?;
-    signals::exit_after_second_signal()?;
+    let mut signals = Signals::catch_twice()?;
     let _sandbox = Sandbox::start_if(flags.sandbox, &mut config.server).await?;
 
     let proxy = Proxy::start(config, Some(Reloader { watcher, baseline })).await?;
