@@ -34,7 +34,7 @@ services:
 
   redis:
     image: redis:8
-    # Only respguard is on this network too, so no app can go round it.
+    # Only respguard is on this network too, so no app can bypass it.
     networks: [guarded]
     volumes:
       - data:/data

@@ -39,13 +39,15 @@ spec:
       # An init container that restarts is up before the app starts, and stops after it has ended.
       initContainers:
         - name: respguard
-          image: registry.example.com/respguard:0.1.0
+          image: registry.example.com/respguard:0.2.0
           restartPolicy: Always
           env:
             - name: RESPGUARD_LISTEN
               value: 127.0.0.1:6380
             - name: RESPGUARD_UPSTREAM
               value: redis://redis:6379
+            - name: RESPGUARD_SERVICE
+              value: app
             - name: RESPGUARD_CONFIG
               value: /etc/respguard/respguard.toml
             # Probes and Prometheus come from outside the pod. The probes need no token.
@@ -75,6 +77,9 @@ spec:
             requests:
               cpu: 100m
               memory: 64Mi
+            # The default buffer limits follow from this.
+            limits:
+              memory: 512Mi
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true

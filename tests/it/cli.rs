@@ -44,7 +44,8 @@ fn a_flag_beats_its_variable_which_beats_the_file() {
     assert_says(
         &output(&mut check),
         &[
-            "listen 127.0.0.1:3 upstream 127.0.0.1:2 mode enforce workers 7",
+            "listen 127.0.0.1:3 upstream 127.0.0.1:2",
+            "mode enforce workers 7",
             "protected_mode off",
             "reuse_port on",
             "http 127.0.0.1:1, with a token",
@@ -101,7 +102,7 @@ fn explain_gives_the_verdict_and_its_reasons() {
         ("", "KEYS user:*", &["verdict rewritten sent SCAN 0 MATCH user:* COUNT"]),
         ("", "--in-multi KEYS *", &["with a warning"]),
         ("", "--in-multi --db-size 60000 KEYS *", &["verdict refused"]),
-        ("", "GETT k", &["does not know this command"]),
+        ("", "GETT k", &["asks the server about this command"]),
         ("rules.blocking-del.action = 'rewrite'", "DEL a b", &["sent UNLINK a b"]),
         (cache, "SET cache:a -1", &["sent SET cache:a -1 PX 300000"]),
         (cache, "MSET a 1 cache:b 2", &["followed by a TTL ttl cache:b gets 5m"]),

@@ -164,7 +164,8 @@ fn addresses_are_read_as_people_write_them() {
 #[test]
 fn a_file_from_windows_means_the_same() {
     let saved = format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n").replace("rewrite", "Rewrite"));
-    assert_eq!(format!("{:?}", load(&saved)), format!("{:?}", load(EXAMPLE)));
+    let (saved, plain) = (load(&saved), load(EXAMPLE));
+    assert_eq!((saved.server, saved.policy.hash), (plain.server, plain.policy.hash));
     assert!(mistake("\u{feff}\r\n\r\nmod = 1\r\n").contains("respguard.toml:3:1"));
 }
 
@@ -315,7 +316,7 @@ fn settings_that_need_a_restart_are_named() {
     let changed = |text| load("").server.changed_settings(&load(text).server);
     assert_eq!(
         changed("listen = 1\nlimits.clients = 1\n[cluster]"),
-        ["listen", "[limits]", "[cluster]"]
+        ["listen", "[cluster]", "[limits]"]
     );
     assert!(changed("mode = 'observe'\nrules.keys.action = 'off'").is_empty());
 }

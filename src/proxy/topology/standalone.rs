@@ -17,12 +17,12 @@ use crate::{
 /// How long the check may hold up the start. It then goes on beside the clients.
 const STARTUP_WAIT: Duration = Duration::from_millis(500);
 
-const IS_CLUSTER_NODE: &str = "the upstream is a cluster node, and would send clients round the \
+const IS_CLUSTER_NODE: &str = "the upstream is a cluster node, and would let clients bypass the \
     proxy. Add a [cluster] section to respguard's configuration.";
-const IS_SENTINEL: &str = "the upstream is a Sentinel, and would send clients round the proxy. Name \
+const IS_SENTINEL: &str = "the upstream is a Sentinel, and would let clients bypass the proxy. Name \
     it in a [sentinel] section of respguard's configuration, and connect as to a plain server.";
 const IS_REPLICA: &str =
-    "the upstream is a replica, and its redirection would lead round the proxy.";
+    "the upstream is a replica, and its redirection would let clients bypass the proxy.";
 
 pub async fn start(endpoint: &Arc<Endpoint>, intake: &mut JoinSet<()>) -> Arc<Backend> {
     let mut check = Box::pin(check(endpoint.clone()));
