@@ -10,11 +10,11 @@ use redis::{Connection, RedisResult, Value};
 
 /// Each app's name, how often a second it does its work on average, and that work.
 const APPS: [(&str, f64, Work); 7] = [
-    ("storefront", 120.0, show_product),
-    ("storefront", 120.0, show_product),
+    ("storefront-1", 120.0, show_product),
+    ("storefront-2", 120.0, show_product),
     ("accounts", 40.0, renew_session),
     ("basket", 25.0, fill_basket),
-    ("checkout", 4.0, pay),
+    ("checkout-1", 4.0, pay),
     ("back-office", 0.3, list_sessions),
     ("deploy-script", 0.05, clear_cache),
 ];
@@ -45,8 +45,8 @@ fn run(client: &redis::Client, name: &str, rate: f64, work: Work) -> RedisResult
             _ => {}
         }
         let seconds = start.elapsed().as_secs_f64();
-        let tide = 1.0 + 0.3 * (seconds / 9.0).sin() + 0.1 * (seconds / 2.3).sin();
-        thread::sleep(Duration::from_secs_f64(2.0 * fastrand::f64() / (rate * tide)));
+        let swing = 1.0 + 0.3 * (seconds / 9.0).sin() + 0.1 * (seconds / 2.3).sin();
+        thread::sleep(Duration::from_secs_f64(2.0 * fastrand::f64() / (rate * swing)));
     }
 }
 
@@ -72,7 +72,7 @@ fn fill_basket(redis: &mut Connection) -> RedisResult<()> {
     send(redis, &format!("SET basket:{} items {expiry}", fastrand::u32(..5000))).map(drop)
 }
 
-/// Takes a lock that a crash would leave behind, and releases it whoever holds it by then.
+/// Takes a lock that a crash would leave behind, and releases it without checking the holder.
 fn pay(redis: &mut Connection) -> RedisResult<()> {
     let lock = format!("lock:order:{}", fastrand::u32(..));
     send(redis, &format!("SETNX {lock} 1"))?;

@@ -26,5 +26,8 @@ pub struct Health {
     /// Connections to the server that are open now, lanes included.
     pub upstream_connections: AtomicU64,
     pub upstream_connections_opened: AtomicU64,
+    /// The size of the undo store, and its limit. Both are 0 without a store.
+    pub undo_bytes: AtomicU64,
+    pub undo_max_bytes: AtomicU64,
     pub draining: AtomicBool,
 }

@@ -4,25 +4,30 @@ use std::io::{self, Write};
 
 use askama::Template;
 
-use super::page::{self, Bar, BarList, FindingList, Summary, format};
-use super::{Count, Report};
+use super::{
+    Count, Report, Totals,
+    page::{self, Bar, BarList, FindingList, Summary, View, format},
+};
+use crate::observe::Finding;
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    let findings = &report.findings;
-    let commands = report.traffic.as_ref().map(|traffic| traffic.commands);
-    let enforced = findings.is_empty() || findings.iter().any(|finding| finding.enforced);
-    let mut summary = Summary::new(findings, commands, enforced);
-    let mut rankings = Vec::new();
-    if let Some(traffic) = &report.traffic {
-        summary.tiles.push(("plain", "Errors", format::count(traffic.errors)));
-        rankings.extend([
-            ranking("clients", "Clients", &traffic.busiest_clients, Bar::plain),
-            ranking("commands", "Commands", &traffic.busiest_commands, Bar::code),
-            ranking("shapes", "Key shapes", &traffic.busiest_shapes, Bar::code),
-        ]);
-        rankings.retain(|ranking| !ranking.bars.is_empty());
-    }
-    Page { report, summary, findings: FindingList::complete(findings), rankings }.write_into(out)
+    let list = |id, findings| FindingList::new(id, findings, View::REPORT);
+    let compared = report.baseline.iter().flat_map(|baseline| {
+        [
+            ("Known from the baseline", list("known", &baseline.known)),
+            ("Fixed since the baseline", list("fixed", &baseline.fixed)),
+        ]
+    });
+    let (by_commands, by_bytes) = report.traffic.as_ref().map(rankings).unwrap_or_default();
+    let page = Page {
+        report,
+        summary: summary(report),
+        findings: list("findings", &report.findings),
+        compared: compared.filter(|(_, list)| !list.is_empty()).collect(),
+        by_commands,
+        by_bytes,
+    };
+    page.write_into(out)
 }
 
 #[derive(Template)]
@@ -31,17 +36,76 @@ struct Page<'a> {
     report: &'a Report,
     summary: Summary,
     findings: FindingList<'a>,
-    rankings: Vec<BarList>,
+    /// The findings that a baseline has, under their headings.
+    compared: Vec<(&'static str, FindingList<'a>)>,
+    by_commands: Vec<BarList>,
+    by_bytes: Vec<BarList>,
 }
 
-fn ranking(
-    id: &'static str,
-    title: &'static str,
-    counts: &[Count],
-    bar: fn(&str, String, f64) -> Bar,
-) -> BarList {
-    let bar = |Count { name, count }: &Count| bar(name, format::count(*count), *count as f64);
-    BarList::new(id, title, "Count", counts.iter().map(bar).collect())
+fn summary(report: &Report) -> Summary {
+    let findings: &[Finding] = &report.findings;
+    let commands = report.traffic.as_ref().map(|traffic| traffic.commands);
+    let enforced = findings.is_empty() || findings.iter().any(|finding| finding.enforced);
+    let mut summary = Summary::new(findings, commands, enforced);
+    if let Some(traffic) = &report.traffic {
+        summary.tiles.push(("plain", "Errors", format::count(traffic.errors)));
+    }
+    if let Some(baseline) = &report.baseline {
+        summary.explanation = format!("{}.", baseline.summary);
+    }
+    // "All clear" and "No traffic" would claim more than a part of a log can show.
+    if summary.saw_nothing && report.filter.is_some() {
+        summary.headline = "Nothing matches".into();
+        summary.explanation = "No command or finding passes the filter.".into();
+    } else if findings.is_empty() && report.baseline.is_some() {
+        summary.headline = "No new findings".into();
+    } else if findings.is_empty() && (report.filter.is_some() || !report.notices.is_empty()) {
+        summary.headline = "No findings".into();
+        if summary.saw_nothing {
+            summary.explanation = "The log holds no command.".into();
+        }
+    }
+    summary
+}
+
+fn cut_shapes(traffic: &Totals) -> String {
+    format::cut(traffic.without_expiry.len(), traffic.distinct.shapes_without_expiry as usize)
+}
+
+/// The rankings by commands and those by bytes, without the empty ones.
+fn rankings(traffic: &Totals) -> (Vec<BarList>, Vec<BarList>) {
+    let Totals { distinct, .. } = traffic;
+    let by_commands = [
+        ("services", "Services", &traffic.busiest_services, distinct.services, false),
+        ("endpoints", "Endpoints", &traffic.busiest_endpoints, distinct.endpoints, false),
+        ("clients", "Clients", &traffic.busiest_clients, distinct.clients, false),
+        ("commands", "Commands", &traffic.busiest_commands, distinct.commands, true),
+        ("shapes", "Key shapes", &traffic.busiest_shapes, distinct.shapes, true),
+    ];
+    let (clients, shapes) = (distinct.clients, distinct.shapes);
+    let by_bytes = [
+        ("written-by", "Bytes written by", &traffic.clients_by_bytes_written, clients, false),
+        ("written-to", "Bytes written to", &traffic.shapes_by_bytes_written, shapes, true),
+        ("read-by", "Bytes read by", &traffic.clients_by_bytes_read, clients, false),
+        ("read-from", "Bytes read from", &traffic.shapes_by_bytes_read, shapes, true),
+    ];
+    (lists(&by_commands, "Count", format::count), lists(&by_bytes, "", format::bytes))
+}
+
+/// A ranking's id, title and entries, how many entries there are in all, and whether they are code.
+type Ranking<'a> = (&'static str, &'static str, &'a Vec<Count>, u64, bool);
+
+fn lists(rankings: &[Ranking], unit: &'static str, show: fn(u64) -> String) -> Vec<BarList> {
+    /// A shorter ranking is whole, since it leaves out only entries that count nothing.
+    const FULL: usize = 10;
+    let list = |&(id, title, counts, all, is_code): &Ranking| {
+        let new = if is_code { Bar::code } else { Bar::plain };
+        let bars =
+            counts.iter().map(|Count { name, count }| new(name, show(*count), *count as f64));
+        let all = if counts.len() < FULL { 0 } else { all as usize };
+        BarList::new(id, title, unit, bars.collect()).cut_from(all)
+    };
+    rankings.iter().map(list).filter(|list| !list.bars.is_empty()).collect()
 }
 
 #[cfg(test)]
@@ -96,6 +160,13 @@ mod tests {
             vec![Match { source, sender, keys, outcome, ..Match::new(UNIX_EPOCH, HOSTILE) }];
         report.matches = Some(Matches { total: 1, listed, ..Matches::default() });
 
+        report.filter = Some(text());
+        report.notices = vec![text()];
+        report.unused_exceptions = vec![text()];
+        report.draft = Some(Draft { changed: 1, changes: counts(), not_judged: vec![text()] });
+        let known = report.findings.clone();
+        report.baseline = Some(Comparison { known, ..Comparison::default() });
+
         let html = html(&report);
         assert!(html.contains("Would block") && html.contains("12.3k times"), "{html}");
         assert!(html.contains(r"&#60;img src=x&#62;&#34;\u{202e}"), "{html}");
@@ -111,5 +182,20 @@ mod tests {
         }
         report.traffic = Some(Totals::default());
         assert!(html(&report).contains("No traffic") && !html(&report).contains("All clear"));
+    }
+
+    #[test]
+    fn a_report_names_its_filter_and_says_when_a_list_is_cut() {
+        let mut report = Report::from_findings(Vec::new());
+        report.filter = Some("--key cart:42".into());
+        report.traffic = Some(Totals::default());
+        let empty = html(&report);
+        assert!(empty.contains("--key cart:42") && empty.contains("Nothing matches"), "{empty}");
+        assert!(!empty.contains("No client has sent") && !empty.contains("The first"), "{empty}");
+
+        let traffic = report.traffic.as_mut().unwrap();
+        traffic.busiest_shapes = vec![Count { name: "k".into(), count: 1 }; 10];
+        traffic.distinct.shapes = 42;
+        assert!(html(&report).contains("The first 10 of 42."));
     }
 }

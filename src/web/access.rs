@@ -17,7 +17,7 @@ use crate::config::HttpConfig;
 #[derive(Clone)]
 pub enum Access {
     Token(SecretString),
-    /// Only this machine can connect, but a web page could borrow its browser by DNS rebinding.
+    /// Only this machine can connect, but a web page could reach it from a browser by DNS rebinding.
     LocalHost,
     Nobody,
 }
@@ -36,8 +36,10 @@ pub async fn check(State(access): State<Access>, request: Request, next: Next) -
     let headers = request.headers();
     let text = |name| headers.get(name).map(|value| value.as_bytes());
     match access {
-        Access::Token(token) if !text(header::AUTHORIZATION).is_some_and(proves(&token)) => {
-            let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="respguard""#)];
+        Access::Token(token) if !text(header::AUTHORIZATION).is_some_and(has_token(&token)) => {
+            // A Basic challenge would open the browser's login dialog on each refresh of the page.
+            let scheme = if headers.contains_key("x-requested-with") { "Bearer" } else { "Basic" };
+            let challenge = [(header::WWW_AUTHENTICATE, format!(r#"{scheme} realm="respguard""#))];
             (StatusCode::UNAUTHORIZED, challenge, NEEDS_TOKEN).into_response()
         }
         Access::LocalHost if !text(header::HOST).is_some_and(names_this_machine) => {
@@ -55,7 +57,7 @@ const FOREIGN_HOST: &str = "Use localhost or a loopback address as the host. \
 const NO_TOKEN_SET: &str = "This address is not a loopback address, so it needs a token. \
     Set RESPGUARD_HTTP_TOKEN, or `token` under [http], and restart.\n";
 
-fn proves(token: &SecretString) -> impl Fn(&[u8]) -> bool {
+fn has_token(token: &SecretString) -> impl Fn(&[u8]) -> bool {
     |authorization| {
         offered_token(authorization)
             .is_some_and(|offered| offered.ct_eq(token.expose_secret().as_bytes()).into())

@@ -7,10 +7,11 @@ use std::{
 
 use serde::Serialize;
 
-use super::Sources;
+use super::sources::{Endpoint, Sources};
 use crate::{
+    audit::unix_millis,
     config::units::{MODES, SHARES},
-    guard::{Action, ActiveRule, Policy, TtlPolicy},
+    guard::{Action, ActiveRule, Exception, Service, TtlPolicy},
     observe::{Finding, traffic::Overview},
 };
 
@@ -26,22 +27,49 @@ pub struct Snapshot {
 #[derive(Serialize)]
 pub struct Status {
     pub version: &'static str,
+    /// Like `upstream`, it is that of the first endpoint.
     pub listen: String,
     pub upstream: String,
+    /// Whether the upstreams of all endpoints answer.
     pub upstream_up: bool,
+    pub endpoints: Vec<EndpointView>,
     pub draining: bool,
+    /// Why the configuration file, as it is now, is not in force.
+    pub rejected_config: Option<String>,
     pub connections: u64,
     pub commands: u64,
     pub ttls_attached: u64,
     pub audit_lost: u64,
+    /// The time of the audit log's oldest record.
+    #[serde(serialize_with = "crate::observe::rfc3339::serialize_option")]
+    pub audit_since: Option<SystemTime>,
 }
 
 #[derive(Serialize)]
+pub struct EndpointView {
+    pub name: Option<Arc<str>>,
+    pub listen: String,
+    pub upstream: String,
+    pub upstream_up: bool,
+    pub policy_hash: String,
+}
+
+/// The endpoints' policies differ only in their TTLs, and so in their hashes.
+#[derive(Serialize)]
 pub struct PolicyView {
+    /// That of the first endpoint.
+    pub hash: String,
     pub mode: &'static str,
     pub share: &'static str,
+    pub services: Vec<ServiceView>,
     pub rules: Vec<RuleView>,
     pub ttls: Vec<TtlView>,
+}
+
+#[derive(Serialize)]
+pub struct ServiceView {
+    pub name: Arc<str>,
+    pub mode: &'static str,
 }
 
 #[derive(Serialize)]
@@ -49,8 +77,11 @@ pub struct RuleView {
     pub id: Arc<str>,
     pub action: Action,
     pub harm: Arc<str>,
-    /// The reason of each `[[allow]]` entry.
+    /// The reason of each `[[allow]]` entry that is in force.
     pub exceptions: Vec<String>,
+    /// The same entries with their conditions, for the dashboard.
+    #[serde(skip)]
+    pub exceptions_in_full: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -60,58 +91,98 @@ pub struct TtlView {
     pub ttl_seconds: Option<f64>,
     pub jitter_seconds: f64,
     pub db: Option<u32>,
+    /// `None` if it holds on all endpoints, or on the one without a name.
+    pub endpoint: Option<Arc<str>>,
 }
 
 impl Snapshot {
     pub fn of(sources: &Sources, time: SystemTime) -> Self {
-        let in_force = sources.endpoints[0].policy.load();
         Self {
             status: status(sources),
             findings: sources.telemetry.findings.snapshot(),
             traffic: sources.telemetry.traffic.overview(time),
-            policy: policy(&in_force),
+            policy: policy(sources, time),
         }
     }
 }
 
 pub fn status(sources: &Sources) -> Status {
-    let totals = sources.telemetry.traffic.totals();
+    let (totals, health) = (sources.telemetry.traffic.totals(), &sources.telemetry.health);
     Status {
         version: env!("CARGO_PKG_VERSION"),
         listen: sources.endpoints[0].listen.clone(),
         upstream: sources.endpoints[0].upstream.clone(),
-        upstream_up: sources.endpoints[0].upstream_up.load(Relaxed),
-        draining: sources.telemetry.health.draining.load(Relaxed),
-        connections: sources.telemetry.health.clients.load(Relaxed),
+        upstream_up: sources.endpoints.iter().all(Endpoint::is_up),
+        endpoints: sources.endpoints.iter().map(endpoint).collect(),
+        draining: health.draining.load(Relaxed),
+        rejected_config: health.rejected_config.lock().clone(),
+        connections: health.clients.load(Relaxed),
         commands: totals.commands.iter().sum(),
         ttls_attached: totals.ttls_attached,
         audit_lost: sources.audit_lost(),
+        audit_since: sources.audit.as_ref().and_then(|audit| audit.oldest_record()),
     }
 }
 
-pub fn policy(policy: &Policy) -> PolicyView {
+pub fn policy(sources: &Sources, time: SystemTime) -> PolicyView {
+    let policy = sources.endpoints[0].policy.load();
+    let service = |service: &Service| ServiceView {
+        name: service.name.clone(),
+        mode: MODES.name(service.mode.unwrap_or(policy.mode)),
+    };
     PolicyView {
+        hash: policy.hash.clone(),
         mode: MODES.name(policy.mode),
         share: SHARES.name(policy.share),
-        rules: policy.rules().iter().map(rule).collect(),
-        ttls: policy.ttls.all().iter().map(ttl).collect(),
+        services: policy.services().iter().map(service).collect(),
+        rules: policy.rules().iter().map(|it| rule(it, time)).collect(),
+        ttls: ttls(&sources.endpoints),
     }
 }
 
-fn rule(rule: &ActiveRule) -> RuleView {
+fn endpoint(endpoint: &Endpoint) -> EndpointView {
+    EndpointView {
+        name: endpoint.name.clone(),
+        listen: endpoint.listen.clone(),
+        upstream: endpoint.upstream.clone(),
+        upstream_up: endpoint.is_up(),
+        policy_hash: endpoint.policy.load().hash.clone(),
+    }
+}
+
+fn rule(rule: &ActiveRule, time: SystemTime) -> RuleView {
+    let in_force = || rule.exceptions.iter().filter(|it| !it.has_ended(|| unix_millis(time)));
     RuleView {
         id: rule.info.id.clone(),
         action: rule.action,
         harm: rule.info.harm.clone(),
-        exceptions: rule.exceptions.iter().map(|exception| exception.reason.clone()).collect(),
+        exceptions: in_force().map(|exception| exception.reason.clone()).collect(),
+        exceptions_in_full: in_force().map(Exception::to_string).collect(),
     }
 }
 
-fn ttl(policy: &TtlPolicy) -> TtlView {
+/// A TTL policy that all endpoints have is listed once.
+fn ttls(endpoints: &[Endpoint]) -> Vec<TtlView> {
+    let policies: Vec<_> = endpoints.iter().map(|endpoint| endpoint.policy.load_full()).collect();
+    let mut views = Vec::new();
+    for (index, (endpoint, policy)) in endpoints.iter().zip(&policies).enumerate() {
+        for entry in policy.ttls.all() {
+            if policies.len() > 1 && !policies.iter().all(|it| it.ttls.all().contains(entry)) {
+                views.push(ttl(entry, endpoint.name.clone()));
+            } else if index == 0 {
+                views.push(ttl(entry, None));
+            }
+        }
+    }
+    views
+}
+
+fn ttl(policy: &TtlPolicy, endpoint: Option<Arc<str>>) -> TtlView {
     TtlView {
         prefix: policy.prefix.escape_ascii().to_string(),
         ttl_seconds: policy.ttl.map(|ttl| ttl.as_secs_f64()),
         jitter_seconds: policy.jitter.as_secs_f64(),
         db: policy.db,
+        endpoint,
     }
 }

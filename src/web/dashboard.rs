@@ -1,20 +1,19 @@
-//! The dashboard. It is rendered here; the page's script only fetches it again.
+//! The dashboard. It is rendered here, and the page's script fetches it again to keep it current.
 
 use std::time::SystemTime;
 
 use askama::Template;
 
 use super::{
-    api::{PolicyView, RuleView, Snapshot, Status, TtlView},
+    api::{EndpointView, PolicyView, RuleView, Snapshot, Status, TtlView},
     chart::Chart,
+    filter::{Filter, Form},
+    rankings,
+    shapes::ShapeTable,
 };
 use crate::{
     guard::Action,
-    observe::{
-        Sender,
-        traffic::{CommandName, HotKey, KeyShape, Overview, Ranked},
-    },
-    report::page::{self, Bar, BarList, FindingList, ShapeRow, ShapeTable, Summary, format},
+    report::page::{self, BarList, FindingList, Summary, View, format},
 };
 
 pub const SCRIPT: &str = include_str!("../../templates/live.js");
@@ -22,36 +21,62 @@ pub const SCRIPT: &str = include_str!("../../templates/live.js");
 #[derive(Template)]
 #[template(path = "dashboard.html")]
 pub struct Dashboard<'a> {
+    now: SystemTime,
     status: &'a Status,
     policy: &'a PolicyView,
-    enforcing: bool,
     summary: Summary,
-    findings: Option<FindingList<'a>>,
+    /// Absent while there is nothing to filter.
+    form: Option<Form<'a>>,
+    findings: FindingList<'a>,
+    shapes: ShapeTable<'a>,
     charts: [Chart; 2],
-    rankings: [BarList; 3],
-    shapes: ShapeTable,
+    by_commands: [BarList; 3],
+    by_bytes: [BarList; 4],
 }
 
 impl<'a> Dashboard<'a> {
-    pub fn new(snapshot: &'a Snapshot, now: SystemTime) -> Self {
+    pub fn new(snapshot: &'a Snapshot, filter: &'a Filter, now: SystemTime) -> Self {
         let Snapshot { status, findings, traffic, policy } = snapshot;
-        let enforcing = policy.mode == "enforce";
-        let mut summary = Summary::new(findings, Some(status.commands), enforcing);
-        summary.tiles.push(("plain", "Connections", format::count(status.connections)));
-        if summary.saw_nothing {
-            summary.headline = "Waiting for traffic".into();
-        } else if findings.is_empty() && (!status.upstream_up || status.audit_lost > 0) {
-            summary.headline = "No findings".into();
-        }
+        // The page is sent every two seconds, so it holds all findings of only one rule at a time.
+        let (open_rows, rows) = match (filter.is_empty(), filter.rule.is_empty()) {
+            (true, _) => (3, 25),
+            (false, true) => (100, 100),
+            (false, false) => (usize::MAX, usize::MAX),
+        };
+        let passing = findings.iter().filter(|finding| filter.passes(finding));
         Self {
+            now,
             status,
             policy,
-            enforcing,
-            summary,
-            findings: (!findings.is_empty()).then(|| FindingList::live(findings, now)),
+            summary: summary(snapshot),
+            form: (!findings.is_empty() || !filter.is_empty()).then(|| filter.form(findings)),
+            findings: FindingList::new(
+                "findings",
+                passing,
+                View { now: Some(now), open_rows, rows },
+            ),
+            shapes: ShapeTable::new(traffic),
             charts: [Chart::throughput(&traffic.history), Chart::latency(&traffic.history)],
-            rankings: rankings(traffic),
-            shapes: ShapeTable { rows: traffic.shapes.iter().map(shape).collect() },
+            by_commands: rankings::by_commands(traffic),
+            by_bytes: rankings::by_bytes(traffic),
+        }
+    }
+
+    fn title(&self) -> String {
+        let problems = problems(self.status).into_iter().map(|(_, problem)| problem);
+        problems.chain([self.summary.headline.clone()]).collect::<Vec<_>>().join(" · ")
+    }
+
+    /// The class and the text of the badge that gives the mode.
+    fn mode(&self) -> (&'static str, String) {
+        let PolicyView { mode, services, .. } = self.policy;
+        let others = services.iter().filter(|service| service.mode != *mode).count() as u64;
+        let services = format::plural(others, "service");
+        match (*mode == "enforce", others) {
+            (true, 0) => ("off", "Enforcing".into()),
+            (true, _) => ("off", format!("Enforcing, but observing {services}")),
+            (false, 0) => ("warn", "Observing only".into()),
+            (false, _) => ("warn", format!("Observing, but enforcing {services}")),
         }
     }
 
@@ -81,52 +106,38 @@ impl TtlView {
             text += &format!(", plus up to {}", format::duration(self.jitter_seconds));
         }
         text.extend(self.db.map(|db| format!(", in db {db}")));
+        text.extend(self.endpoint.as_ref().map(|endpoint| format!(", on {endpoint}")));
         text
     }
 }
 
-fn rankings(traffic: &Overview) -> [BarList; 3] {
-    [
-        ranking(
-            "clients",
-            "Clients",
-            "No client has been active lately.",
-            &traffic.clients,
-            client,
-        ),
-        ranking("commands", "Commands", "No commands lately.", &traffic.commands, command),
-        ranking("hot-keys", "Hot keys", "No single key stands out.", &traffic.hot_keys, hot_key),
-    ]
+fn summary(Snapshot { status, findings, traffic, policy }: &Snapshot) -> Summary {
+    let mut summary = Summary::new(findings, Some(status.commands), policy.mode == "enforce");
+    summary.tiles.push(("plain", "Connections", format::count(status.connections)));
+    let without_expiry = traffic.shapes_without_expiry as u64;
+    if without_expiry > 0 {
+        let shapes = format::plural(without_expiry, "key shape");
+        summary.explanation += &format!(" Writes without expiry go to {shapes}.");
+    }
+    if summary.saw_nothing {
+        summary.headline = "Waiting for traffic".into();
+    } else if findings.is_empty() && (without_expiry > 0 || !problems(status).is_empty()) {
+        summary.headline = "No findings".into();
+    }
+    summary
 }
 
-fn ranking<T>(
-    id: &'static str,
-    title: &'static str,
-    empty: &'static str,
-    list: &[Ranked<T>],
-    bar: fn(&Ranked<T>) -> Bar,
-) -> BarList {
-    BarList { empty, ..BarList::new(id, title, "Per second", list.iter().map(bar).collect()) }
-}
-
-fn client(ranked: &Ranked<Sender>) -> Bar {
-    let (name, note) = format::sender(&ranked.item);
-    Bar::plain(&name, format::rate(ranked.per_second), ranked.share).with_note(note)
-}
-
-fn command(ranked: &Ranked<CommandName>) -> Bar {
-    Bar::code(ranked.item.command, format::rate(ranked.per_second), ranked.share)
-}
-
-fn hot_key(ranked: &Ranked<HotKey>) -> Bar {
-    let HotKey { shape, tag, db } = &ranked.item;
-    let mut note = format!("#{tag}");
-    note.extend(db.filter(|&db| db != 0).map(|db| format!(" · db {db}")));
-    note += &format!(" · {}", format::percent(ranked.share));
-    Bar::code(&shape.shape, format::rate(ranked.per_second), ranked.share).with_note(note)
-}
-
-fn shape(ranked: &Ranked<KeyShape>) -> ShapeRow {
-    let KeyShape { shape, ttl, .. } = &ranked.item;
-    ShapeRow { shape: shape.shape.clone(), figure: format::rate(ranked.per_second), ttl: *ttl }
+/// What is wrong with the proxy itself, each with its class, for the header and the title.
+fn problems(status: &Status) -> Vec<(&'static str, String)> {
+    let down = |endpoint: &EndpointView| match &endpoint.name {
+        Some(name) => ("block", format!("Redis is down on {name}")),
+        None => ("block", "Redis is down".into()),
+    };
+    let others = [
+        (status.rejected_config.is_some(), "warn", "Config rejected"),
+        (status.audit_lost > 0, "block", "Audit records lost"),
+        (status.draining, "warn", "Shutting down"),
+    ];
+    let others = others.into_iter().filter(|it| it.0).map(|(_, class, text)| (class, text.into()));
+    status.endpoints.iter().filter(|it| !it.upstream_up).map(down).chain(others).collect()
 }

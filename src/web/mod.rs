@@ -4,22 +4,24 @@ mod access;
 mod api;
 mod chart;
 mod dashboard;
+mod filter;
 mod prometheus;
+mod rankings;
 mod server;
+mod shapes;
+mod sources;
+
+pub use sources::{Endpoint, Sources};
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::SystemTime,
 };
 
-use arc_swap::ArcSwap;
 use askama::Template;
 use axum::{
     Json, Router,
-    extract::State,
+    extract::{Path, RawQuery, State},
     http::{HeaderName, StatusCode, header},
     middleware,
     response::{Html, IntoResponse, Response},
@@ -27,37 +29,18 @@ use axum::{
 };
 use tokio::net::TcpListener;
 
-use self::{access::Access, api::Snapshot, dashboard::Dashboard};
-use crate::{audit::Audit, config::HttpConfig, guard::Policy, observe::Telemetry, report::page};
-
-/// What the endpoint shows.
-pub struct Sources {
-    pub telemetry: Telemetry,
-    pub audit: Option<Arc<Audit>>,
-    /// At least one.
-    pub endpoints: Vec<Endpoint>,
-}
-
-/// One listening address and the server behind it.
-pub struct Endpoint {
-    pub name: Option<Arc<str>>,
-    pub listen: String,
-    pub upstream: String,
-    pub policy: Arc<ArcSwap<Policy>>,
-    /// The upstream answered when it was last asked.
-    pub upstream_up: Arc<AtomicBool>,
-}
-
-impl Sources {
-    /// How many audit records could not be written.
-    fn audit_lost(&self) -> u64 {
-        self.audit.as_ref().map_or(0, |audit| audit.lost())
-    }
-}
+use self::{
+    access::Access, api::Snapshot, dashboard::Dashboard, filter::Filter, prometheus::Metrics,
+};
+use crate::{config::HttpConfig, report::page};
 
 /// Serves until the future is dropped.
 pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) {
     sources.telemetry.traffic.enable_checks();
+    let metrics = Arc::new(Metrics::new());
+    let scrape = async move |State(sources): Shared| {
+        typed("text/plain; version=0.0.4; charset=utf-8", metrics.render(&sources))
+    };
     let router = Router::new()
         .route("/", get(front_page))
         .route("/style.css", get(typed("text/css; charset=utf-8", page::STYLE)))
@@ -66,19 +49,14 @@ pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) 
         .route("/metrics", get(scrape))
         .route("/api/", get(async |State(all): Shared| Json(Snapshot::of(&all, SystemTime::now()))))
         .route("/api/status", get(async |State(all): Shared| Json(api::status(&all))))
-        .route(
-            "/api/findings",
-            get(async |State(all): Shared| Json(all.telemetry.findings.snapshot())),
-        )
+        .route("/api/findings", get(findings))
         .route("/api/traffic", get(traffic))
-        .route(
-            "/api/policy",
-            get(async |State(all): Shared| Json(api::policy(&all.endpoints[0].policy.load()))),
-        )
+        .route("/api/policy", get(policy))
         .fallback((StatusCode::NOT_FOUND, "Try /, /api/, /metrics, /healthz or /readyz.\n"))
         .layer(middleware::from_fn_with_state(Access::new(config), access::check))
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(readiness))
+        .route("/readyz/{endpoint}", get(readiness))
         .layer(middleware::map_response(async |response: Response| (HEADERS, response)))
         .with_state(Arc::new(sources));
     server::run(listener, router).await;
@@ -90,31 +68,46 @@ const HEADERS: [(HeaderName, &str); 4] = [
     (
         header::CONTENT_SECURITY_POLICY,
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
-         connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+         connect-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
     ),
     (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     (header::REFERRER_POLICY, "no-referrer"),
     (header::CACHE_CONTROL, "no-store"),
 ];
 
-async fn front_page(State(sources): Shared) -> Result<Html<String>, StatusCode> {
-    let now = SystemTime::now();
-    let html = Dashboard::new(&Snapshot::of(&sources, now), now).render();
+async fn front_page(State(sources): Shared, RawQuery(query): RawQuery) -> impl IntoResponse {
+    let (filter, now) = (Filter::parse(query.as_deref()), SystemTime::now());
+    let html = Dashboard::new(&Snapshot::of(&sources, now), &filter, now).render();
     html.map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }
 
-async fn scrape(State(sources): Shared) -> impl IntoResponse {
-    typed("text/plain; version=0.0.4; charset=utf-8", prometheus::render(&sources))
+async fn findings(State(sources): Shared, RawQuery(query): RawQuery) -> impl IntoResponse {
+    let filter = Filter::parse(query.as_deref());
+    let mut findings = sources.telemetry.findings.snapshot();
+    findings.retain(|finding| filter.passes(finding));
+    Json(findings)
 }
 
 async fn traffic(State(sources): Shared) -> impl IntoResponse {
     Json(sources.telemetry.traffic.overview(SystemTime::now()))
 }
 
-async fn readiness(State(sources): Shared) -> impl IntoResponse {
-    if sources.telemetry.health.draining.load(Relaxed) {
+async fn policy(State(sources): Shared) -> impl IntoResponse {
+    Json(api::policy(&sources, SystemTime::now()))
+}
+
+/// Without a name, one upstream that answers is enough. Otherwise the outage of one server would
+/// take every replica of the proxy, with all its other endpoints, out of the load balancer.
+async fn readiness(State(sources): Shared, name: Option<Path<String>>) -> impl IntoResponse {
+    let is_meant = |endpoint: &&Endpoint| {
+        name.as_ref().is_none_or(|Path(name)| endpoint.name.as_deref() == Some(name))
+    };
+    let mut endpoints = sources.endpoints.iter().filter(is_meant).peekable();
+    if endpoints.peek().is_none() {
+        (StatusCode::NOT_FOUND, "no endpoint has this name\n")
+    } else if sources.telemetry.health.draining.load(Relaxed) {
         (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n")
-    } else if !sources.endpoints[0].upstream_up.load(Relaxed) {
+    } else if !endpoints.any(Endpoint::is_up) {
         (StatusCode::SERVICE_UNAVAILABLE, "the upstream does not answer\n")
     } else {
         (StatusCode::OK, "ready\n")

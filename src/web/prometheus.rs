@@ -1,119 +1,200 @@
-//! The Prometheus exposition. Workers count in their own tallies; a scrape reads the totals.
+//! The Prometheus metrics.
+//!
+//! Workers count in plain integers, which keeps atomic operations off the forwarding path. A scrape
+//! copies the totals into the recorder, which lives as long as the HTTP endpoint.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use metrics::{Key, counter, describe_counter, describe_gauge, gauge};
-use metrics_exporter_prometheus::{LabelSet, PrometheusBuilder, formatting};
+use metrics::{Key, Label, counter, describe_counter, describe_gauge, gauge};
+use metrics_exporter_prometheus::{LabelSet, PrometheusBuilder, PrometheusRecorder, formatting};
 
-use super::Sources;
+use super::sources::{Endpoint, Sources};
 use crate::{
     command::COMMANDS,
-    guard::{Action, Mode, Policy},
-    observe::{Finding, Health},
+    guard::{Action, Mode},
+    observe::{Health, VerdictKind},
     session::Counters,
 };
 
 /// Label values come from the command table and the configuration, never from traffic.
-pub fn render(sources: &Sources) -> String {
-    let totals = sources.telemetry.traffic.totals();
-    let recorder = PrometheusBuilder::new().build_recorder();
-    metrics::with_local_recorder(&recorder, || {
-        record_traffic(&totals);
-        record_verdicts(
-            &sources.endpoints[0].policy.load(),
-            &sources.telemetry.findings.snapshot(),
-        );
-        record_health(&sources.telemetry.health, sources.endpoints[0].upstream_up.load(Relaxed));
-        let audit_lost = sources.audit_lost();
-        count("audit_lost_records", "Audit records that could not be written.", audit_lost);
-        describe_gauge!("respguard_build_info", "Always 1; the label is the version.");
-        gauge!("respguard_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
-    });
-    let mut text = recorder.handle().render();
-    write_latencies(&mut text, &totals);
-    text
+pub struct Metrics {
+    recorder: PrometheusRecorder,
 }
 
-fn record_traffic(totals: &Counters) {
-    describe_counter!("respguard_commands_total", "Commands taken from clients.");
+/// A metric's name, its help text, and how to read its value.
+type Metric<T> = (&'static str, &'static str, fn(&Counters, &Health) -> T);
+
+#[rustfmt::skip]
+const COUNTERS: &[Metric<u64>] = &[
+    ("respguard_shared_commands_total", "Commands that were sent on a shared lane.",
+        |totals, _| totals.shared_commands),
+    ("respguard_error_replies_total", "Replies that were errors.",
+        |totals, _| totals.error_replies),
+    ("respguard_protocol_errors_total", "Requests that were not valid RESP.",
+        |totals, _| totals.protocol_errors),
+    ("respguard_received_bytes_total", "Bytes read from clients.",
+        |totals, _| totals.bytes_in),
+    ("respguard_sent_bytes_total", "Bytes written to clients.",
+        |totals, _| totals.bytes_out),
+    ("respguard_connections_accepted_total", "Client connections accepted.",
+        |_, health| health.connections_accepted.load(Relaxed)),
+    ("respguard_connections_refused_total", "Connections refused or closed because of a limit.",
+        |_, health| health.connections_refused.load(Relaxed)),
+    ("respguard_upstream_connections_opened_total", "Connections opened to the servers.",
+        |_, health| health.upstream_connections_opened.load(Relaxed)),
+    ("respguard_upstream_errors_total", "Upstream connections that failed or broke.",
+        |_, health| health.upstream_errors.load(Relaxed)),
+    ("respguard_dropped_log_lines_total", "Log lines dropped because stderr was not being read.",
+        |_, health| health.dropped_log_lines.load(Relaxed)),
+];
+
+/// Each has the outcomes `ok` and `failed`.
+#[rustfmt::skip]
+const OUTCOMES: &[Metric<[u64; 2]>] = &[
+    ("respguard_ttl_attachments_total", "TTLs that a policy attached, or failed to.",
+        |totals, _| [totals.ttls_attached, totals.ttls_failed]),
+    ("respguard_walks_total", "KEYS commands served by a SCAN walk.",
+        |totals, _| [totals.walks_finished, totals.walks_failed]),
+    ("respguard_reloads_total", "Reloads of the configuration.",
+        |_, health| [health.reloads.load(Relaxed), health.failed_reloads.load(Relaxed)]),
+];
+
+#[rustfmt::skip]
+const GAUGES: &[Metric<u64>] = &[
+    ("respguard_connections", "Open client connections.",
+        |_, health| health.clients.load(Relaxed)),
+    ("respguard_upstream_connections", "Open connections to the servers, lanes included.",
+        |_, health| health.upstream_connections.load(Relaxed)),
+    ("respguard_lanes", "Open shared lanes.",
+        |_, health| health.lanes.load(Relaxed)),
+    ("respguard_buffered_bytes", "Bytes buffered for clients.",
+        |_, health| health.buffered_bytes.load(Relaxed)),
+    ("respguard_undo_bytes", "The size of the undo store.",
+        |_, health| health.undo_bytes.load(Relaxed)),
+    ("respguard_undo_max_bytes", "The limit on the size of the undo store, or 0 without a store.",
+        |_, health| health.undo_max_bytes.load(Relaxed)),
+    ("respguard_config_rejected", "1 while the configuration file has a mistake and is not in force.",
+        |_, health| health.rejected_config.lock().is_some().into()),
+    ("respguard_draining", "1 while the proxy shuts down.",
+        |_, health| health.draining.load(Relaxed).into()),
+];
+
+impl Metrics {
+    pub fn new() -> Self {
+        let recorder = PrometheusBuilder::new().build_recorder();
+        metrics::with_local_recorder(&recorder, || {
+            COUNTERS.iter().for_each(|&(name, help, _)| describe_counter!(name, help));
+            OUTCOMES.iter().for_each(|&(name, help, _)| describe_counter!(name, help));
+            GAUGES.iter().for_each(|&(name, help, _)| describe_gauge!(name, help));
+            describe_counter!("respguard_commands_total", "Commands taken from clients.");
+            describe_counter!(
+                "respguard_verdicts_total",
+                "Times that a rule acted, or would have."
+            );
+            describe_counter!("respguard_audit_lost_records_total", "Audit records not written.");
+            describe_gauge!("respguard_upstream_up", "1 if the upstream answered the last PING.");
+            describe_gauge!("respguard_enforcing", "1 in enforce mode, 0 in observe mode.");
+            describe_gauge!("respguard_build_info", "Always 1; the label is the version.");
+            gauge!("respguard_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+        });
+        Self { recorder }
+    }
+
+    pub fn render(&self, sources: &Sources) -> String {
+        let totals = sources.telemetry.traffic.totals();
+        metrics::with_local_recorder(&self.recorder, || {
+            record_totals(&totals, &sources.telemetry.health);
+            sources.endpoints.iter().for_each(record_endpoint);
+            for (kind, count) in sources.telemetry.findings.verdicts() {
+                verdicts(&kind).absolute(count);
+            }
+            counter!("respguard_audit_lost_records_total").absolute(sources.audit_lost());
+            let enforcing = sources.endpoints[0].policy.load().mode == Mode::Enforce;
+            gauge!("respguard_enforcing").set(u8::from(enforcing));
+        });
+        let mut text = self.recorder.handle().render();
+        write_policy_hashes(&mut text, &sources.endpoints);
+        write_latencies(&mut text, &totals);
+        text
+    }
+}
+
+fn record_totals(totals: &Counters, health: &Health) {
     for (spec, &taken) in COMMANDS.iter().zip(&totals.commands).filter(|(_, taken)| **taken > 0) {
         counter!("respguard_commands_total", "command" => spec.name).absolute(taken);
     }
-    count("shared_commands", "Commands that travelled on a shared lane.", totals.shared_commands);
-    count("error_replies", "Replies that were errors.", totals.error_replies);
-    count("protocol_errors", "Requests that were not valid RESP.", totals.protocol_errors);
-    count("received_bytes", "Bytes read from clients.", totals.bytes_in);
-    count("sent_bytes", "Bytes written to clients.", totals.bytes_out);
-    count_outcomes(
-        "ttl_attachments",
-        "TTLs that a policy attached, or failed to.",
-        totals.ttls_attached,
-        totals.ttls_failed,
-    );
-    count_outcomes(
-        "walks",
-        "KEYS commands served by a SCAN walk.",
-        totals.walks_finished,
-        totals.walks_failed,
-    );
+    for &(name, _, read) in COUNTERS {
+        counter!(name).absolute(read(totals, health));
+    }
+    for &(name, _, read) in OUTCOMES {
+        for (outcome, count) in ["ok", "failed"].into_iter().zip(read(totals, health)) {
+            counter!(name, "outcome" => outcome).absolute(count);
+        }
+    }
+    for &(name, _, read) in GAUGES {
+        gauge!(name).set(read(totals, health) as f64);
+    }
 }
 
-fn record_verdicts(policy: &Policy, findings: &[Finding]) {
-    describe_counter!("respguard_verdicts_total", "Times that a rule acted, or would have.");
-    let verdicts = |rule: &str, action: Action, enforced: bool| {
-        counter!(
-            "respguard_verdicts_total",
-            "rule" => rule.to_owned(),
-            "action" => action.as_str(),
-            "enforced" => enforced.to_string(),
-        )
-    };
-    // `increase` misses a rule's first verdict unless the series was there before, at 0.
-    for rule in policy.rules().iter().filter(|rule| rule.action != Action::Off) {
-        verdicts(&rule.info.id, rule.action, policy.mode == Mode::Enforce).increment(0);
+fn record_endpoint(endpoint: &Endpoint) {
+    let labels: Vec<_> = label("endpoint", &endpoint.name).collect();
+    gauge!("respguard_upstream_up", labels).set(u8::from(endpoint.is_up()));
+
+    // `increase` misses a first verdict unless its series was there before, at 0. For services,
+    // only blocking rules get such a series, since rules times services would be thousands.
+    let policy = endpoint.policy.load();
+    let services = policy.services().iter().map(|service| (Some(&service.name), service.mode));
+    for (service, mode) in services.chain([(None, None)]) {
+        let least = if service.is_some() { Action::Block } else { Action::Warn };
+        for rule in policy.rules().iter().filter(|rule| rule.action >= least) {
+            let kind = VerdictKind {
+                rule: rule.info.id.clone(),
+                action: rule.action,
+                enforced: mode.unwrap_or(policy.mode) == Mode::Enforce,
+                service: service.cloned(),
+                endpoint: endpoint.name.clone(),
+            };
+            verdicts(&kind).increment(0);
+        }
     }
-    for finding in findings {
-        verdicts(&finding.rule, finding.action, finding.enforced).increment(finding.count);
-    }
-    let enforcing = policy.mode == Mode::Enforce;
-    measure("enforcing", "1 in enforce mode, 0 in observe mode.", enforcing.into());
 }
 
-fn record_health(health: &Health, up: bool) {
-    measure("connections", "Open client connections.", health.clients.load(Relaxed));
-    measure("lanes", "Open shared lanes.", health.lanes.load(Relaxed));
-    measure("buffered_bytes", "Bytes buffered for clients.", health.buffered_bytes.load(Relaxed));
-    measure("upstream_up", "1 if the upstream answered when it was last asked.", up.into());
-    measure("draining", "1 while the proxy shuts down.", health.draining.load(Relaxed).into());
-    for (name, help, value) in [
-        ("connections_accepted", "Client connections accepted.", &health.connections_accepted),
-        ("connections_refused", "Connections that a limit ended.", &health.connections_refused),
-        ("upstream_errors", "Upstream connections that failed or broke.", &health.upstream_errors),
-    ] {
-        count(name, help, value.load(Relaxed));
-    }
-    count_outcomes(
-        "reloads",
-        "Reloads of the configuration.",
-        health.reloads.load(Relaxed),
-        health.failed_reloads.load(Relaxed),
-    );
+fn verdicts(kind: &VerdictKind) -> metrics::Counter {
+    let mut labels = vec![
+        Label::new("rule", kind.rule.clone()),
+        Label::new("action", kind.action.as_str()),
+        Label::new("enforced", kind.enforced.to_string()),
+    ];
+    labels.extend(label("service", &kind.service).chain(label("endpoint", &kind.endpoint)));
+    counter!("respguard_verdicts_total", labels)
 }
 
-/// A `metrics` histogram takes samples one by one. Ours is in buckets already, so it goes straight
-/// to the exporter's formatter.
+fn label(name: &'static str, value: &Option<Arc<str>>) -> impl Iterator<Item = Label> {
+    value.clone().map(|value| Label::new(name, value)).into_iter()
+}
+
+/// A recorder never forgets a series, so it would go on showing the hashes of earlier policies.
+fn write_policy_hashes(text: &mut String, endpoints: &[Endpoint]) {
+    const NAME: &str = "respguard_policy_info";
+    write_header(text, NAME, "gauge", "Always 1; the label is the hash of the policy in force.");
+    for endpoint in endpoints {
+        let hash = Label::new("hash", endpoint.policy.load().hash.clone());
+        let labels = [hash].into_iter().chain(label("endpoint", &endpoint.name)).collect();
+        write_sample(text, NAME, None, labels, 1.0);
+    }
+}
+
+/// A `metrics` histogram takes samples one by one, while the workers have counted into buckets.
 fn write_latencies(text: &mut String, totals: &Counters) {
     const NAME: &str = "respguard_command_duration_seconds";
     /// From 16 µs to 17 s.
     const BUCKETS: std::ops::RangeInclusive<usize> = 4..=24;
 
     let help = "Time from a request to its reply, without commands that may block.";
-    formatting::write_help_line(text, NAME, None, None, help);
-    formatting::write_type_line(text, NAME, None, None, "histogram");
-    let labels = LabelSet::from_key_and_global(&Key::from_static_name(NAME), &Default::default());
+    write_header(text, NAME, "histogram", help);
     let mut line = |suffix, limit: Option<String>, value: f64| {
-        let limit = limit.map(|limit| ("le", limit));
-        formatting::write_metric_line(text, NAME, Some(suffix), &labels, limit, value, None);
+        let labels = limit.map(|limit| Label::new("le", limit)).into_iter().collect();
+        write_sample(text, NAME, Some(suffix), labels, value);
     };
     let sum = |buckets: &[u64]| buckets.iter().sum::<u64>() as f64;
     for bucket in BUCKETS {
@@ -125,25 +206,18 @@ fn write_latencies(text: &mut String, totals: &Counters) {
     line("count", None, sum(&totals.latencies));
 }
 
-fn count(name: &str, help: &'static str, value: u64) {
-    counter!(describe_total(name, help)).absolute(value);
+fn write_header(text: &mut String, name: &str, kind: &str, help: &str) {
+    formatting::write_help_line(text, name, None, None, help);
+    formatting::write_type_line(text, name, None, None, kind);
 }
 
-fn count_outcomes(name: &str, help: &'static str, ok: u64, failed: u64) {
-    let name = describe_total(name, help);
-    counter!(name.clone(), "outcome" => "ok").absolute(ok);
-    counter!(name, "outcome" => "failed").absolute(failed);
-}
-
-/// Returns the counter's full name.
-fn describe_total(name: &str, help: &'static str) -> String {
-    let name = format!("respguard_{name}_total");
-    describe_counter!(name.clone(), help);
-    name
-}
-
-fn measure(name: &str, help: &'static str, value: u64) {
-    let name = format!("respguard_{name}");
-    describe_gauge!(name.clone(), help);
-    gauge!(name).set(value as f64);
+fn write_sample(
+    text: &mut String,
+    name: &'static str,
+    suffix: Option<&'static str>,
+    labels: Vec<Label>,
+    value: f64,
+) {
+    let labels = LabelSet::from_key_and_global(&Key::from_parts(name, labels), &Default::default());
+    formatting::write_metric_line::<&str, f64>(text, name, suffix, &labels, None, value, None);
 }

@@ -21,7 +21,7 @@ pub async fn run(mut listener: TcpListener, router: Router) {
         // Unlike tokio's, this `accept` waits out errors such as a lack of file descriptors.
         let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
         open.retain(|task| !task.is_finished());
-        // The oldest goes rather than the newest, or idle connections could fail a health check.
+        // Closing the oldest keeps idle connections from failing a health check.
         if open.len() >= MAX_CONNECTIONS
             && let Some(oldest) = open.pop_front()
         {

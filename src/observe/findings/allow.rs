@@ -3,7 +3,7 @@
 use super::Finding;
 use crate::{
     command::{self, Keys, Role, Spec},
-    guard::PLACEHOLDERS,
+    guard::{Action, PLACEHOLDERS},
     observe::printable::is_printable,
 };
 
@@ -36,6 +36,8 @@ impl Finding {
             let ip = sender.ip.filter(|_| user.is_none() && sender.name.is_none());
             add("addr", ip.map(|ip| quoted(&ip.to_string())));
         }
+        // Without this, a pasted block would let KEYS through as it is, or stop attaching TTLs.
+        add("keep_rewrite", (self.action == Action::Rewrite).then(|| "true".into()));
         add("reason", Some(quoted("TODO: say why this is safe")));
         Some(block)
     }

@@ -240,7 +240,7 @@ impl Samples {
 }
 
 impl KeyShape {
-    fn writes_without_expiry(&self) -> f64 {
+    pub fn writes_without_expiry(&self) -> f64 {
         self.ttl.map_or(0.0, |ttl| ttl.none * self.writes as f64)
     }
 }

@@ -1,119 +1,81 @@
-//! Findings, grouped by rule, and the headline that sums them up.
+//! Findings, grouped by rule.
 
 use std::{cmp::Reverse, collections::BTreeMap, time::SystemTime};
 
 use askama::Template;
-use foldhash::HashSet;
 
 use super::format;
-use crate::{
-    guard::Action,
-    observe::{Finding, wording::Done},
-};
-
-#[derive(Template)]
-#[template(path = "summary.html")]
-pub struct Summary {
-    pub headline: String,
-    pub explanation: String,
-    pub saw_nothing: bool,
-    /// Each with its class, its label and its figure.
-    pub tiles: Vec<(&'static str, &'static str, String)>,
-}
+use crate::observe::Finding;
 
 #[derive(Template)]
 #[template(path = "findings.html")]
 pub struct FindingList<'a> {
+    id: &'static str,
     groups: Vec<Group<'a>>,
+    view: View,
+}
+
+/// How a page lists findings.
+#[derive(Clone, Copy)]
+pub struct View {
+    /// The present time on a live page, whose names link to filters. A report shows dates instead.
+    pub now: Option<SystemTime>,
+    /// How many of a rule's findings show without a click.
+    pub open_rows: usize,
+    /// How many of them the page holds.
+    pub rows: usize,
 }
 
 struct Group<'a> {
     /// Stands for the rule and the action.
     first: &'a Finding,
-    label: &'static str,
     count: u64,
-    last: String,
-    open: Vec<Row>,
-    folded: Vec<Row>,
+    last: SystemTime,
+    listed: Vec<&'a Finding>,
     omitted: usize,
 }
 
-struct Row {
-    example: String,
-    detail: String,
-    sender: (String, String),
-    count: String,
-}
-
-/// How many of a rule's findings show without a click.
-const OPEN_ROWS: usize = 3;
-/// A live page is sent again and again, so it lists only so many findings of a rule.
-const LIVE_ROWS: usize = 25;
-
-impl Summary {
-    pub fn new(findings: &[Finding], commands: Option<u64>, enforced: bool) -> Self {
-        let rules: HashSet<_> = findings.iter().map(|finding| &finding.rule).collect();
-        let senders: HashSet<_> = findings.iter().map(|finding| &finding.sender).collect();
-        let saw_nothing = findings.is_empty() && commands == Some(0);
-        let scope = commands.map(|commands| format!(" in {}", format::plural(commands, "command")));
-        let scope = scope.unwrap_or_default();
-        let (headline, explanation) = match rules.len() {
-            0 if saw_nothing => ("No traffic".into(), "No client has sent a command.".into()),
-            0 => ("All clear".into(), format!("No findings{scope}.")),
-            rules => (
-                format!("{} to fix", format::plural(rules as u64, "problem")),
-                format!(
-                    "{} from {}{scope}.",
-                    format::plural(findings.len() as u64, "finding"),
-                    format::plural(senders.len() as u64, "client"),
-                ),
-            ),
-        };
-        let tile = |action: Action| {
-            let counted = |finding: &&Finding| {
-                finding.action == action && (finding.enforced == enforced || action == Action::Warn)
-            };
-            let count = findings.iter().filter(counted).map(|finding| finding.count).sum();
-            let class = if count == 0 { "off" } else { action.as_str() };
-            (class, Done::of(action, enforced).label, format::count(count))
-        };
-        let tiles = [Action::Block, Action::Rewrite, Action::Warn].map(tile).into();
-        Self { headline, explanation, saw_nothing, tiles }
-    }
+impl View {
+    pub const REPORT: Self = Self { now: None, open_rows: 5, rows: usize::MAX };
 }
 
 impl<'a> FindingList<'a> {
-    /// With the latest findings' age.
-    pub fn live(findings: &'a [Finding], now: SystemTime) -> Self {
-        Self::new(findings, LIVE_ROWS, |time| format::ago(time, now))
-    }
-
-    /// With every finding, and with dates.
-    pub fn complete(findings: &'a [Finding]) -> Self {
-        Self::new(findings, usize::MAX, |time| format!("last at {}", format::utc(time)))
-    }
-
     /// Groups are ordered by force and name, so that they keep their place while the counts grow.
-    fn new(findings: &'a [Finding], limit: usize, when: impl Fn(SystemTime) -> String) -> Self {
+    pub fn new(
+        id: &'static str,
+        findings: impl IntoIterator<Item = &'a Finding>,
+        view: View,
+    ) -> Self {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for finding in findings {
-            let group = (Reverse(finding.action), &finding.rule, finding.enforced);
+            let group = (Reverse(finding.action), &finding.rule, finding.done().label);
             groups.entry(group).or_default().push(finding);
         }
-        let group = |members: Vec<&'a Finding>| {
-            let first = members[0];
-            let mut rows = members.iter().take(limit).map(|finding| Row::new(finding));
-            Group {
-                first,
-                label: first.done().label,
-                count: members.iter().map(|finding| finding.count).sum(),
-                last: when(members.iter().fold(first.last, |last, finding| last.max(finding.last))),
-                open: rows.by_ref().take(OPEN_ROWS).collect(),
-                folded: rows.collect(),
-                omitted: members.len().saturating_sub(limit),
-            }
+        let group = |mut listed: Vec<&'a Finding>| {
+            let first = listed[0];
+            let count = listed.iter().fold(0u64, |sum, finding| sum.saturating_add(finding.count));
+            let last = listed.iter().fold(first.last, |last, finding| last.max(finding.last));
+            let omitted = listed.len().saturating_sub(view.rows);
+            listed.truncate(view.rows);
+            Group { first, count, last, listed, omitted }
         };
-        Self { groups: groups.into_values().map(group).collect() }
+        Self { id, groups: groups.into_values().map(group).collect(), view }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty()
+    }
+
+    fn when(&self, time: &SystemTime) -> String {
+        self.view.now.map_or_else(|| format::utc(*time), |now| format::ago(*time, now))
+    }
+
+    fn sender_link(&self, finding: &Finding) -> Option<String> {
+        self.view.now.and_then(|_| format::sender_link(&finding.sender))
+    }
+
+    fn rule_link(&self, group: &Group) -> Option<String> {
+        self.view.now.map(|_| format::link("rule", &group.first.rule))
     }
 }
 
@@ -123,13 +85,17 @@ impl Group<'_> {
     }
 }
 
-impl Row {
-    fn new(finding: &Finding) -> Self {
-        Self {
-            example: format::visible(&finding.subject()),
-            detail: format::visible(&finding.detail),
-            sender: format::sender(&finding.sender),
-            count: format::count(finding.count),
-        }
-    }
+/// The sender's name, and the rest of what is known about it, with a service's examples.
+fn sender(finding: &Finding) -> (String, String) {
+    let (name, note) = format::sender(&finding.sender);
+    let names = finding.client_names.iter().map(|name| format::visible(name));
+    let addresses = finding.addresses.iter().map(ToString::to_string);
+    let mut parts = vec![note, first_two(names), first_two(addresses)];
+    parts.retain(|part| !part.is_empty());
+    (name, parts.join(" · "))
+}
+
+fn first_two(mut examples: impl Iterator<Item = String>) -> String {
+    let shown: Vec<_> = examples.by_ref().take(2).collect();
+    shown.join(", ") + if examples.next().is_some() { ", …" } else { "" }
 }

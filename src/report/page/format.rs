@@ -1,6 +1,9 @@
 //! Numbers, times and untrusted text, as people read them.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    time::{Duration, SystemTime},
+};
 
 use crate::observe::{Sender, printable, wording};
 
@@ -65,14 +68,19 @@ pub fn duration(seconds: f64) -> String {
     humantime::format_duration(Duration::from_millis((seconds * 1e3).round() as u64)).to_string()
 }
 
-pub fn ago(time: SystemTime, now: SystemTime) -> String {
+/// The time that has passed, in its largest unit.
+pub fn age(time: SystemTime, now: SystemTime) -> String {
     match now.duration_since(time).unwrap_or_default().as_secs() {
-        0..3 => "just now".into(),
-        seconds @ ..60 => format!("{seconds} s ago"),
-        seconds @ ..3600 => format!("{} min ago", seconds / 60),
-        seconds @ ..172_800 => format!("{} h ago", seconds / 3600),
-        seconds => format!("{} days ago", seconds / 86_400),
+        seconds @ ..60 => format!("{seconds} s"),
+        seconds @ ..3600 => format!("{} min", seconds / 60),
+        seconds @ ..172_800 => format!("{} h", seconds / 3600),
+        seconds => format!("{} days", seconds / 86_400),
     }
+}
+
+pub fn ago(time: SystemTime, now: SystemTime) -> String {
+    let is_recent = now.duration_since(time).unwrap_or_default().as_secs() < 3;
+    if is_recent { "just now".into() } else { age(time, now) + " ago" }
 }
 
 pub fn utc(time: SystemTime) -> String {
@@ -85,17 +93,44 @@ pub fn visible(text: &str) -> String {
 
 /// The best name for a sender, and the rest of what is known about it.
 pub fn sender(sender: &Sender) -> (String, String) {
-    let user = sender.user.as_deref().filter(|&user| user != "default");
     let mut facts = [
+        sender.service.as_deref().map(visible),
         sender.name.as_deref().map(visible),
         sender.ip.map(|ip| ip.to_string()),
-        user.map(|user| format!("user {}", visible(user))),
+        sender.named_user().map(|user| format!("user {}", visible(user))),
         sender.library.as_deref().map(visible),
     ]
     .into_iter()
     .flatten();
     let name = facts.next().unwrap_or_else(|| "unnamed client".into());
-    (name, facts.collect::<Vec<_>>().join(" · "))
+    let endpoint = sender.endpoint.as_deref().map(|endpoint| format!("on {}", visible(endpoint)));
+    (name, facts.chain(endpoint).collect::<Vec<_>>().join(" · "))
+}
+
+/// The name and the value of the dashboard's filter that shows this sender's findings.
+pub fn sender_filter(sender: &Sender) -> Option<(&'static str, String)> {
+    match (&sender.service, &sender.name) {
+        (Some(service), _) => Some(("service", service.to_string())),
+        (None, Some(name)) => Some(("client", name.to_string())),
+        (None, None) => sender.ip.map(|ip| ("client", ip.to_string())),
+    }
+}
+
+pub fn sender_link(sender: &Sender) -> Option<String> {
+    sender_filter(sender).map(|(filter, value)| link(filter, &value))
+}
+
+/// The relative address of the dashboard with this filter.
+pub fn link(filter: &str, value: &str) -> String {
+    let value: String = url::form_urlencoded::byte_serialize(value.as_bytes()).collect();
+    format!("?{filter}={value}")
+}
+
+/// An element id that stays the same for as long as `identity` does.
+pub fn id(identity: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    identity.hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
 }
 
 fn three_digits(number: f64) -> String {
@@ -118,6 +153,7 @@ mod tests {
             [999, 1005, 10_000, 999_499, 999_500, 12_345_678_901].map(count),
             ["999", "1,005", "10.0k", "999k", "1.00M", "12.3B"]
         );
+        assert_eq!([999, 1023, 9728, 161 << 20].map(bytes), ["999 B", "1 KB", "9.5 KB", "161 MB"]);
         assert_eq!([0.0, 0.01, 2.54, 9.96].map(rate), ["0", "<0.1", "2.5", "10"]);
         assert_eq!(
             [0.0, 0.004, 0.5, 0.999, 1.0].map(percent),

@@ -1,9 +1,10 @@
 //! Rankings of commands, clients, keys and key shapes.
 
+use std::hash::Hash;
+
 use askama::Template;
 
 use super::format;
-use crate::observe::traffic::Coverage;
 
 #[derive(Template)]
 #[template(path = "bars.html")]
@@ -17,31 +18,23 @@ pub struct BarList {
     pub bars: Vec<Bar>,
     /// A sentence under the list.
     pub note: String,
+    /// A shell command under the note.
+    pub command: &'static str,
 }
 
 pub struct Bar {
+    id: Option<String>,
     name: String,
     is_code: bool,
+    link: Option<String>,
     note: String,
     figure: String,
     size: f64,
 }
 
-#[derive(Template)]
-#[template(path = "shapes.html")]
-pub struct ShapeTable {
-    pub rows: Vec<ShapeRow>,
-}
-
-pub struct ShapeRow {
-    pub shape: String,
-    pub figure: String,
-    pub ttl: Option<Coverage>,
-}
-
 impl BarList {
     pub fn new(id: &'static str, title: &'static str, unit: &'static str, bars: Vec<Bar>) -> Self {
-        Self { id, title, unit, empty: "None.", bars, note: String::new() }
+        Self { id, title, unit, empty: "None.", bars, note: String::new(), command: "" }
     }
 
     /// Says that the list is cut, if it has fewer than `all` entries.
@@ -57,7 +50,8 @@ impl BarList {
 
 impl Bar {
     pub fn plain(name: &str, figure: String, size: f64) -> Self {
-        Self { name: format::visible(name), is_code: false, note: String::new(), figure, size }
+        let name = format::visible(name);
+        Self { id: None, name, is_code: false, link: None, note: String::new(), figure, size }
     }
 
     pub fn code(name: &str, figure: String, size: f64) -> Self {
@@ -67,15 +61,13 @@ impl Bar {
     pub fn with_note(self, note: String) -> Self {
         Self { note, ..self }
     }
-}
 
-impl ShapeRow {
-    fn verdict(&self) -> String {
-        match self.ttl {
-            None => "No writes seen".into(),
-            Some(ttl) if ttl.none > 0.0 => format!("{} without TTL", format::percent(ttl.none)),
-            Some(ttl) if ttl.policy > 0.0 => format!("{} by policy", format::percent(ttl.policy)),
-            Some(_) => "Set by the app".into(),
-        }
+    pub fn with_link(self, link: Option<String>) -> Self {
+        Self { link, ..self }
+    }
+
+    /// Lets a live page follow the bar when its rank changes.
+    pub fn with_identity(self, identity: impl Hash) -> Self {
+        Self { id: Some(format::id(identity)), ..self }
     }
 }

@@ -4,9 +4,11 @@ pub mod format;
 
 mod findings;
 mod lists;
+mod summary;
 
-pub use findings::{FindingList, Summary};
-pub use lists::{Bar, BarList, ShapeRow, ShapeTable};
+pub use findings::{FindingList, View};
+pub use lists::{Bar, BarList};
+pub use summary::Summary;
 
 pub const STYLE: &str = concat!(
     include_str!("../../../templates/style/base.css"),

@@ -5,10 +5,7 @@ use std::io::{self, Write};
 use askama::Template;
 
 use super::model::{DatabaseRow, KeyRow, ScanReport};
-use crate::report::{
-    page::{self, Bar, BarList, Summary, format},
-    style::size,
-};
+use crate::report::page::{self, Bar, BarList, Summary, format};
 
 #[derive(Template)]
 #[template(path = "scan.html")]
@@ -31,12 +28,12 @@ pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
         ],
     };
     let key = |row: &KeyRow| {
-        let figure = row.bytes.map(size).unwrap_or_default();
+        let figure = row.bytes.map(format::bytes).unwrap_or_default();
         Bar::code(&row.key, figure, row.bytes.unwrap_or(0) as f64).with_note(row.note())
     };
     let database = |DatabaseRow { db, usage }: &DatabaseRow| {
         let length = usage.bytes.unwrap_or(usage.keys) as f64;
-        Bar::plain(&format!("db {db}"), usage.size(), length)
+        Bar::plain(&format!("db {db}"), usage.bytes.map(format::bytes).unwrap_or_default(), length)
             .with_note(format::plural(usage.keys, "key"))
     };
     let locks = report.locks_without_expiry.iter().map(key).collect();

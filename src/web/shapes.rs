@@ -1,0 +1,47 @@
+//! The dashboard's table of key shapes.
+
+use askama::Template;
+
+use crate::{
+    observe::traffic::{KeyShape, Overview, Ranked},
+    report::page::format,
+};
+
+#[derive(Template)]
+#[template(path = "shapes.html")]
+pub struct ShapeTable<'a> {
+    rows: &'a [Ranked<KeyShape>],
+    /// How many shapes that are written without expiry are not among the rows.
+    omitted: usize,
+}
+
+impl<'a> ShapeTable<'a> {
+    pub fn new(traffic: &'a Overview) -> Self {
+        let listed = traffic.shapes.iter().filter(|row| row.item.writes_without_expiry() > 0.0);
+        Self { rows: &traffic.shapes, omitted: traffic.shapes_without_expiry - listed.count() }
+    }
+}
+
+fn coverage(shape: &KeyShape) -> String {
+    match shape.ttl {
+        None if shape.writes == 0 => "No writes seen".into(),
+        None => "Keys are soon gone".into(),
+        Some(ttl) if ttl.none > 0.0 && ttl.checked == 0 => {
+            format!("Up to {} without TTL", format::percent(ttl.none))
+        }
+        Some(ttl) if ttl.none > 0.0 => format!("{} without TTL", format::percent(ttl.none)),
+        Some(ttl) if ttl.policy > 0.0 => format!("{} by policy", format::percent(ttl.policy)),
+        Some(_) => "Set by the app".into(),
+    }
+}
+
+/// The endpoint, and how much evidence the coverage has.
+fn note(shape: &KeyShape) -> String {
+    let endpoint = shape.shape.endpoint.as_ref().map(|endpoint| format!("on {endpoint}"));
+    let writes = (shape.writes > 0).then(|| format::plural(shape.writes, "write"));
+    let checked = shape.ttl.and_then(|ttl| match ttl.checked {
+        0 => (ttl.app < 1.0).then(|| "not checked on the server".into()),
+        checked => Some(format!("{} checked on the server", format::count(checked))),
+    });
+    [endpoint, writes, checked].into_iter().flatten().collect::<Vec<_>>().join(" · ")
+}

@@ -1,0 +1,40 @@
+//! What the HTTP endpoint shows.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use arc_swap::ArcSwap;
+
+use crate::{audit::Audit, guard::Policy, observe::Telemetry};
+
+pub struct Sources {
+    pub telemetry: Telemetry,
+    pub audit: Option<Arc<Audit>>,
+    /// At least one.
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// One listening address and the server behind it.
+pub struct Endpoint {
+    pub name: Option<Arc<str>>,
+    pub listen: String,
+    pub upstream: String,
+    pub policy: Arc<ArcSwap<Policy>>,
+    /// The upstream answered when it was last asked.
+    pub upstream_up: Arc<AtomicBool>,
+}
+
+impl Sources {
+    /// How many audit records could not be written.
+    pub(super) fn audit_lost(&self) -> u64 {
+        self.audit.as_ref().map_or(0, |audit| audit.lost())
+    }
+}
+
+impl Endpoint {
+    pub(super) fn is_up(&self) -> bool {
+        self.upstream_up.load(Relaxed)
+    }
+}
