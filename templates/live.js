@@ -152,7 +152,8 @@ function insertOutsideSelection(parent, node, next) {
  */
 function patch(shown, fresh) {
   if (!(shown instanceof Element && fresh instanceof Element)) {
-    if (shown.nodeValue !== fresh.nodeValue && !isSelected(shown)) shown.nodeValue = fresh.nodeValue;
+    if (shown.nodeValue !== fresh.nodeValue && !isSelected(shown))
+      shown.nodeValue = fresh.nodeValue;
     return;
   }
   const isBeingEdited = shown === document.activeElement && shown.matches("input, select");
