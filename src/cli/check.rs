@@ -1,6 +1,6 @@
 //! `respguard check`: validates the configuration and prints what it comes to.
 
-use std::{path::Path, process::ExitCode, time::Instant};
+use std::{collections::BTreeSet, path::Path, process::ExitCode, time::Instant};
 
 use bstr::BStr;
 use humantime::format_duration;
@@ -60,6 +60,12 @@ pub fn main(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
         page.heading("Exceptions");
         page.table(exceptions);
     }
+    for name in undefined_services(policy) {
+        page.gap();
+        let text =
+            format!("No [[service]] is called {name}, so only `--service {name}` matches it.");
+        page.paragraph(0, coloured(Action::Warn, text));
+    }
     page.print()?;
     Ok(ExitCode::SUCCESS)
 }
@@ -73,6 +79,16 @@ pub(super) fn describe_ttl(policy: &TtlPolicy) -> String {
             format!("{} to {}", format_duration(ttl), format_duration(ttl + policy.jitter))
         }
     }
+}
+
+/// The names that rules and exceptions use, and that no service has. They may be misspelt.
+fn undefined_services(policy: &Policy) -> BTreeSet<&String> {
+    let matchers = policy.rules().iter().flat_map(|rule| {
+        let exceptions = rule.exceptions.iter().map(|exception| &exception.matcher);
+        exceptions.chain(rule.team.as_ref().map(|team| &team.matcher))
+    });
+    let is_defined = |name: &str| policy.services().iter().any(|service| *service.name == *name);
+    matchers.flat_map(|matcher| &matcher.services).filter(|name| !is_defined(name)).collect()
 }
 
 fn switch(is_on: bool) -> String {

@@ -15,7 +15,7 @@ impl Spec {
         // A store whose result is empty deletes its destination.
         matches!(self.effect, Deletes(_) | Expires | Renames | Moves | Replaces | Stores | Opaque)
             || self.keys == Keys::Migrate
-            || self.role == Role::Unknown
+            || (self.role == Role::Unknown && self.writes())
             || self.damage().is_some()
             || self.removes_elements()
             || (self.is_outside_table() && self.writes() && is_named_so())

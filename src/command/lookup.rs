@@ -45,12 +45,13 @@ pub(super) fn subcommand(container: &'static Spec, request: Request) -> &'static
 pub(super) fn by_words(name: &[u8], subcommand: &[&[u8]]) -> Option<&'static Spec> {
     let packed =
         subcommand.iter().fold(pack(0, name), |packed, word| pack(pack(packed, b" "), word));
-    let mut index = home(packed);
+    let mut index = first_slot(packed);
     loop {
         let slot = &SLOTS[index % SLOT_COUNT];
         let spec = slot.spec?;
-        let is_proven = || subcommand.is_empty() && slot.is_short && name.len() == spec.name.len();
-        if slot.packed == packed && (is_proven() || spells(spec, name, subcommand)) {
+        let needs_no_comparison =
+            || subcommand.is_empty() && slot.is_short && name.len() == spec.name.len();
+        if slot.packed == packed && (needs_no_comparison() || spells(spec, name, subcommand)) {
             return Some(spec);
         }
         index += 1;
@@ -76,7 +77,7 @@ static SLOTS: [Slot; SLOT_COUNT] = {
         while letters < name.len() && name[letters].is_ascii_uppercase() {
             letters += 1;
         }
-        let mut index = home(packed);
+        let mut index = first_slot(packed);
         while slots[index].spec.is_some() {
             index = (index + 1) % SLOT_COUNT;
         }
@@ -90,7 +91,7 @@ static SLOTS: [Slot; SLOT_COUNT] = {
     slots
 };
 
-/// Keeps the last eight bytes, with letters in upper case. No real name is longer than the cut.
+/// Keeps the last eight bytes, with letters in upper case. No real word has over 32 bytes.
 #[inline(always)]
 const fn pack(mut packed: u64, word: &[u8]) -> u64 {
     let mut index = 0;
@@ -101,7 +102,7 @@ const fn pack(mut packed: u64, word: &[u8]) -> u64 {
     packed
 }
 
-const fn home(packed: u64) -> usize {
+const fn first_slot(packed: u64) -> usize {
     (packed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - SLOT_COUNT.ilog2())) as usize
 }
 

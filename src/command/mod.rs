@@ -1,4 +1,4 @@
-//! What each Redis command is: its keys, its role in a conversation and its effect on expiry.
+//! What each Redis command is: its keys, its effect on the connection and its effect on expiry.
 
 mod deletion;
 mod effect;

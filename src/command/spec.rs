@@ -21,7 +21,7 @@ pub enum Access {
     Other,
 }
 
-/// What a command means for the conversation that carries it.
+/// What a command means for the connection that carries it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     /// One reply, no connection state, never blocks, no whole collection: fit for a shared lane.

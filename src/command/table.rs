@@ -1,4 +1,4 @@
-//! The one table of commands, for Redis 6.2 to 8.x and Valkey. A test holds it against a real
+//! The one table of commands, for Redis 6.2 to 8.x and Valkey. A test compares it with a real
 //! server's COMMAND.
 
 use super::{

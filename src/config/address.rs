@@ -1,13 +1,12 @@
 //! Reads addresses and URLs as people write them. No message repeats one: it may hold a password.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::Path,
 };
 
 use percent_encoding::percent_decode_str;
 use secrecy::SecretString;
-use url::Host;
 
 use super::{Address, Mistake, Upstream, table::Parsed, units};
 
@@ -80,14 +79,19 @@ pub(super) fn parse_server(text: &str, default_port: u16) -> Parsed<Upstream> {
 }
 
 pub(super) fn parse_host(text: &str) -> Parsed<String> {
-    let is_name = |name: &str| name.chars().all(|c| c.is_alphanumeric() || "-._".contains(c));
-    match Host::parse(text) {
-        _ if text.parse::<Ipv6Addr>().is_ok() => Ok(text.to_owned()),
-        Ok(Host::Ipv6(ip)) => Ok(ip.to_string()),
-        Ok(Host::Ipv4(ip)) if ip.to_string() == text => Ok(text.to_owned()),
-        Ok(Host::Domain(name)) if is_name(&name) => Ok(name),
+    let in_brackets = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    // A resolver would read `10.1` or `010.0.0.1` as some other address.
+    let is_name = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+        && !text.trim_end_matches('.').rsplit('.').next().is_none_or(is_numeric);
+    match in_brackets.unwrap_or(text).parse::<IpAddr>() {
+        Ok(ip) if ip.is_ipv6() || in_brackets.is_none() => Ok(ip.to_string()),
+        _ if is_name => Ok(text.to_ascii_lowercase()),
         _ => Err(Mistake::new("expected a host name or an IP address")),
     }
+}
+
+fn is_numeric(label: &str) -> bool {
+    label.bytes().all(|byte| byte.is_ascii_digit()) || label.starts_with("0x")
 }
 
 impl Address {

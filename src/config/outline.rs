@@ -8,7 +8,7 @@ use humantime::format_duration;
 use super::units::{MODES, SHARES, show_value};
 use crate::guard::{ActiveRule, Policy, Service, TtlPolicy, rules};
 
-/// The same for two policies that act alike, however their files are laid out.
+/// Depends on the policy alone, and not on the layout or the comments of its file.
 pub fn hash(policy: &Policy) -> String {
     let text: String = lines(policy).into_iter().map(|line| line + "\n").collect();
     blake3::hash(text.as_bytes()).to_hex()[..12].to_owned()

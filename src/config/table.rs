@@ -180,7 +180,7 @@ const TOP_LEVEL: &[&str] = &[
     "reuse_port",
 ];
 
-/// Text pasted from a web page or a word processor holds characters that only look right.
+/// Text pasted from a web page or a word processor may hold characters that look like plain ones.
 fn syntax_mistake(text: &str, error: &toml::de::Error) -> Mistake {
     let mistake = Mistake::new(format!("not valid TOML: {}", error.message())).at(error.span());
     let is_lookalike = |c: &char| !c.is_ascii() && (c.is_whitespace() || "“”‘’".contains(*c));

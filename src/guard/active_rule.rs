@@ -14,7 +14,7 @@ pub struct ActiveRule {
     pub exceptions: Vec<Exception>,
     /// The `[[rule]]` entry, unless the rule is built in.
     pub team: Option<Arc<TeamRule>>,
-    /// Holds what the rule remembers, which a reload hands on.
+    /// Holds the rule's state, which survives a reload.
     pub check: Arc<dyn Check>,
     exception_index: MatcherIndex,
 }

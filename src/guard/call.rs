@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{RuleInput, Script};
+use super::{RuleInput, Script, script::word_text};
 use crate::{
     command::{Command, Keys, Role, Spec, UNKNOWN},
     lua::{self, Word},
@@ -54,8 +54,7 @@ impl<'a> RuleInput<'a> {
         }
         command.keys().map(Reach::Key).any(&mut test)
             || command.sort_prefixes().map(Reach::Prefix).any(&mut test)
-            || self
-                .script_calls()
+            || (self.script_calls().filter(|_| self.runs_script()))
                 .filter_map(|call| call.undeclared_key())
                 .map(Reach::Key)
                 .any(test)
@@ -93,14 +92,7 @@ impl<'a> Call<'a> {
     }
 
     fn text_of(&self, word: &'a Word) -> Option<&'a [u8]> {
-        let key_count = || usize::try_from(self.request.integer(2)?).ok();
-        let position = match word {
-            Word::Literal(text) => return Some(text),
-            Word::Key(position) => key_count().and(Some(*position))?,
-            Word::Argv(position) => key_count()?.checked_add(*position)?,
-            Word::Unknown => return None,
-        };
-        self.request.arg(position.checked_add(2)?)
+        word_text(word, Some(self.request))
     }
 }
 

@@ -103,13 +103,13 @@ impl<'a, 'w> RuleContext<'a, 'w> {
         self.plan.watch_reply = true;
     }
 
-    /// Puts `question` to the server after `delay`. If `interpret` then returns a detail, that is a
-    /// finding. Each check costs a connection, so ask seldom.
+    /// Sends the command `words` to the server after `delay`. If `interpret` then returns a detail, that is a
+    /// finding. Each check costs the server a command, so use it seldom.
     pub fn confirm_later(
         &mut self,
         key: Option<&[u8]>,
         delay: Duration,
-        question: &[&[u8]],
+        words: &[&[u8]],
         interpret: impl FnOnce(Option<&OwnedFrame>, &mut PendingFinding) -> Option<String>
         + Send
         + 'static,
@@ -118,7 +118,7 @@ impl<'a, 'w> RuleContext<'a, 'w> {
             return;
         }
         let pending = self.pending_finding(key);
-        let question = question.iter().map(|word| word.to_vec()).collect();
+        let question = words.iter().map(|word| word.to_vec()).collect();
         let due = self.now + delay;
         self.sink.defer(DeferredCheck { due, question, pending, interpret: Box::new(interpret) });
     }

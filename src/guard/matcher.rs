@@ -63,9 +63,8 @@ impl Matcher {
         let keys_match = || match command.key_pattern() {
             Some(pattern) => Reach::Key(pattern).must_match(&self.keys),
             None => {
-                let mut reached = (command.keys().map(Reach::Key))
-                    .chain(command.sort_prefixes().map(Reach::Prefix));
-                command.first_key().is_some() && reached.all(|reach| reach.must_match(&self.keys))
+                command.first_key().is_some()
+                    && !input.reaches(|reach| !reach.must_match(&self.keys))
             }
         };
         let covers = |pattern: &CommandPattern| {
@@ -76,7 +75,7 @@ impl Matcher {
             && (self.keys.is_empty() || keys_match())
             && any_of(&self.commands, covers)
             && (self.dbs.is_empty()
-                || !self.overreaches(called.map_or(command.spec, |call| call.spec)))
+                || !self.harms_other_databases(called.map_or(command.spec, |call| call.spec)))
     }
 
     /// Whether [`select`](Self::select) can match any such command.
@@ -125,7 +124,7 @@ impl Matcher {
     }
 
     /// Whether the command harms other databases than the selected one, and is not named.
-    fn overreaches(&self, spec: &Spec) -> bool {
+    fn harms_other_databases(&self, spec: &Spec) -> bool {
         matches!(spec.name, "FLUSHALL" | "SWAPDB")
             && !self.commands.iter().any(|pattern| pattern.names_row(spec))
     }

@@ -19,7 +19,7 @@ pub struct Policy {
     pub mode: Mode,
     pub share: Share,
     pub ttls: TtlPolicies,
-    /// Stands for the whole policy, so that two proxies can be compared.
+    /// A hash of the whole policy, so that two proxies can be compared.
     pub hash: String,
     /// Tells when an exception ends, and whether an absolute expiry has passed.
     pub clock: WallClock,
@@ -70,7 +70,7 @@ impl Policy {
         policy.with_services(Vec::new())
     }
 
-    /// Takes over the counts and memories of each rule whose settings are the same in `old`.
+    /// Takes over the state of each rule whose settings are the same in `old`.
     pub fn inherit(&mut self, old: &Self) {
         let old: HashMap<_, _> = old.rules.iter().map(|rule| (&*rule.info.id, rule)).collect();
         for rule in &mut self.rules {
@@ -190,7 +190,7 @@ impl Policy {
         sink: &mut dyn FindingSink,
     ) -> Plan {
         let due = self.hooks[input.command.spec.id].reply.iter().copied();
-        self.consult(due, input, sink, |check, cx| check.reply(cx, answer))
+        self.run_each(due, input, sink, |check, cx| check.reply(cx, answer))
     }
 
     pub fn judge_sample(
@@ -201,7 +201,7 @@ impl Policy {
         sink: &mut dyn FindingSink,
     ) {
         let due = self.hooks[input.command.spec.id].sample.iter().copied();
-        self.consult(due, input, sink, |check, cx| check.sample(cx, answer, weight));
+        self.run_each(due, input, sink, |check, cx| check.sample(cx, answer, weight));
     }
 
     pub fn judge_connection(
@@ -214,10 +214,10 @@ impl Policy {
         let command = Command::connection();
         let input = RuleInput { command, client, now, script: None, db_size: None };
         let due = self.hooks[command.spec.id].connection.iter().copied();
-        self.consult(due, &input, sink, |check, cx| check.connection(cx, event));
+        self.run_each(due, &input, sink, |check, cx| check.connection(cx, event));
     }
 
-    fn consult(
+    fn run_each(
         &self,
         rules: impl Iterator<Item = usize>,
         input: &RuleInput,

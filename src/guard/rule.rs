@@ -24,12 +24,12 @@ pub struct Rule {
     pub details: &'static str,
     /// The configuration that the examples need.
     pub example_config: &'static str,
-    /// Commands, one a line, that make the rule fire. A line may start with `100 times:`,
-    /// `10 clients:`, `100 connections:` (a new one for each command),
-    /// `for 1s:` or `on the server:`. `{n}` counts the repetitions, `{5..9}` is a
-    /// number in that range, and `{2mb}` a value of that size.
+    /// Commands, one a line, that cause a finding. A line may start with `100 times:`,
+    /// `10 clients:`, `100 connections:` (a new one for each command), `for 1s:` or
+    /// `on the server:`. `{n}` counts the repetitions, `{5..9}` is a number in that range, and
+    /// `{2mb}` a value of that size.
     pub bad: &'static str,
-    /// Commands that do the same job and leave it quiet.
+    /// Commands that do the same job and cause none.
     pub good: &'static str,
     pub settings: &'static [Setting],
     pub build: fn(&Settings) -> Box<dyn Check>,

@@ -57,8 +57,8 @@ impl TeamRule {
         conditions
     }
 
-    fn spares(&self, spec: &Spec) -> bool {
-        self.matcher.commands.is_empty() && steers_connection(spec)
+    fn skips(&self, spec: &Spec) -> bool {
+        self.matcher.commands.is_empty() && controls_connection(spec)
     }
 
     /// The name to show for a call. A word that no server has described may be a password.
@@ -96,7 +96,7 @@ impl Check for TeamCheck {
         let may_have_keys =
             !matches!(spec.keys, Keys::None | Keys::Pattern) || spec.is_outside_table();
         let applies = matcher.may_select(spec) && (may_have_keys || !needs_keys);
-        Trigger::Request.only_if(applies && !self.rule.spares(spec))
+        Trigger::Request.only_if(applies && !self.rule.skips(spec))
     }
 
     fn counts_commands(&self) -> bool {
@@ -106,7 +106,7 @@ impl Check for TeamCheck {
     fn request(&self, cx: &mut RuleContext) {
         let TeamRule { matcher, allowed_keys, .. } = &*self.rule;
         let selected = matcher.select(cx, || cx.unix_millis());
-        let Some(call) = selected.filter(|_| !self.rule.spares(cx.command.spec)) else { return };
+        let Some(call) = selected.filter(|_| !self.rule.skips(cx.command.spec)) else { return };
         let mut key = None;
         let has_offending_key = cx.reaches(|reach| {
             let offends = (matcher.keys.is_empty() || reach.may_match(&matcher.keys))
@@ -137,9 +137,9 @@ impl Check for TeamCheck {
     }
 }
 
-/// A rule reaches these only by naming them. Refusing a pipeline's MULTI or SELECT would change what
+/// A rule applies to these only if it names them. Refusing a pipeline's MULTI or SELECT would change what
 /// the commands behind it do, and refusing EXEC would leave the transaction open.
-fn steers_connection(spec: &Spec) -> bool {
+fn controls_connection(spec: &Spec) -> bool {
     use Role::*;
     spec.name == "QUIT"
         || matches!(spec.role, Auth | Hello | Reset | Select | SetName | SetInfo | ReplyMode)
@@ -266,7 +266,7 @@ mod tests {
     }
 
     #[test]
-    fn a_rate_never_breaks_a_transaction_open_and_spares_exceptions() {
+    fn a_rate_never_breaks_a_transaction_open_and_skips_exceptions() {
         let mut rule = limited(RateScope::All).activate("ours", Action::Block);
         let matcher = Matcher { keys: vec![Glob::new("health")], ..Matcher::default() };
         rule.exceptions.push(Exception::new(matcher, ""));

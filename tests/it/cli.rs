@@ -30,7 +30,26 @@ fn check_prints_the_effective_policy() {
 }
 
 #[test]
-fn a_flag_beats_its_variable_which_beats_the_file() {
+fn check_and_explain_show_endpoints_services_and_ended_exceptions() {
+    let config = "[[endpoint]]\nname = 'cache'\nlisten = 1\nupstream = 2\n\
+        [[service]]\nname = 'checkout'\nuser = 'shop'\nmode = 'observe'\n\
+        [[allow]]\nrule = 'flush'\nservice = 'chekout'\nuntil = 2020-01-01T00:00:00Z\nreason = 'x'\n\
+        [undo]\npath = 'undo'\nkeys = 'session:*'\n";
+    let run = |line: &str| output(respguard(line).write_stdin(config));
+    let shown = [
+        "Endpoint cache listen 127.0.0.1:1",
+        "checkout user shop, mode observe",
+        "until 2020-01-01T00:00:00Z: x (it has ended)",
+        "keys session:*",
+        "No [[service]] is called chekout",
+    ];
+    assert_says(&run("check -c /dev/stdin"), &shown);
+    let explained = ["only observes", "endpoint cache", "service checkout, in observe mode"];
+    assert_says(&run("explain -c /dev/stdin --user shop FLUSHALL"), &explained);
+}
+
+#[test]
+fn a_flag_overrides_its_variable_which_overrides_the_file() {
     let config = "listen = 1\nupstream = 1\nworkers = 7\nmode = 'observe'\nhttp.listen = 1";
     let mut check = respguard("check --listen 3 --reuse-port");
     check.write_stdin(config).envs([
@@ -157,11 +176,11 @@ fn the_manuals_read_only_endpoint_refuses_writes_and_scripts_that_write() {
 }
 
 #[test]
-fn the_shipped_configurations_keep_their_word() {
+fn the_shipped_configurations_do_what_they_say() {
     for (file, command, phrase) in [
         ("respguard", "SET session:1 v", "PX 86400000"),
         ("respguard", "INCR ratelimit:1", "gets 1h"),
-        ("respguard", "SET feature:x on", "gets 1m to 1m 10s"),
+        ("respguard", "SET feature:x on", "forwarded unchanged"),
         ("respguard", "SET cache:pinned:1 v", "verdict forwarded unchanged"),
         ("staging", "KEYS *", "respguard[keys]"),
         ("staging", "SETNX lock:1 v", "respguard[nx-without-expiry]"),

@@ -1,4 +1,4 @@
-//! Holds the command table against what a real server says of its commands.
+//! Compares the command table with what a real server says of its commands.
 
 use redis::Value;
 use respguard::command::{
@@ -8,7 +8,7 @@ use respguard::resp::Reply;
 
 use crate::support::*;
 
-/// Writes that leave no key's value changed in place, and so start no clock.
+/// Writes that leave no key's value changed in place, and so get no TTL.
 const WITHOUT_EFFECT: &str = "FLUSHALL, FLUSHDB, SWAPDB, CLUSTER FLUSHSLOT, TRIMSLOTS, MIGRATE, PFDEBUG, \
     FUNCTION LOAD, FUNCTION DELETE, FUNCTION FLUSH, FUNCTION RESTORE, \
     HGETEX, HEXPIRE, HPEXPIRE, HEXPIREAT, HPEXPIREAT, HPERSIST, \

@@ -158,6 +158,9 @@ fn addresses_are_read_as_people_write_them() {
             read
         );
     }
+    for host in ["10.1", "010.0.0.1", "0x7f000001", "a b", "[10.0.0.1]"] {
+        assert!(mistake(&format!("upstream = '{host}:1'")).contains("expected a host name"));
+    }
     assert_eq!(load("listen = 0").server.endpoints[0].listen.to_string(), "127.0.0.1:0");
 }
 

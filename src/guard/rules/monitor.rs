@@ -19,10 +19,14 @@ struct Monitor;
 
 impl Check for Monitor {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        Trigger::Call.only_if(spec.name == "MONITOR")
+        // A command that the server has renamed may be outside the table.
+        Trigger::Call.only_if(spec.name == "MONITOR" || spec.is_outside_table())
     }
 
     fn call(&self, cx: &mut RuleContext, call: &Call) {
+        if call.spec.name != "MONITOR" {
+            return;
+        }
         cx.flag_call(call, None, format_args!("{call} streams every command that the server runs"));
     }
 }

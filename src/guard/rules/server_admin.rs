@@ -26,11 +26,14 @@ struct ServerAdmin;
 
 impl Check for ServerAdmin {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        Trigger::Call.only_if(spec.access == Access::Admin)
+        // A command that the server has renamed may be outside the table.
+        Trigger::Call.only_if(spec.access == Access::Admin || spec.is_outside_table())
     }
 
     fn call(&self, cx: &mut RuleContext, call: &Call) {
-        if !call.command().is_some_and(|command| only_sets_notifications(&command)) {
+        let is_harmless =
+            || call.command().is_some_and(|command| only_sets_notifications(&command));
+        if call.spec.access == Access::Admin && !is_harmless() {
             cx.flag_call(call, None, format_args!("{call} acts on the whole server"));
         }
     }

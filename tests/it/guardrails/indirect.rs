@@ -153,6 +153,16 @@ fn a_user_who_may_not_ask_about_a_command_gets_the_strict_verdict_and_affects_no
     assert_eq!(proxy.call("JSON.MSET a $ secret:1"), "+OK¶");
 }
 
+#[test]
+fn a_renamed_command_is_judged_as_the_original() {
+    let renames = ["rename-command FLUSHALL wipe", "rename-command SYNC copy-all"];
+    let server = Server::start(&[&renames[..], &["rename-command CONFIG settings"]].concat());
+    let proxy = Proxy::start(&server, "", &[]);
+    assert_verdicts(&proxy, "flush", &[("wipe", true)]);
+    let lines = [("copy-all", true), ("settings SET save ''", true), ("settings GET save", false)];
+    assert_verdicts(&proxy, "server-admin", &lines);
+}
+
 /// Checks for each command whether `rule` refuses it.
 #[track_caller]
 fn assert_verdicts(proxy: &Proxy, rule: &str, lines: &[(&str, bool)]) {
