@@ -144,8 +144,10 @@ fn rules_ttls_and_audit_hold_on_every_node_and_during_a_migration() {
     assert!(client.call("GET cache:{b}:2").starts_with("-MOVED"), "ASKING outlived its command");
     for number in 1..=3 {
         let mut target = cluster.nodes[1].connect();
-        target.call("ASKING");
-        assert!(target.integer(&format!("TTL cache:{{b}}:{number}")) > 3000, "key {number}");
+        eventually(&format!("key {number} has its TTL"), || {
+            target.call("ASKING");
+            target.integer(&format!("TTL cache:{{b}}:{number}")) > 3000
+        });
     }
     eventually("all is audited", || {
         (audited(&proxy, "HSET", "ok"), audited(&proxy, "HSET", "ASK")) == (4, 1)

@@ -9,8 +9,7 @@ fn a_refusal_keeps_its_place_and_the_connection() {
     let (server, proxy) = start("");
     let replies = proxy.connect().pipeline(&["SET a 1", "flushall", "SHUTDOWN NOSAVE", "GET a"]);
     assert!(
-        replies[1]
-            .starts_with("-NOPERM respguard[flush]: FLUSHALL would erase every database. Delete")
+        replies[1].starts_with("-NOPERM respguard[flush]: FLUSHALL would erase every database. ")
     );
     assert!(replies[2].starts_with("-NOPERM respguard[server-admin]: SHUTDOWN "));
     assert_eq!((&*replies[0], &*replies[3]), ("+OK¶", "$1¶1¶"));

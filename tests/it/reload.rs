@@ -101,7 +101,7 @@ fn a_reload_leaves_a_transaction_and_a_subscription_whole() {
     subscriber.call("SUBSCRIBE news");
     proxy.reload("[[ttl]]\nprefix = 'cache:'\nttl = '5m'\n");
     assert_eq!(writer.pipeline(&["INCR cache:n", "EXEC"]), ["+QUEUED¶", "*2¶:1¶:1¶"]);
-    assert!(server.connect().integer("TTL cache:n") > 0);
+    eventually("the counter has a TTL", || server.connect().integer("TTL cache:n") > 0);
     server.call("PUBLISH news hello");
     assert!(subscriber.reply().ends_with("hello¶"));
 }

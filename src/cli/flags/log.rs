@@ -1,6 +1,7 @@
 //! The log on stderr. A reader that stops reading must not hold up the workers.
 
 use std::{
+    fmt,
     fs::File,
     io::{self, IsTerminal, Write},
     os::fd::AsFd,
@@ -14,7 +15,17 @@ use std::{
 };
 
 use clap::ValueEnum;
-use tracing_subscriber::{filter::Targets, fmt::writer::BoxMakeWriter, prelude::*};
+use tracing::field::{Field, Visit};
+use tracing_subscriber::{
+    field::{RecordFields, VisitOutput},
+    filter::Targets,
+    fmt::{
+        FormatFields,
+        format::{DefaultVisitor, Writer},
+        writer::BoxMakeWriter,
+    },
+    prelude::*,
+};
 
 use crate::observe::Health;
 
@@ -65,9 +76,12 @@ impl Log {
             .with_target(false)
             .log_internal_errors(false);
         match format {
-            LogFormat::Text => {
-                log.with_ansi(io::stderr().is_terminal()).finish().with(filter).init()
-            }
+            LogFormat::Text => log
+                .with_ansi(io::stderr().is_terminal())
+                .fmt_fields(TextFields)
+                .finish()
+                .with(filter)
+                .init(),
             LogFormat::Json => log.json().flatten_event(true).finish().with(filter).init(),
         }
         Self(queue)
@@ -99,6 +113,21 @@ impl Write for &Queue {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+/// Leaves out a finding's `[[allow]]` block, which is unreadable on one line.
+struct TextFields;
+
+impl<'w> FormatFields<'w> for TextFields {
+    fn format_fields<R: RecordFields>(&self, writer: Writer<'w>, fields: R) -> fmt::Result {
+        let mut text = DefaultVisitor::new(writer, true);
+        fields.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            if field.name() != "allow" {
+                text.record_debug(field, value);
+            }
+        });
+        text.finish()
     }
 }
 
