@@ -36,19 +36,26 @@ pub enum CommandPattern {
 
 impl Matcher {
     /// Matches as a rule does: any key will do, and so will a fact that is unknown. Returns the
-    /// call that matched.
+    /// calls that match.
+    pub fn select_all<'a>(
+        &self,
+        input: &RuleInput<'a>,
+        unix_millis: impl Fn() -> i64 + Copy,
+    ) -> impl Iterator<Item = Call<'a>> {
+        let reaches_key = || input.reaches(|reach| reach.may_match(&self.keys));
+        let matches = self.matches_sender(input, true) && (self.keys.is_empty() || reaches_key());
+        matches.then(|| input.calls()).into_iter().flatten().filter(move |call| {
+            any_of(&self.commands, |pattern| pattern.selects(call, input, unix_millis))
+        })
+    }
+
+    /// The first call of [`select_all`](Self::select_all).
     pub fn select<'a>(
         &self,
         input: &RuleInput<'a>,
         unix_millis: impl Fn() -> i64 + Copy,
     ) -> Option<Call<'a>> {
-        let reaches_key = || input.reaches(|reach| reach.may_match(&self.keys));
-        if !(self.matches_sender(input, true) && (self.keys.is_empty() || reaches_key())) {
-            return None;
-        }
-        input.calls().find(|call| {
-            any_of(&self.commands, |pattern| pattern.selects(call, input, unix_millis))
-        })
+        self.select_all(input, unix_millis).next()
     }
 
     /// Matches as an exception does: on all of the keys, and on confirmed facts only. `called` is

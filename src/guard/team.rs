@@ -105,7 +105,10 @@ impl Check for TeamCheck {
 
     fn request(&self, cx: &mut RuleContext) {
         let TeamRule { matcher, allowed_keys, .. } = &*self.rule;
-        let selected = matcher.select(cx, || cx.unix_millis());
+        // An exception for one of a script's calls must not cover the others.
+        let selected = matcher
+            .select_all(cx, || cx.unix_millis())
+            .reduce(|first, next| if cx.is_excepted(Some(&first)) { next } else { first });
         let Some(call) = selected.filter(|_| !self.rule.skips(cx.command.spec)) else { return };
         let mut key = None;
         let has_offending_key = cx.reaches(|reach| {
@@ -234,6 +237,20 @@ mod tests {
         let mut harness = blocking(TeamRule { matcher, allowed_keys, ..TeamRule::default() });
         assert!(harness.flags("MGET user:1:cart user:1:stuff"));
         assert!(!harness.flags("MGET user:1:cart user:1:profile other") && !harness.flags("PING"));
+    }
+
+    #[test]
+    fn an_exception_for_one_call_does_not_cover_the_rest_of_the_script() {
+        let naming = |names: &[&str]| {
+            let pattern = |name: &&str| CommandPattern::Known(crate::command::find(name).unwrap());
+            Matcher { commands: names.iter().map(pattern).collect(), ..Matcher::default() }
+        };
+        let rule = TeamRule { matcher: naming(&["DEL", "UNLINK"]), ..TeamRule::default() };
+        let mut rule = rule.activate("ours", Action::Block);
+        rule.exceptions.push(Exception::new(naming(&["DEL"]), ""));
+        let mut harness = Harness::with(vec![rule]);
+        assert!(!harness.flags("EVAL redis.call('del','a') 0"));
+        assert!(harness.flags("EVAL redis.call('del','a');redis.call('unlink','b') 0"));
     }
 
     #[test]
