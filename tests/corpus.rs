@@ -38,6 +38,7 @@ fn real_scripts_are_read_in_full_and_rarely_flagged() {
                 !commands(&analysis).any(|name| name.starts_with(b"FLUSH")),
                 "{file} would be blocked"
             );
+            assert_eq!(analysis.pattern_deletes, [], "{file} would be a mass deletion");
             if is_flagged(&analysis) {
                 println!("flagged: {file}: {:?}", analysis.loops);
                 flagged += 1;

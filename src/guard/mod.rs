@@ -26,6 +26,7 @@ mod script_cache;
 mod service;
 mod shape;
 mod shape_folder;
+mod shape_id;
 mod shrinkage;
 mod slow_log;
 mod team;
@@ -47,7 +48,7 @@ pub use origin::Origin;
 pub use plan::{Plan, Rewrite, UsedException, Verdict, WalkLimits};
 pub use policy::{Policy, Share};
 pub use rate::{Allowance, Rate};
-pub use recent::{RecentMap, fingerprint, fingerprint_of, shape_fingerprint};
+pub use recent::{RecentMap, fingerprint, fingerprint_of};
 pub use rule::{
     Action, Check, ConnectionEvent, Rule, RuleInfo, Setting, Settings, TimedReply, Trigger, Value,
 };
@@ -56,6 +57,7 @@ pub use script_cache::Scripts;
 pub use service::Service;
 pub use shape::{PLACEHOLDERS, shape, write_shape};
 pub use shape_folder::ShapeFolder;
+pub use shape_id::shape_fingerprint;
 pub use slow_log::{LANE_NAME, SlowLog};
 pub use team::{RateLimit, RateScope, TeamRule};
 pub use ttl::{TtlPolicies, TtlPolicy, job_queue_under};

@@ -1,7 +1,6 @@
 //! A map of recent entries that has a fixed size, and that all workers share.
 
 use std::{
-    cell::RefCell,
     hash::{BuildHasher, Hash},
     sync::LazyLock,
     time::{Duration, Instant},
@@ -13,15 +12,6 @@ use parking_lot::Mutex;
 /// A hash of a key. Storing it takes 8 bytes, and does not reveal the key.
 pub fn fingerprint(db: Option<u32>, key: &[u8]) -> u64 {
     fingerprint_of((db, key))
-}
-
-/// The same for all keys of one shape.
-pub fn shape_fingerprint(db: Option<u32>, key: &[u8]) -> u64 {
-    thread_local!(static SHAPE: RefCell<String> = RefCell::default());
-    SHAPE.with_borrow_mut(|shape| {
-        super::write_shape(key, shape);
-        fingerprint(db, shape.as_bytes())
-    })
 }
 
 pub fn fingerprint_of(value: impl Hash) -> u64 {
@@ -124,13 +114,6 @@ impl<V> RecentMap<V> {
             shard.young_since = Some(now);
         }
         work(shard)
-    }
-}
-
-impl RecentMap<()> {
-    /// Whether no key of this shape came lately. Limits checks to one for each shape and lifetime.
-    pub fn is_new_shape(&self, db: Option<u32>, key: &[u8], now: Instant) -> bool {
-        self.insert_new(shape_fingerprint(db, key), (), now)
     }
 }
 

@@ -43,11 +43,11 @@ impl SlowLog {
     pub fn flag_if_slow(
         &self,
         cx: &mut RuleContext,
-        answer: &TimedReply,
+        timed: &TimedReply,
         subject: impl fmt::Display,
     ) {
         let (RuleInput { command, client, now, .. }, state) = (**cx, &self.0);
-        if answer.latency < state.max_time || command.may_block() || cx.is_excepted(None) {
+        if timed.latency < state.max_time || command.may_block() || cx.is_excepted(None) {
             return;
         }
         let user = fingerprint_of(&client.user);

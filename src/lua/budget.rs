@@ -31,7 +31,7 @@ impl<'a> Budget<'a> {
         }
     }
 
-    /// Renews the steps, so that a stage that ran out does not cost the later ones their findings.
+    /// Renews the steps, so that later stages still run after one has used up its own.
     pub fn begin_stage(&mut self) {
         self.spent = 0;
         self.next_poll = 0;
@@ -51,7 +51,7 @@ impl<'a> Budget<'a> {
         (!self.timed_out).then_some(())
     }
 
-    /// Asks the caller for the time. `None` means that it is up.
+    /// Asks the caller whether the time is up. `None` means that it is.
     pub fn poll(&mut self) -> Option<()> {
         if !self.timed_out && (self.out_of_time)() {
             self.timed_out = true;
@@ -66,7 +66,7 @@ impl<'a> Budget<'a> {
         (self.chunks <= MAX_CHUNKS).then_some(())
     }
 
-    /// Records that part of the script goes unread. The first reason stands.
+    /// Records that part of the script goes unread. The first reason is kept.
     pub fn give_up(&mut self, reason: &'static str) {
         self.unchecked.get_or_insert(reason);
     }

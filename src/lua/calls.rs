@@ -56,7 +56,7 @@ pub fn sites(flow: &Flow, target: Target, budget: &mut Budget) -> Vec<Site> {
     sites
 }
 
-/// The words that an argument can be. `None` is the lack of one.
+/// The words that an argument can be. `None` means that the argument is absent.
 pub fn words(flow: &Flow, slot: Slot) -> Vec<Option<Word>> {
     let Some(values) = flow.argument(slot).map(|cell| flow.peek(cell)) else { return vec![None] };
     let word = |value: &Value| match *value {

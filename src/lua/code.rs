@@ -20,7 +20,7 @@ pub enum Class {
     /// Removes elements and returns them.
     Pop,
     Scan,
-    /// Gives a number that moves on with each round.
+    /// Returns a number that changes in each round.
     Counter,
 }
 

@@ -17,13 +17,13 @@ pub const HUGE: f64 = 1_000_000.0;
 pub enum Wait {
     /// A test that the loop does nothing to change.
     Fixed,
-    /// A pop that gives nothing.
+    /// A pop that returns nothing.
     EmptyPop,
     /// A read that finds nothing.
     EmptyRead,
     /// A cursor that is back at 0.
     CursorEnd,
-    /// A counter that has a huge way to go.
+    /// A counter that is very far from its limit.
     HugeCount,
     /// Something else in the data, such as the first job that is still valid.
     Found,
@@ -107,7 +107,7 @@ impl Exits<'_> {
                 }
                 _ => {
                     if let Some((class, _)) = self.0.reply(id, budget) {
-                        waits.insert(if truth { Wait::Found } else { emptied(class) });
+                        waits.insert(if truth { Wait::Found } else { on_empty_reply(class) });
                     } else if let Some(causes) = self.flag(test, budget) {
                         tests.extend(causes);
                     } else {
@@ -173,7 +173,7 @@ impl Exits<'_> {
         if self.0.is_counter(limit, budget) {
             return Some(Wait::Cap);
         }
-        // For the comparison, "nothing" in any of its spellings counts as 0.
+        // For the comparison, nil, false and '0' count as 0.
         let limit = match flow.values(limit) {
             [only] if only.is_falsy() || flow.texts.get(*only) == Some(b"0") => Some(0.0),
             _ => flow.number(limit),
@@ -183,7 +183,7 @@ impl Exits<'_> {
         let ends_at_short_batch = part == Part::Length && ends.less;
         Some(match class {
             Class::Scan if part == Part::Head && ends_at_nothing => Wait::CursorEnd,
-            _ if ends_at_nothing || ends_at_short_batch => emptied(class),
+            _ if ends_at_nothing || ends_at_short_batch => on_empty_reply(class),
             _ if ends.is_equality() && class != Class::Counter => Wait::Found,
             _ if part == Part::Length && class != Class::Other => Wait::Found,
             _ => Wait::Cap,
@@ -209,8 +209,8 @@ impl Exits<'_> {
     }
 }
 
-/// What it means that a command of this class has nothing to give.
-fn emptied(class: Class) -> Wait {
+/// What a loop waits for if it ends on an empty reply from a command of this class.
+fn on_empty_reply(class: Class) -> Wait {
     match class {
         Class::Pop => Wait::EmptyPop,
         Class::Read | Class::Remove => Wait::EmptyRead,

@@ -16,7 +16,7 @@ impl Flow<'_> {
         // Each `pcall` takes an argument off the front and puts a status before the results.
         for statuses in 0..MAX_RESULTS {
             for &callee in &callees {
-                self.note(callee, arguments, budget);
+                self.record(callee, arguments, budget);
                 for n in statuses..results {
                     let values = self.result(callee, arguments, n - statuses);
                     self.write(Cell::Result(call, n), &values);
@@ -41,8 +41,8 @@ impl Flow<'_> {
         self.read(self.argument(slot))
     }
 
-    /// Records the call, and hands its arguments over.
-    fn note(&mut self, callee: Value, arguments: Slot, budget: &mut Budget) {
+    /// Records the call, and passes its arguments to the callee.
+    fn record(&mut self, callee: Value, arguments: Slot, budget: &mut Budget) {
         let target = match callee {
             Value::Function(function) => {
                 self.bind(function, |flow, n| flow.read_argument(arguments.plus(n)));
@@ -98,12 +98,12 @@ impl Flow<'_> {
         let builtin = match callee {
             Value::Builtin(builtin) => builtin,
             Value::Function(function) => {
-                // A reply is filed under this call, where a wrapper's command is known.
-                let refile = |value| match value {
+                // Attribute a reply to this call, since only here is a wrapper's command known.
+                let attribute = |value| match value {
                     Value::Reply(_, part) => Value::Reply(arguments.call, part),
                     other => other,
                 };
-                return self.read(Cell::Return(function, n)).into_iter().map(refile).collect();
+                return self.read(Cell::Return(function, n)).into_iter().map(attribute).collect();
             }
             Value::Nil => return Vec::new(),
             _ => return vec![Value::Unknown],

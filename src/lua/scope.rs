@@ -86,7 +86,7 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Declarations take effect on the way out: the right side of `local x = x` is the outer `x`.
+    /// A declaration takes effect after its statement: the right side of `local x = x` is the outer `x`.
     fn leave(&mut self, id: Id) {
         let syntax = self.syntax;
         let parent = syntax.parent(id);
@@ -136,10 +136,10 @@ impl<'a> Walk<'a> {
     fn assign(&mut self, name: Id, statement: Id) {
         let Some(id) = self.scopes.binding(name) else { return };
         let variable = &mut self.scopes.variables[id];
-        let straight_on = self.syntax.kind(variable.declaration) == Kind::Local
+        let in_same_block = self.syntax.kind(variable.declaration) == Kind::Local
             && self.syntax.parent(variable.declaration) == self.syntax.parent(statement);
-        if straight_on && !variable.captured && self.syntax.kind(statement) == Kind::Assign {
-            // Nothing can see the old value again, so this is as good as a new variable.
+        if in_same_block && !variable.captured && self.syntax.kind(statement) == Kind::Assign {
+            // Nothing can see the old value again, so this counts as a new variable.
             let declaration = variable.declaration;
             self.declare_all(&[name], declaration);
         } else {

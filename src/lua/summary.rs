@@ -122,7 +122,7 @@ fn calls_at(flow: &Flow, site: Site, budget: &mut Budget) -> Option<Vec<Call>> {
     if names.len() * firsts.len() > MAX_NAMES {
         firsts = vec![Some(Word::Unknown)];
     }
-    // Weighed as more than a step each, since they are kept.
+    // The calls are kept, so each counts as several steps.
     budget.spend(8 * names.len() * firsts.len())?;
     let names = names.into_iter().map(|name| name.unwrap_or(Word::Unknown));
     let pairs =
@@ -238,7 +238,7 @@ fn registrations(flow: &Flow, budget: &mut Budget) -> Option<BTreeMap<String, Re
     Some(registrations)
 }
 
-/// For each function, the functions that it calls or hands on.
+/// For each function, the functions that it calls or passes as values.
 fn mentions(flow: &Flow, budget: &mut Budget) -> Option<HashMap<Id, HashSet<Id>>> {
     let mut mentions: HashMap<Id, HashSet<Id>> = HashMap::default();
     for id in flow.syntax.subtree(ROOT) {

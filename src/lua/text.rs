@@ -21,7 +21,7 @@ pub fn declares_no_writes(source: &[u8]) -> bool {
 
 /// A copy of the source for the parser, with every token at its own offset.
 ///
-/// The grammar is for a later Lua, and stumbles on code that Redis accepts: `'\.'`, a raw NUL,
+/// The grammar is for a later Lua, and fails on some code that Redis accepts: `'\.'`, a raw NUL,
 /// `goto` as a name. So comments become spaces, strings become `"   "`, and later keywords are
 /// respelled. Names and strings are then read from the source itself.
 pub fn mask(source: &[u8], budget: &mut Budget) -> Option<Vec<u8>> {

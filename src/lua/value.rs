@@ -28,7 +28,7 @@ pub enum Value {
     Table(Id),
     Function(Id),
     Builtin(Builtin),
-    /// From Redis, by way of this call.
+    /// A part of the reply that this call gets from Redis.
     Reply(Id, Part),
 }
 

@@ -47,8 +47,8 @@ impl Check for BigReply {
             .only_if(returns_data && spec.name != "KEYS")
     }
 
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
-        let (command, Reply { size, element_count, .. }) = (cx.command, answer.reply);
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
+        let (command, Reply { size, element_count, .. }) = (cx.command, timed.reply);
         let is_page = || command.name().ends_with("SCAN") || command.name().starts_with('X');
         if element_count > self.max_elements && !is_page() {
             cx.flag(command.first_key(), format_args!("the reply has {element_count} elements"));

@@ -37,7 +37,7 @@ SET page:home html EX 60",
             start: OnceLock::new(),
             followed: AtomicU64::new(ALL_KEYS),
             last_misses: (0..16_384).map(|_| AtomicU64::new(0)).collect(),
-            crowds: RecentMap::new(4096, window),
+            misses_by_key: RecentMap::new(4096, window),
         })
     },
 };
@@ -56,10 +56,10 @@ const WINDOW: Setting = Setting {
 const ALL_KEYS: u64 = u64::MAX;
 /// From this weight of a sample, traffic is heavy.
 const HEAVY: u32 = 32;
-/// The low bits of a last miss: the connection's [`seat`], and whether another missed before it.
-const SEAT: u64 = 0x7f;
-const CROWDED: u64 = 0x80;
-const KEY: u64 = !(SEAT | CROWDED);
+/// The low bits of a last miss: the connection's [`client_bit`], and whether another missed before it.
+const CLIENT_BIT: u64 = 0x7f;
+const CONTENDED: u64 = 0x80;
+const KEY: u64 = !(CLIENT_BIT | CONTENDED);
 
 struct CacheStampede {
     min_clients: u32,
@@ -69,11 +69,11 @@ struct CacheStampede {
     followed: AtomicU64,
     /// The latest miss of some keys. Only a key that a second connection misses costs a lock.
     last_misses: Box<[AtomicU64]>,
-    crowds: RecentMap<Crowd>,
+    misses_by_key: RecentMap<Misses>,
 }
 
-/// The sets have a bit for each [`seat`].
-struct Crowd {
+/// The connections that missed one key, and those that then wrote it, each as a [`client_bit`].
+struct Misses {
     since: Instant,
     missed: u128,
     wrote: u128,
@@ -88,7 +88,7 @@ impl Check for CacheStampede {
         }
     }
 
-    /// Sees a write.
+    /// Counts a write.
     fn request(&self, cx: &mut RuleContext) {
         let Some((key, slot)) = self.follow(cx) else { return };
         let last = slot.load(Relaxed);
@@ -99,16 +99,16 @@ impl Check for CacheStampede {
             let set = cx.command.set_options();
             set.is_some_and(|set| set.condition == Condition::Always) && !cx.client.watching
         };
-        if last & CROWDED == 0 || !is_plain(cx) {
+        if last & CONTENDED == 0 || !is_plain(cx) {
             return slot.store(0, Relaxed);
         }
-        let counts = self.crowds.update(key, cx.now, |entry| {
-            entry.take_if(|crowd| {
-                self.is_over(crowd, cx.now) || crowd.missed.count_ones() < self.min_clients
+        let counts = self.misses_by_key.update(key, cx.now, |entry| {
+            entry.take_if(|misses| {
+                self.is_over(misses, cx.now) || misses.missed.count_ones() < self.min_clients
             });
-            let crowd = entry.as_mut()?;
-            crowd.wrote |= 1 << seat(cx.client);
-            let counts = (crowd.missed.count_ones(), crowd.wrote.count_ones());
+            let misses = entry.as_mut()?;
+            misses.wrote |= 1 << client_bit(cx.client);
+            let counts = (misses.missed.count_ones(), misses.wrote.count_ones());
             entry.take_if(|_| counts.1 >= self.min_clients);
             Some(counts)
         });
@@ -123,20 +123,20 @@ impl Check for CacheStampede {
         slot.store(0, Relaxed);
     }
 
-    /// Sees a miss.
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
-        let Some((key, slot)) = self.follow(cx).filter(|_| answer.reply.is_nil()) else { return };
-        let (last, seat) = (slot.load(Relaxed), seat(cx.client));
+    /// Counts a miss.
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
+        let Some((key, slot)) = self.follow(cx).filter(|_| timed.reply.is_nil()) else { return };
+        let (last, client_bit) = (slot.load(Relaxed), client_bit(cx.client));
         if last & KEY != key & KEY {
-            return slot.store(key & KEY | seat, Relaxed);
-        } else if last & SEAT == seat {
+            return slot.store(key & KEY | client_bit, Relaxed);
+        } else if last & CLIENT_BIT == client_bit {
             return;
         }
-        slot.store(key & KEY | CROWDED | seat, Relaxed);
-        self.crowds.update(key, cx.now, |entry| {
-            entry.take_if(|crowd| self.is_over(crowd, cx.now));
-            let first = Crowd { since: cx.now, missed: 1 << (last & SEAT), wrote: 0 };
-            entry.get_or_insert(first).missed |= 1 << seat;
+        slot.store(key & KEY | CONTENDED | client_bit, Relaxed);
+        self.misses_by_key.update(key, cx.now, |entry| {
+            entry.take_if(|misses| self.is_over(misses, cx.now));
+            let first = Misses { since: cx.now, missed: 1 << (last & CLIENT_BIT), wrote: 0 };
+            entry.get_or_insert(first).missed |= 1 << client_bit;
         });
     }
 
@@ -162,14 +162,14 @@ impl CacheStampede {
             .then(|| (key, &self.last_misses[key as usize & (self.last_misses.len() - 1)]))
     }
 
-    fn is_over(&self, crowd: &Crowd, now: Instant) -> bool {
-        now.saturating_duration_since(crowd.since) > self.window
+    fn is_over(&self, misses: &Misses, now: Instant) -> bool {
+        now.saturating_duration_since(misses.since) > self.window
     }
 }
 
-/// Connections that share a seat count as one, which errs on the quiet side.
-fn seat(client: &Client) -> u64 {
-    client.id & SEAT
+/// Connections that share a bit count as one, which can only hide a finding.
+fn client_bit(client: &Client) -> u64 {
+    client.id & CLIENT_BIT
 }
 
 #[cfg(test)]
@@ -205,7 +205,7 @@ mod tests {
     }
 
     #[test]
-    fn clients_that_take_turns_or_come_late_are_no_crowd() {
+    fn clients_that_take_turns_or_come_late_are_no_stampede() {
         let (mut harness, write) = (Harness::of(&RULE, Action::Warn), ("SET page v EX 60", "+OK¶"));
         each(&mut harness, 50, &[MISS, write, ("DEL page", ":1¶")]);
         each(&mut harness, 50, &[MISS]);
@@ -215,7 +215,7 @@ mod tests {
     }
 
     #[test]
-    fn under_heavy_traffic_every_key_has_its_turn() {
+    fn under_heavy_traffic_every_key_is_followed_in_turn() {
         let mut harness = Harness::of(&RULE, Action::Warn);
         harness.weight = 500;
         for _ in 0..8 {

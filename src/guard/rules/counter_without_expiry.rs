@@ -26,8 +26,8 @@ counters are not reported, and neither are those whose expiry is set elsewhere, 
     build: |settings| {
         Box::new(CounterWithoutExpiry {
             min_keys: settings.number(&MIN_KEYS),
-            created: RecentMap::new(8192, MEMORY),
-            unexpired: RecentMap::new(4096, MEMORY),
+            created: RecentMap::new(8192, REMEMBER_FOR),
+            unexpired: RecentMap::new(4096, REMEMBER_FOR),
             checked_shapes: RecentMap::new(4096, Duration::from_secs(30)),
         })
     },
@@ -39,7 +39,7 @@ const MIN_KEYS: Setting = Setting {
     about: "How many new counters of one shape it takes",
 };
 
-const MEMORY: Duration = Duration::from_secs(3600);
+const REMEMBER_FOR: Duration = Duration::from_secs(3600);
 /// How long an app may take to follow INCR with EXPIRE.
 const GRACE: Duration = Duration::from_secs(3);
 
@@ -59,7 +59,7 @@ impl Check for CounterWithoutExpiry {
     }
 
     /// Ignores the weight, since one key that is drawn says nothing of how many others there are.
-    fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, _weight: u32) {
+    fn sample(&self, cx: &mut RuleContext, timed: &TimedReply, _weight: u32) {
         let RuleInput { command, client: &Client { db, .. }, now, .. } = **cx;
         let Some(key) = command.first_key() else { return };
         if command.spec.effect == Effect::Expires {
@@ -67,7 +67,7 @@ impl Check for CounterWithoutExpiry {
                 *count = count.and_then(|count| count.checked_sub(1));
             });
         }
-        if !starts_from_zero(&command, &answer.reply)
+        if !starts_from_zero(&command, &timed.reply)
             || cx.policy.ttls.covering(db, key).is_some()
             || !self.created.insert_new(fingerprint(db, key), (), now)
         {
@@ -118,7 +118,7 @@ mod tests {
     }
 
     #[test]
-    fn many_new_counters_cause_one_question_and_the_server_decides() {
+    fn many_new_counters_cause_one_check_and_the_server_decides() {
         for (line, reply, ttl, findings) in [
             ("INCR hits:#", ":1¶", -1, 1),
             ("DECRBY stock:# 5", ":-5¶", -1, 1),
@@ -134,7 +134,7 @@ mod tests {
     }
 
     #[test]
-    fn harmless_counters_cause_no_question() {
+    fn harmless_counters_cause_no_check() {
         for exchanges in [
             &[("INCR hits:#", ":1¶"), ("EXPIRE hits:# 60", ":1¶")][..],
             &[("INCR hits:#", ":2¶")],

@@ -35,7 +35,7 @@ on the server: CONFIG SET maxmemory-policy allkeys-lru
             min_commands: settings.number(&MIN_COMMANDS),
             cache_commands: AtomicU64::new(0),
             queue_commands: AtomicU64::new(0),
-            probed: RecentMap::new(64, Duration::from_secs(600)),
+            checked: RecentMap::new(64, Duration::from_secs(600)),
         })
     },
 };
@@ -50,7 +50,7 @@ struct EvictionPolicy {
     min_commands: u64,
     cache_commands: AtomicU64,
     queue_commands: AtomicU64,
-    probed: RecentMap<()>,
+    checked: RecentMap<()>,
 }
 
 #[derive(Clone, Copy)]
@@ -75,15 +75,15 @@ impl Check for EvictionPolicy {
         };
         let is_enough = commands.fetch_add(weight.into(), Relaxed) >= self.min_commands;
         // A queue needs noeviction, whatever else its server holds.
-        let is_outranked =
+        let holds_queue_too =
             matches!(traffic, Traffic::Cache) && self.queue_commands.load(Relaxed) > 0;
         if is_enough
-            && !is_outranked
+            && !holds_queue_too
             && !cx.is_excepted(None)
-            && self.probed.insert_new(traffic as u64, (), cx.now)
+            && self.checked.insert_new(traffic as u64, (), cx.now)
         {
-            let question: &[&[u8]] = &[b"INFO", b"memory"];
-            cx.confirm_later(None, Duration::ZERO, question, move |info, _| {
+            let command: &[&[u8]] = &[b"INFO", b"memory"];
+            cx.confirm_later(None, Duration::ZERO, command, move |info, _| {
                 mismatch(traffic, info?)
             });
         }

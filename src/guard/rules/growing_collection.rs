@@ -67,24 +67,24 @@ impl Check for GrowingCollection {
         }
     }
 
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
         if cx.command.arg_count() >= MANY_ARGS {
-            self.added(cx, answer, 1);
+            self.added(cx, timed, 1);
         }
     }
 
-    fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, weight: u32) {
+    fn sample(&self, cx: &mut RuleContext, timed: &TimedReply, weight: u32) {
         if cx.command.arg_count() < MANY_ARGS {
-            self.added(cx, answer, weight);
+            self.added(cx, timed, weight);
         }
     }
 }
 
 impl GrowingCollection {
-    fn added(&self, cx: &mut RuleContext, answer: &TimedReply, weight: u32) {
+    fn added(&self, cx: &mut RuleContext, timed: &TimedReply, weight: u32) {
         let RuleInput { command, client, .. } = **cx;
         let (Some(key), Some(length_command), Some(reply @ 1..)) =
-            (command.first_key(), length_command(command.spec), answer.reply.integer())
+            (command.first_key(), length_command(command.spec), timed.reply.integer())
         else {
             return;
         };

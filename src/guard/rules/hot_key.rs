@@ -12,7 +12,7 @@ pub static RULE: Rule = Rule {
     default: Action::Warn,
     actions: &[Action::Warn],
     summary: "One key taking a large share of heavy traffic",
-    harm: "One key lives on one thread of one server, so no number of shards can spread its load.",
+    harm: "One thread of one server serves all commands for a key, so more shards do not spread its load.",
     fix: "Keep a copy in the app for a second or so, or split the key into several.",
     details: "\
 The rate and the share are estimated from a sample of the commands that name a key. Both must hold through each \
@@ -56,7 +56,7 @@ struct HotKey {
     min_share: u64,
     slice: Duration,
     traffic: Mutex<Traffic>,
-    keys: RecentMap<Heat>,
+    keys: RecentMap<KeyTraffic>,
 }
 
 #[derive(Default)]
@@ -67,7 +67,7 @@ struct Traffic {
 }
 
 #[derive(Default)]
-struct Heat {
+struct KeyTraffic {
     commands: Count,
     hot_slices: u32,
 }
@@ -80,22 +80,22 @@ struct Count {
 
 impl Check for HotKey {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        Trigger::Sample.only_if(spec.keys != Keys::None)
+        Trigger::Sample.only_if(!matches!(spec.keys, Keys::None | Keys::Pattern))
     }
 
     fn sample(&self, cx: &mut RuleContext, _: &TimedReply, weight: u32) {
         let Some(key) = cx.command.first_key() else { return };
         let (slice, total) = self.traffic.lock().add(weight, cx.now, self.slice);
-        let plan = self.keys.update(fingerprint(cx.client.db, key), cx.now, |heat| {
-            let heat = heat.get_or_insert_default();
-            let commands = heat.commands.add(weight, slice)?;
+        let hot = self.keys.update(fingerprint(cx.client.db, key), cx.now, |entry| {
+            let entry = entry.get_or_insert_default();
+            let commands = entry.commands.add(weight, slice)?;
             let rate = (commands as f64 / self.slice.as_secs_f64()) as u64;
             let share = (commands * 100 / total.max(1)).min(100);
             let is_hot = rate >= self.min_rate && share >= self.min_share;
-            heat.hot_slices = if is_hot { heat.hot_slices + 1 } else { 0 };
-            (is_hot && heat.hot_slices.is_multiple_of(SLICES)).then_some((rate, share))
+            entry.hot_slices = if is_hot { entry.hot_slices + 1 } else { 0 };
+            (is_hot && entry.hot_slices.is_multiple_of(SLICES)).then_some((rate, share))
         });
-        if let Some((rate, share)) = plan {
+        if let Some((rate, share)) = hot {
             let detail = format_args!(
                 "one key gets about {rate} commands a second, {share}% of the traffic"
             );

@@ -79,8 +79,8 @@ impl Check for LockExpired {
         }
     }
 
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
-        let (RuleInput { command, client, now, .. }, reply) = (**cx, &answer.reply);
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
+        let (RuleInput { command, client, now, .. }, reply) = (**cx, &timed.reply);
         let (Some(key), Some(step)) = (command.first_key(), step(cx)) else { return };
         let id = |token: Option<&[u8]>| fingerprint_of((client.db, key, token.ok_or(client.id)));
         let (token, verb) = match step {

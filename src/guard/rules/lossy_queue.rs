@@ -37,9 +37,9 @@ impl Check for LossyQueue {
         cx.watch_reply();
     }
 
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
         let command = cx.command;
-        command.for_each_change(Some(&answer.reply), |key, _| {
+        command.for_each_change(Some(&timed.reply), |key, _| {
             let holds_jobs =
                 command.spec.role == Role::Blocking || has_word(key, &["queue", "job", "task"]);
             if holds_jobs && !has_word(key, &["marker", "notify", "signal", "lock", "semaphore"]) {

@@ -31,6 +31,8 @@ With `block`, `max_keys` is a hard limit in every stretch of its period, and a c
 refused whole. Keys that turn out not to exist are given back. A script's declared keys count once in a period, and \
 not at all if they are named like a lock. Exempt busy caches and queues with `[[allow]]` entries by `key`.
 
+`respguard restore` brings back deleted keys that `[undo]` covers.
+
 A script that deletes whatever KEYS or a full SCAN returns for a pattern is always reported, or refused, since its \
 keys cannot be counted. A script whose calls are unknown counts only if it declares more than 100 keys.",
     example_config: "[rules.mass-delete]\nmax_keys = \"100/min\"",
@@ -53,7 +55,7 @@ keys cannot be counted. A script whose calls are unknown counts only if it decla
 
 const MAX_KEYS: Setting = Setting {
     name: "max_keys",
-    default: Value::Rate(Rate::new(1000, Duration::from_mins(1))),
+    default: Value::Rate(Rate::new(2000, Duration::from_mins(1))),
     about: "The most keys that one sender may delete",
 };
 const MIN_SHARE: Setting = Setting {
@@ -118,9 +120,9 @@ impl Check for MassDelete {
         }
     }
 
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
         let named = named_keys(cx);
-        let Some(keys) = deleted_keys(named, &answer.reply) else { return };
+        let Some(keys) = deleted_keys(named, &timed.reply) else { return };
         if cx.action() != Action::Block {
             self.watch(cx, Deleted { keys, is_certain: true });
         } else if keys < named && !cx.is_excepted(None) {
@@ -133,7 +135,7 @@ impl MassDelete {
     fn script(&self, cx: &mut RuleContext) {
         let RuleInput { command, client, now, script: Some(script), .. } = **cx else { return };
         for (line, pattern) in script.pattern_deletes(command) {
-            // The `flush` rule has the patterns that match every key, but it may be off or waived.
+            // The `flush` rule has the patterns that match every key, but it may be off.
             if pattern.is_none_or(|pattern| pattern.iter().any(|byte| b"*?[".contains(byte))) {
                 let which = if pattern.is_some_and(matches_every_key) {
                     ""

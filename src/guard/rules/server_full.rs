@@ -50,21 +50,21 @@ impl Check for ServerFull {
         triggers
     }
 
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
         // A script or EXEC puts this text inside an error of its own.
         const OUT_OF_MEMORY: &[u8] = b"OOM command not allowed";
-        let reply = answer.reply;
+        let reply = timed.reply;
         if reply.is_error() && memchr::memmem::find(reply.bytes(), OUT_OF_MEMORY).is_some() {
             let cause = fmt::from_fn(|f| self.writers.lock().describe(f));
             cx.flag(None, format_args!("Redis is out of memory and refuses writes{cause}"));
         }
     }
 
-    fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, weight: u32) {
+    fn sample(&self, cx: &mut RuleContext, timed: &TimedReply, weight: u32) {
         let RuleInput { command, client, now, .. } = **cx;
-        let Some(key) = command.first_key().filter(|_| !answer.reply.is_error()) else { return };
+        let Some(key) = command.first_key().filter(|_| !timed.reply.is_error()) else { return };
         let mut change = None;
-        command.for_each_change(Some(&answer.reply), |_, it| change = change.or(Some(it)));
+        command.for_each_change(Some(&timed.reply), |_, it| change = change.or(Some(it)));
         let Some(change) = change else { return };
         let bytes = command.bytes().len().saturating_mul(weight as usize) as u64;
         let has_policy = cx.policy.ttls.covering(client.db, key).is_some();

@@ -42,8 +42,8 @@ impl Check for SlowCommand {
         self.0.trigger().only_if(can_be_slow)
     }
 
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
-        self.0.flag_if_slow(cx, answer, cx.command.name());
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
+        self.0.flag_if_slow(cx, timed, cx.command.name());
     }
 }
 
@@ -62,7 +62,7 @@ mod tests {
     }
 
     #[test]
-    fn the_log_picks_the_culprit_once() {
+    fn the_log_identifies_the_slow_command_once() {
         let mut harness = late(&["LRANGE a 0 9", "SORT big BY secret", "DEL b"]);
         assert_eq!(harness.found.checks.len(), 1);
         let log = slow_log(&[(900, "SUNION x y"), (350, "SORT big BY secret"), (20, "DEL b")]);
@@ -74,21 +74,21 @@ mod tests {
     }
 
     #[test]
-    fn waiting_behind_a_stranger_is_no_finding() {
+    fn waiting_behind_another_client_is_no_finding() {
         let mut harness = late(&["SORT small"]);
         harness.answer_checks_with(&slow_log(&[(350, "SORT big")]));
         assert_eq!(harness.found.findings.len(), 0);
     }
 
     #[test]
-    fn commands_that_wait_or_cannot_be_slow_cause_no_question() {
+    fn commands_that_wait_or_cannot_be_slow_cause_no_check() {
         let lines =
             ["GET k", "SET k v", "PING", "BLPOP k 0", "XREAD BLOCK 0 STREAMS k $", "WAIT 1 0"];
         assert_eq!(late(&lines).found.checks.len(), 0);
     }
 
     #[test]
-    fn a_refused_user_is_not_asked_for_again() {
+    fn a_refused_user_causes_no_further_check() {
         let mut harness = late(&["SORT big"]);
         harness.answer_checks_with(&OwnedFrame::Error("NOPERM".into()));
         harness.now += Duration::from_secs(1);

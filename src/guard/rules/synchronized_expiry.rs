@@ -15,7 +15,7 @@ pub static RULE: Rule = Rule {
     default: Action::Warn,
     actions: &[Action::Warn],
     summary: "Thousands of keys of one shape set to expire in the same second",
-    harm: "They vanish together: Redis stalls while it removes them, and all their misses reach the database at once.",
+    harm: "They expire together: Redis stalls while it removes them, and all their misses reach the database at once.",
     fix: "Add a random tenth or so to each TTL.",
     details: "\
 The rule reports keys that are given one deadline, as by EXPIREAT, and a burst of keys that are given one TTL, as \
@@ -29,8 +29,8 @@ still has its expiry three seconds later.",
     build: |settings| {
         Box::new(SynchronizedExpiry {
             min_keys: settings.number(&MIN_KEYS),
-            waves: Arc::new(RecentMap::new(4096, MEMORY)),
-            counted_in: RecentMap::new(16_384, MEMORY),
+            histories: Arc::new(RecentMap::new(4096, REMEMBER_FOR)),
+            counted_in: RecentMap::new(16_384, REMEMBER_FOR),
         })
     },
 };
@@ -41,7 +41,7 @@ const MIN_KEYS: Setting = Setting {
     about: "How many keys must expire in one second",
 };
 
-const MEMORY: Duration = Duration::from_secs(3600);
+const REMEMBER_FOR: Duration = Duration::from_secs(3600);
 const SECOND: Duration = Duration::from_secs(1);
 const LONGEST_BURST: Duration = Duration::from_secs(30);
 const DELAY: Duration = Duration::from_secs(3);
@@ -49,27 +49,28 @@ const DELAY: Duration = Duration::from_secs(3);
 struct SynchronizedExpiry {
     min_keys: u64,
     /// By shape and expiry.
-    waves: Arc<RecentMap<Wave>>,
-    /// The cohort in which each key was last counted.
+    histories: Arc<RecentMap<History>>,
+    /// The batch in which each key was last counted.
     counted_in: RecentMap<u64>,
 }
 
+/// The keys of one shape that were given one expiry.
 #[derive(Clone, Copy)]
-struct Wave {
-    cohort: Cohort,
-    /// From when to when each cohort has had a quarter of `min_keys` or more.
+struct History {
+    batch: Batch,
+    /// From when to when each batch has had a quarter of `min_keys` or more.
     busy: Option<(Instant, Instant)>,
 }
 
 /// The keys that expire in one second.
 #[derive(Clone, Copy)]
-struct Cohort {
+struct Batch {
     since: Instant,
     /// Samples of a key that was not drawn before, their weight, and the other samples.
     distinct: u64,
     weight: u64,
     repeats: u64,
-    is_probed: bool,
+    is_checked: bool,
 }
 
 impl Check for SynchronizedExpiry {
@@ -77,7 +78,7 @@ impl Check for SynchronizedExpiry {
         Trigger::Sample.only_if(matches!(spec.effect, Effect::Sets | Effect::Expires))
     }
 
-    fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, weight: u32) {
+    fn sample(&self, cx: &mut RuleContext, timed: &TimedReply, weight: u32) {
         let RuleInput { command, client: &Client { db, .. }, now, .. } = **cx;
         let (is_relative, millis) = match command.expiry() {
             Expiry::In(millis) if millis > DELAY.as_millis() as i64 => (true, millis),
@@ -85,33 +86,33 @@ impl Check for SynchronizedExpiry {
             _ => return,
         };
         let mut written = None;
-        command.for_each_change(Some(&answer.reply), |key, _| written = Some(key));
+        command.for_each_change(Some(&timed.reply), |key, _| written = Some(key));
         let Some(key) = written else { return };
 
         let shape = shape_fingerprint(db, key);
         let [earlier, id, later] =
             [-1, 0, 1].map(|offset| fingerprint_of((shape, is_relative, millis / 1000 + offset)));
-        let is_suspect = self.waves.update(id, now, |wave| {
-            let wave = wave.get_or_insert(Wave { cohort: Cohort::new(now), busy: None });
-            if is_relative && now.saturating_duration_since(wave.cohort.since) >= SECOND {
-                wave.cohort = Cohort::new(now);
+        let needs_check = self.histories.update(id, now, |history| {
+            let history = history.get_or_insert(History { batch: Batch::new(now), busy: None });
+            if is_relative && now.saturating_duration_since(history.batch.since) >= SECOND {
+                history.batch = Batch::new(now);
             }
-            let cohort = fingerprint_of((id, wave.cohort.since));
-            let before = self.counted_in.update(fingerprint(db, key), now, |it| it.replace(cohort));
-            wave.add(before == Some(cohort), weight, now, self.min_keys);
-            wave.cohort.size() >= self.min_keys
-                && (!is_relative || wave.is_young(now))
-                && !std::mem::replace(&mut wave.cohort.is_probed, true)
+            let batch = fingerprint_of((id, history.batch.since));
+            let before = self.counted_in.update(fingerprint(db, key), now, |it| it.replace(batch));
+            history.add(before == Some(batch), weight, now, self.min_keys);
+            history.batch.size() >= self.min_keys
+                && (!is_relative || history.is_short_burst(now))
+                && !std::mem::replace(&mut history.batch.is_checked, true)
         });
         // An app that computes its deadlines from the clock fills one second after another.
-        let was_busy = move |waves: &RecentMap<Wave>, id, now| {
-            !is_relative && waves.get(id, now).is_some_and(|wave| wave.busy.is_some())
+        let was_busy = move |histories: &RecentMap<History>, id, now| {
+            !is_relative && histories.get(id, now).is_some_and(|history| history.busy.is_some())
         };
-        if is_suspect && !was_busy(&self.waves, earlier, now) {
-            let (waves, due, min_keys) = (self.waves.clone(), now + DELAY, self.min_keys);
+        if needs_check && !was_busy(&self.histories, earlier, now) {
+            let (histories, due, min_keys) = (self.histories.clone(), now + DELAY, self.min_keys);
             cx.confirm_later(Some(key), DELAY, &[b"PTTL", key], move |ttl, _| {
-                let goes_on = was_busy(&waves, later, due)
-                    || (is_relative && waves.get(id, due)?.is_busy(due));
+                let goes_on = was_busy(&histories, later, due)
+                    || (is_relative && histories.get(id, due)?.is_busy(due));
                 (matches!(ttl, Some(OwnedFrame::Integer(1..))) && !goes_on).then(|| {
                     format!("{min_keys} or more keys of this shape will expire in the same second")
                 })
@@ -120,15 +121,15 @@ impl Check for SynchronizedExpiry {
     }
 }
 
-impl Wave {
+impl History {
     fn add(&mut self, is_repeat: bool, weight: u32, now: Instant, min_keys: u64) {
         if is_repeat {
-            self.cohort.repeats += 1;
+            self.batch.repeats += 1;
         } else {
-            self.cohort.distinct += 1;
-            self.cohort.weight += u64::from(weight);
+            self.batch.distinct += 1;
+            self.batch.weight += u64::from(weight);
         }
-        if self.cohort.size() >= min_keys / 4 {
+        if self.batch.size() >= min_keys / 4 {
             let since = self.busy.filter(|_| self.is_busy(now)).map_or(now, |(since, _)| since);
             self.busy = Some((since, now));
         }
@@ -138,14 +139,14 @@ impl Wave {
         self.busy.is_some_and(|(_, until)| now.saturating_duration_since(until) <= SECOND)
     }
 
-    fn is_young(&self, now: Instant) -> bool {
+    fn is_short_burst(&self, now: Instant) -> bool {
         self.busy.is_some_and(|(since, _)| now.saturating_duration_since(since) < LONGEST_BURST)
     }
 }
 
-impl Cohort {
+impl Batch {
     fn new(since: Instant) -> Self {
-        Self { since, distinct: 0, weight: 0, repeats: 0, is_probed: false }
+        Self { since, distinct: 0, weight: 0, repeats: 0, is_checked: false }
     }
 
     /// The weights would make many keys of a few that are renewed all the time. But `n` draws from
@@ -161,7 +162,7 @@ mod tests {
     use super::*;
     use crate::guard::testing::Harness;
 
-    /// Sends 400 samples a second, and answers each probe when it is due.
+    /// Sends 400 samples a second, and answers each check when it is due.
     fn findings(seconds: u32, weight: u32, line: impl Fn(u32) -> String) -> usize {
         let mut harness = Harness::of(&RULE, Action::Warn);
         harness.weight = weight;

@@ -91,9 +91,9 @@ impl Check for TtlRemoved {
     }
 
     /// Ignores the weight, since one key that is drawn says nothing of how many others there are.
-    fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, _weight: u32) {
+    fn sample(&self, cx: &mut RuleContext, timed: &TimedReply, _weight: u32) {
         let RuleInput { command, client: &Client { db, .. }, now, .. } = **cx;
-        command.for_each_change(Some(&answer.reply), |key, change| {
+        command.for_each_change(Some(&timed.reply), |key, change| {
             if change == Change::Replaced
                 && self.expiring.remove(fingerprint(db, key), now)
                 && cx.policy.ttls.covering(db, key).is_none()

@@ -71,15 +71,15 @@ impl Check for UnackedMessages {
         }
     }
 
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
-        if answer.reply.element_count >= LARGE_REPLY {
-            self.delivered(cx, answer.reply.element_count / VALUES_PER_ENTRY);
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
+        if timed.reply.element_count >= LARGE_REPLY {
+            self.delivered(cx, timed.reply.element_count / VALUES_PER_ENTRY);
         }
     }
 
-    fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, weight: u32) {
-        if answer.reply.element_count < LARGE_REPLY {
-            self.delivered(cx, answer.reply.element_count / VALUES_PER_ENTRY * u64::from(weight));
+    fn sample(&self, cx: &mut RuleContext, timed: &TimedReply, weight: u32) {
+        if timed.reply.element_count < LARGE_REPLY {
+            self.delivered(cx, timed.reply.element_count / VALUES_PER_ENTRY * u64::from(weight));
         }
     }
 }

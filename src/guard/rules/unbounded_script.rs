@@ -58,14 +58,14 @@ impl Check for UnboundedScript {
         }
     }
 
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
         let Some(script) = cx.script else { return };
         let whole =
             script.analysis.loops.iter().find(|found| found.kind == LoopKind::WholeCollection);
         if let Some(found) = whole.filter(|_| cx.runs_script()) {
             let (line, reason) = (found.line, found.kind.reason());
             let subject = format_args!("line {line} of {script}: {reason}, and a call");
-            self.slow.flag_if_slow(cx, answer, subject);
+            self.slow.flag_if_slow(cx, timed, subject);
         }
     }
 }

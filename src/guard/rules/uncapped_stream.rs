@@ -59,11 +59,11 @@ impl Check for UncappedStream {
         }
     }
 
-    fn sample(&self, cx: &mut RuleContext, answer: &TimedReply, weight: u32) {
+    fn sample(&self, cx: &mut RuleContext, timed: &TimedReply, weight: u32) {
         let Some(key) = cx.command.first_key() else { return };
         if names_cap(&cx.command) {
             self.request(cx);
-        } else if !answer.reply.is_error() && cx.policy.ttls.covering(cx.client.db, key).is_none() {
+        } else if !timed.reply.is_error() && cx.policy.ttls.covering(cx.client.db, key).is_none() {
             self.0.added(cx, Collection::whole(key), weight.into(), &STREAM);
         }
     }

@@ -41,7 +41,7 @@ impl Check for UnsafeUnlock {
     fn request(&self, cx: &mut RuleContext) {
         let RuleInput { command, client, now, .. } = **cx;
         let sets = command.spec.effect == Effect::Sets;
-        if sets && !claims(&command) {
+        if sets && !sets_if_absent(&command) {
             return;
         }
         // A script that releases a lock names it first; a queue's scripts name a dozen other keys.
@@ -61,8 +61,8 @@ impl Check for UnsafeUnlock {
     }
 }
 
-/// The search for NX spares most SETs the full parse.
-fn claims(command: &Command) -> bool {
+/// Looking for NX first avoids parsing the options of most SETs.
+fn sets_if_absent(command: &Command) -> bool {
     (command.arg_count() == 3 || command.has_option(3, "NX"))
         && command.set_options().is_some_and(|set| set.condition == Condition::IfAbsent)
 }
@@ -73,7 +73,7 @@ mod tests {
     use crate::guard::testing::Harness;
 
     #[test]
-    fn the_key_must_be_both_claimed_and_named_like_a_lock() {
+    fn the_key_must_be_both_set_with_nx_and_named_like_a_lock() {
         for (take, release, flagged) in [
             ("SET job:7:lock t ex 60 nx", "DEL other job:7:lock", true),
             ("SETNX pages~lock t", "UNLINK pages~lock", true),
@@ -91,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn a_safe_release_is_quiet_and_so_is_tidying_up_after_it() {
+    fn a_safe_release_is_quiet_and_so_is_a_del_after_it() {
         for (watching, release) in [(true, "DEL lock"), (false, "EVAL return 1 lock t")] {
             let mut harness = Harness::of(&RULE, Action::Warn);
             harness.send("SET lock t NX PX 500");

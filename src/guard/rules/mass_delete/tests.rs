@@ -3,6 +3,12 @@ use redis_protocol::resp2::types::OwnedFrame;
 use super::*;
 use crate::guard::{shrinkage::CHECK_TIME, testing::Harness};
 
+/// The rule with a limit of 1,000 keys a minute.
+fn harness(action: Action) -> Harness {
+    let limit = Value::Rate(Rate::new(1000, Duration::from_mins(1)));
+    Harness::with(vec![ActiveRule::built_in(&RULE, action, Settings(vec![(MAX_KEYS.name, limit)]))])
+}
+
 /// A database of which only the size is known. The harness's checks read it when they are due.
 struct Database {
     harness: Harness,
@@ -13,7 +19,7 @@ struct Database {
 
 impl Database {
     fn of(size: i64) -> Self {
-        Self { harness: Harness::of(&RULE, Action::Warn), size, answers: true }
+        Self { harness: harness(Action::Warn), size, answers: true }
     }
 
     fn delete(&mut self, prefix: &str, keys: usize) {
@@ -90,7 +96,7 @@ fn a_failed_reading_is_not_taken_as_harmless() {
 
 #[test]
 fn missing_keys_and_errors_cause_no_check() {
-    let mut harness = Harness::of(&RULE, Action::Warn);
+    let mut harness = harness(Action::Warn);
     for reply in [":0¶", "-NOAUTH Authentication required.¶", "+QUEUED¶"] {
         harness.exchange(&format!("DEL{}", " k".repeat(5000)), reply);
     }
@@ -126,7 +132,7 @@ fn every_way_to_delete_is_charged() {
         ("EVAL redis.call('del',KEYS[1]) 2 q:wait q:active", ":1¶", 1500),
         ("EVAL redis.call('del',KEYS[1]) 1 lock:# token", ":1¶", 1500),
     ] {
-        let mut harness = Harness::of(&RULE, Action::Block);
+        let mut harness = harness(Action::Block);
         harness.policy.clock.set(harness.now, 1_800_000_000_000);
         assert_eq!(passed(&mut harness, line, reply), expected, "{line} {reply}");
     }
@@ -134,8 +140,9 @@ fn every_way_to_delete_is_charged() {
 
 #[test]
 fn each_sender_has_a_budget_that_comes_back() {
-    let mut harness = Harness::of(&RULE, Action::Block);
-    let changes: [(fn(&mut Harness), usize); 7] = [
+    let mut harness = harness(Action::Block);
+    type Change = fn(&mut Harness);
+    let changes: [(Change, usize); 7] = [
         (|it| it.client.may_lack_login = true, 1000),
         (|it| it.client.may_lack_login = false, 1000),
         (|it| it.client.id = 2, 0),
@@ -153,7 +160,7 @@ fn each_sender_has_a_budget_that_comes_back() {
 #[test]
 fn a_script_that_deletes_by_pattern_is_flagged_when_it_runs() {
     let script = "redis.call('del',unpack(redis.call('keys',ARGV[1])))";
-    let mut harness = Harness::of(&RULE, Action::Warn);
+    let mut harness = harness(Action::Warn);
     assert!(harness.flags(&format!("EVAL {script} 0 session:*")));
     assert!(!harness.flags(&format!("EVAL {script} 0 session:7")));
     assert!(!harness.flags(&format!("SCRIPT LOAD {script}")));
