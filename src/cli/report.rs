@@ -254,7 +254,7 @@ pub(super) fn parse_baseline(path: &str) -> Result<Baseline, String> {
     Baseline::read(path.as_ref())
 }
 
-fn parse_network(text: &str) -> Result<IpNet, &'static str> {
+pub(super) fn parse_network(text: &str) -> Result<IpNet, &'static str> {
     let single = text.parse::<IpAddr>().map(|ip| ip.to_canonical().into());
     single.or(text.parse()).map_err(|_| "write an address as 10.0.0.7, or a network as 10.0.0.0/24")
 }

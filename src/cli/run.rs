@@ -70,7 +70,7 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     let endpoint = &mut config.server.endpoints[0];
     (endpoint.proxy_protocol, endpoint.tls.identity) = (false, None);
     // Findings go in the report at the end, and not in the middle of the command's output.
-    flags.serve.init_logging(
+    let _log = flags.serve.init_logging(
         Targets::new().with_default(Level::WARN).with_target(FINDINGS_TARGET, Level::ERROR),
     );
     let mut signals = Signals::catch()?;

@@ -16,12 +16,13 @@ use super::{
 };
 use crate::{
     audit::unix_millis,
-    command::{Command, CommandBuf, Keys, Role, Spec},
+    command::{Command, CommandBuf, Effect, Keys, Role, Spec},
     guard::{
         Action, ActiveRule, Client, DeferredCheck, FindingSink, Mode, Occurrence, Policy,
-        RuleInput, Verdict, rules, shape,
+        RuleInput, TimedReply, Verdict, rules, shape,
     },
     observe::wording::Done,
+    resp::Reply,
 };
 
 /// The built-in rules for which a record is enough. It is enough for a team's own rules too.
@@ -86,8 +87,9 @@ impl DraftJudge {
     /// `None` if there was no record to judge.
     pub fn finish(self) -> Option<Draft> {
         let rules = self.clock.and(self.policies.first())?.1.rules().iter();
-        let not_judged =
-            rules.filter(|rule| rule.action != Action::Off && !is_judged(&rule.info.id));
+        let not_judged = rules.filter(|rule| {
+            rule.action != Action::Off && !is_judged(&rule.info.id) && !is_delete_limit(rule)
+        });
         let changes: Vec<Count> = largest(self.changes.counts(|&count| count), LISTED);
         Some(Draft {
             changed: self.changed,
@@ -115,8 +117,17 @@ fn is_judged(rule: &str) -> bool {
     JUDGED_FROM_RECORDS.contains(&rule) || rules::find(rule).is_none()
 }
 
+/// When `mass-delete` blocks, it only counts keys. When it warns, it also needs the database's size.
+fn is_delete_limit(rule: &ActiveRule) -> bool {
+    *rule.info.id == *"mass-delete" && rule.action == Action::Block
+}
+
+fn is_delete(command: &Command) -> bool {
+    matches!(command.spec.effect, Effect::Deletes(_))
+}
+
 /// Whether the rebuilt command shows this rule all that the real one did.
-fn can_replay(rule: &str, command: &Command, record: &Record) -> bool {
+fn can_replay(policy: &Policy, rule: &str, command: &Command, record: &Record) -> bool {
     let is_recorded = [record.rule.as_deref(), record.excepted_rule()].contains(&Some(rule));
     match rule {
         // Only the server could describe a module's command.
@@ -125,6 +136,7 @@ fn can_replay(rule: &str, command: &Command, record: &Record) -> bool {
         _ if is_recorded && matches!(command.spec.role, Role::Script(_)) => false,
         // Nor are the pattern of KEYS and the COUNT of SCAN.
         "keys" => !is_recorded && command.spec.lists_keys(),
+        "mass-delete" => is_delete(command) && policy.rules().iter().any(is_delete_limit),
         "missing-ttl" => record.ttl_ms.is_none(),
         _ => is_judged(rule),
     }
@@ -143,10 +155,17 @@ fn replay(policy: &Policy, input: &RuleInput, record: &Record) -> Option<Verdict
     }
 
     let mut verdicts = Verdicts(Vec::new());
-    let planned = policy.judge_request(input, &mut verdicts).verdict;
-    let verdicts = planned.into_iter().chain(verdicts.0);
+    let plan = policy.judge_request(input, &mut verdicts);
+    // Keys that did not exist do not count toward a limit on deletes.
+    let deleted = record.deleted.or(record.noop.then_some(0));
+    if let Some(deleted) = deleted.filter(|_| plan.refusal.is_none() && is_delete(&input.command)) {
+        let count = format!(":{deleted}\r\n");
+        let reply = TimedReply { reply: Reply::new(count.as_bytes()), latency: Duration::ZERO };
+        policy.judge_reply(input, &reply, &mut Verdicts(Vec::new()));
+    }
+    let verdicts = plan.verdict.into_iter().chain(verdicts.0);
     verdicts
-        .filter(|verdict| can_replay(&verdict.rule, &input.command, record))
+        .filter(|verdict| can_replay(policy, &verdict.rule, &input.command, record))
         .reduce(more_forceful)
 }
 
@@ -161,7 +180,7 @@ fn judge_recorded_again(policy: &Policy, input: &RuleInput, record: &Record) -> 
         let is_the_used_one = used.is_some_and(|used| exception.reason.starts_with(&used.reason));
         (is_the_used_one && !exception.has_ended(time)) || exception.applies(input, None, time)
     });
-    if can_replay(id, &input.command, record) || rule.action == Action::Off || is_excepted {
+    if can_replay(policy, id, &input.command, record) || rule.action == Action::Off || is_excepted {
         return None;
     }
     let has_default_action =

@@ -280,7 +280,7 @@ fn a_report_has_the_findings_and_counts_of_the_live_proxy() {
 /// A limit on the size of files makes a write stop halfway, as a full disk does.
 fn start_on_a_small_disk(server: &Server, config: &str) -> Proxy {
     let mut command = Command::new("sh");
-    let script = r#"trap '' XFSZ; ulimit -f 64; exec "$@""#;
+    let script = r#"ulimit -f 64; exec "$@""#;
     command.args(["-c", script, "sh"]).arg(respguard().get_program());
     Proxy::launch_with(command, config, &["--upstream", &server.address()])
 }

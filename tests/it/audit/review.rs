@@ -132,6 +132,48 @@ fn a_draft_shows_what_it_would_change_in_recorded_traffic() {
 }
 
 #[test]
+fn a_draft_limit_on_deletes_counts_only_keys_that_existed() {
+    let (server, mut proxy) = start(AUDIT);
+    server.call("MSET a 1 b 1 c 1 d 1");
+    proxy.connect().pipeline(&["DEL x y", "DEL x y", "DEL a b", "DEL c d"]);
+    proxy.stop(Signal::TERM);
+    fs::write(
+        proxy.path("draft.toml"),
+        "[rules.mass-delete]\naction = 'block'\nmax_keys = '3/min'",
+    )
+    .unwrap();
+    let changes = &search(&proxy, &["--config", "draft.toml"])["draft"]["changes"];
+    assert_eq!(
+        *changes,
+        json!([{"name": "allowed → blocked[mass-delete]: DEL c by a client from 127.0.0.1", "count": 1}])
+    );
+}
+
+#[test]
+fn it_tells_when_the_policy_changed_and_which_server_this_was() {
+    let server = Server::start(&[]);
+    let mut proxy = Proxy::start(&server, &format!("mode = 'observe'\n{AUDIT}"), &[]);
+    proxy.reload(AUDIT);
+    fs::write(proxy.path("next.toml"), "mode = 'enfroce'").unwrap();
+    fs::rename(proxy.path("next.toml"), proxy.path("respguard.toml")).unwrap();
+    proxy.signal(Signal::HUP);
+    proxy.logged("keeping the old policy");
+    proxy.stop(Signal::TERM);
+
+    let traffic = &report(&proxy)["traffic"];
+    let [first, enforced, rejected] = [0, 1, 2].map(|at| &traffic["policy_changes"][at]);
+    assert!(first["hash"].is_string() && first["hash"] != enforced["hash"]);
+    assert!(enforced["changes"].to_string().contains("enforce"), "{enforced}");
+    assert!(rejected["rejected"].as_str().unwrap().contains("mode"), "{rejected}");
+    assert!(traffic["servers"][0]["upstream"].as_str().unwrap().contains(&server.address()));
+    assert!(
+        records(&proxy)
+            .iter()
+            .all(|record| record["instance"] == traffic["servers"][0]["instance"])
+    );
+}
+
+#[test]
 fn services_and_endpoints_are_recorded_and_can_be_searched() {
     let server = Server::start(&["user shop on >pw ~* +@all"]);
     let config = format!(
