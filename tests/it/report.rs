@@ -156,7 +156,7 @@ fn a_baseline_hides_only_what_it_knows() {
         .replace("lock:17", "lock:cafe");
     let changed = CAPTURE.replace("flushdb", "ping").replace("lock:18", "mutex:18");
     for (capture, code, summary) in
-        [(elsewhere, 0, "0 new, 5 known, 0 fixed.\n"), (changed, 1, "1 new, 3 known, 1 fixed.\n")]
+        [(elsewhere, 0, "0 new, 6 known, 0 fixed.\n"), (changed, 1, "1 new, 4 known, 1 fixed.\n")]
     {
         let output = run(capture, &args);
         assert_eq!(output.status.code(), Some(code));
@@ -209,7 +209,7 @@ fn a_capture_is_judged_and_none_of_its_values_shows() {
     let findings = &report(CAPTURE, &[])["findings"];
     assert_eq!(
         column(findings, "rule"),
-        ["flush", "keys", "nx-without-expiry", "unbounded-script"]
+        ["flush", "keys", "nx-without-expiry", "mass-delete", "unbounded-script"]
     );
     assert_eq!(findings[2]["sender"]["name"], "checkout");
     assert_eq!((&findings[2]["count"], &findings[2]["enforced"]), (&json!(2), &json!(false)));
@@ -278,7 +278,7 @@ fn hostile_keys_and_names_stay_text_in_every_format() {
 fn junit_fails_only_what_fails_the_build() {
     let xml = run(CAPTURE, &["--format", "junit", "--fail-on", "block"]).stdout;
     let xml = String::from_utf8(xml).unwrap();
-    assert_eq!((xml.matches("<testcase ").count(), xml.matches("<failure ").count()), (4, 1));
+    assert_eq!((xml.matches("<testcase ").count(), xml.matches("<failure ").count()), (5, 1));
 }
 
 fn run(input: impl AsRef<[u8]>, args: &[&str]) -> Output {
