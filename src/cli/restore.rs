@@ -3,7 +3,6 @@
 use std::{
     ffi::OsString,
     io::{self, Write},
-    net::IpAddr,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::ExitCode,
@@ -11,9 +10,10 @@ use std::{
 };
 
 use humantime::format_rfc3339_seconds;
+use ipnet::IpNet;
 
 use super::{
-    report::parse_time,
+    report::{parse_network, parse_time},
     servers::{LOGIN_HELP, ServerFlags, progress_bar},
 };
 use crate::{
@@ -61,9 +61,10 @@ pub struct RestoreFlags {
     /// Keys deleted by a client whose name matches
     #[arg(long, value_name = "GLOB", help_heading = "Filters")]
     client: Vec<String>,
-    /// Keys deleted from this IP address
-    #[arg(long, value_name = "IP", help_heading = "Filters")]
-    addr: Vec<IpAddr>,
+    /// Keys deleted from this address or network
+    #[arg(long, visible_alias = "address", value_name = "IP[/BITS]", value_parser = parse_network)]
+    #[arg(help_heading = "Filters")]
+    addr: Vec<IpNet>,
     /// Keys deleted by this service
     #[arg(long, value_name = "NAME", help_heading = "Filters")]
     service: Vec<String>,

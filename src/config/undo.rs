@@ -22,7 +22,7 @@ pub struct UndoConfig {
     pub keep: Duration,
     /// The most bytes that the folder holds.
     pub max_size: u64,
-    /// The most memory that a key may take on the server. DUMP of a larger one would hold it up.
+    /// The most memory that a key may take on the server. DUMP of a larger one would block it.
     pub max_key: u64,
 }
 

@@ -120,7 +120,7 @@ fn copies_are_selected_by_sender_database_and_endpoint() {
     for (args, key) in [
         (["--user", "ann"], "by-user"),
         (["--client", "clean*"], "by-client"),
-        (["--addr", "10.0.0.7"], "by-address"),
+        (["--addr", "10.0.0.0/24"], "by-address"),
         (["--service", "web"], "by-service"),
         (["--db", "2"], "by-db"),
         (["--endpoint", "jobs"], "by-endpoint"),

@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use ipnet::IpNet;
+
 use crate::{guard::Glob, undo::Record};
 
 /// Passes a copy if every field that is set has a value that matches.
@@ -16,7 +18,7 @@ pub struct Filter {
     pub keys: Vec<Glob>,
     pub users: Vec<String>,
     pub clients: Vec<Glob>,
-    pub addresses: Vec<IpAddr>,
+    pub addresses: Vec<IpNet>,
     pub services: Vec<String>,
 }
 
@@ -28,7 +30,9 @@ impl Filter {
             && any_of(&self.keys, |glob| glob.matches(record.key))
             && any_of(&self.users, |user| user.as_bytes() == record.user)
             && any_of(&self.clients, |glob| glob.matches(record.name))
-            && any_of(&self.addresses, |&ip| ip_of(record.address) == Some(ip))
+            && any_of(&self.addresses, |net| {
+                ip_of(record.address).is_some_and(|ip| net.contains(&ip))
+            })
             && any_of(&self.services, |service| service.as_bytes() == record.service)
     }
 }
