@@ -17,7 +17,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.instance }} cannot reach Redis"
+          summary: "{{ $labels.instance }} cannot reach Redis{{ with $labels.endpoint }} on {{ . }}{{ end }}"
           description: Clients of this proxy are not being served. Its log gives the error.
 
       - alert: RespguardAuditLoss
@@ -29,11 +29,11 @@ groups:
           description: The audit log cannot be written. Check its disk.
 
       - alert: RespguardBlockedCommands
-        expr: sum by (rule) (increase(respguard_verdicts_total{action="block", enforced="true"}[10m])) > 0
+        expr: sum by (rule, service) (increase(respguard_verdicts_total{action="block", enforced="true"}[10m])) > 0
         labels:
           severity: warning
         annotations:
-          summary: "The rule {{ $labels.rule }} is blocking commands"
+          summary: "The rule {{ $labels.rule }} is blocking commands{{ with $labels.service }} from {{ . }}{{ end }}"
           description: The dashboard names the client and gives the fix.
 
       - alert: RespguardTtlsNotAttached
@@ -70,12 +70,39 @@ groups:
           description: Each one closes a client's connection. Check the network and the server's maxclients.
 
       - alert: RespguardReloadFailed
-        expr: increase(respguard_reloads_total{outcome="failed"}[30m]) > 0
+        expr: respguard_config_rejected == 1
+        for: 1m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} refused a new configuration"
           description: The previous policy stays in force, but a restart would fail. Run respguard check.
+
+      - alert: RespguardPolicyDrift
+        expr: count by (job, endpoint) (count by (job, endpoint, hash) (respguard_policy_info)) > 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The proxies of the job {{ $labels.job }} have different policies"
+          description: A rollout is incomplete, or a proxy rejected an edit. Each dashboard shows its hash.
+
+      - alert: RespguardUndoStoreFilling
+        expr: respguard_undo_bytes > 0.9 * (respguard_undo_max_bytes > 0)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The undo store of {{ $labels.instance }} is nearly full"
+          description: Deletes that need a copy are refused once it is full. Raise its max_size.
+
+      - alert: RespguardLogLinesDropped
+        expr: increase(respguard_dropped_log_lines_total[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} is dropping log lines"
+          description: Whatever reads its stderr does not keep up. Clients are not affected.
 
       - alert: RespguardSlowReplies
         expr: histogram_quantile(0.99, rate(respguard_command_duration_seconds_bucket[5m])) > 0.1

@@ -1,19 +1,14 @@
-//! Drives the dashboard and the HTML report in headless Chromium: CHROMIUM, or else the one on PATH.
+//! Uses the dashboard and the HTML report in a browser.
 
+#[path = "browser/chromium.rs"]
+mod chromium;
 #[path = "it/support/mod.rs"]
 pub mod support;
 
-use std::{
-    env,
-    io::{BufRead, BufReader, Write},
-    os::{fd::OwnedFd, unix::net::UnixStream},
-    process::{Child, Command},
-};
-
+use chromium::Browser;
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use support::{PATIENCE, Proxy, eventually, respguard, start_with_http};
-use tempfile::TempDir;
+use support::{Proxy, eventually, free_port, respguard, start_with, start_with_http};
 
 const NAME: &str = "<img/src=x/onerror=window.injected=1>";
 const KEY: &str = "</code><script>window.injected=1</script>";
@@ -49,27 +44,31 @@ fn the_dashboard_updates_live_and_keeps_markup_as_text() {
     });
 
     // A rule that sorts first arrives, and what the reader unfolded further down stays open.
-    browser.evaluate("document.querySelector('details summary').click()");
+    browser.click(".unfold summary");
     proxy.call("KEYS *");
     browser.wait_for("#findings", "Rewritten");
-    let open = "document.querySelector('details[open]').closest('article').id";
-    assert_eq!(browser.evaluate(open), "warn-nx-without-expiry-true");
+    assert_eq!(browser.texts("article:has([open]) h2"), ["nx-without-expiry"]);
 
     assert_eq!(browser.evaluate("window.loadedOnce"), true);
     assert_eq!(browser.evaluate(IS_INJECTED), false);
-    assert_eq!(browser.complaints, Vec::<Value>::new());
+    assert_eq!(browser.errors, Vec::<Value>::new());
 
     proxy.stop(Signal::TERM);
     browser.wait_for(".notices", "respguard does not answer");
+    assert_eq!(browser.texts("#state .badge"), ["Disconnected"]);
+    assert_eq!(browser.evaluate("document.title"), "Disconnected · respguard");
 }
 
 #[test]
 fn the_dashboard_follows_the_colour_scheme_and_fits_a_phone() {
     let (_server, proxy) = start_with_http("");
     misbehave(&proxy);
+    proxy.connect().pipeline(&["GET storefront:catalogue:product:recommendations:weekly:7"; 9]);
     proxy.connect().pipeline(&[&format!("CLIENT SETNAME {}", "w".repeat(200)), "FLUSHDB"]);
     let mut browser = Browser::open(&format!("http://{}/", proxy.http_address()));
     browser.wait_for("#clients", "www");
+    browser.wait_for("#hot-keys", "To learn the name");
+    browser.click(".allow summary");
 
     for (scheme, is_light) in [("light", true), ("dark", false)] {
         let features = json!([{ "name": "prefers-color-scheme", "value": scheme }]);
@@ -78,21 +77,123 @@ fn the_dashboard_follows_the_colour_scheme_and_fits_a_phone() {
         assert_eq!(browser.evaluate(&format!("{red} > 127")), is_light);
     }
     for width in [320, 390, 800, 1400] {
-        let screen =
-            json!({ "width": width, "height": 800, "deviceScaleFactor": 1, "mobile": true });
-        browser.call("Emulation.setDeviceMetricsOverride", screen);
+        browser.resize(width);
         assert_eq!(browser.evaluate(OVERFLOWS), false, "at {width} pixels");
+        let is_cut = "it => it.scrollWidth > it.clientWidth";
+        let cut = format!("[...document.querySelectorAll('.bars span, pre')].some({is_cut})");
+        assert_eq!(browser.evaluate(&cut), false, "at {width} pixels");
     }
 }
 
 #[test]
-fn a_browser_logs_in_once_with_the_token() {
-    let (_server, proxy) = start_with_http("[http]\ntoken = 'correct-horse-battery'");
-    let address = format!("http://me:correct-horse-battery@{}/", proxy.http_address());
-    let mut browser = Browser::open(&address);
+fn findings_are_searched_and_filtered_through_the_address() {
+    let (_server, proxy) = start_with_http("[[service]]\nname = 'checkout'\nclient = 'app-0'");
+    make_seventy_findings(&proxy);
+    let mut browser = Browser::open(&format!("http://{}/", proxy.http_address()));
+    browser.wait_for("#summary", "70 findings from 1 service and 9 clients");
+
+    browser.click("#findings a[href='?client=app-7']");
+    browser.wait_for("#filtered", "7 of 70");
+    assert_eq!(browser.texts(".rows .who a"), ["app-7"; 7]);
+
+    browser.wait_until("document.readyState === 'complete'");
+    browser.click(".allow summary");
+    browser.evaluate("document.querySelector('#search').focus()");
+    browser.call("Input.insertText", json!({ "text": "LOCK:mail" }));
+    browser.wait_for("#filtered", "1 of 70");
+    assert_eq!(browser.texts(".rows .what code"), ["SETNX lock:mail:{id} ?"]);
+    assert_eq!(browser.evaluate("document.activeElement.value"), "LOCK:mail");
+
+    for (menu, value) in [("client", ""), ("service", "checkout"), ("action", "block")] {
+        let menu = format!("document.querySelector('#menu-{menu}')");
+        let event = "new Event('input', { bubbles: true })";
+        browser.evaluate(&format!("{menu}.value = '{value}'; {menu}.dispatchEvent({event})"));
+    }
+    browser.wait_for("#no-match", "No finding passes");
+    assert_eq!(browser.evaluate("location.search"), "?q=LOCK%3Amail&service=checkout&action=block");
+
+    let address = format!("http://{}/?service=checkout&rule=flush", proxy.http_address());
+    browser.call("Page.navigate", json!({ "url": address }));
+    browser.wait_for("#filtered", "2 of 70");
+    assert_eq!(browser.evaluate("document.querySelector('#menu-rule').value"), "flush");
+    assert_eq!(browser.errors, Vec::<Value>::new());
+}
+
+#[test]
+fn a_selection_and_an_open_row_are_held_while_rows_reorder() {
+    let (_server, proxy) = start_with_http("");
+    make_seventy_findings(&proxy);
+    let mut browser = Browser::open(&format!("http://{}/", proxy.http_address()));
+    browser.wait_for("#summary", "70 findings");
+    let (first, last) = ("article:first-child", "article:last-child");
+    let select = format!(
+        "const rows = document.querySelectorAll('{first} li');
+        getSelection().setBaseAndExtent(rows[0], 0, rows[1], rows[1].childNodes.length)"
+    );
+    browser.evaluate(&select);
+    browser.click(&format!("{last} .allow summary"));
+    let selected = browser.evaluate("getSelection().toString()");
+    let open = browser.texts("li:has([open]) pre");
+    assert!(selected.as_str().unwrap().contains("app-0") && open[0].contains("app-0"), "{open:?}");
+
+    // Other clients overtake both rows, a selected row's count grows, and a new rule appears.
+    for (name, times) in [("app-0", 1), ("app-9", 9), ("app-8", 8), ("app-7", 7), ("new", 20)] {
+        let mut client = proxy.connect();
+        client.call(&format!("CLIENT SETNAME {name}"));
+        (0..times).for_each(|_| _ = client.pipeline(&["FLUSHALL", "SETNX lock:mail:1 1"]));
+    }
+    proxy.call("KEYS *");
+    browser.wait_for("#findings", "Rewritten");
+    assert_eq!(browser.evaluate("getSelection().toString()"), selected);
+    assert_eq!(browser.texts("li:has([open]) pre"), open);
+
+    browser.evaluate("getSelection().removeAllRanges()");
+    browser.wait_for(&format!("{first} li"), "20×");
+    assert_eq!(browser.texts(&format!("{first} .who a")), ["new", "app-9", "app-8"]);
+    assert_eq!(browser.texts("li:has([open]) pre"), open);
+    assert!(
+        browser
+            .texts(".rows .figure small")
+            .iter()
+            .all(|it| it.ends_with("ago") || it == "just now")
+    );
+}
+
+#[test]
+fn trouble_shows_in_the_title_and_in_the_header_of_a_scrolled_page() {
+    let (mut server, proxy) = start_with_http("mode = 'observe'");
+    make_seventy_findings(&proxy);
+    proxy.reload("mode = 'enforce'");
+    proxy.call("FLUSHALL");
+    let mut browser = Browser::open(&format!("http://{}/", proxy.http_address()));
+    browser.wait_for("#state", "Live");
+    assert_eq!(browser.texts("#summary dl div")[..2], ["Blocked\n1", "Would block\n20"]);
+    browser.evaluate("scrollTo(0, 900)");
+
+    server.stop(Signal::KILL);
+    std::fs::write(proxy.path("respguard.toml"), "mode = 'enfroce'").unwrap();
+    browser.wait_until("document.title.startsWith('Redis is down · Config rejected')");
+    assert_eq!(browser.texts("#state .badge"), ["Redis is down", "Config rejected"]);
+    let top = "document.querySelector('#state').getBoundingClientRect().top";
+    assert_eq!(browser.evaluate(&format!("scrollY > 500 && {top} >= 0")), true);
+}
+
+#[test]
+fn a_browser_logs_in_once_and_a_changed_token_is_no_outage() {
+    let (token, http) = ("correct-horse-battery", format!("127.0.0.1:{}", free_port()));
+    let (server, mut proxy) = start_with(&format!("[http]\ntoken = '{token}'"), &["--http", &http]);
+    let mut browser = Browser::open(&format!("http://me:{token}@{http}/"));
     browser.wait_for("h1", "Waiting for traffic");
     proxy.call("FLUSHALL");
     browser.wait_for("h1", "1 problem to fix");
+    browser.evaluate("document.querySelector('#search').focus()");
+    browser.call("Input.insertText", json!({ "text": "nothing" }));
+    browser.wait_for("#filtered", "0 of 1");
+
+    proxy.stop(Signal::TERM);
+    let _proxy = Proxy::start(&server, "[http]\ntoken = 'another-long-token'", &["--http", &http]);
+    browser.wait_for("#state", "Not signed in");
+    assert_eq!(browser.evaluate("document.title"), "Not signed in · respguard");
 }
 
 #[test]
@@ -100,17 +201,48 @@ fn the_report_stands_alone_and_keeps_markup_as_text() {
     let (_server, mut proxy) = start_with_http("[audit]\npath = 'audit.jsonl'");
     misbehave(&proxy);
     proxy.stop(Signal::TERM);
-    let mut report = respguard();
-    report.arg("report").arg(proxy.path("audit.jsonl")).args(["--format", "html", "--key", "<*"]);
-    std::fs::write(proxy.path("report.html"), report.output().unwrap().stdout).unwrap();
-
-    let mut browser = Browser::open(&format!("file://{}", proxy.path("report.html").display()));
+    let mut browser = open_report(&proxy, &["--key", "<*"]);
+    browser.wait_for("#filter", "<*");
     browser.wait_for("#matches", KEY);
     browser.wait_for("#findings", NAME);
     let radius = "getComputedStyle(document.querySelector('.card')).borderRadius";
     assert_ne!(browser.evaluate(radius), "0px", "the style applies");
     assert_eq!(browser.evaluate(IS_INJECTED), false);
-    assert_eq!(browser.complaints, Vec::<Value>::new());
+    assert_eq!(browser.errors, Vec::<Value>::new());
+}
+
+#[test]
+fn the_report_prints_every_finding() {
+    let (_server, mut proxy) = start_with_http("[audit]\npath = 'audit.jsonl'");
+    make_seventy_findings(&proxy);
+    proxy.stop(Signal::TERM);
+    let mut browser = open_report(&proxy, &[]);
+    browser.wait_for("#summary", "70 findings");
+    assert_eq!(browser.texts("#findings li").len(), 10);
+    browser.call("Emulation.setEmulatedMedia", json!({ "media": "print" }));
+    browser.resize(700);
+    assert_eq!(browser.texts("#findings li").len(), 70);
+    assert_eq!(browser.texts("#findings pre").len(), 70);
+    assert_eq!(browser.evaluate(OVERFLOWS), false);
+}
+
+fn open_report(proxy: &Proxy, args: &[&str]) -> Browser {
+    let mut report = respguard();
+    report.arg("report").arg(proxy.path("audit.jsonl")).args(["--format", "html"]).args(args);
+    std::fs::write(proxy.path("report.html"), report.output().unwrap().stdout).unwrap();
+    Browser::open(&format!("file://{}", proxy.path("report.html").display()))
+}
+
+/// Seven from each of ten clients.
+fn make_seventy_findings(proxy: &Proxy) {
+    for number in 0..10 {
+        let mut client = proxy.connect();
+        client.call(&format!("CLIENT SETNAME app-{number}"));
+        client.pipeline(&["FLUSHALL", "FLUSHDB"]);
+        for lock in ["order", "cart", "user", "mail", "stock"] {
+            client.call(&format!("SETNX lock:{lock}:{number} 1"));
+        }
+    }
 }
 
 fn misbehave(proxy: &Proxy) {
@@ -119,89 +251,5 @@ fn misbehave(proxy: &Proxy) {
     client.call("FLUSHALL");
     for key in [KEY; 6].into_iter().chain(["lock:order", "lock:cart", "lock:user", "lock:mail"]) {
         client.call(&format!("SETNX {key} 1"));
-    }
-}
-
-/// One tab, driven by the DevTools protocol: JSON messages that end in NUL.
-struct Browser {
-    chromium: Child,
-    channel: BufReader<UnixStream>,
-    session: Value,
-    /// Script errors, failed loads and violations of the content policy.
-    complaints: Vec<Value>,
-    _profile: TempDir,
-}
-
-impl Browser {
-    fn open(url: &str) -> Self {
-        let (profile, (ours, theirs)) = (tempfile::tempdir().unwrap(), UnixStream::pair().unwrap());
-        ours.set_read_timeout(Some(PATIENCE)).unwrap();
-        // Chromium wants the channel on descriptors 3 and 4.
-        let chromium = Command::new("sh")
-            .args(["-c", r#"exec "$@" 3<&0 4<&0 </dev/null >/dev/null 2>&1"#, "sh"])
-            .arg(env::var_os("CHROMIUM").unwrap_or("chromium".into()))
-            .args(["--headless", "--remote-debugging-pipe", "--no-first-run", "--disable-gpu"])
-            .args(["--disable-background-networking", "--disable-component-update"])
-            .args(["--disable-sync", "--disable-quic"])
-            .arg(format!("--user-data-dir={}", profile.path().display()))
-            .args(rustix::process::geteuid().is_root().then_some("--no-sandbox"))
-            .stdin(OwnedFd::from(theirs))
-            .spawn()
-            .unwrap();
-        let (channel, session) = (BufReader::new(ours), Value::Null);
-        let mut this = Self { chromium, channel, session, complaints: vec![], _profile: profile };
-
-        let mut tab = this.call("Target.createTarget", json!({ "url": "about:blank" }));
-        tab["flatten"] = true.into();
-        this.session = this.call("Target.attachToTarget", tab)["sessionId"].take();
-        this.call("Log.enable", json!({}));
-        this.call("Runtime.enable", json!({}));
-        this.call("Page.navigate", json!({ "url": url }));
-        this
-    }
-
-    /// Waits until the element shows this text.
-    #[track_caller]
-    fn wait_for(&mut self, selector: &str, text: &str) {
-        let (selector, text) = (json!(selector), json!(text));
-        let shows = format!("document.querySelector({selector})?.innerText.includes({text})");
-        eventually(&shows, || self.evaluate(&shows) == true);
-    }
-
-    fn evaluate(&mut self, expression: &str) -> Value {
-        let request = json!({ "expression": expression, "returnByValue": true });
-        let mut answer = self.call("Runtime.evaluate", request);
-        assert!(answer["exceptionDetails"].is_null(), "{answer}");
-        answer["result"]["value"].take()
-    }
-
-    fn call(&mut self, method: &str, params: Value) -> Value {
-        let mut request = json!({ "id": 1, "method": method, "params": params });
-        if !self.session.is_null() {
-            request["sessionId"] = self.session.clone();
-        }
-        self.channel.get_mut().write_all(format!("{request}\0").as_bytes()).expect(NO_CHROMIUM);
-        loop {
-            let mut bytes = Vec::new();
-            self.channel.read_until(0, &mut bytes).expect(NO_CHROMIUM);
-            bytes.pop().expect(NO_CHROMIUM);
-            let mut message: Value = serde_json::from_slice(&bytes).unwrap();
-            assert!(message["error"].is_null(), "{method}: {message}");
-            match message["method"].as_str() {
-                None => return message["result"].take(),
-                Some("Log.entryAdded" | "Runtime.exceptionThrown") => self.complaints.push(message),
-                Some(_) => {}
-            }
-        }
-    }
-}
-
-const NO_CHROMIUM: &str = "Chromium does not answer; put it on PATH, or name it in CHROMIUM";
-
-impl Drop for Browser {
-    /// Chromium exits, with all its processes, when the channel closes.
-    fn drop(&mut self) {
-        _ = self.channel.get_ref().shutdown(std::net::Shutdown::Both);
-        _ = self.chromium.wait();
     }
 }

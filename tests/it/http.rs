@@ -1,5 +1,9 @@
 //! The HTTP endpoint: metrics, health checks, the JSON API and who may see them.
 
+mod findings;
+mod status;
+mod traffic;
+
 use std::collections::BTreeSet;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -55,7 +59,7 @@ fn latencies_form_a_cumulative_histogram() {
 }
 
 #[test]
-fn verdicts_stay_exact_past_the_cap_on_findings_and_traffic_adds_no_label() {
+fn traffic_adds_no_label() {
     let (_server, proxy) = start_with_http("mode = 'observe'");
     let mut client = proxy.connect();
     for number in 0..300 {
@@ -122,9 +126,7 @@ fn the_api_gives_findings_traffic_and_policy_but_no_secret() {
     for _ in 0..10 {
         client.call("SET cache:9f86d081884c7d65 hunter2");
     }
-    let api = |path: &str| -> Value {
-        serde_json::from_str(proxy.get(path).split_once("\r\n\r\n").unwrap().1).unwrap()
-    };
+    let api = |path| api(&proxy, path);
     eventually("all are counted", || api("/api/status")["commands"] == 12);
 
     let all = api("/api/");
@@ -220,6 +222,10 @@ fn idle_connections_are_closed_and_never_keep_a_health_check_out() {
     assert_eq!(status(&proxy.get("/healthz")), 200);
     assert_eq!(idle[0].rest(), "", "the oldest makes room");
     assert_eq!(idle[99].rest(), "", "the newest runs out of time");
+}
+
+fn api(proxy: &Proxy, path: &str) -> Value {
+    serde_json::from_str(proxy.get(path).split_once("\r\n\r\n").unwrap().1).unwrap()
 }
 
 fn request(proxy: &Proxy, method: &str, path: &str, headers: &str) -> String {

@@ -91,3 +91,23 @@ fn quoted(text: &str) -> String {
     };
     format!("\"{}\"", text.chars().map(escaped).collect::<String>())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guard::{Glob, ShapeFolder};
+
+    #[test]
+    fn the_pattern_of_a_shape_matches_the_key_that_the_shape_came_from() {
+        let parts = "user lock 42 v2 deadbeef01 ann@example.com 10.0.0.1 é {id} {i \
+            550e8400-e29b-41d4-a716-446655440000 : : : / . ... - _ { } [ ] * ? \\ = \0";
+        let parts: Vec<_> = parts.split(' ').chain([" "]).collect();
+        let (mut random, mut folder) = (fastrand::Rng::with_seed(1), ShapeFolder::default());
+        for _ in 0..20_000 {
+            let length = if random.bool() { random.usize(1..8) } else { random.usize(..80) };
+            let key: String = (0..length).map(|_| parts[random.usize(..parts.len())]).collect();
+            let glob = glob_of(&folder.shape(key.as_bytes()));
+            assert!(Glob::new(&glob).matches(key.as_bytes()), "{glob} {key:?}");
+        }
+    }
+}
