@@ -54,7 +54,7 @@ impl Outputs {
     /// Brings the audit log's counts of findings up to date.
     pub fn audit_findings(&self) {
         if let Some(audit) = &self.audit {
-            audit.findings(&self.telemetry.findings.snapshot());
+            audit.add_findings(self.telemetry.findings.take_added());
         }
     }
 

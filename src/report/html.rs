@@ -113,6 +113,10 @@ mod tests {
     use std::time::UNIX_EPOCH;
 
     use super::super::*;
+    use crate::{
+        guard::Action,
+        observe::{Finding, Sender},
+    };
 
     const HOSTILE: &str = "<img src=x>\"\u{202e}";
 

@@ -40,7 +40,7 @@ struct Menu<'a> {
 impl Filter {
     pub fn parse(query: Option<&str>) -> Self {
         let mut filter = Self::default();
-        for (name, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
+        for (name, value) in form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
             let field = match &*name {
                 "q" => &mut filter.search,
                 "service" => &mut filter.service,

@@ -66,8 +66,9 @@ impl Finding {
 
 /// A pattern that matches every key of this shape.
 fn glob_of(shape: &str) -> String {
-    let mut glob = match shape.strip_suffix("...") {
-        // A long shape is cut off, perhaps inside a placeholder.
+    // A long shape is cut off at this length, perhaps inside a placeholder or a suffix.
+    const CUT_AT: usize = 120;
+    let mut glob = match shape.get(..CUT_AT).or(shape.strip_suffix("...")) {
         Some(start) => escape_glob(start.rsplit_once('{').map_or(start, |(start, _)| start)) + "*",
         None => escape_glob(shape),
     };
@@ -106,8 +107,8 @@ mod tests {
         for _ in 0..20_000 {
             let length = if random.bool() { random.usize(1..8) } else { random.usize(..80) };
             let key: String = (0..length).map(|_| parts[random.usize(..parts.len())]).collect();
-            let glob = glob_of(&folder.shape(key.as_bytes()));
-            assert!(Glob::new(&glob).matches(key.as_bytes()), "{glob} {key:?}");
+            let shape = folder.shape(key.as_bytes());
+            assert!(Glob::new(glob_of(&shape)).matches(key.as_bytes()), "{shape} {key:?}");
         }
     }
 }

@@ -122,7 +122,7 @@ pub fn sender_link(sender: &Sender) -> Option<String> {
 
 /// The relative address of the dashboard with this filter.
 pub fn link(filter: &str, value: &str) -> String {
-    let value: String = url::form_urlencoded::byte_serialize(value.as_bytes()).collect();
+    let value: String = form_urlencoded::byte_serialize(value.as_bytes()).collect();
     format!("?{filter}={value}")
 }
 

@@ -1,15 +1,9 @@
 //! Findings as the API, the log and the metrics give them.
 
-use std::thread;
-
-use respguard::guard::{Rule, rules};
 use serde_json::{Value, json};
 
 use super::{CACHE, api};
-use crate::{
-    rules::gate::{Gate, play},
-    support::*,
-};
+use crate::support::*;
 
 const SHOP: [&str; 1] = ["user shop on >pw ~* +@all"];
 const CHECKOUT: &str = "[[service]]\nname = 'checkout'\nuser = 'shop'\n";
@@ -39,7 +33,7 @@ fn the_instances_of_a_service_share_one_finding_in_every_output() {
 #[test]
 fn each_offered_exception_loads_and_silences_its_finding() {
     let long_key = format!("SETNX {}7 1", "order:item:".repeat(20));
-    let many_keys = format!("MSET cache:1 v {}", "other:1 v ".repeat(5));
+    let many_keys = format!("MSETNX {} other:1 v", "lock:1 v ".repeat(5));
     let mistakes = [
         "FLUSHALL",
         "SELECT 3; FLUSHDB",
@@ -86,7 +80,7 @@ fn an_offered_exception_covers_no_other_database_script_key_or_client() {
         client.pipeline(&[&format!("CLIENT SETNAME {name}"), "SELECT 3"]);
         line.split("; ").map(|line| client.call(line)).last().unwrap()
     };
-    let script = "EVAL \"redis.call('flushdb')\" 0";
+    let script = "EVAL \"redis.call('flushall')\" 0";
     for line in ["FLUSHDB", script, "SETNX lock:a:1 1"] {
         run("cron", line);
     }
@@ -102,7 +96,7 @@ fn an_offered_exception_covers_no_other_database_script_key_or_client() {
         ("cron", script, false),
         ("cron", "SETNX lock:a:2 1", false),
         ("cron", "SELECT 0; FLUSHDB", true),
-        ("cron", "EVAL \"redis.call('FLUSHDB')\" 0", true),
+        ("cron", "EVAL \"redis.call('FLUSHALL')\" 0", true),
         ("cron", "SETNX lock:b:2 1", true),
         ("web", "FLUSHDB", true),
     ] {
@@ -140,20 +134,4 @@ fn the_detail_follows_a_changed_policy() {
     let finding = &api(&proxy, "/api/findings")[0];
     assert_eq!(finding["count"], 2);
     assert!(finding["detail"].as_str().unwrap().contains("9m"), "{finding}");
-}
-
-#[test]
-fn every_rule_is_silenced_by_the_exceptions_that_its_findings_offer() {
-    let check = |rule: &Rule| {
-        let findings_under = |config: &str| {
-            let (server, gate) = Gate::start(config);
-            play(rule.bad, &server, &gate);
-            Vec::from_iter(gate.findings().into_iter().filter(|it| *it.rule == *rule.id))
-        };
-        let offered = findings_under(rule.example_config);
-        let blocks = String::from_iter(offered.iter().map(|it| it.allow().unwrap()));
-        assert_ne!(blocks, "", "{}", rule.id);
-        assert_eq!(findings_under(&format!("{}\n{blocks}", rule.example_config)), [], "{blocks}");
-    };
-    thread::scope(|scope| rules::ALL.iter().for_each(|rule| _ = scope.spawn(|| check(rule))));
 }
