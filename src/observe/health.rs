@@ -21,7 +21,7 @@ pub struct Health {
     pub failed_reloads: AtomicU64,
     /// Why the configuration file, as it is now, is not in force.
     pub rejected_config: Mutex<Option<String>>,
-    /// Lines that were dropped because nobody reads the log.
+    /// Lines that were dropped because stderr was not being read.
     pub dropped_log_lines: AtomicU64,
     /// Connections to the server that are open now, lanes included.
     pub upstream_connections: AtomicU64,

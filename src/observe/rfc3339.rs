@@ -25,7 +25,7 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SystemT
     deserializer.deserialize_str(TimeVisitor)
 }
 
-/// Spares a report one allocation for each record.
+/// Saves a report one allocation for each record.
 struct TimeVisitor;
 
 impl Visitor<'_> for TimeVisitor {

@@ -6,7 +6,7 @@ use crate::guard::Action;
 pub struct Done {
     /// Starts an entry of a report, as in `blocked[flush]`.
     pub tag: &'static str,
-    /// Heads a tile or a card on a page.
+    /// The title of a tile or a card on a page.
     pub label: &'static str,
     /// Starts a line of the log, as in "rewrote `KEYS *`".
     pub verb: &'static str,

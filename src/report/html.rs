@@ -178,7 +178,7 @@ mod tests {
     }
 
     #[test]
-    fn a_report_needs_no_other_file_and_never_calls_silence_clear() {
+    fn a_report_needs_no_other_file_and_without_traffic_is_not_all_clear() {
         let mut report = Report::from_findings(Vec::new());
         assert!(html(&report).contains("All clear"));
         for outside in ["<script", "<link", "href=", "src=", "url("] {

@@ -16,7 +16,7 @@ pub struct Chart {
     /// The labels at the top and in the middle of the vertical axis.
     scale: [String; 2],
     minutes: u64,
-    /// What each step says under the pointer.
+    /// The tooltip of each step.
     readings: Vec<String>,
 }
 
@@ -58,7 +58,7 @@ impl Chart {
         least_top: f64,
         show: fn(f64) -> String,
     ) -> Self {
-        // The window widens as the history grows, so that a young proxy's chart is not a sliver.
+        // The window widens as the history grows, so that the first minutes fill the chart.
         let minutes = (history.len() as u64 * STEP / 60).clamp(1, SPAN / 60);
         let steps = (minutes * 60 / STEP) as usize;
         let history = &history[history.len().saturating_sub(steps)..];

@@ -40,8 +40,8 @@ fn note(shape: &KeyShape) -> String {
     let endpoint = shape.shape.endpoint.as_ref().map(|endpoint| format!("on {endpoint}"));
     let writes = (shape.writes > 0).then(|| format::plural(shape.writes, "write"));
     let checked = shape.ttl.and_then(|ttl| match ttl.checked {
-        0 => (ttl.app < 1.0).then(|| "not checked on the server".into()),
-        checked => Some(format!("{} checked on the server", format::count(checked))),
+        0 => (ttl.app < 1.0).then(|| "not checked".into()),
+        checked => Some(format!("{} checked", format::count(checked))),
     });
     [endpoint, writes, checked].into_iter().flatten().collect::<Vec<_>>().join(" · ")
 }

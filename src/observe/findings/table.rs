@@ -1,6 +1,7 @@
 //! The table that workers count findings in.
 
 use std::{
+    cell::RefCell,
     cmp::Reverse,
     fmt::Write,
     hash::{BuildHasher, Hash},
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::finding::{Finding, MAX_EXAMPLES, add_example, refold_example};
 use crate::{
-    guard::{Action, Occurrence, Sha, ShapeFolder},
+    guard::{Action, Occurrence, Sha, ShapeFolder, write_shape},
     observe::{Sender, sender::ip},
 };
 
@@ -46,8 +47,6 @@ struct Table {
     /// Applies in place of [`MAX_PER_RULE`] if it is higher.
     raised_limit: usize,
     folder: ShapeFolder,
-    /// A buffer, which spares an allocation for each occurrence.
-    shape: String,
 }
 
 #[derive(Debug, Default)]
@@ -82,29 +81,32 @@ impl Findings {
         time: SystemTime,
         updated: impl FnOnce(&Finding),
     ) {
+        thread_local!(static SHAPE: RefCell<String> = RefCell::default());
         let Occurrence { rule, action, enforced, command, client, .. } = *occurrence;
         let subject = (command, db_of(occurrence), script_of(occurrence));
         let base = self.hasher.hash_one((action, enforced, subject, Sender::group_of(client)));
-
-        let Table { rules, evicted, raised_limit, folder, shape } = &mut *self.table.lock();
-        let folds = folder.folds();
-        folder.write_shape(occurrence.key.unwrap_or_default(), shape);
-        if folder.folds() != folds {
-            rules.values_mut().for_each(|table| table.refold(folder, &self.hasher));
-        }
-        let id = self.hasher.hash_one((base, &shape));
-        let table = match rules.get_mut(&rule.id) {
-            Some(table) => table,
-            None => rules.entry(rule.id.clone()).or_default(),
-        };
-        let is_full = table.entries.len() >= MAX_PER_RULE.max(*raised_limit);
-        if is_full && !table.entries.contains_key(&id) {
-            table.make_room(evicted);
-        }
-        let entry =
-            table.entries.entry(id).or_insert_with(|| Entry::new(base, occurrence, shape, time));
-        entry.count(occurrence, time, folder);
-        updated(&entry.finding);
+        SHAPE.with_borrow_mut(|shape| {
+            write_shape(occurrence.key.unwrap_or_default(), shape);
+            let id = self.hasher.hash_one((base, &shape));
+            let table = &mut *self.table.lock();
+            // A shape that has a finding is already folded, so most occurrences skip the folder.
+            let entry = match table.rules.get_mut(&rule.id).and_then(|it| it.entries.get_mut(&id)) {
+                Some(entry) => entry,
+                None => {
+                    let shape = table.fold(shape, &self.hasher);
+                    let id = self.hasher.hash_one((base, &shape));
+                    let limit = MAX_PER_RULE.max(table.raised_limit);
+                    let rule = table.rules.entry(rule.id.clone()).or_default();
+                    if rule.entries.len() >= limit && !rule.entries.contains_key(&id) {
+                        rule.make_room(&mut table.evicted);
+                    }
+                    let new = || Entry::new(base, occurrence, &shape, time);
+                    rule.entries.entry(id).or_insert_with(new)
+                }
+            };
+            entry.count(occurrence, time, &table.folder);
+            updated(&entry.finding);
+        });
     }
 
     /// Every finding, the most forceful and then the most frequent first.
@@ -139,6 +141,18 @@ impl Findings {
             *verdicts.entry(VerdictKind::of(finding)).or_default() += finding.count;
         }
         verdicts
+    }
+}
+
+impl Table {
+    /// Learns from the shape and returns it folded. A new fold also applies to earlier findings.
+    fn fold(&mut self, shape: &str, hasher: &RandomState) -> String {
+        let folds = self.folder.folds();
+        let folded = self.folder.learn(shape);
+        if self.folder.folds() != folds {
+            self.rules.values_mut().for_each(|rule| rule.refold(&self.folder, hasher));
+        }
+        folded
     }
 }
 

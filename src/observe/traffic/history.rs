@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::add_each;
 use crate::session::Counters;
 
 /// The seconds that one point covers.
@@ -83,4 +82,8 @@ impl Step {
 
 fn start_of_step(second: u64) -> u64 {
     second - second % STEP
+}
+
+pub fn add_each(sums: &mut [u64], counts: &[u64]) {
+    sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
 }

@@ -8,6 +8,7 @@ mod samples;
 
 pub use coverage::Coverage;
 pub use history::{Point, SPAN, STEP};
+pub use ranking::Ranked;
 pub use samples::{ByBytes, HotKey, KeyShape, Shape, TtlCheck};
 
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
@@ -16,7 +17,11 @@ use parking_lot::Mutex;
 use redis_protocol::resp2::types::OwnedFrame;
 use serde::Serialize;
 
-use self::{history::History, ranking::Ranking, samples::Samples};
+use self::{
+    history::{History, add_each},
+    ranking::Ranking,
+    samples::Samples,
+};
 use super::Sender;
 use crate::{
     command::COMMANDS,
@@ -45,31 +50,10 @@ pub struct Overview {
     pub bytes_read: ByBytes,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Ranked<T> {
-    #[serde(flatten)]
-    pub item: T,
-    /// The commands or bytes in about the time that the list covers.
-    pub total: u64,
-    pub per_second: f64,
-    /// Of everything that the list ranks, from 0 to 1.
-    pub share: f64,
-}
-
-impl<T> Ranked<T> {
-    fn map<U>(self, change: impl FnOnce(T) -> U) -> Ranked<U> {
-        let Self { item, total, per_second, share } = self;
-        Ranked { item: change(item), total, per_second, share }
-    }
-}
-
 #[derive(Debug, Clone, Serialize)]
 pub struct CommandName {
     pub command: &'static str,
 }
-
-/// How many entries each list of an [`Overview`] has at most.
-const LISTED: usize = 10;
 
 impl Traffic {
     /// Adds a worker's counters to the totals and the history, and zeroes them.
@@ -156,10 +140,6 @@ fn add(totals: &mut Counters, counters: &Counters) {
     totals.ttls_failed += counters.ttls_failed;
     totals.walks_finished += counters.walks_finished;
     totals.walks_failed += counters.walks_failed;
-}
-
-fn add_each(sums: &mut [u64], counts: &[u64]) {
-    sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
 }
 
 #[cfg(test)]

@@ -3,12 +3,31 @@
 use std::collections::hash_map;
 
 use foldhash::HashMap;
+use serde::Serialize;
 
-use super::Ranked;
-
+/// How many entries a list of the heaviest has at most.
+pub const LISTED: usize = 10;
 const CAPACITY: usize = 512;
 /// An item that was sampled once is forgotten after three times the ranking's window.
 const FORGOTTEN: f64 = 0.05;
+
+#[derive(Debug, Serialize)]
+pub struct Ranked<T> {
+    #[serde(flatten)]
+    pub item: T,
+    /// The commands or bytes in about the time that the list covers.
+    pub total: u64,
+    pub per_second: f64,
+    /// Of everything that the list ranks, from 0 to 1.
+    pub share: f64,
+}
+
+impl<T> Ranked<T> {
+    pub(super) fn map<U>(self, change: impl FnOnce(T) -> U) -> Ranked<U> {
+        let Self { item, total, per_second, share } = self;
+        Ranked { item: change(item), total, per_second, share }
+    }
+}
 
 /// Weight falls to 1/e in `WINDOW` seconds. A full table drops its lighter half, so a weight can be
 /// too low but never too high.
@@ -107,7 +126,7 @@ impl<T, const WINDOW: u32> Ranking<T, WINDOW> {
 impl<T: Clone, const WINDOW: u32> Ranking<T, WINDOW> {
     /// The heaviest few.
     pub fn top(&self) -> Vec<Ranked<T>> {
-        self.ranked(0.0).take(super::LISTED).map(|ranked| ranked.map(T::clone)).collect()
+        self.ranked(0.0).take(LISTED).map(|ranked| ranked.map(T::clone)).collect()
     }
 }
 

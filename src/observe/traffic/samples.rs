@@ -7,10 +7,9 @@ use redis_protocol::resp2::types::OwnedFrame;
 use serde::Serialize;
 
 use super::{
-    Coverage, LISTED, Ranked,
-    coverage::{Write, Writes},
+    coverage::{Coverage, Write, Writes},
     pacing::{self, Pacing},
-    ranking::Ranking,
+    ranking::{LISTED, Ranked, Ranking},
 };
 use crate::{
     command::{Access, Effect},

@@ -148,7 +148,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rounding_never_leaves_its_unit_or_hides_a_rest() {
+    fn rounding_keeps_to_its_unit_and_shows_0_or_100_percent_only_if_exact() {
         assert_eq!(
             [999, 1005, 10_000, 999_499, 999_500, 12_345_678_901].map(count),
             ["999", "1,005", "10.0k", "999k", "1.00M", "12.3B"]

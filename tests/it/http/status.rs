@@ -57,7 +57,7 @@ fn two_proxies_show_one_hash_until_their_policies_differ() {
 }
 
 #[test]
-fn a_rejected_edit_shows_until_it_is_mended_and_never_its_secret() {
+fn a_rejected_edit_shows_until_it_is_fixed_and_never_its_secret() {
     let (_server, proxy) = start_with_http("");
     fs::write(proxy.path("respguard.toml"), "pasword = 'hunter2'").unwrap();
     proxy.signal(Signal::HUP);
