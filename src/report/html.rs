@@ -159,9 +159,18 @@ mod tests {
             ttl_config: "prefix = \"<img src=x>\"".into(),
             ..Totals::default()
         });
+        let (args, exception, instance) = (vec![text()], Some(text()), Some(text()));
         let (source, keys, outcome) = (text(), vec![text()], Some(text()));
-        let listed =
-            vec![Match { source, sender, keys, outcome, ..Match::new(UNIX_EPOCH, HOSTILE) }];
+        let listed = vec![Match {
+            source,
+            sender,
+            args,
+            exception,
+            instance,
+            keys,
+            outcome,
+            ..Match::new(UNIX_EPOCH, HOSTILE)
+        }];
         report.matches = Some(Matches { total: 1, listed, ..Matches::default() });
 
         report.filter = Some(text());

@@ -158,6 +158,6 @@ impl Checked {
     fn estimate(&self) -> Option<(f64, f64)> {
         let checked = self.with_ttl + self.without_ttl + self.gone;
         let scale = self.all / checked;
-        (checked > 0.0).then(|| (self.with_ttl * scale, self.without_ttl * scale))
+        (checked > 0.0).then_some((self.with_ttl * scale, self.without_ttl * scale))
     }
 }
