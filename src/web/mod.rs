@@ -36,7 +36,8 @@ use crate::{config::HttpConfig, report::page};
 
 /// Serves until the future is dropped.
 pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) {
-    sources.telemetry.traffic.enable_checks();
+    let policies = sources.endpoints.iter().map(|endpoint| endpoint.policy.clone());
+    sources.telemetry.traffic.enable_checks(policies.collect());
     let metrics = Arc::new(Metrics::new());
     let scrape = async move |State(sources): Shared| {
         typed("text/plain; version=0.0.4; charset=utf-8", metrics.render(&sources))

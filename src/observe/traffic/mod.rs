@@ -11,8 +11,12 @@ pub use history::{Point, SPAN, STEP};
 pub use ranking::Ranked;
 pub use samples::{ByBytes, HotKey, KeyShape, Shape, TtlCheck};
 
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime, UNIX_EPOCH},
+};
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use redis_protocol::resp2::types::OwnedFrame;
 use serde::Serialize;
@@ -25,6 +29,7 @@ use self::{
 use super::Sender;
 use crate::{
     command::COMMANDS,
+    guard::Policy,
     session::{Counters, Exchange},
 };
 
@@ -76,9 +81,9 @@ impl Traffic {
         self.samples.lock().add(exchange, weight.into(), now)
     }
 
-    /// From now on, [`sample`](Self::sample) asks for checks.
-    pub fn enable_checks(&self) {
-        self.samples.lock().pacing.is_enabled = true;
+    /// From now on, [`sample`](Self::sample) asks for checks. Pass each endpoint's policy.
+    pub fn enable_checks(&self, policies: Vec<Arc<ArcSwap<Policy>>>) {
+        self.samples.lock().pacing.policies = policies;
     }
 
     pub fn add_check(&self, check: &TtlCheck, reply: Option<&OwnedFrame>) {

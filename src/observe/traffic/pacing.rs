@@ -1,8 +1,13 @@
 //! Bounds the load that checking TTLs puts on the server.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use crate::guard::{Client, RecentMap, fingerprint_of};
+use arc_swap::ArcSwap;
+
+use crate::guard::{Client, Policy, RecentMap, fingerprint_of};
 
 /// How long an app may take to follow a write with its own EXPIRE.
 const GRACE: Duration = Duration::from_secs(2);
@@ -12,8 +17,8 @@ const INTERVAL: Duration = Duration::from_millis(50);
 const PAUSE: Duration = Duration::from_secs(600);
 
 pub struct Pacing {
-    /// Off unless the figures are served, since nobody else reads them.
-    pub is_enabled: bool,
+    /// The policies of all endpoints. It is empty, and nothing is checked, unless HTTP is served.
+    pub policies: Vec<Arc<ArcSwap<Policy>>>,
     last_due: Option<Instant>,
     /// Logins without the right to PTTL, for which each check would add to the server's ACL LOG.
     refused: RecentMap<()>,
@@ -23,7 +28,9 @@ impl Pacing {
     /// How densely to check a shape's writes. It falls as checks queue up, so that the first shape
     /// of a burst leaves room for the others.
     pub fn density(&self, client: &Client, now: Instant) -> f64 {
-        if !self.is_enabled || client.db.is_none() || self.refused.get(login(client), now).is_some()
+        if self.policies.is_empty()
+            || client.db.is_none()
+            || self.refused.get(login(client), now).is_some()
         {
             return 0.0;
         }
@@ -32,6 +39,13 @@ impl Pacing {
             3..8 => 3.0,
             _ => 0.0,
         }
+    }
+
+    /// Whether a `[[ttl]]` policy with a long `grace` may give the key its TTL only after a check.
+    pub fn is_too_early_for(&self, client: &Client, key: &[u8]) -> bool {
+        self.policies.iter().any(|policy| {
+            policy.load().ttls.covering(client.db, key).is_some_and(|ttl| ttl.grace > GRACE / 2)
+        })
     }
 
     /// Reserves the time for a check.
@@ -50,7 +64,7 @@ impl Pacing {
 
 impl Default for Pacing {
     fn default() -> Self {
-        Self { is_enabled: false, last_due: None, refused: RecentMap::new(1024, PAUSE) }
+        Self { policies: Vec::new(), last_due: None, refused: RecentMap::new(1024, PAUSE) }
     }
 }
 

@@ -12,7 +12,7 @@ use super::{
     ranking::{LISTED, Ranked, Ranking},
 };
 use crate::{
-    command::{Access, Effect},
+    command::{Access, Effect, Role},
     guard::{Client, ShapeFolder},
     observe::Sender,
     session::Exchange,
@@ -103,7 +103,10 @@ impl Samples {
 
         let id = self.hasher.hash_one(Sender::group_of(client));
         let sender = || Sender::from(client).grouped();
-        self.clients.add(id, weight, sender);
+        // During its handshake a client is only partly known, and would show as another sender.
+        if !matches!(command.spec.role, Role::Auth | Role::Hello | Role::SetName | Role::SetInfo) {
+            self.clients.add(id, weight, sender);
+        }
         for (ranking, bytes) in [(&mut self.written, written), (&mut self.read, read)] {
             if bytes > 0.0 {
                 ranking.clients.add(id, bytes, sender);
@@ -214,8 +217,9 @@ impl Samples {
         weight: f64,
         now: Instant,
     ) -> Option<TtlCheck> {
-        let density =
-            if key.len() > MAX_CHECKED_KEY { 0.0 } else { self.pacing.density(client, now) };
+        let is_checkable = key.len() <= MAX_CHECKED_KEY
+            && !(write == Write::UnderPolicy && self.pacing.is_too_early_for(client, key));
+        let density = if is_checkable { self.pacing.density(client, now) } else { 0.0 };
         let shape_id = self.hasher.hash_one(shape);
         let (_, writes) = self.writes.add(shape_id, weight, || (shape.clone(), Writes::default()));
         let weight = writes.add(write, weight, density)?;

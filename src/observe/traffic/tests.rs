@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::*;
 use crate::{
     command::{self, CommandBuf},
-    guard::{Action, Client, Verdict, testing::start_of_time},
+    guard::{Action, Client, Mode, Share, TtlPolicies, TtlPolicy, Verdict, testing::start_of_time},
     resp::Reply,
 };
 
@@ -47,7 +47,11 @@ fn sample_from(
 fn checking() -> Traffic {
     fastrand::seed(1);
     let traffic = Traffic::default();
-    traffic.enable_checks();
+    let (ttl, grace) = (Some(Duration::from_secs(60)), Duration::from_secs(30));
+    let prefix = b"cache:slow:"[..].into();
+    let slow = TtlPolicy { prefix, ttl, jitter: Duration::ZERO, grace, db: None };
+    let policy = Policy::new(Mode::Enforce, Share::Off, Vec::new(), TtlPolicies::new(vec![slow]));
+    traffic.enable_checks(vec![Arc::new(ArcSwap::from_pointee(policy))]);
     traffic
 }
 
@@ -151,6 +155,13 @@ fn coverage_follows_what_the_server_says() {
         traffic.add_check(check, Some(&OwnedFrame::Integer(pttl)));
         assert_eq!(coverage_of(&traffic), expected, "{line} {pttl}");
     }
+}
+
+#[test]
+fn a_key_that_waits_for_its_policy_is_not_taken_to_lack_a_ttl() {
+    let traffic = checking();
+    assert!(sample(&traffic, "INCR cache:slow:1", ":1", 1).is_empty());
+    assert_eq!(coverage_of(&traffic), Some([0.0, 1.0, 0.0]));
 }
 
 #[test]
