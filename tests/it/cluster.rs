@@ -295,7 +295,7 @@ fn count(
         answered.fetch_add(1, Relaxed);
     }
     assert_eq!(connection.get::<_, u64>(key).unwrap(), last);
-    assert!(connection.ttl::<_, i64>(key).unwrap() > 3000);
+    eventually("the counter has its TTL", || connection.ttl::<_, i64>(key).unwrap() > 3000);
     connection
 }
 

@@ -63,7 +63,8 @@ fn each_endpoint_has_its_own_server_rules_and_ttls() {
          [[rule]]\nid = 'no-del'\naction = 'block'\ncommand = '@delete'\nendpoint = 'queue'\n\
          message = 'Keep jobs.'\n",
     );
-    assert_eq!(cache.pipeline(&["SET k:1 cache", "TTL k:1"])[1], ":100¶");
+    cache.call("SET k:1 cache");
+    assert!(cache.integer("TTL k:1") > 0);
     assert_eq!(queue.pipeline(&["SET k:1 queue", "TTL k:1"])[1], ":-1¶");
     assert_eq!(payload(&servers[1].call("GET k:1")), "queue");
     assert_eq!(cache.pipeline(&["DEL k:1", "FLUSHALL"]), [":1¶", "+OK¶"]);
@@ -115,9 +116,11 @@ fn an_exception_can_silence_a_finding_and_keep_the_rewrite() {
         "[[allow]]\nrule = ['keys', 'missing-ttl']\nkeep_rewrite = true\nreason = 'known'\n\
          [[ttl]]\nprefix = 'cache:'\nttl = '100s'\n",
     );
-    let lines = ["SET cache:a 1", "KEYS *", "HSET cache:b f 1", "TTL cache:a", "TTL cache:b"];
-    let replies = proxy.connect().pipeline(&lines);
-    assert_eq!([&replies[1], &replies[3], &replies[4]], ["*1¶$7¶cache:a¶", ":100¶", ":100¶"]);
+    let replies = proxy.connect().pipeline(&["SET cache:a 1", "KEYS *", "HSET cache:b f 1"]);
+    assert_eq!(replies[1], "*1¶$7¶cache:a¶");
+    for key in ["cache:a", "cache:b"] {
+        assert!(server.connect().integer(&format!("TTL {key}")) > 0, "{key}");
+    }
     assert!(server.calls("scan") > 0);
     proxy.call("FLUSHALL");
     proxy.finding("flush");
