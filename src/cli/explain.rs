@@ -30,6 +30,7 @@ use crate::{
     },
     observe::printable,
     resp,
+    session::fixed_refusal,
 };
 
 #[derive(Args)]
@@ -144,7 +145,9 @@ fn outcome(policy: &Policy, input: &RuleInput, plan: &Plan) -> Vec<(&'static str
         _ if plan.refusal.is_some() && input.client.in_transaction => {
             (Action::Block, "refused, which aborts the transaction")
         }
-        _ if plan.refusal.is_some() || command.hides_its_name() => (Action::Block, "refused"),
+        _ if plan.refusal.is_some() || fixed_refusal(&command).is_some() => {
+            (Action::Block, "refused")
+        }
         (_, Some(Rewrite::AttachExpiry)) => (Action::Rewrite, "forwarded, and followed by a TTL"),
         (_, Some(_)) => (Action::Rewrite, "rewritten"),
         (Some(verdict), _) if !verdict.enforced && verdict.action > Action::Warn => {
@@ -174,6 +177,11 @@ fn outcome(policy: &Policy, input: &RuleInput, plan: &Plan) -> Vec<(&'static str
         }
         Some(Rewrite::Rename(name)) => {
             facts.push(("sent", format!("{name} {}", quote(command.args().skip(1)))));
+        }
+        Some(Rewrite::SetNumber { at, number }) => {
+            let (before, after) = (command.args().take(at), command.args().skip(at + 1));
+            let sent = format!("{} {number} {}", quote(before), quote(after));
+            facts.push(("sent", sent.trim_end().into()));
         }
         None => {}
     }

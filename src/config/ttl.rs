@@ -7,7 +7,7 @@ use super::{
     table::{Parsed, Table},
     units,
 };
-use crate::guard::{TtlPolicies, TtlPolicy, job_queue_under};
+use crate::guard::{PLACEHOLDERS, TtlPolicies, TtlPolicy, job_queue_under};
 
 /// A hundred years. Even doubled by jitter it is far from the expiry that Redis rejects.
 const LONGEST: Duration = Duration::from_secs(100 * 31_557_600);
@@ -62,6 +62,14 @@ fn objection(prefix: &str, expires: bool) -> Option<Mistake> {
             return Some(Mistake::new("a prefix is plain text, so `*` matches only a star").help(
                 "keep what comes before the star, or add `force = true` if the keys do hold one",
             ));
+        }
+        _ if let Some(placeholder) = PLACEHOLDERS.iter().find(|found| prefix.contains(**found)) => {
+            let help =
+                "keep what comes before it, or add `force = true` if the keys do hold this text";
+            return Some(
+                Mistake::new(format!("{placeholder} stands for any value only in a key's shape"))
+                    .help(help),
+            );
         }
         _ if !expires => return None,
         _ if prefix.is_empty() => "this prefix would make every key expire".to_owned(),

@@ -35,6 +35,8 @@ pub enum Rewrite {
     AttachExpiry,
     /// Send the same arguments under this name.
     Rename(&'static str),
+    /// Send this number as the argument at this position.
+    SetNumber { at: usize, number: u64 },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,6 +44,8 @@ pub struct WalkLimits {
     pub timeout: Duration,
     pub result_bytes: usize,
     pub at_once: usize,
+    /// The most keys with which KEYS itself may run.
+    pub small_database: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

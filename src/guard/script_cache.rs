@@ -56,6 +56,15 @@ impl Scripts {
         }
     }
 
+    /// Records that the server holds these libraries and no others.
+    pub fn replace_functions(&self, libraries: &[Arc<Script>], now: Instant) {
+        let is_held = |name: &ScriptName| {
+            libraries.iter().any(|library| library.functions.iter().any(|(held, _)| held == name))
+        };
+        self.0.retain(|name, _| matches!(name, ScriptName::Sha(_)) || is_held(name));
+        libraries.iter().for_each(|library| self.insert_functions(library, now));
+    }
+
     pub fn forget_functions(&self) {
         self.0.retain(|name, _| matches!(name, ScriptName::Sha(_)));
     }

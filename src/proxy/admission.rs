@@ -1,153 +1,166 @@
-//! A client's life outside its session: the handshakes before, and the goodbye after.
+//! Admits clients while there is room, and deals them out to the workers.
 
 use std::{
-    cell::RefCell,
     io,
     net::SocketAddr,
-    rc::Rc,
+    os::fd::OwnedFd,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::{Duration, Instant},
 };
 
-use bytes::BytesMut;
-use socket2::Socket;
-use tokio::{
-    io::{AsyncWriteExt, sink},
-    net::{TcpStream, UnixStream},
-};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpStream, UnixStream};
 
 use super::{
-    backend::{Backend, WhenDown},
-    connection::Connection,
+    backend::{Backend, Target},
     dialer::within,
     endpoint::Endpoint,
+    environment::Environment,
+    listener::{Accepted, BACKLOG, Listener},
+    mailbox::{Arrival, ClientPermit, Mailbox, Message, Port},
     proxy_header,
-    stream::{Stream, is_local},
-    worker::Worker,
+    socket::Socket,
+    stream::Stream,
+    throttle::Throttle,
 };
-use crate::{guard::Client, observe::Health, resp::encode_error, session::Session};
+use crate::config::Address;
 
-/// How long a client may take over each part of its last replies.
-const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Closing a socket with unread requests resets it, which can destroy replies on their way.
-const LINGER: Duration = Duration::from_millis(500);
+/// Descriptors kept back for lanes, the pool, listeners and files.
+const RESERVED_DESCRIPTORS: u64 = 256;
 
-/// An accepted socket on its way to a worker.
-pub struct Arrival {
-    pub socket: Socket,
-    pub peer: Option<SocketAddr>,
-    pub backend: Arc<Backend>,
-    pub seat: ClientPermit,
+/// The first worker accepts, and keeps a client unless it has this many more than another worker.
+/// Short connections then need no hand-over, and find their server connection in the same pool.
+const IMBALANCE: usize = 2;
+
+pub struct Acceptor {
+    env: Arc<Environment>,
+    workers: Vec<Arc<Mailbox>>,
+    max_clients: u64,
+    warnings: Throttle,
 }
 
-/// Counts as a connected client until it is dropped.
-pub struct ClientPermit {
-    number: u64,
-    health: Arc<Health>,
+/// Closing a listener resets the connections in its backlog, so they are admitted first.
+struct OpenPort {
+    acceptor: Arc<Acceptor>,
+    port: Arc<Port>,
 }
 
-impl ClientPermit {
-    pub fn take(health: Arc<Health>) -> Self {
-        health.clients.fetch_add(1, Relaxed);
-        Self { number: health.connections_accepted.fetch_add(1, Relaxed) + 1, health }
-    }
-}
-
-impl Drop for ClientPermit {
-    fn drop(&mut self) {
-        self.health.clients.fetch_sub(1, Relaxed);
-    }
-}
-
-/// The first and last steps are boxed, so that an idle client's task stays small.
-pub async fn serve(worker: Rc<Worker>, arrival: Arrival, _load: Arc<()>) {
-    let Some((connection, _seat)) = Box::pin(admit(&worker, arrival)).await else { return };
-    let registration = worker.register(&connection);
-    std::future::poll_fn(|task| connection.borrow_mut().poll(task, &worker, &connection)).await;
-    worker.unregister(registration);
-    let goodbye = Rc::into_inner(connection).map(|connection| {
-        let (stream, last_words) = connection.into_inner().close(&worker);
-        Box::pin(say_goodbye(stream, last_words))
-    });
-    if let Some(goodbye) = goodbye {
-        _ = goodbye.await;
-    }
-}
-
-async fn admit(
-    worker: &Worker,
-    Arrival { socket, peer, backend, seat }: Arrival,
-) -> Option<(Rc<RefCell<Connection>>, ClientPermit)> {
-    let (env, endpoint) = (&worker.env, backend.endpoint.clone());
-    let local = socket
-        .local_addr()
-        .ok()
-        .and_then(|local| local.as_socket())
-        .map(|local| local.ip().to_canonical());
-    let (stream, origin) =
-        within(env.config.limits.connect_timeout, shake_hands(&endpoint, socket, peer))
-            .await
-            .inspect_err(|error| {
-                worker.complaints.warn(format_args!("a client's handshake failed: {error}"))
-            })
-            .ok()?;
-    let mut client = Client::new(seat.number, origin.or(peer));
-    client.endpoint = endpoint.config.name.clone();
-    endpoint.policy.load().identify(&mut client);
-    worker.record(|recorder| recorder.connected(&client));
-
-    let dial = async {
-        let upstream = backend.upstream().await?;
-        match endpoint.dialer.dial(&upstream).await {
-            Ok(dialled) => Ok((dialled, upstream)),
-            Err(error) => Err(format!("cannot reach {}: {error}", upstream.address)),
+impl Acceptor {
+    pub fn new(env: Arc<Environment>, workers: Vec<Arc<Mailbox>>) -> Self {
+        let descriptors = raise_descriptor_limit();
+        let affordable = descriptors.saturating_sub(RESERVED_DESCRIPTORS.min(descriptors / 2)) / 2;
+        let wanted = env.config.limits.clients as u64;
+        if affordable < wanted {
+            tracing::info!("the limit of {descriptors} open files allows {affordable} clients");
         }
-    };
-    match dial.await {
-        Ok(((server, server_address), upstream)) => {
-            let is_stranger = !is_local(peer) || !is_local(origin);
-            let needs_password =
-                endpoint.config.protected_mode && is_stranger && is_local(server_address);
-            let addresses = (backend.addresses)(local, &upstream);
-            let session = Session::new(client, addresses, needs_password, Instant::now());
-            Some((
-                Rc::new(RefCell::new(Connection::new(session, stream, server, backend, upstream))),
-                seat,
-            ))
+        Self { env, workers, max_clients: wanted.min(affordable), warnings: Throttle::default() }
+    }
+
+    pub fn bind(&self, address: &Address) -> anyhow::Result<Listener> {
+        Listener::bind(address, self.env.config.reuse_port)
+    }
+
+    /// Has clients accepted until the future is dropped.
+    pub async fn serve(self: Arc<Self>, listener: Listener, backend: Arc<Backend>) {
+        let open = OpenPort { acceptor: self, port: Arc::new(Port { listener, backend }) };
+        open.acceptor.workers[0].send(Message::Listen(Arc::downgrade(&open.port)));
+        std::future::pending().await
+    }
+
+    /// Returns the client if it is ready for the first worker. Any other reaches its worker by mail.
+    pub fn admit(self: &Arc<Self>, accepted: Accepted, backend: &Arc<Backend>) -> Option<Arrival> {
+        let (health, max_clients) = (&self.env.outputs.telemetry.health, self.max_clients);
+        if health.clients.load(Relaxed) >= max_clients {
+            health.connections_refused.fetch_add(1, Relaxed);
+            self.warnings.warn(format_args!("turning clients away: {max_clients} are connected, the most that limits.clients and open files allow"));
+            _ = socket2::Socket::from(accepted.socket)
+                .send(b"-ERR max number of clients reached\r\n");
+            return None;
         }
-        Err(failure) => {
-            env.outputs.telemetry.health.upstream_errors.fetch_add(1, Relaxed);
-            worker.complaints.warn(&failure);
-            worker.record(|recorder| recorder.disconnected(&client, "the server is unreachable"));
-            let mut reply = BytesMut::new();
-            if backend.when_down == WhenDown::Explain {
-                encode_error(&mut reply, format!("ERR respguard[upstream]: {failure}").as_bytes());
+        let load =
+            |worker: usize| self.workers[worker].clients.load(Relaxed) + IMBALANCE * worker.min(1);
+        let worker = (0..self.workers.len()).min_by_key(|&worker| load(worker)).unwrap_or(0);
+        let permit =
+            ClientPermit::new(backend.clone(), self.workers[worker].clone(), health.clone());
+        let config = &backend.endpoint.config;
+        match backend.target() {
+            Target::Server(upstream) if !config.proxy_protocol && config.tls.identity.is_none() => {
+                let Accepted { socket, peer, local } = accepted;
+                let arrival = Arrival {
+                    socket: Socket::new(socket),
+                    permit,
+                    peer,
+                    origin: None,
+                    local,
+                    upstream: Ok(upstream),
+                };
+                if worker == 0 {
+                    return Some(arrival);
+                }
+                self.workers[worker].send(Message::Serve(arrival));
             }
-            _ = say_goodbye(stream, reply.into()).await;
-            None
+            _ => self.env.background.spawn(self.clone().prepare(accepted, permit)),
+        }
+        None
+    }
+
+    pub fn warn(&self, error: &io::Error) {
+        self.warnings.warn(format_args!("cannot accept a connection: {error}"));
+    }
+
+    /// Does the handshakes, and waits until the client's server is known.
+    async fn prepare(
+        self: Arc<Self>,
+        Accepted { socket, peer, local }: Accepted,
+        permit: ClientPermit,
+    ) {
+        let handshakes = shake_hands(socket, peer.is_some(), &permit.backend.endpoint);
+        match within(self.env.config.limits.connect_timeout, handshakes).await {
+            Ok((socket, origin)) => {
+                let (upstream, worker) = (permit.backend.upstream().await, permit.worker.clone());
+                worker.send(Message::Serve(Arrival {
+                    socket,
+                    permit,
+                    peer,
+                    origin,
+                    local,
+                    upstream,
+                }));
+            }
+            Err(error) => self.warnings.warn(format_args!("a client's handshake failed: {error}")),
         }
     }
 }
 
-/// Returns the stream, and the client's address if a load balancer gave it.
+impl Drop for OpenPort {
+    fn drop(&mut self) {
+        let Port { listener, backend } = &*self.port;
+        let waiting = std::iter::from_fn(|| listener.accept().ok()).take(BACKLOG);
+        for arrival in waiting.filter_map(|accepted| self.acceptor.admit(accepted, backend)) {
+            self.acceptor.workers[0].send(Message::Serve(arrival));
+        }
+    }
+}
+
+/// Returns the socket, and the client's address if a load balancer gave it.
 async fn shake_hands(
+    socket: OwnedFd,
+    is_tcp: bool,
     endpoint: &Endpoint,
-    socket: Socket,
-    peer: Option<SocketAddr>,
-) -> io::Result<(Stream, Option<SocketAddr>)> {
-    let mut stream = match peer {
-        Some(_) => Stream::tcp(TcpStream::from_std(socket.into())?)?,
-        None => Stream::unix(UnixStream::from_std(socket.into())?),
+) -> io::Result<(Socket, Option<SocketAddr>)> {
+    let mut stream = match is_tcp {
+        true => Stream::Tcp(TcpStream::from_std(socket.into())?),
+        false => Stream::Unix(UnixStream::from_std(socket.into())?),
     };
     let origin =
         if endpoint.config.proxy_protocol { proxy_header::read(&mut stream).await? } else { None };
-    Ok((endpoint.tls.accept(stream).await?, origin))
+    Ok((endpoint.tls.accept(stream).await?.into_socket()?, origin))
 }
 
-async fn say_goodbye(mut stream: Stream, last_words: Vec<u8>) -> io::Result<()> {
-    for part in last_words.chunks(64 * 1024) {
-        within(LAST_WRITE_TIMEOUT, stream.write_all(part)).await?;
-    }
-    within(LAST_WRITE_TIMEOUT, stream.shutdown()).await?;
-    within(LINGER, tokio::io::copy(&mut stream, &mut sink())).await.map(drop)
+/// Returns the limit that is then in force.
+fn raise_descriptor_limit() -> u64 {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    // macOS reports no maximum, yet refuses more than this.
+    let wanted = maximum.unwrap_or(10_240).max(current.unwrap_or(0));
+    _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

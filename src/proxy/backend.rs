@@ -58,6 +58,10 @@ impl Backend {
         })
     }
 
+    pub fn target(&self) -> Target {
+        self.target.borrow().clone()
+    }
+
     /// The server for a new client, or why there is none.
     pub async fn upstream(&self) -> Result<Arc<Upstream>, String> {
         let mut changes = self.target.subscribe();

@@ -1,14 +1,17 @@
 //! One listening address and the server behind it. Nothing here is shared with another endpoint.
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::sync::{Arc, Weak, atomic::AtomicBool};
 
 use arc_swap::ArcSwap;
+use foldhash::HashMap;
+use parking_lot::Mutex;
 
-use super::{dialer::Dialer, questions::Researcher, tls::Tls};
+use super::{dialer::Dialer, tls::Tls};
 use crate::{
-    config::{EndpointConfig, ServerConfig},
+    config::{Address, EndpointConfig, ServerConfig, Upstream},
     guard::Policy,
-    session::{AuditLevel, Shared},
+    session::{AuditLevel, Shared, UndoRules},
+    upstream::Capacity,
 };
 
 pub struct Endpoint {
@@ -19,25 +22,41 @@ pub struct Endpoint {
     pub sessions: Shared,
     pub tls: Arc<Tls>,
     pub dialer: Dialer,
-    pub researcher: Researcher,
     /// The upstream answered when it was last asked.
     pub upstream_up: Arc<AtomicBool>,
+    /// One for each server that a worker has a router for.
+    capacities: Mutex<HashMap<Address, Weak<Capacity>>>,
 }
 
 impl Endpoint {
     pub fn new(server: &ServerConfig, index: usize, policy: Policy) -> anyhow::Result<Arc<Self>> {
         let config = server.endpoints[index].clone();
         let audit_level = server.audit.as_ref().map_or(AuditLevel::Off, |audit| audit.level);
+        let undo = server
+            .undo
+            .as_ref()
+            .map(|undo| UndoRules { keys: undo.keys.clone(), max_key: undo.max_key });
         let tls = Arc::new(Tls::load(&config)?);
         Ok(Arc::new(Self {
             index,
             config,
             policy: Arc::new(ArcSwap::from_pointee(policy)),
-            sessions: Shared::new(server.limits.session, audit_level),
+            sessions: Shared::new(server.limits.session, audit_level, undo),
             dialer: Dialer::new(tls.clone(), server.limits.connect_timeout),
             tls,
-            researcher: Researcher::default(),
+            capacities: Mutex::default(),
             upstream_up: Arc::default(),
         }))
+    }
+
+    pub fn capacity_of(&self, upstream: &Upstream, config: &ServerConfig) -> Arc<Capacity> {
+        let mut capacities = self.capacities.lock();
+        capacities.retain(|_, capacity| capacity.strong_count() > 0);
+        let known = capacities.entry(upstream.address.clone()).or_default();
+        let capacity = known.upgrade().unwrap_or_else(|| {
+            Arc::new(Capacity::new(config.limits.upstream_connections, config.workers))
+        });
+        *known = Arc::downgrade(&capacity);
+        capacity
     }
 }

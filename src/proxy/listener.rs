@@ -1,30 +1,27 @@
-//! Listening sockets, and the loop that accepts from them.
+//! Listening sockets.
 
 use std::{
     fs, io,
-    net::{SocketAddr, ToSocketAddrs},
-    os::unix::{fs::FileTypeExt, net::UnixStream},
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::{fs::FileTypeExt, net::UnixStream},
+    },
     path::Path,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
 };
 
 use anyhow::Context as _;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use socket2::{Domain, SockAddr, SockRef, Socket, Type};
-use tokio::net::{TcpListener, UnixListener};
-
-use super::{
-    Environment,
-    admission::{Arrival, ClientPermit},
-    backend::Backend,
-    upkeep::Throttle,
-    worker::Dispatcher,
+use mio::{
+    Interest, Registry, Token,
+    net::{TcpListener, UnixListener},
+    unix::SourceFd,
 };
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::stream::set_tcp_options;
 use crate::config::Address;
 
-/// Descriptors kept back for lanes, side connections, listeners and files.
-const RESERVED_DESCRIPTORS: u64 = 256;
+pub const BACKLOG: usize = 4096;
 
 pub struct Listener {
     socket: ListeningSocket,
@@ -32,8 +29,18 @@ pub struct Listener {
 }
 
 enum ListeningSocket {
-    Tcp(TcpListener),
+    /// With the address that it is bound to.
+    Tcp(TcpListener, IpAddr),
     Unix(UnixListener),
+}
+
+/// A new connection, which does not block.
+pub struct Accepted {
+    pub socket: OwnedFd,
+    /// `None` on a Unix socket, like the next.
+    pub peer: Option<SocketAddr>,
+    /// The address on which the client reached the proxy.
+    pub local: Option<IpAddr>,
 }
 
 impl Listener {
@@ -42,11 +49,11 @@ impl Listener {
             let socket = listen(&resolve(address)?, reuse_port)?;
             io::Result::Ok(match socket.local_addr()?.as_socket() {
                 Some(bound) => Self {
-                    socket: ListeningSocket::Tcp(TcpListener::from_std(socket.into())?),
+                    socket: ListeningSocket::Tcp(TcpListener::from_std(socket.into()), bound.ip()),
                     address: bound.into(),
                 },
                 None => Self {
-                    socket: ListeningSocket::Unix(UnixListener::from_std(socket.into())?),
+                    socket: ListeningSocket::Unix(UnixListener::from_std(socket.into())),
                     address: address.clone(),
                 },
             })
@@ -54,26 +61,29 @@ impl Listener {
         bind().with_context(|| format!("cannot listen on {address}"))
     }
 
-    async fn accept(&self) -> io::Result<(Socket, Option<SocketAddr>)> {
-        Ok(match &self.socket {
-            ListeningSocket::Tcp(listener) => {
-                let (stream, peer) = listener.accept().await?;
-                (stream.into_std()?.into(), Some(peer))
-            }
-            ListeningSocket::Unix(listener) => {
-                (listener.accept().await?.0.into_std()?.into(), None)
-            }
-        })
+    pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
+        let descriptor = match &self.socket {
+            ListeningSocket::Tcp(listener, _) => listener.as_raw_fd(),
+            ListeningSocket::Unix(listener) => listener.as_raw_fd(),
+        };
+        registry.register(&mut SourceFd(&descriptor), token, Interest::READABLE)
     }
 
-    /// Asks the kernel directly, which may know of connections that tokio has not heard of yet.
-    fn accept_now(&self) -> io::Result<(Socket, Option<SocketAddr>)> {
-        let (socket, peer) = match &self.socket {
-            ListeningSocket::Tcp(listener) => SockRef::from(listener).accept()?,
-            ListeningSocket::Unix(listener) => SockRef::from(listener).accept()?,
-        };
-        socket.set_nonblocking(true)?;
-        Ok((socket, peer.as_socket()))
+    pub fn accept(&self) -> io::Result<Accepted> {
+        Ok(match &self.socket {
+            ListeningSocket::Tcp(listener, bound) => {
+                let (stream, peer) = listener.accept()?;
+                let local = if bound.is_unspecified() { stream.local_addr()?.ip() } else { *bound };
+                Accepted {
+                    socket: stream.into(),
+                    peer: Some(peer),
+                    local: Some(local.to_canonical()),
+                }
+            }
+            ListeningSocket::Unix(listener) => {
+                Accepted { socket: listener.accept()?.0.into(), peer: None, local: None }
+            }
+        })
     }
 }
 
@@ -85,97 +95,20 @@ impl Drop for Listener {
     }
 }
 
-pub fn bind_tcp(address: SocketAddr, reuse_port: bool) -> io::Result<TcpListener> {
-    TcpListener::from_std(listen(&address.into(), reuse_port)?.into())
+pub fn bind_tcp(address: SocketAddr, reuse_port: bool) -> io::Result<tokio::net::TcpListener> {
+    tokio::net::TcpListener::from_std(listen(&address.into(), reuse_port)?.into())
 }
-
-/// Admits clients while there is room, and deals them out to the workers.
-pub struct Acceptor {
-    env: Arc<Environment>,
-    dispatcher: Dispatcher,
-    max_clients: u64,
-    complaints: Throttle,
-}
-
-impl Acceptor {
-    pub fn new(env: Arc<Environment>, dispatcher: Dispatcher) -> Self {
-        let descriptors = raise_descriptor_limit();
-        let affordable = descriptors.saturating_sub(RESERVED_DESCRIPTORS.min(descriptors / 2)) / 2;
-        let wanted = env.config.limits.clients as u64;
-        if affordable < wanted {
-            tracing::info!("the limit of {descriptors} open files allows {affordable} clients");
-        }
-        Self {
-            env,
-            dispatcher,
-            max_clients: wanted.min(affordable),
-            complaints: Throttle::default(),
-        }
-    }
-
-    pub fn bind(&self, address: &Address) -> anyhow::Result<Listener> {
-        Listener::bind(address, self.env.config.reuse_port)
-    }
-
-    /// Accepts until the future is dropped.
-    pub async fn serve(self: Arc<Self>, listener: Listener, backend: Arc<Backend>) {
-        let door = Door { acceptor: self, listener, backend };
-        loop {
-            match door.listener.accept().await {
-                Ok(accepted) => door.admit(accepted),
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    door.acceptor
-                        .complaints
-                        .warn(format_args!("cannot accept a connection: {error}"));
-                    tokio::time::sleep(Duration::from_millis(50)).await;
-                }
-            }
-        }
-    }
-}
-
-struct Door {
-    acceptor: Arc<Acceptor>,
-    listener: Listener,
-    backend: Arc<Backend>,
-}
-
-impl Door {
-    fn admit(&self, (socket, peer): (Socket, Option<SocketAddr>)) {
-        let Acceptor { env, dispatcher, max_clients, complaints } = &*self.acceptor;
-        let health = &env.outputs.telemetry.health;
-
-        if health.clients.load(Relaxed) >= *max_clients {
-            health.connections_refused.fetch_add(1, Relaxed);
-            complaints.warn(format_args!("turning clients away: {max_clients} are connected, the most that limits.clients and open files allow"));
-            _ = socket.send(b"-ERR max number of clients reached\r\n");
-            return;
-        }
-        let (seat, backend) = (ClientPermit::take(health.clone()), self.backend.clone());
-        dispatcher.dispatch(Arrival { socket, peer, backend, seat });
-    }
-}
-
-/// Closing a listener resets the connections in its backlog, so they are taken in first.
-impl Drop for Door {
-    fn drop(&mut self) {
-        let waiting = std::iter::from_fn(|| self.listener.accept_now().ok());
-        waiting.take(BACKLOG as usize).for_each(|accepted| self.admit(accepted));
-    }
-}
-
-const BACKLOG: i32 = 4096;
 
 fn listen(address: &SockAddr, reuse_port: bool) -> io::Result<Socket> {
     let socket = Socket::new(address.domain(), Type::STREAM, None)?;
     if address.domain() != Domain::UNIX {
         socket.set_reuse_address(true)?;
         socket.set_reuse_port(reuse_port)?;
+        set_tcp_options(&socket)?;
     }
     socket.set_nonblocking(true)?;
     socket.bind(address)?;
-    socket.listen(BACKLOG)?;
+    socket.listen(BACKLOG as i32)?;
     Ok(socket)
 }
 
@@ -201,13 +134,4 @@ fn remove_stale_socket(path: &Path) -> io::Result<()> {
             .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
     };
     if is_socket && is_dead() { fs::remove_file(path) } else { Ok(()) }
-}
-
-/// Returns the limit that is then in force.
-fn raise_descriptor_limit() -> u64 {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    // macOS reports no maximum, yet refuses more than this.
-    let wanted = maximum.unwrap_or(10_240).max(current.unwrap_or(0));
-    _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
-    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

@@ -1,24 +1,32 @@
-//! The sockets, threads and clocks around the [`session`](crate::session)s.
+//! The sockets, threads and clocks around the [`upstream`](crate::upstream) routers.
 //!
-//! The main thread accepts connections and does the housekeeping. Each worker is a thread with a
-//! runtime of its own, which serves its clients and their lanes without locks.
+//! Each worker is a thread with an event loop that serves its clients without locks; the first one
+//! also accepts. Handshakes, dials and script analyses run in the background and reach a worker by
+//! mail. The main thread reloads the policy, follows the topology and serves HTTP.
 
 mod admission;
 mod backend;
-mod connection;
+mod background;
+mod closing;
 mod dialer;
 mod endpoint;
+mod environment;
 mod internal;
-mod lanes;
 mod listener;
+mod mailbox;
 mod proxy_header;
-mod questions;
 mod recorder;
+mod server;
+mod socket;
 mod stream;
+mod tasks;
+mod throttle;
 mod tls;
+mod token;
 mod topology;
 mod upkeep;
 mod worker;
+mod workers;
 
 pub use dialer::Dialer;
 pub use internal::{InternalConnection, Refused, field};
@@ -35,15 +43,11 @@ use anyhow::Context as _;
 use tokio::task::JoinSet;
 
 use self::{
-    backend::Backend,
-    endpoint::Endpoint,
-    listener::Acceptor,
-    recorder::Outputs,
-    worker::{Order, Workers},
+    backend::Backend, endpoint::Endpoint, environment::Environment, mailbox::Message,
+    workers::Workers,
 };
 use crate::{
-    audit::Audit,
-    config::{Address, Config, ServerConfig, units::MODES},
+    config::{Address, Config, units::MODES},
     observe::Telemetry,
     web,
 };
@@ -62,19 +66,11 @@ pub struct Proxy {
     services: JoinSet<()>,
 }
 
-/// What every thread shares.
-struct Environment {
-    config: ServerConfig,
-    endpoints: Vec<Arc<Endpoint>>,
-    outputs: Arc<Outputs>,
-}
-
 impl Proxy {
     /// Listens and serves. With a `reloader`, the policy follows the configuration file.
     pub async fn start(config: Config, reloader: Option<Reloader>) -> anyhow::Result<Self> {
         let env = Environment::new(config)?;
-        let workers = Workers::start(&env)?;
-        let acceptor = Arc::new(Acceptor::new(env.clone(), workers.dispatcher()));
+        let (workers, acceptor) = Workers::start(&env)?;
         let (mut intake, mut services) = (JoinSet::new(), JoinSet::new());
         // Before a port opens, since SIGHUP would end the process until then.
         services.spawn(upkeep::run(env.clone(), reloader)?);
@@ -119,32 +115,22 @@ impl Proxy {
         if telemetry.health.clients.load(Relaxed) > 0 {
             tokio::time::sleep(NEWCOMERS_GRACE).await;
         }
-        self.workers.order(|| Order::Drain { settle });
+        self.workers.tell(|| Message::Drain { settle });
         tokio::select! {
             () = self.workers.finished() => {}
             () = tokio::time::sleep(self.env.config.limits.drain_timeout) => {}
             () = hurry => {}
         }
-        self.workers.order(|| Order::Stop);
+        self.workers.tell(|| Message::Stop);
         self.workers.finished().await;
         self.services.shutdown().await;
+        self.env.undo.iter().for_each(|store| store.close());
         self.env.outputs.audit_findings();
         self.env.outputs.audit.iter().for_each(|audit| audit.close());
     }
 }
 
 impl Environment {
-    fn new(Config { server, policy, other_policies, .. }: Config) -> anyhow::Result<Arc<Self>> {
-        let audit = server.audit.as_ref().map(Audit::open).transpose();
-        let outputs = Outputs::new(audit.context("cannot open the audit log")?);
-        let policies = std::iter::once(policy).chain(other_policies);
-        let endpoints = (0..server.endpoints.len())
-            .zip(policies)
-            .map(|(index, policy)| Endpoint::new(&server, index, policy))
-            .collect::<anyhow::Result<_>>()?;
-        Ok(Arc::new(Self { config: server, endpoints, outputs }))
-    }
-
     fn http_sources(&self, open: &[(Address, Arc<Backend>)]) -> web::Sources {
         let describe = |(address, backend): &(Address, Arc<Backend>)| {
             let Endpoint { config, policy, upstream_up, .. } = &*backend.endpoint;

@@ -1,4 +1,4 @@
-//! A connection of any kind.
+//! A connection of any kind while it is on tokio: for a handshake, or for an internal connection.
 
 use std::{
     io,
@@ -13,69 +13,69 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpStream, UnixStream},
 };
+use tokio_rustls::TlsStream;
 
-/// TCP has a variant of its own, since it needs neither a box nor flushing.
+use super::socket::Socket;
+
 pub enum Stream {
     Tcp(TcpStream),
-    Other(Box<dyn Transport>),
+    Unix(UnixStream),
+    Tls(Box<TlsStream<Stream>>),
 }
 
-pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send {}
+trait Transport: AsyncRead + AsyncWrite + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Transport for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin> Transport for T {}
 
 impl Stream {
-    /// Keepalive finds peers that vanished, without ever dropping one that is only idle.
     pub fn tcp(stream: TcpStream) -> io::Result<Self> {
-        let keepalive = TcpKeepalive::new()
-            .with_time(Duration::from_secs(60))
-            .with_interval(Duration::from_secs(10));
-        stream.set_nodelay(true)?;
-        SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
+        set_tcp_options(&SockRef::from(&stream))?;
         Ok(Self::Tcp(stream))
     }
 
-    pub fn tls(stream: tokio_rustls::TlsStream<Self>) -> Self {
-        Self::Other(Box::new(stream))
+    pub fn tls(stream: TlsStream<Self>) -> Self {
+        Self::Tls(Box::new(stream))
     }
 
     pub fn unix(stream: UnixStream) -> Self {
-        Self::Other(Box::new(stream))
+        Self::Unix(stream)
     }
 
-    /// Writes as much as the socket takes now, and returns how much that was.
-    #[inline]
-    pub fn send(&mut self, task: &mut Context, bytes: &[u8]) -> io::Result<usize> {
-        let mut sent = 0;
-        while sent < bytes.len() {
-            match Pin::new(&mut *self).poll_write(task, &bytes[sent..])? {
-                Poll::Ready(0) => return Err(io::ErrorKind::WriteZero.into()),
-                Poll::Ready(written) => sent += written,
-                Poll::Pending => return Ok(sent),
-            }
-        }
-        // TLS may still hold records back, from this call or an earlier one.
-        if let Self::Other(stream) = self {
-            _ = Pin::new(stream).poll_flush(task)?;
-        }
-        Ok(sent)
+    /// Hands the connection over to a worker.
+    pub fn into_socket(self) -> io::Result<Socket> {
+        Ok(match self {
+            Self::Tcp(stream) => Socket::new(stream.into_std()?),
+            Self::Unix(stream) => Socket::new(stream.into_std()?),
+            Self::Tls(stream) => match *stream {
+                TlsStream::Client(stream) => {
+                    let (stream, tls) = stream.into_inner();
+                    stream.into_socket()?.with_tls(tls.into())
+                }
+                TlsStream::Server(stream) => {
+                    let (stream, tls) = stream.into_inner();
+                    stream.into_socket()?.with_tls(tls.into())
+                }
+            },
+        })
     }
 
-    /// Reads into `buffer`. An error ends a stream just as EOF does, so both give no bytes.
-    #[inline]
-    pub fn receive<'a>(&mut self, task: &mut Context, buffer: &'a mut [u8]) -> Poll<&'a [u8]> {
-        let mut space = ReadBuf::new(buffer);
-        let length = Pin::new(self).poll_read(task, &mut space).map(|_| space.filled().len());
-        length.map(|length| &buffer[..length])
-    }
-
-    #[inline]
     fn transport(self: Pin<&mut Self>) -> Pin<&mut dyn Transport> {
         Pin::new(match self.get_mut() {
             Self::Tcp(stream) => stream,
-            Self::Other(stream) => &mut **stream,
+            Self::Unix(stream) => stream,
+            Self::Tls(stream) => &mut **stream,
         })
     }
+}
+
+/// Keepalive finds peers that vanished, without ever dropping one that is only idle. Accepted
+/// sockets inherit these options from their listener.
+pub fn set_tcp_options(socket: &socket2::Socket) -> io::Result<()> {
+    let keepalive = TcpKeepalive::new()
+        .with_time(Duration::from_secs(60))
+        .with_interval(Duration::from_secs(10));
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&keepalive)
 }
 
 /// Whether a peer is on this host. `None` is a Unix socket.
@@ -84,7 +84,6 @@ pub fn is_local(peer: Option<SocketAddr>) -> bool {
 }
 
 impl AsyncRead for Stream {
-    #[inline]
     fn poll_read(
         self: Pin<&mut Self>,
         task: &mut Context,
@@ -95,7 +94,6 @@ impl AsyncRead for Stream {
 }
 
 impl AsyncWrite for Stream {
-    #[inline]
     fn poll_write(
         self: Pin<&mut Self>,
         task: &mut Context,
@@ -104,7 +102,6 @@ impl AsyncWrite for Stream {
         self.transport().poll_write(task, bytes)
     }
 
-    #[inline]
     fn poll_flush(self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
         self.transport().poll_flush(task)
     }

@@ -1,12 +1,11 @@
 //! The main thread's periodic tasks: reloading, and checking that each upstream answers.
 
 use std::{
-    fmt, io,
+    io,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
 use redis_protocol::resp2::types::OwnedFrame;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -23,20 +22,6 @@ pub struct Reloader {
     pub watcher: Watcher,
     /// The settings as the file had them at the start.
     pub baseline: ServerConfig,
-}
-
-/// Logs at most one warning a second, for a fault that affects every connection.
-#[derive(Default)]
-pub struct Throttle(Mutex<Option<Instant>>);
-
-impl Throttle {
-    pub fn warn(&self, message: impl fmt::Display) {
-        let mut last = self.0.lock();
-        if last.is_none_or(|last| last.elapsed() >= PERIOD) {
-            *last = Some(Instant::now());
-            tracing::warn!("{message}");
-        }
-    }
 }
 
 /// SIGHUP is caught from the moment that this returns.

@@ -1,293 +1,459 @@
-//! A thread that serves its share of the clients.
+//! A thread that serves its share of the clients, in an event loop of its own and without locks.
 
 use std::{
-    cell::{Cell, RefCell},
-    io,
-    rc::{Rc, Weak},
-    sync::Arc,
+    io::{self, ErrorKind},
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
+use arc_swap::{ArcSwap, Cache};
+use bytes::BytesMut;
+use mio::{Events, Poll};
 use slab::Slab;
-use tokio::{
-    runtime,
-    sync::mpsc::{self, UnboundedReceiver, UnboundedSender},
-    task::{JoinSet, spawn_local},
-    time::MissedTickBehavior,
-};
 
 use super::{
-    Environment,
-    admission::{self, Arrival},
-    connection::Connection,
-    endpoint::Endpoint,
-    lanes::Lanes,
-    questions::Inquiry,
+    admission::Acceptor,
+    backend::{Backend, Target, WhenDown},
+    environment::Environment,
+    mailbox::{Arrival, Mailbox, Message, Port},
     recorder::Recorder,
-    upkeep::Throttle,
+    server::{Io, Server},
+    tasks::Tasks,
+    token::Source,
 };
 use crate::{
     config::Upstream,
-    guard::{DeferredCheck, Policy},
-    session::{Context, WorkerState},
+    guard::{Client, Policy, fingerprint_of},
+    resp::encode_error,
+    session::{Context, TaskResult, WorkerState},
+    upstream::{Router, Settings},
 };
 
 const TICK: Duration = Duration::from_millis(100);
-const TICKS_PER_TRIM: u32 = 10;
+const BUSY_TICK: Duration = Duration::from_millis(5);
 const READ_BUFFER: usize = 128 * 1024;
-const MAX_CHECKS: usize = 1024;
+const ACCEPTS_PER_TURN: usize = 64;
 
-/// The main thread's hold on the workers.
-pub struct Workers {
-    dispatcher: Dispatcher,
-    /// Closes when the last worker has ended.
-    running: mpsc::Receiver<()>,
-}
+/// A worker's buffers count towards the total in steps of this size.
+const ACCOUNTING_STEP: usize = 64 * 1024;
 
-/// The number of clients bounds the channels.
-#[derive(Clone)]
-pub struct Dispatcher(Arc<[Mailbox]>);
-
-struct Mailbox {
-    orders: UnboundedSender<Order>,
-    /// Each of the worker's clients holds a clone.
-    load: Arc<()>,
-}
-
-pub enum Order {
-    Serve(Arrival, Arc<()>),
-    Drain { settle: bool },
-    Stop,
-}
-
-impl Workers {
-    pub fn start(env: &Arc<Environment>) -> io::Result<Self> {
-        let (alive, running) = mpsc::channel(1);
-        let start = |number| {
-            let (orders, inbox) = mpsc::unbounded_channel();
-            let (env, alive) = (env.clone(), alive.clone());
-            std::thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
-                let runtime = runtime::Builder::new_current_thread()
-                    .enable_all()
-                    .build_local(Default::default());
-                let runtime =
-                    runtime.expect("a process that has just started has descriptors to spare");
-                runtime.block_on(Worker::new(env).run(inbox));
-                drop(alive);
-            })?;
-            Ok(Mailbox { orders, load: Arc::default() })
-        };
-        let mailboxes = (0..env.config.workers).map(start).collect::<io::Result<_>>()?;
-        Ok(Self { dispatcher: Dispatcher(mailboxes), running })
-    }
-
-    pub fn dispatcher(&self) -> Dispatcher {
-        self.dispatcher.clone()
-    }
-
-    pub fn order(&self, order: impl Fn() -> Order) {
-        self.dispatcher.0.iter().for_each(|mailbox| _ = mailbox.orders.send(order()));
-    }
-
-    pub async fn finished(&mut self) {
-        self.running.recv().await;
-    }
-}
-
-impl Dispatcher {
-    /// Gives the client to the worker that has the fewest.
-    pub fn dispatch(&self, arrival: Arrival) {
-        if let Some(Mailbox { orders, load }) =
-            self.0.iter().min_by_key(|mailbox| Arc::strong_count(&mailbox.load))
-        {
-            _ = orders.send(Order::Serve(arrival, load.clone()));
-        }
-    }
+pub struct Worker {
+    number: usize,
+    env: Arc<Environment>,
+    acceptor: Arc<Acceptor>,
+    mailbox: Arc<Mailbox>,
+    /// Each with whether accepting has failed, and is to be tried again at the next tick.
+    ports: Slab<(Weak<Port>, bool)>,
+    servers: Slab<Server>,
+    /// The servers that have had input in this turn of the loop.
+    touched: Vec<usize>,
+    io: Io,
+    /// One for each endpoint.
+    policies: Vec<Cache<Arc<ArcSwap<Policy>>, Arc<Policy>>>,
+    state: WorkerState,
+    recorder: Recorder,
+    phase: Phase,
+    /// What this worker has added to the gauges of buffered bytes, connections and lanes.
+    published: [u64; 3],
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Phase {
+enum Phase {
     Serving,
-    Draining,
+    Draining { settle: bool },
     Stopped,
 }
 
-pub struct Worker {
-    pub env: Arc<Environment>,
-    pub lanes: Lanes,
-    /// Every read goes here first, so that an idle client holds no buffer.
-    pub buffer: RefCell<Box<[u8]>>,
-    pub complaints: Throttle,
-    local: RefCell<Local>,
-    connections: RefCell<Slab<Weak<RefCell<Connection>>>>,
-    checks: RefCell<JoinSet<()>>,
-    phase: Cell<Phase>,
-    waits_for_audit: Cell<bool>,
-    this: Weak<Worker>,
-}
-
-struct Local {
-    /// One for each endpoint.
-    policies: Vec<arc_swap::Cache<Arc<arc_swap::ArcSwap<Policy>>, Arc<Policy>>>,
-    state: WorkerState,
-    recorder: Recorder,
-}
-
 impl Worker {
-    fn new(env: Arc<Environment>) -> Rc<Self> {
-        let policies =
-            env.endpoints.iter().map(|each| arc_swap::Cache::new(each.policy.clone())).collect();
-        let local =
-            Local { policies, state: WorkerState::default(), recorder: env.outputs.recorder() };
-        Rc::new_cyclic(|this| Self {
+    pub fn new(
+        number: usize,
+        env: Arc<Environment>,
+        acceptor: Arc<Acceptor>,
+        mailbox: Arc<Mailbox>,
+        registry: mio::Registry,
+    ) -> Self {
+        let (closing, unread, ended, warnings) = Default::default();
+        let buffer = vec![0; READ_BUFFER].into();
+        Self {
+            number,
+            acceptor,
+            mailbox,
+            ports: Slab::new(),
+            servers: Slab::new(),
+            touched: Vec::new(),
+            io: Io { registry, buffer, closing, unread, ended, waits_for_audit: false, warnings },
+            policies: env
+                .endpoints
+                .iter()
+                .map(|endpoint| Cache::new(endpoint.policy.clone()))
+                .collect(),
+            state: WorkerState::default(),
+            recorder: env.outputs.recorder(),
+            phase: Phase::Serving,
+            published: [0; 3],
             env,
-            lanes: Lanes::default(),
-            buffer: RefCell::new(vec![0; READ_BUFFER].into()),
-            complaints: Throttle::default(),
-            local: RefCell::new(local),
-            connections: RefCell::default(),
-            checks: RefCell::default(),
-            phase: Cell::new(Phase::Serving),
-            waits_for_audit: Cell::new(false),
-            this: this.clone(),
-        })
+        }
+    }
+
+    /// Returns when the worker has drained, or has been told to stop.
+    pub fn run(mut self, mut poll: Poll) -> io::Result<()> {
+        let (mut events, mut now) = (Events::with_capacity(1024), Instant::now());
+        let (mut ticked_at, mut published_at) = (now, now);
+        while !self.is_finished() {
+            let is_busy = self.io.waits_for_audit
+                || self.servers.iter().any(|(_, server)| server.router.is_busy(now));
+            let next_tick = ticked_at + if is_busy { BUSY_TICK } else { TICK };
+            let has_unread = !(self.io.unread.is_empty() || self.io.waits_for_audit);
+            let timeout =
+                if has_unread { Duration::ZERO } else { next_tick.saturating_duration_since(now) };
+            match poll.poll(&mut events, Some(timeout)) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => events.clear(),
+                polled => polled?,
+            }
+            self.turn(&events);
+            now = Instant::now();
+            if now >= next_tick {
+                self.tick(now);
+                ticked_at = now;
+            }
+            self.flush();
+            if now >= published_at + TICK {
+                self.publish();
+                published_at = now;
+            }
+        }
+        for server in self.server_positions() {
+            self.with_server(server, |server, _, cx| {
+                server.router.close_all("the proxy stopped", cx)
+            });
+            self.with_server(server, |server, _, cx| {
+                server.router.take_jobs().into_iter().for_each(|job| job.abandon(cx))
+            });
+        }
+        self.publish();
+        Ok(())
     }
 
     #[inline]
-    pub fn phase(&self) -> Phase {
-        self.phase.get()
+    fn turn(&mut self, events: &Events) {
+        self.io.waits_for_audit =
+            self.env.outputs.audit.as_ref().is_some_and(|audit| audit.is_behind());
+        let unread = std::mem::take(&mut self.io.unread);
+        for event in events {
+            match Source::of(event.token()) {
+                Source::Peer(server, peer) => self
+                    .with_server(server, |server, io, cx| server.handle_event(peer, event, io, cx)),
+                Source::Port(port) => self.accept(port),
+                Source::Closing(position) => self.io.closing.handle_event(
+                    position,
+                    event,
+                    &self.io.registry,
+                    &mut self.io.buffer,
+                ),
+                Source::Mailbox => self
+                    .mailbox
+                    .take_all()
+                    .into_iter()
+                    .for_each(|message| self.handle_message(message)),
+            }
+        }
+        for source in unread {
+            match source {
+                Source::Peer(server, peer) => {
+                    self.with_server(server, |server, io, cx| server.resume_reading(peer, io, cx))
+                }
+                Source::Port(port) => self.accept(port),
+                Source::Closing(_) | Source::Mailbox => {}
+            }
+        }
     }
 
-    /// Lends sessions their context. Probes that rules ask for meanwhile go to `upstream`.
+    /// Writes each lane once, with all that this turn has put on it.
     #[inline]
-    pub fn with_context<R>(
-        &self,
-        endpoint: &Arc<Endpoint>,
-        upstream: &Arc<Upstream>,
-        work: impl FnOnce(&mut Context) -> R,
-    ) -> R {
-        let Local { policies, state, recorder } = &mut *self.local.borrow_mut();
-        recorder.begin_batch();
-        let result = work(&mut Context {
+    fn flush(&mut self) {
+        while let Some(position) = self.touched.pop() {
+            if self.servers.get(position).is_some_and(|server| server.router.has_unflushed_lanes())
+            {
+                self.with_server(position, |server, _, _| server.router.flush_lanes());
+            }
+        }
+    }
+
+    /// Lends a server its context, and then carries out what its router asks for.
+    #[inline]
+    fn with_server(
+        &mut self,
+        position: usize,
+        work: impl FnOnce(&mut Server, &mut Io, &mut Context),
+    ) {
+        let Some(server) = self.servers.get_mut(position) else { return };
+        let endpoint = &self.env.endpoints[server.tasks.backend.endpoint.index];
+        let buffered = server.router.buffered();
+        self.recorder.begin_batch();
+        let cx = &mut Context {
             now: Instant::now(),
-            policy: policies[endpoint.index].load(),
+            policy: self.policies[endpoint.index].load(),
             shared: &endpoint.sessions,
-            worker: state,
-            observer: recorder,
+            worker: &mut self.state,
+            observer: &mut self.recorder,
             audit_failed: self
                 .env
                 .outputs
                 .audit
                 .as_ref()
                 .is_some_and(|audit| audit.refuses_commands()),
-        });
-        while let Some(probe) = recorder.checks.pop() {
-            self.schedule(probe, endpoint, upstream);
-        }
-        result
-    }
-
-    pub fn record(&self, record: impl FnOnce(&mut Recorder)) {
-        let recorder = &mut self.local.borrow_mut().recorder;
-        recorder.begin_batch();
-        record(recorder);
-    }
-
-    pub fn register(&self, connection: &Rc<RefCell<Connection>>) -> usize {
-        self.connections.borrow_mut().insert(Rc::downgrade(connection))
-    }
-
-    pub fn unregister(&self, registration: usize) {
-        self.connections.borrow_mut().remove(registration);
-    }
-
-    /// A writer that is behind slows clients down. They are woken once it has caught up.
-    #[inline]
-    pub fn must_wait_for_audit(&self) -> bool {
-        let Some(audit) = self.env.outputs.audit.as_ref().filter(|audit| audit.is_behind()) else {
-            return false;
         };
-        if let Some(worker) = self.this.upgrade().filter(|_| !self.waits_for_audit.replace(true)) {
-            let audit = audit.clone();
-            spawn_local(async move {
-                audit.caught_up().await;
-                worker.waits_for_audit.set(false);
-                worker.for_each_connection(|connection| connection.wake());
-            });
+        work(server, &mut self.io, cx);
+        server.act(&mut self.io, cx);
+        let has_grown = server.router.buffered() / ACCOUNTING_STEP > buffered / ACCOUNTING_STEP;
+        if self.touched.last() != Some(&position) {
+            self.touched.push(position);
         }
-        true
+        if has_grown || !(self.recorder.checks.is_empty() && self.io.ended.is_empty()) {
+            self.follow_up(position, has_grown);
+        }
     }
 
-    async fn run(self: Rc<Self>, mut inbox: UnboundedReceiver<Order>) {
-        let (mut clients, mut clock, mut ticks) =
-            (JoinSet::new(), tokio::time::interval(TICK), 0u32);
-        let mut settles = false;
-        clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        while self.phase() == Phase::Serving
-            || !clients.is_empty()
-            || (settles && !self.checks.borrow().is_empty())
-        {
-            tokio::select! {
-                Some(_) = clients.join_next() => {}
-                _ = clock.tick() => {
-                    ticks = ticks.wrapping_add(1);
-                    self.tick(ticks.is_multiple_of(TICKS_PER_TRIM));
+    #[inline(never)]
+    fn follow_up(&mut self, position: usize, has_grown: bool) {
+        self.io
+            .ended
+            .drain(..)
+            .for_each(|(client, reason)| self.recorder.disconnected(&client, reason));
+        let checks = std::mem::take(&mut self.recorder.checks);
+        if !checks.is_empty() {
+            let schedule = |server: &mut Server, _: &mut Io, cx: &mut Context| {
+                checks.into_iter().for_each(|check| server.router.schedule(check, cx))
+            };
+            self.with_server_boxed(position, Box::new(schedule));
+        }
+        if has_grown {
+            self.enforce_total_buffer();
+        }
+    }
+
+    /// For calls from within [`with_server`](Self::with_server), which cannot be inlined into itself.
+    fn with_server_boxed(
+        &mut self,
+        position: usize,
+        work: Box<dyn FnOnce(&mut Server, &mut Io, &mut Context) + '_>,
+    ) {
+        self.with_server(position, work);
+    }
+
+    /// Closes the clients that hold the most. One that is within its even share is never the cause,
+    /// so the worker that has the larger clients does the closing.
+    fn enforce_total_buffer(&mut self) {
+        let (limit, health) =
+            (self.env.config.limits.total_buffer as u64, self.env.outputs.telemetry.health.clone());
+        while self.publish_gauges() > limit {
+            let largest = self
+                .servers
+                .iter()
+                .filter_map(|(server, of)| Some((of.router.largest_client()?, server)));
+            let share = limit / health.clients.load(Relaxed).max(1);
+            match largest.max_by_key(|&((_, bytes), _)| bytes) {
+                Some(((client, bytes), server)) if bytes as u64 > share => {
+                    let shed = |server: &mut Server, _: &mut Io, _: &mut Context| {
+                        server.router.shed(client, "limits.total_buffer")
+                    };
+                    self.with_server_boxed(server, Box::new(shed))
                 }
-                order = inbox.recv() => match order {
-                    Some(Order::Serve(arrival, load)) => _ = clients.spawn_local(admission::serve(self.clone(), arrival, load)),
-                    Some(Order::Drain { settle }) => {
-                        settles = settle;
-                        self.enter(Phase::Draining);
-                    }
-                    Some(Order::Stop) | None => {
-                        self.enter(Phase::Stopped);
-                        // Long enough for each task to record its open commands.
-                        _ = tokio::time::timeout(TICK * 5, clients.join_all()).await;
-                        break;
-                    }
-                },
+                _ => break,
             }
         }
-        self.tick(false);
     }
 
-    fn enter(&self, phase: Phase) {
-        self.phase.set(phase);
-        self.for_each_connection(|connection| connection.wake());
-    }
-
-    fn tick(&self, trims: bool) {
-        self.for_each_connection(|connection| connection.tick(self, trims));
-        self.lanes.tick(Instant::now());
-        while self.checks.borrow_mut().try_join_next().is_some() {}
-        let Local { state, recorder, .. } = &mut *self.local.borrow_mut();
-        state.handle_tick();
-        recorder.publish(&mut state.counters);
-    }
-
-    fn for_each_connection(&self, mut visit: impl FnMut(&mut Connection)) {
-        let connections = self.connections.borrow();
-        connections
-            .iter()
-            .filter_map(|(_, weak)| weak.upgrade())
-            .for_each(|connection| visit(&mut connection.borrow_mut()));
-    }
-
-    #[cold]
-    fn schedule(&self, probe: DeferredCheck, endpoint: &Arc<Endpoint>, upstream: &Arc<Upstream>) {
-        let mut checks = self.checks.borrow_mut();
-        let Some(worker) = self.this.upgrade().filter(|_| checks.len() < MAX_CHECKS) else {
+    fn accept(&mut self, position: usize) {
+        let Some(port) = self.ports.get(position).and_then(|(port, _)| port.upgrade()) else {
             return;
         };
-        let inquiry = Inquiry {
-            endpoint: endpoint.clone(),
-            upstream: upstream.clone(),
-            client: probe.pending.client.clone(),
+        self.ports[position].1 = false;
+        for _ in 0..ACCEPTS_PER_TURN {
+            match port.listener.accept() {
+                Ok(accepted) => self
+                    .acceptor
+                    .admit(accepted, &port.backend)
+                    .into_iter()
+                    .for_each(|arrival| self.serve(arrival)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    self.acceptor.warn(&error);
+                    return self.ports[position].1 = true;
+                }
+            }
+        }
+        self.io.unread.push(Source::Port(position));
+    }
+
+    fn serve(&mut self, arrival: Arrival) {
+        let backend = &arrival.permit.backend;
+        let mut client = Client::new(arrival.permit.id, arrival.origin.or(arrival.peer));
+        client.endpoint = backend.endpoint.config.name.clone();
+        self.policies[backend.endpoint.index].load().identify(&mut client);
+        self.recorder.begin_batch();
+        self.recorder.connected(&client);
+        match &arrival.upstream {
+            Ok(upstream) => {
+                client.node = fingerprint_of(&upstream.address);
+                let (position, is_draining) =
+                    (self.server_for(backend, upstream), self.phase != Phase::Serving);
+                self.with_server(position, |server, io, cx| {
+                    server.add_client(client, arrival, io, cx);
+                    is_draining.then(|| server.router.handle_drain());
+                });
+            }
+            Err(cause) => self.turn_away(&client, &cause.clone(), arrival),
+        }
+    }
+
+    fn turn_away(
+        &mut self,
+        client: &Client,
+        cause: &str,
+        Arrival { mut socket, permit, .. }: Arrival,
+    ) {
+        self.env.outputs.telemetry.health.upstream_errors.fetch_add(1, Relaxed);
+        self.io.warnings.warn(cause);
+        self.recorder.disconnected(client, "the server is unreachable");
+        let (registry, mut error) = (&self.io.registry, BytesMut::new());
+        if permit.backend.when_down == WhenDown::Explain {
+            encode_error(&mut error, format!("ERR respguard[upstream]: {cause}").as_bytes());
+        }
+        if socket.register(registry, Source::Closing(0).token()).is_ok() {
+            socket.write(&error, registry);
+            self.io.closing.add(socket, permit, registry, Instant::now());
+        }
+    }
+
+    fn server_for(&mut self, backend: &Arc<Backend>, upstream: &Arc<Upstream>) -> usize {
+        let is_it = |tasks: &Tasks| {
+            Arc::ptr_eq(&tasks.backend, backend) && Arc::ptr_eq(&tasks.upstream, upstream)
         };
-        checks.spawn_local(async move {
-            tokio::time::sleep_until(probe.due.into()).await;
-            let answer = inquiry.ask(&probe.question).await;
-            worker.record(|recorder| probe.conclude(answer.as_ref(), recorder));
+        if let Some((position, _)) =
+            self.servers.iter().find(|(_, server)| is_it(&server.tasks) && !server.is_replaced)
+        {
+            return position;
+        }
+        let settings = Settings {
+            worker: self.number,
+            connect_timeout: self.env.config.limits.connect_timeout,
+            explains_outage: backend.when_down == WhenDown::Explain,
+        };
+        let router = Router::new(
+            settings,
+            backend.endpoint.capacity_of(upstream, &self.env.config),
+            Instant::now(),
+        );
+        let (env, mailbox, server) =
+            (self.env.clone(), self.mailbox.clone(), self.servers.vacant_key());
+        self.servers.insert(Server::new(
+            router,
+            Tasks { env, backend: backend.clone(), upstream: upstream.clone(), mailbox, server },
+        ))
+    }
+
+    fn handle_message(&mut self, message: Message) {
+        match message {
+            Message::Listen(port) => {
+                let (open, position) = (port.upgrade(), self.ports.insert((port, false)));
+                let registered = open.map(|port| {
+                    port.listener.register(&self.io.registry, Source::Port(position).token())
+                });
+                registered.and_then(Result::err).inspect(|error| self.acceptor.warn(error));
+            }
+            Message::Serve(arrival) => self.serve(arrival),
+            Message::Dialed { server, connection, outcome } => self
+                .with_server(server, |server, io, cx| {
+                    server.handle_dialed(connection, outcome, io, cx)
+                }),
+            Message::Analysed { server, client, script } => {
+                self.finish_task(server, client, TaskResult::Analysed(script))
+            }
+            Message::Saved { server, client, outcome } => {
+                self.finish_task(server, client, TaskResult::Saved(outcome))
+            }
+            Message::Drain { settle } => {
+                self.phase = Phase::Draining { settle };
+                for server in self.server_positions() {
+                    self.with_server(server, |server, _, _| server.router.handle_drain());
+                }
+            }
+            Message::Stop => self.phase = Phase::Stopped,
+        }
+    }
+
+    fn finish_task(&mut self, server: usize, client: u64, result: TaskResult) {
+        self.with_server(server, |server, _, cx| {
+            server.router.handle_task_result(client, result, cx)
         });
+    }
+
+    fn tick(&mut self, now: Instant) {
+        for position in self.server_positions() {
+            let Tasks { backend, upstream, .. } = &self.servers[position].tasks;
+            if !backend.still_uses(upstream) || self.servers[position].is_replaced {
+                self.replace_server(position);
+            }
+            self.with_server(position, |server, _, cx| server.router.handle_tick(cx));
+        }
+        self.servers.retain(|_, server| !(server.is_replaced && server.router.is_unused()));
+        self.ports.retain(|_, (port, _)| port.strong_count() > 0);
+        let failed = self.ports.iter().filter(|(_, (_, has_failed))| *has_failed);
+        self.io.unread.extend(failed.map(|(position, _)| Source::Port(position)));
+        self.io.closing.expire(now);
+        self.enforce_total_buffer();
+    }
+
+    /// Closes the clients of a server that is no longer the primary. Its successor gets their TTLs.
+    fn replace_server(&mut self, position: usize) {
+        if !std::mem::replace(&mut self.servers[position].is_replaced, true) {
+            self.with_server(position, |server, _, cx| {
+                server.router.close_all("the primary has changed", cx)
+            });
+        }
+        let backend = self.servers[position].tasks.backend.clone();
+        if let Target::Server(upstream) = backend.target() {
+            let (successor, jobs) =
+                (self.server_for(&backend, &upstream), self.servers[position].router.take_jobs());
+            self.servers[successor].router.add_jobs(jobs);
+        }
+    }
+
+    /// Hands over what has been counted and recorded.
+    fn publish(&mut self) {
+        self.publish_gauges();
+        self.state.handle_tick();
+        self.recorder.publish(&mut self.state.counters);
+    }
+
+    /// Returns the bytes that all workers have buffered.
+    fn publish_gauges(&mut self) -> u64 {
+        let health = &self.env.outputs.telemetry.health;
+        let gauges = [&health.buffered_bytes, &health.upstream_connections, &health.lanes];
+        let measures = [Router::buffered, Router::connection_count, Router::lane_count];
+        for ((gauge, measure), published) in
+            gauges.into_iter().zip(measures).zip(&mut self.published)
+        {
+            let own = self.servers.iter().map(|(_, server)| measure(&server.router) as u64).sum();
+            gauge.fetch_add(u64::wrapping_sub(own, std::mem::replace(published, own)), Relaxed);
+        }
+        health.buffered_bytes.load(Relaxed)
+    }
+
+    fn is_finished(&self) -> bool {
+        match self.phase {
+            Phase::Serving => false,
+            Phase::Draining { settle } => {
+                self.mailbox.clients.load(Relaxed) == 0
+                    && self.servers.iter().all(|(_, server)| server.router.is_finished(settle))
+            }
+            Phase::Stopped => true,
+        }
+    }
+
+    fn server_positions(&self) -> Vec<usize> {
+        self.servers.iter().map(|(position, _)| position).collect()
     }
 }

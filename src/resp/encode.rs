@@ -12,6 +12,15 @@ pub fn encode_request<'a>(out: &mut BytesMut, args: impl IntoIterator<Item = &'a
         .expect("the encoder grows the buffer to fit");
 }
 
+/// A request made of `words`.
+pub fn encoded(words: &[impl AsRef<[u8]>]) -> BytesMut {
+    let words = words.iter().map(AsRef::as_ref);
+    let mut out = BytesMut::with_capacity(words.clone().map(|word| word.len() + 16).sum());
+    encode_header(&mut out, b'*', words.len());
+    words.for_each(|word| encode_bulk(&mut out, word));
+    out
+}
+
 /// Appends `request` with more arguments at its end.
 pub fn encode_extended(out: &mut BytesMut, request: &Request, more: &[&[u8]]) {
     let header = request.bytes().iter().position(|&byte| byte == b'$').unwrap_or_default();

@@ -1,5 +1,7 @@
 //! Looks into a reply without decoding it.
 
+use redis_protocol::resp2::types::OwnedFrame;
+
 use super::{ReplyScanner, parse_integer};
 
 /// A reply, or the start of one that was too long to keep.
@@ -45,15 +47,21 @@ impl<'a> Reply<'a> {
         self.line(b"-")?.split(|&byte| byte == b' ').next()
     }
 
+    /// An error's whole text, or nothing.
+    pub fn error_text(&self) -> String {
+        String::from_utf8_lossy(self.line(b"-").unwrap_or_default()).into()
+    }
+
     pub fn integer(&self) -> Option<i64> {
         parse_integer(self.line(b":")?)
     }
 
-    /// The payload of a bulk string.
+    /// The payload of a bulk string, or the text of a verbatim one.
     pub fn bulk(&self) -> Option<&'a [u8]> {
-        let header = self.line(b"$")?;
+        let header = self.line(b"$=")?;
         let length = usize::try_from(parse_integer(header)?).ok()?;
-        self.bytes.get(header.len() + 3..)?.get(..length)
+        let format = if self.bytes[0] == b'=' { "txt:".len() } else { 0 };
+        self.bytes.get(header.len() + 3..)?.get(format..length)
     }
 
     /// The length in the header of an array, set or push.
@@ -70,6 +78,41 @@ impl<'a> Reply<'a> {
             let length = scanner.scan(rest).ok()??;
             rest.split_off(..length).map(Reply::new)
         })
+    }
+
+    /// A value of a map, or of an array that lists names and values in turn.
+    pub fn field(&self, name: &str) -> Option<Reply<'a>> {
+        let mut elements = self.elements();
+        std::iter::from_fn(|| elements.next().zip(elements.next()))
+            .find(|(found, _)| found.bulk() == Some(name.as_bytes()))
+            .map(|(_, value)| value)
+    }
+
+    /// A field of the reply to INFO.
+    pub fn info_field(&self, name: &str) -> Option<&'a str> {
+        let mut lines = str::from_utf8(self.bulk()?).ok()?.lines();
+        lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+    }
+
+    /// The reply as RESP2 would give it, so that its reader need not know the client's protocol.
+    pub fn decode(&self) -> OwnedFrame {
+        self.decode_within(16)
+    }
+
+    fn decode_within(&self, depth: u8) -> OwnedFrame {
+        match self.bytes.first() {
+            _ if self.is_nil() || depth == 0 => OwnedFrame::Null,
+            Some(b'-') => OwnedFrame::Error(self.error_text()),
+            Some(b'*' | b'~' | b'%') => OwnedFrame::Array(
+                self.elements().map(|value| value.decode_within(depth - 1)).collect(),
+            ),
+            _ if let Some(number) = self.integer() => OwnedFrame::Integer(number),
+            _ if let Some(text) = self.line(b"+") => OwnedFrame::SimpleString(text.into()),
+            _ => self
+                .bulk()
+                .or(self.line(b",(#"))
+                .map_or(OwnedFrame::Null, |text| OwnedFrame::BulkString(text.into())),
+        }
     }
 
     /// The first line without its type byte, if that is one of `kinds`.

@@ -14,16 +14,27 @@ const MAX_LINE: usize = 64 * 1024;
 pub struct Request<'a> {
     bytes: &'a [u8],
     args: &'a [Range<u32>],
+    /// How many bytes of its long values are left out.
+    omitted: u32,
 }
 
 impl<'a> Request<'a> {
     /// A request whose name is empty.
     pub const EMPTY: Self =
-        Self { bytes: b"*1\r\n$0\r\n\r\n", args: &[Range { start: 8, end: 8 }] };
+        Self { bytes: b"*1\r\n$0\r\n\r\n", args: &[Range { start: 8, end: 8 }], omitted: 0 };
 
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {
         self.bytes
+    }
+
+    /// For a request that was kept with its long values cut short.
+    pub fn sent_as(self, size: u32) -> Self {
+        Self { omitted: size.saturating_sub(self.bytes.len() as u32), ..self }
+    }
+
+    pub fn sent_size(&self) -> usize {
+        self.bytes.len() + self.omitted as usize
     }
 
     /// How many arguments there are, the name included.
@@ -129,9 +140,10 @@ impl RequestReader {
         limits: &RequestLimits,
     ) -> Result<Read<'a>, ProtocolError> {
         match self.read_whole(input, limits) {
-            Some(length) => {
-                Ok(Read::Request(Request { bytes: &input[..length], args: &self.args }, length))
-            }
+            Some(length) => Ok(Read::Request(
+                Request { bytes: &input[..length], args: &self.args, omitted: 0 },
+                length,
+            )),
             None => self.read_any(input, limits),
         }
     }
@@ -180,9 +192,10 @@ impl RequestReader {
         let length = self.position;
         if self.sloppy {
             let spans = std::mem::take(&mut self.args);
-            return self.canonicalize(Request { bytes: input, args: &spans }.args(), length);
+            return self
+                .canonicalize(Request { bytes: input, args: &spans, omitted: 0 }.args(), length);
         }
-        Ok(Read::Request(Request { bytes: &input[..length], args: &self.args }, length))
+        Ok(Read::Request(Request { bytes: &input[..length], args: &self.args, omitted: 0 }, length))
     }
 
     /// Reads a whole canonical request that was read before or that the proxy made.
@@ -212,6 +225,12 @@ impl RequestReader {
     #[inline]
     pub fn bytes(&self) -> usize {
         if self.expected == 0 { 0 } else { size_of_val(&self.args[..]) }
+    }
+
+    /// Whether the next read must go on with the same request.
+    #[inline]
+    pub fn is_partial(&self) -> bool {
+        self.expected > 0 || self.searched > 0
     }
 
     /// Frees memory, unless a request is half read.
@@ -304,6 +323,6 @@ impl RequestReader {
             return Ok(Read::Empty(length));
         }
         self.args = reader.args;
-        Ok(Read::Request(Request { bytes: &self.canonical, args: &self.args }, length))
+        Ok(Read::Request(Request { bytes: &self.canonical, args: &self.args, omitted: 0 }, length))
     }
 }

@@ -1,29 +1,28 @@
-//! Keeps an idle client's buffers small.
+//! Buffers that hold memory only while they hold bytes.
 
 use bytes::{Buf, BytesMut};
 
-/// A larger buffer is freed as soon as it is empty, so that all clients reuse the same memory.
-const KEPT_CAPACITY: usize = 2048;
-
-/// Drops the first `count` bytes.
+/// Drops the first `count` bytes. The allocator hands the freed memory to the next client, so it
+/// stays in the processor's cache however many clients there are.
 #[inline]
 pub fn consume(buffer: &mut BytesMut, count: usize) {
-    if count < buffer.len() {
+    if count == buffer.len() {
+        *buffer = BytesMut::new();
+    } else {
         buffer.advance(count);
-        // Else a small remainder would pin a huge buffer, unseen by the limits.
+        // A small remainder would keep a huge allocation alive, unseen by the limits.
         if count > buffer.len().max(4 << 20) {
             *buffer = BytesMut::from(&buffer[..]);
         }
-    } else if buffer.capacity() > KEPT_CAPACITY {
-        *buffer = BytesMut::new();
-    } else {
-        buffer.clear();
     }
 }
 
-/// Frees all room to spare, unless that would mean a long copy.
-pub fn shrink(buffer: &mut BytesMut) {
-    if buffer.len() <= KEPT_CAPACITY {
-        *buffer = BytesMut::from(&buffer[..]);
+/// Appends `bytes`, with room to spare if the buffer is new.
+#[inline]
+pub fn append(buffer: &mut BytesMut, bytes: &[u8]) {
+    const LEAST: usize = 512;
+    if buffer.capacity() == 0 && !bytes.is_empty() {
+        *buffer = BytesMut::with_capacity(bytes.len().max(LEAST));
     }
+    buffer.extend_from_slice(bytes);
 }

@@ -9,12 +9,13 @@ use std::{
 };
 
 use super::{
-    AuditLevel, Counters, Limits, Observer, question::LearnedCommands, reporting::Sampler,
+    AuditLevel, Counters, Job, Observer, Task, UndoRules, reporting::Sampler, ttl::TtlMemory,
+    walk::Turns,
 };
 use crate::{
-    command::Spec,
+    command::{LearnedCommands, Spec},
     guard::{Policy, RecentMap, Scripts},
-    resp::RequestReader,
+    resp::{RequestLimits, RequestReader},
 };
 
 /// Lent to a session for one call.
@@ -24,7 +25,7 @@ pub struct Context<'a> {
     pub shared: &'a Shared,
     pub worker: &'a mut WorkerState,
     pub observer: &'a mut dyn Observer,
-    /// The audit log is required and cannot be written, so every command is refused.
+    /// The audit log is required and cannot be written, so commands are refused.
     pub audit_failed: bool,
 }
 
@@ -35,53 +36,104 @@ pub trait Addresses: std::fmt::Debug + Send + Sync {
     fn translate(&self, command: Option<&Spec>, reply: &[u8]) -> Option<Vec<u8>>;
 }
 
-/// What all sessions of the process share.
-#[derive(Debug)]
+/// The bounds on what one client can make the proxy hold.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Limits {
+    pub request: RequestLimits,
+    /// The most bytes that may be buffered for one client, in both directions together.
+    pub client_buffer: usize,
+}
+
+/// What all sessions of an endpoint share.
 pub struct Shared {
     pub limits: Limits,
     pub audit: AuditLevel,
+    pub undo: Option<UndoRules>,
     pub scripts: Scripts,
     /// How often a client has been told that the server is busy or loading.
     pub unavailable_replies: AtomicU64,
-    /// The keys whose present TTL is the proxy's, not the app's. At most about 40 MB.
-    pub(super) attachments: RecentMap<()>,
+    /// The server asked the latest new connection for a password.
+    pub needs_password: AtomicBool,
+    pub(super) ttls: TtlMemory,
     pub(super) commands: LearnedCommands,
+    /// The names that the server has lately said that it has no command for.
+    pub(super) absent_commands: RecentMap<()>,
+    /// The look-ups that the server has lately refused to a user. Asking again would only fill its
+    /// ACL LOG. Another user may be allowed to ask, so the user is part of the key.
+    pub(super) denied: RecentMap<()>,
+    /// The users who have sent WAIT or WAITAOF.
+    pub(super) waiting_users: RecentMap<()>,
     /// Redis 6.2 has no `PEXPIRE ... NX`.
     pub(super) lacks_expire_options: AtomicBool,
-    /// Each walk holds a clone, so the count of clones is the count of walks.
-    pub(super) walks: Arc<()>,
+    /// Only Valkey has SCRIPT SHOW.
+    pub(super) lacks_script_show: AtomicBool,
+    pub(super) walks: Arc<Turns>,
     /// A command name that no server knows and no client can guess.
     pub(super) marker: String,
 }
 
+/// What the sessions of one worker share.
+#[derive(Default)]
+pub struct WorkerState {
+    pub counters: Counters,
+    /// What the session that was called last needs done.
+    pub tasks: Vec<Task>,
+    /// What is to be sent later, whether its client stays or not.
+    pub jobs: Vec<Job>,
+    /// The bytes that the jobs of this worker hold until they are sent.
+    pub job_bytes: usize,
+    /// A reply has shown that the server is a replica, so a new client may be meant for another.
+    pub met_replica: bool,
+    pub(super) sampler: Sampler,
+    pub(super) request_reader: RequestReader,
+    /// Reads a command again when its reply has come.
+    pub(super) journal_reader: RequestReader,
+    /// When a WAIT was last allowed to block a lane.
+    pub(super) lane_blocked_at: Option<Instant>,
+}
+
+impl Context<'_> {
+    #[inline]
+    pub fn unix_millis(&self, at: Instant) -> i64 {
+        self.policy.clock.unix_millis(at)
+    }
+}
+
 impl Shared {
-    pub fn new(limits: Limits, audit: AuditLevel) -> Self {
+    pub fn new(limits: Limits, audit: AuditLevel, undo: Option<UndoRules>) -> Self {
         Self {
             limits,
             audit,
+            undo,
             scripts: Scripts::default(),
             unavailable_replies: AtomicU64::new(0),
-            attachments: RecentMap::new(1_200_000, Duration::from_secs(30)),
+            needs_password: AtomicBool::new(false),
+            ttls: TtlMemory::default(),
             commands: LearnedCommands::default(),
+            absent_commands: RecentMap::new(4096, Duration::from_secs(5)),
+            denied: RecentMap::new(4096, Duration::from_secs(5)),
+            waiting_users: RecentMap::new(4096, Duration::from_hours(24 * 7)),
             lacks_expire_options: AtomicBool::new(false),
-            walks: Arc::new(()),
+            lacks_script_show: AtomicBool::new(false),
+            walks: Arc::default(),
             marker: format!("respguard-refused-{:016x}-", fastrand::u64(..)),
         }
     }
 }
 
-/// What the sessions of one worker share.
-#[derive(Debug, Default)]
-pub struct WorkerState {
-    pub counters: Counters,
-    pub(super) sampler: Sampler,
-    /// Reads a command again when its reply has come.
-    pub(super) reader: RequestReader,
-}
-
 impl WorkerState {
-    /// Call a few times a second.
+    /// Call ten times a second.
     pub fn handle_tick(&mut self) {
         self.sampler.relax();
+        self.request_reader.trim();
+        self.journal_reader.trim();
+    }
+}
+
+/// Redis's own defaults, so that nothing that works directly is refused.
+impl Default for Limits {
+    fn default() -> Self {
+        let request = RequestLimits { args: 16 << 20, arg_bytes: 512 << 20, bytes: 1 << 30 };
+        Self { request, client_buffer: 2 << 30 }
     }
 }

@@ -2,12 +2,12 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use bytes::{Buf, BytesMut};
+use bytes::BytesMut;
 
-use super::{buffer, expiry::Tracking};
+use super::{buffer, ttl::TtlNote};
 use crate::{
     command::{Command, Role, Spec, UNKNOWN},
-    guard::{Script, UsedException, Verdict},
+    guard::{DeferredCheck, Script, UsedException, Verdict},
     resp::{encode_bulk, encode_header},
 };
 
@@ -16,13 +16,12 @@ pub const KEPT_WHOLE: usize = 2048;
 const KEPT_OF_VALUE: usize = 64;
 
 /// Keeps each command as bytes, to be read again only if its reply turns out to be of interest.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct InFlight {
     pending: VecDeque<Pending>,
     journal: BytesMut,
 }
 
-#[derive(Debug)]
 pub struct Pending {
     pub spec: &'static Spec,
     pub sent_at: Instant,
@@ -39,68 +38,89 @@ pub struct Pending {
 pub enum Handling {
     /// The reply passes on, and changes nothing.
     Relay,
-    /// The reply passes on, and may change the connection's state or what TTLs are owed.
-    Study,
+    /// The reply may change the client's state, or which keys need a TTL.
+    Inspect,
     /// A marker went in the command's place.
     Refused,
     /// This many confirmations are still due; 0 means one for each subscription.
     Confirmations(u32),
     /// The replies are SCAN pages.
     Walk,
-    /// The proxy's own command, whose reply the client never sees.
-    Errand(Errand),
+    /// The proxy sent the command, and the client never sees its reply.
+    Internal(Internal),
 }
 
+/// Who reads the reply to an internal command.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Errand {
-    /// Does the server let this stranger in without a password?
-    ProtectedMode,
-    /// Do the tighter limits before login apply?
-    LoginLimits,
-    /// Will CLIENT REPLY be obeyed? Its own success has no reply.
-    ReplyMode,
-    ServerId,
-    Asking,
-    Expiry,
+pub enum Internal {
+    Nobody,
+    Lookup,
+    Ttl,
+    /// The [`Notes::check`].
+    Check,
 }
 
 /// What only a few commands carry.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Notes {
     pub verdict: Option<Verdict>,
     pub exception: Option<UsedException>,
     pub script: Option<Arc<Script>>,
     pub watch_reply: bool,
-    pub tracking: Option<Tracking>,
+    /// What was sent differs from what the client sent.
+    pub is_rewritten: bool,
+    pub ttl: Option<TtlNote>,
+    /// The most that the numbers in the reply to WAIT or WAITAOF may be.
+    pub durable: Option<Box<[i64]>>,
+    pub check: Option<Box<DeferredCheck>>,
 }
 
 impl Pending {
     #[inline]
     pub fn new(command: &Command, handling: Handling, now: Instant) -> Self {
-        Self {
-            spec: command.spec,
-            size: command.bytes().len() as u32,
-            ..Self::unnamed(handling, now)
-        }
+        let size = command.bytes().len() as u32;
+        Self { spec: command.spec, size, handling, ..Self::internal(Internal::Nobody, now) }
     }
 
     #[inline]
-    fn unnamed(handling: Handling, sent_at: Instant) -> Self {
-        let (may_block, reported_waiting) = (false, false);
+    pub fn internal(reader: Internal, sent_at: Instant) -> Self {
         Self {
             spec: UNKNOWN,
             sent_at,
             size: 0,
             journal_length: 0,
-            handling,
-            may_block,
-            reported_waiting,
+            handling: Handling::Internal(reader),
+            may_block: false,
+            reported_waiting: false,
             notes: None,
         }
     }
 
-    pub fn tracking(&self) -> Option<Tracking> {
-        self.notes.as_ref()?.tracking
+    pub fn ttl(&self) -> Option<&TtlNote> {
+        self.notes.as_ref()?.ttl.as_ref()
+    }
+
+    /// Whether the journal holds exactly what was sent for this command.
+    pub fn is_verbatim(&self) -> bool {
+        self.size == self.journal_length
+            && self.notes.as_ref().is_none_or(|notes| !notes.is_rewritten)
+    }
+}
+
+impl Notes {
+    #[inline]
+    pub fn boxed_unless_empty(self) -> Option<Box<Self>> {
+        (self.script.is_some() || !self.is_only_script()).then(|| Box::new(self))
+    }
+
+    /// Whether the reply needs no more attention than that of a command without notes.
+    #[inline]
+    pub fn is_only_script(&self) -> bool {
+        self.verdict.is_none()
+            && self.exception.is_none()
+            && self.ttl.is_none()
+            && self.durable.is_none()
+            && !(self.watch_reply || self.is_rewritten)
     }
 }
 
@@ -109,27 +129,23 @@ impl InFlight {
     pub fn push(&mut self, command: &Command, pending: Pending) {
         let start = self.journal.len();
         if command.bytes().len() <= KEPT_WHOLE {
-            self.journal.extend_from_slice(command.bytes());
+            buffer::append(&mut self.journal, command.bytes());
         } else {
             self.journal_abridged(command);
         }
-        self.pending
-            .push_back(Pending { journal_length: (self.journal.len() - start) as u32, ..pending });
+        let journal_length = (self.journal.len() - start) as u32;
+        self.push_back(Pending { journal_length, ..pending });
     }
 
-    /// For a command that is kept whole, and whose bytes follow by [`push_bytes`](Self::push_bytes).
+    /// For a command whose bytes, if any, follow by [`push_bytes`](Self::push_bytes).
     #[inline]
     pub fn push_ahead_of_bytes(&mut self, pending: Pending) {
-        self.pending.push_back(Pending { journal_length: pending.size, ..pending });
+        self.push_back(Pending { journal_length: pending.size, ..pending });
     }
 
     #[inline]
     pub fn push_bytes(&mut self, requests: &[u8]) {
-        self.journal.extend_from_slice(requests);
-    }
-
-    pub fn push_errand(&mut self, errand: Errand, now: Instant) {
-        self.pending.push_back(Pending::unnamed(Handling::Errand(errand), now));
+        buffer::append(&mut self.journal, requests);
     }
 
     #[inline]
@@ -149,27 +165,39 @@ impl InFlight {
 
     #[inline]
     pub fn discard(&mut self, count: usize) {
+        if count == self.len() {
+            return *self = Self::default();
+        }
         let heads = std::iter::from_fn(|| self.pending.pop_front()).take(count);
         let length = heads.map(|head| head.journal_length as usize).sum();
         buffer::consume(&mut self.journal, length);
     }
 
     #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = &Pending> {
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Pending> {
         self.pending.iter()
     }
 
+    /// Each request, in order.
+    pub fn requests(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = &self.journal[..];
+        self.iter().filter_map(move |pending| rest.split_off(..pending.journal_length as usize))
+    }
+
+    #[inline]
     pub fn pop(&mut self) -> Option<(Pending, BytesMut)> {
         let head = self.pending.pop_front()?;
-        let request = self.journal.split_to(head.journal_length as usize);
+        let request = match self.pending.is_empty() {
+            true => std::mem::take(self).journal,
+            false => self.journal.split_to(head.journal_length as usize),
+        };
         Some((head, request))
     }
 
     pub fn move_front_to(&mut self, other: &mut Self) {
-        if let Some(head) = self.pending.pop_front() {
-            other.journal.extend_from_slice(&self.journal[..head.journal_length as usize]);
-            self.journal.advance(head.journal_length as usize);
-            other.pending.push_back(head);
+        if let Some((head, request)) = self.pop() {
+            other.push_bytes(&request);
+            other.push_back(head);
         }
     }
 
@@ -187,27 +215,30 @@ impl InFlight {
         self.pending.is_empty()
     }
 
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.journal.len() + self.pending.len() * size_of::<Pending>()
     }
 
-    pub fn trim(&mut self) {
-        buffer::shrink(&mut self.journal);
-        if self.pending.len() <= 1 {
-            self.pending.shrink_to_fit();
+    /// Grows in large steps, since the queue is allocated anew for each pipeline.
+    #[inline]
+    fn push_back(&mut self, pending: Pending) {
+        let length = self.pending.len();
+        if length == self.pending.capacity() {
+            self.pending.reserve_exact(if length < 256 { (length * 15).max(1) } else { length });
         }
+        self.pending.push_back(pending);
     }
 
     fn journal_abridged(&mut self, command: &Command) {
         let is_login = matches!(command.spec.role, Role::Auth | Role::Hello);
         let mut keys = command.key_positions().peekable();
+        self.journal.reserve(256);
         encode_header(&mut self.journal, b'*', command.arg_count());
         for (position, arg) in command.args().enumerate() {
             let whole = keys.next_if_eq(&position).is_some() || is_login;
-            encode_bulk(
-                &mut self.journal,
-                if whole { arg } else { &arg[..arg.len().min(KEPT_OF_VALUE)] },
-            );
+            let kept = if whole { arg } else { &arg[..arg.len().min(KEPT_OF_VALUE)] };
+            encode_bulk(&mut self.journal, kept);
         }
     }
 }

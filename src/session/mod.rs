@@ -1,333 +1,200 @@
-//! One client's conversation, as a state machine with no sockets and no clock.
+//! One client, as a state machine with no sockets, no clock and no server connection of its own.
 //!
-//! Bytes and answers enter by `handle_*`; the caller then drains [`Session::output`] to the client,
-//! [`Session::upstream`] to the server, and [`Session::poll_question`] to a side connection.
+//! Requests enter by [`Session::handle_requests`]. Each is judged, and what is to be sent for it
+//! joins the [`Batch`]. The caller takes the batch, sends it on any connection that has the
+//! session's [`Profile`], and gives the replies to [`Session::handle_replies`]. After every input it
+//! calls [`Session::resume`], collects the [`Task`]s and [`Job`]s from the [`WorkerState`], and
+//! writes [`Session::output`] to the client.
 //!
-//! Every command that is sent joins one queue, and each reply belongs to its head. All else rests
-//! on one move: where a command must know the state that earlier ones leave, the session stops
-//! taking requests until that queue is empty.
+//! Every command that is sent joins one queue, and each reply belongs to its head. Where a command
+//! depends on the outcome of earlier ones, or on a look-up, the session pauses and later takes the
+//! same command again.
 
+mod batch;
 mod buffer;
 mod context;
-mod expiry;
+mod facts;
+mod fast_path;
 mod in_flight;
-mod lane;
-mod limits;
+mod job;
+mod life;
+mod lookup;
 mod observer;
-mod question;
+mod pace;
 mod refusal;
 mod replies;
 mod reporting;
 mod requests;
-mod routine;
-mod sharing;
 mod state;
 mod subscriptions;
 mod transaction;
+mod ttl;
+mod undo;
+mod wait;
 mod walk;
 
-pub use context::{Addresses, Context, Shared, WorkerState};
-pub use lane::{Lane, LaneBroken};
-pub use limits::Limits;
+pub use batch::Batch;
+pub use context::{Addresses, Context, Limits, Shared, WorkerState};
+pub use job::{Job, Task, TaskResult};
 pub use observer::{AuditLevel, Counters, Exchange, Observer};
-pub use question::{Question, Response};
-pub use sharing::{LaneKey, ServerId};
+pub use pace::Pace;
+pub use refusal::fixed_refusal;
+pub use state::{ClientState, Profile};
+pub use undo::{KeyCopy, UndoRules};
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use bytes::BytesMut;
 
 use self::{
-    expiry::Expiries,
-    in_flight::{Errand, InFlight},
-    refusal::Refusals,
-    replies::PartialFrame,
-    sharing::Sharing,
-    state::State,
-    walk::Walk,
+    in_flight::InFlight, life::Life, lookup::Preparation, refusal::Refusals, replies::PartialFrame,
+    transaction::Transaction, ttl::Ttls, undo::HeldDeletes, wait::Durability, walk::Walk,
 };
 use crate::{
-    guard::Client,
-    resp::{ProtocolError, ReplyScanner, RequestReader, encode_error},
+    guard::{Client, Mode},
+    resp::{ReplyScanner, RequestReader},
 };
 
 /// Past this many unsent bytes, the side that produces them is not read.
-const HIGH_WATER: usize = 256 * 1024;
+pub const HIGH_WATER: usize = 256 * 1024;
 
-/// How long a blocking command may hold up the rest of a departed client's work.
-const BLOCKED_GRACE: Duration = Duration::from_millis(100);
-
-const CLOSED_BY_SERVER: &str = "closed by the server";
-
-#[derive(Debug)]
+/// An idle session owns no buffer: each is freed as soon as it is empty.
+#[derive(Default)]
 pub struct Session {
-    client: Client,
-    state: State,
-    addresses: Arc<dyn Addresses>,
+    state: ClientState,
+    transaction: Transaction,
+    durability: Durability,
+    life: Life,
+    pause: Option<Until>,
+    addresses: Option<Arc<dyn Addresses>>,
 
-    reader: RequestReader,
     /// Requests that have not been taken yet.
     input: BytesMut,
-    input_end: Option<InputEnd>,
-    /// When the client closed its side.
-    eof_at: Option<Instant>,
-    pause: Option<Until>,
-    upstream: BytesMut,
-
+    /// Remembers how far a request that has not all arrived was read.
+    partial: Option<Box<RequestReader>>,
+    preparation: Option<Box<Preparation>>,
+    batch: Batch,
     in_flight: InFlight,
-    /// The commands of the open transaction.
-    queued: InFlight,
 
     scanner: ReplyScanner,
     frame: PartialFrame,
     output: BytesMut,
-    /// While TTLs are owed, only this much of the output may be sent.
-    releasable: Option<usize>,
+    /// The output from here on waits until TTLs are attached.
+    held_from: Option<usize>,
 
     refusals: Refusals,
-    sharing: Sharing,
-    expiries: Option<Box<Expiries>>,
+    ttls: Option<Box<Ttls>>,
     walk: Option<Box<Walk>>,
-    question: Option<Question>,
-    response: Option<Response>,
-    ending: Option<&'static str>,
+    deletes: Option<Box<HeldDeletes>>,
 }
 
 /// What ends a pause in taking requests.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Until {
-    /// Every command is answered and every TTL attached.
+    /// Every command is answered, internal ones included.
     Idle,
-    /// The question has been answered.
-    Response,
-    /// The requests taken so far have been sent.
+    /// The batch has been taken.
     Sent,
+    /// The task has a result.
+    Task,
+    Time(Instant),
 }
 
-/// Why whatever else the client sends is ignored.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum InputEnd {
-    Closed,
-    Invalid(ProtocolError),
-}
+/// The request cannot be taken yet, and the session has paused.
+struct NotYet;
 
 impl Session {
-    /// With `needs_password`, the client is turned away if the server would let it in without one.
-    pub fn new(
-        client: Client,
-        addresses: Arc<dyn Addresses>,
-        needs_password: bool,
-        now: Instant,
-    ) -> Self {
-        let mut session = Self {
-            state: State::new(&client),
-            client,
-            addresses,
-            reader: RequestReader::default(),
-            input: BytesMut::new(),
-            input_end: None,
-            eof_at: None,
-            pause: None,
-            upstream: BytesMut::new(),
-            in_flight: InFlight::default(),
-            queued: InFlight::default(),
-            scanner: ReplyScanner::default(),
-            frame: PartialFrame::default(),
-            output: BytesMut::new(),
-            releasable: None,
-            refusals: Refusals::default(),
-            sharing: Sharing::new(now),
-            expiries: None,
-            walk: None,
-            question: None,
-            response: None,
-            ending: None,
-        };
-        if needs_password {
-            session.run_errand(Errand::ProtectedMode, &[b"HELLO"], now);
-            session.pause = Some(Until::Idle);
-        }
-        session
+    pub fn new(client: Client, addresses: Option<Arc<dyn Addresses>>) -> Self {
+        Self { state: ClientState::new(client), addresses, ..Self::default() }
     }
 
     pub fn client(&self) -> &Client {
-        &self.client
+        &self.state.client
     }
 
-    /// The client has sent all that it will. Complete commands still run, and are answered.
-    pub fn handle_client_eof(&mut self, cx: &mut Context) {
-        self.eof_at.get_or_insert(cx.now);
-        self.abandon_if_blocked(cx);
+    pub fn state(&self) -> &ClientState {
+        &self.state
     }
 
-    pub fn handle_upstream_eof(&mut self) {
-        if let Some(InputEnd::Invalid(error)) = self.input_end
-            && self.is_upstream_finished()
-        {
-            encode_error(&mut self.output, &error.text());
-            return self.end("protocol error");
-        }
-        self.end(if self.input_end.is_some() || self.eof_at.is_some() {
-            "closed by the client"
-        } else {
-            CLOSED_BY_SERVER
-        });
-    }
-
-    /// The proxy is shutting down. Hangs up once that cuts neither a command nor a transaction
-    /// short, and says whether this call did. Call again as the session moves on.
-    pub fn handle_drain(&mut self, cx: &mut Context) -> bool {
-        let stops = self.eof_at.is_none() && self.is_between_requests() && self.is_idle();
-        if stops {
-            self.handle_client_eof(cx);
-        }
-        stops
-    }
-
-    /// More is buffered than may be. The client is told, unless it could take `error` for the reply
-    /// to a command that may have run.
-    pub fn handle_overflow(&mut self, error: &str) {
-        if self.is_idle() && self.output.is_empty() && !self.frame.has_begun() {
-            encode_error(&mut self.output, error.as_bytes());
-        } else {
-            (self.output, self.releasable) = (BytesMut::new(), None);
-        }
-        self.end("over a buffer limit");
-    }
-
-    /// Ends the session, with the reason that the audit log will give.
-    pub fn end(&mut self, reason: &'static str) {
-        self.ending.get_or_insert(reason);
-        (self.input, self.input_end) = (BytesMut::new(), Some(InputEnd::Closed));
-    }
-
-    /// Call a few times a second.
-    pub fn handle_tick(&mut self, cx: &mut Context) {
-        self.abandon_if_blocked(cx);
-        self.report_long_wait(cx);
-    }
-
-    /// Call once, last. Reports the commands whose outcome will never be known.
-    pub fn handle_close(&mut self, cx: &mut Context) {
-        self.abandon_all(cx);
-    }
-
-    /// Goes on with whatever was waiting, and says whether anything was. Call after sending
-    /// [`upstream`](Self::upstream).
+    /// Goes on with whatever was waiting, and says whether anything was.
     #[inline]
     pub fn resume(&mut self, cx: &mut Context) -> bool {
         if self.in_flight.is_empty() {
-            self.settle_expiries(cx);
-            self.state.correct_forecast(&mut self.client);
+            self.settle_ttls(cx);
+            self.state.correct_forecast(self.transaction.is_open());
         }
-        let over = match self.pause {
+        let is_over = match self.pause {
             Some(Until::Idle) => self.is_idle(),
-            Some(Until::Sent) => self.upstream.is_empty(),
-            Some(Until::Response) | None => false,
+            Some(Until::Sent) => self.batch.is_empty(),
+            Some(Until::Time(time)) => cx.now >= time,
+            Some(Until::Task) | None => false,
         };
-        if over {
+        if is_over {
             self.pause = None;
             self.take_buffered(cx);
         }
-        over
+        self.end_if_done(cx);
+        is_over
+    }
+
+    #[inline]
+    pub fn is_paused(&self) -> bool {
+        self.pause.is_some()
     }
 
     /// What may be sent to the client now.
     #[inline]
     pub fn output(&self) -> &[u8] {
-        &self.output[..self.releasable.unwrap_or(self.output.len())]
+        &self.output[..self.held_from.unwrap_or(self.output.len())]
     }
 
     #[inline]
     pub fn advance_output(&mut self, sent: usize) {
         buffer::consume(&mut self.output, sent);
-        self.releasable = self.releasable.map(|releasable| releasable - sent);
+        self.held_from = self.held_from.map(|held_from| held_from - sent);
     }
 
-    /// Unread replies never stop requests: clients write whole pipelines before they read.
-    pub fn wants_requests(&self) -> bool {
-        let hoards_before_login =
-            !self.state.logged_in && self.pause.is_some() && self.input.len() > HIGH_WATER;
-        self.eof_at.is_none() && self.upstream.len() < HIGH_WATER && !hoards_before_login
-    }
-
-    /// For a slow reader the backlog stays in Redis, as it would without a proxy.
-    pub fn wants_replies(&self) -> bool {
-        self.output().len() < HIGH_WATER && !self.is_on_lane()
-    }
-
-    /// Whether the client's own connection should now be half-closed.
-    pub fn is_upstream_finished(&self) -> bool {
-        let done = match self.input_end {
-            Some(InputEnd::Invalid(_)) => self.is_idle(),
-            _ => {
-                self.eof_at.is_some()
-                    && (self.is_idle() || !(self.tracks_expiries() || self.is_on_lane()))
-            }
-        };
-        done && self.pause.is_none() && self.upstream.is_empty()
-    }
-
-    /// Why the session is over, once it is. What [`output`](Self::output) holds is still due.
-    pub fn ending(&self) -> Option<&'static str> {
-        self.ending
-    }
-
-    /// Whether the server closed the connection on a command that it had not answered.
-    pub fn was_cut_off(&self) -> bool {
-        self.ending == Some(CLOSED_BY_SERVER) && !self.in_flight.is_empty()
-    }
-
-    /// Whether taking no more requests would cut neither a command nor a transaction short. A
-    /// blocked client is still read, to notice if it hangs up.
-    pub fn is_between_requests(&self) -> bool {
-        self.input.is_empty() && !self.client.in_transaction && !self.is_blocked()
-    }
-
-    /// Whether every command is answered and every TTL attached.
+    /// Whether every command is answered, internal ones included.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.in_flight.is_empty() && self.releasable.is_none()
+        self.in_flight.is_empty()
+    }
+
+    /// Whether a connection that is given the session's profile is as good as the present one.
+    #[inline]
+    pub fn is_replayable(&self) -> bool {
+        self.state.is_replayable() && matches!(self.transaction, Transaction::None)
+    }
+
+    /// Whether the session needs no connection at the moment.
+    #[inline]
+    pub fn can_change_connection(&self) -> bool {
+        self.is_idle() && self.batch.is_empty() && !self.frame.has_begun() && self.is_replayable()
     }
 
     /// The bytes held for this client.
     #[inline]
     pub fn buffered(&self) -> usize {
-        let buffers =
-            self.input.len() + self.upstream.len() + self.output.len() + self.frame.kept();
-        let queues = self.in_flight.bytes() + self.queued.bytes() + self.refusals.bytes();
-        buffers + queues + self.reader.bytes() + self.walk.as_ref().map_or(0, |walk| walk.bytes())
+        let buffers = self.input.len() + self.batch.bytes.len() + self.output.len();
+        let queues = self.in_flight.bytes() + self.transaction.bytes() + self.refusals.bytes();
+        let rare = self.partial.as_ref().map_or(0, |reader| reader.bytes())
+            + self.preparation.as_ref().map_or(0, |preparation| preparation.bytes())
+            + self.walk.as_ref().map_or(0, |walk| walk.bytes())
+            + self.deletes.as_ref().map_or(0, |deletes| deletes.bytes());
+        buffers + self.frame.kept() + queues + rare
     }
 
-    /// Frees every buffer that is empty.
-    pub fn trim(&mut self) {
-        [&mut self.input, &mut self.upstream, &mut self.output]
-            .into_iter()
-            .for_each(buffer::shrink);
-        self.reader.trim();
-        self.in_flight.trim();
-        self.queued.trim();
-        self.refusals.trim();
-        self.expiries.take_if(|expiries| expiries.is_unused());
+    #[inline]
+    fn is_enforced(&self, cx: &Context) -> bool {
+        cx.policy.mode_for(self.client()) == Mode::Enforce
     }
 
-    /// Whether the next reply depends on another client, and so may never come.
-    fn is_blocked(&self) -> bool {
-        self.in_flight.front().is_some_and(|head| head.may_block) && !self.state.in_transaction
+    fn wait_until_idle(&mut self) -> Result<(), NotYet> {
+        if self.is_idle() { Ok(()) } else { Err(self.pause(Until::Idle)) }
     }
 
-    /// Redis drops a blocked client that hangs up, or it would hand an element to nobody.
-    fn abandon_if_blocked(&mut self, cx: &mut Context) {
-        let waited =
-            self.in_flight.front().map(|head| cx.now.saturating_duration_since(head.sent_at));
-        if self.eof_at.is_some() && self.is_blocked() && waited >= Some(BLOCKED_GRACE) {
-            self.end("closed by the client");
-        }
+    fn pause(&mut self, until: Until) -> NotYet {
+        self.pause = Some(until);
+        NotYet
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -39,6 +39,12 @@ pub struct Exchange<'a> {
     pub latency: Duration,
 }
 
+impl Exchange<'_> {
+    pub(super) fn is_audited(&self, level: AuditLevel) -> bool {
+        level.covers(self.command.spec.access, self.verdict.is_some() || self.exception.is_some())
+    }
+}
+
 /// Which commands [`Observer::command`] hears of.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AuditLevel {
@@ -77,6 +83,10 @@ pub struct Counters {
     pub bytes_out: u64,
     /// Commands that travelled on a shared lane.
     pub shared_commands: u64,
+    /// Connections that were taken from idle clients.
+    pub connections_reclaimed: u64,
+    /// Keys that were copied to the undo store.
+    pub keys_saved: u64,
     pub ttls_attached: u64,
     pub ttls_failed: u64,
     pub walks_finished: u64,
@@ -94,6 +104,8 @@ impl Default for Counters {
             bytes_in: 0,
             bytes_out: 0,
             shared_commands: 0,
+            connections_reclaimed: 0,
+            keys_saved: 0,
             ttls_attached: 0,
             ttls_failed: 0,
             walks_finished: 0,

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use bytes::BytesMut;
 use memchr::memmem;
 
-use super::{Context, Session};
+use super::{Context, Session, in_flight::Handling};
 use crate::{
     command::{Command, Role},
     guard::Replies,
@@ -23,7 +23,7 @@ pub struct Refusals {
 
 impl Refusals {
     /// `text` is `None` where no reply will come.
-    pub fn send(&mut self, text: Option<String>, marker: &str, upstream: &mut BytesMut) {
+    fn send(&mut self, text: Option<String>, marker: &str, upstream: &mut BytesMut) {
         self.sent += u64::from(text.is_some());
         self.texts.extend(text);
         encode_request(upstream, [format!("{marker}{}", self.sent).as_bytes()]);
@@ -36,6 +36,7 @@ impl Refusals {
         let later = self.sent.checked_sub(str::from_utf8(digits).ok()?.parse().ok()?)?;
         let due = self.texts.len().checked_sub(usize::try_from(later).ok()?)?;
         let text = self.texts.drain(..due).next_back()?;
+        self.texts.shrink_to(self.texts.len() * 4);
         let mut swapped = BytesMut::new();
         encode_error(&mut swapped, text.as_bytes());
         Some(swapped)
@@ -46,12 +47,9 @@ impl Refusals {
         self.texts.pop_front();
     }
 
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.texts.len() * 256
-    }
-
-    pub fn trim(&mut self) {
-        self.texts.shrink_to_fit();
     }
 }
 
@@ -59,20 +57,56 @@ impl Session {
     /// The refusals that no rule and no exception has a say in.
     pub(super) fn own_refusal(&self, command: &Command, cx: &Context) -> Option<String> {
         let text = match command.spec.role {
-            _ if command.hides_its_name() => "ERR unknown command, with a NUL byte in its name",
-            Role::Quit => return None,
+            // These only give state up, which a client must always be able to do.
+            Role::Quit | Role::Discard | Role::Reset => return None,
             _ if cx.audit_failed => {
                 "ERR respguard[audit]: the audit log is required and cannot be written"
             }
-            Role::Wait if self.sharing.may_have_shared_writes(cx.policy) => {
-                "NOPERM respguard[share]: with share = \"all\" writes travel on shared connections, so the \
-                 answer would overstate what is durable. Set share = \"reads\"."
-            }
-            Role::Topology if self.client.replies == Replies::Uncounted => {
+            Role::Topology if self.client().replies == Replies::Uncounted => {
                 "ERR respguard[cluster]: addresses cannot be rewritten on a connection whose replies are uncounted"
             }
-            _ => return None,
+            _ => return fixed_refusal(command),
         };
         Some(text.into())
+    }
+
+    pub(super) fn send_refusal(
+        &mut self,
+        command: &Command,
+        text: String,
+        cx: &Context,
+    ) -> Handling {
+        let replies = self.client().replies;
+        self.batch.is_exclusive = true;
+        // An EXEC that fails ends the transaction, as the client expects of any answer to EXEC.
+        if command.spec.role == Role::Exec {
+            self.state.forecast(command);
+            match replies {
+                Replies::Counted => self.send_ignored(&FAILING_EXEC, cx),
+                _ => encode_request(&mut self.batch.bytes, FAILING_EXEC),
+            }
+        }
+        if command.spec.role != Role::Exec || replies == Replies::Counted {
+            let text = (replies != Replies::Off).then_some(text);
+            self.refusals.send(text, &cx.shared.marker, &mut self.batch.bytes);
+        }
+        self.state.use_up_skip();
+        Handling::Refused
+    }
+}
+
+/// Ends a transaction without running it, whatever the user's rights.
+pub(super) const FAILING_EXEC: [&[u8]; 2] = [b"EXEC", b"respguard"];
+
+/// The error for a command that is refused under every policy and in every state.
+pub fn fixed_refusal(command: &Command) -> Option<String> {
+    if command.hides_its_name() {
+        Some("ERR unknown command, with a NUL byte in its name".into())
+    } else if command.spec.role == Role::Relocates {
+        // Clients take this for a server without the feature, and so are never sent elsewhere.
+        let subcommand = command.arg(1)?.escape_ascii();
+        Some(format!("ERR unknown subcommand '{subcommand}'. Try CLIENT HELP."))
+    } else {
+        None
     }
 }

@@ -1,23 +1,24 @@
 //! From the server to the client: each frame is matched to the command at the head of the queue.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use bytes::BytesMut;
 
 use super::{
-    Context, Session,
-    in_flight::{Errand, Handling, InFlight},
+    Context, HIGH_WATER, Session, buffer,
+    in_flight::{Handling, InFlight, Internal},
+    state::ReplyMode,
     subscriptions::Notice,
+    transaction::Transaction,
 };
 use crate::{
     command::{Command, Role, ScriptRole},
     guard::Replies,
-    resp::{Garbled, Reply, encode_error},
+    resp::{Garbled, Reply, RequestReader},
 };
 
 /// How much of a streamed reply is kept for the rules to look at.
 const KEPT_OF_STREAMED: usize = 128;
-
-const PROTECTED_MODE: &[u8] = b"DENIED respguard is in protected mode: the server behind it needs no password, so only \
-    clients on its own host may connect. Give the server a password, or set protected_mode = false.";
 
 /// The frame that has begun to arrive.
 #[derive(Debug, Default)]
@@ -29,24 +30,32 @@ pub struct PartialFrame {
 }
 
 impl PartialFrame {
+    #[inline]
     pub fn has_begun(&self) -> bool {
         self.size > 0
     }
 
+    #[inline]
     pub fn kept(&self) -> usize {
         self.kept.len()
     }
 }
 
 impl Session {
-    /// Takes bytes from the client's own connection.
-    pub fn handle_replies(&mut self, mut bytes: &[u8], cx: &mut Context) {
-        while let Some(&first) = bytes.first().filter(|_| self.ending.is_none()) {
-            if self.state.is_raw {
-                self.output.extend_from_slice(bytes);
+    /// Takes up to `due` frames from the start of `bytes`, counts them off, and returns the rest.
+    #[inline]
+    pub fn handle_replies<'a>(
+        &mut self,
+        mut bytes: &'a [u8],
+        due: &mut usize,
+        cx: &mut Context,
+    ) -> Result<&'a [u8], Garbled> {
+        while let Some(&first) = bytes.first().filter(|_| *due > 0) {
+            if self.state.reply_mode() == ReplyMode::Raw {
+                self.output.extend_from_slice(std::mem::take(&mut bytes));
                 break;
-            } else if let (1.., length) = self.relay_run(bytes, usize::MAX, cx) {
-                bytes = &bytes[length..];
+            } else if let (count @ 1.., length) = self.relay_run(bytes, *due, cx) {
+                (bytes, *due) = (&bytes[length..], *due - count);
                 continue;
             } else if !self.frame.has_begun() && self.reads_elements_apart(first) {
                 self.scanner.stop_after_header();
@@ -55,26 +64,59 @@ impl Session {
                 Ok(end) => {
                     let (piece, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
                     self.handle_piece(piece, end.map(|_| self.scanner.elements()), cx);
-                    bytes = rest;
+                    (bytes, *due) = (rest, *due - usize::from(end.is_some()));
                 }
-                Err(Garbled) if self.client.replies == Replies::Uncounted => {
-                    self.state.is_raw = true
+                Err(Garbled) if self.client().replies == Replies::Uncounted => {
+                    self.state.set_reply_mode(ReplyMode::Raw)
                 }
-                Err(Garbled) => self.end("the server's reply is not RESP"),
+                Err(Garbled) => {
+                    self.end("the server's reply is not RESP");
+                    return Err(Garbled);
+                }
             }
         }
-        self.resume(cx);
+        // Replies wait for TTLs, but never so many that the client could pass a buffer limit.
+        self.held_from.take_if(|held_from| self.output.len() - *held_from > HIGH_WATER);
+        Ok(bytes)
+    }
+
+    /// Whether a reply has begun to arrive and has not ended.
+    pub fn is_mid_reply(&self) -> bool {
+        self.frame.has_begun()
+    }
+
+    /// From here on replies are relayed as they come, and nothing is rewritten that needs one.
+    pub(super) fn stop_counting(&mut self, cx: &mut Context) {
+        self.state.set_reply_mode(ReplyMode::Uncounted);
+        self.abandon_commands(cx);
+        self.abandon_ttls(true, cx);
+        self.held_from = None;
+    }
+
+    /// Reports every open command with an unknown outcome.
+    pub(super) fn abandon_commands(&mut self, cx: &mut Context) {
+        let (mut queued, mut reader) = (self.transaction.take_queue(), RequestReader::default());
+        while let Some((pending, request)) = queued.pop().or_else(|| self.in_flight.pop()) {
+            self.report(&pending, &request, None, cx);
+            if let Some(request) = reader.reread(&request) {
+                let command = Command { spec: pending.spec, request };
+                self.attach_if_written(&command, &pending, cx);
+                self.state.forget_what_may_change(&command);
+            } else if let Some(check) = pending.notes.and_then(|notes| notes.check) {
+                check.conclude(None, cx.observer);
+            }
+        }
     }
 
     /// Takes the next part of a frame. With its last part comes its count of elements.
     #[inline(always)]
-    pub(super) fn handle_piece(&mut self, piece: &[u8], elements: Option<u64>, cx: &mut Context) {
+    fn handle_piece(&mut self, piece: &[u8], elements: Option<u64>, cx: &mut Context) {
         cx.worker.counters.bytes_out += piece.len() as u64;
         match elements {
             Some(elements) if !self.frame.has_begun() => {
                 let reply = Reply::measured(piece, piece.len(), elements);
-                if self.may_stream(piece[0]) && !self.state.in_transaction {
-                    self.output.extend_from_slice(piece);
+                if self.may_stream(piece[0]) {
+                    buffer::append(&mut self.output, piece);
                     self.finish_relayed(&reply, cx);
                 } else {
                     self.handle_frame(reply, cx);
@@ -84,33 +126,10 @@ impl Session {
         }
     }
 
-    /// From here on replies are relayed as they come, and nothing is rewritten that needs one.
-    pub(super) fn lose_count(&mut self, cx: &mut Context) {
-        self.client.replies = Replies::Uncounted;
-        (self.state.is_sticky, self.state.silence) = (true, Default::default());
-        self.abandon_all(cx);
-        (self.state.in_transaction, self.state.executing) = (false, false);
-        (self.expiries, self.releasable) = (None, None);
-    }
-
-    /// Reports every open command with an unknown outcome.
-    pub(super) fn abandon_all(&mut self, cx: &mut Context) {
-        let mut reader = crate::resp::RequestReader::default();
-        while let Some((pending, request)) = self.queued.pop().or_else(|| self.in_flight.pop()) {
-            self.report(&pending, &request, None, cx);
-            if let Some(request) = reader.reread(&request) {
-                self.state.forget_what_may_change(
-                    &Command { spec: pending.spec, request },
-                    &mut self.client,
-                );
-            }
-        }
-    }
-
     /// Whether the elements of a frame that starts like this are taken as frames. Those of EXEC
     /// answer a command each, and among uncounted replies an array can be shorter than it says.
     fn reads_elements_apart(&self, first: u8) -> bool {
-        match self.client.replies {
+        match self.client().replies {
             Replies::Uncounted => matches!(first, b'*' | b'~' | b'%' | b'>' | b'|'),
             _ => first == b'*' && self.awaits_exec(),
         }
@@ -121,25 +140,31 @@ impl Session {
     fn may_stream(&self, first: u8) -> bool {
         let relays = match self.awaiting().front() {
             Some(head) => head.handling == Handling::Relay && !self.state.is_subscriber(),
-            None => self.client.replies == Replies::Uncounted,
+            None => self.client().replies == Replies::Uncounted,
         };
-        relays && !matches!(first, b'-' | b'>')
+        relays && !matches!(first, b'-' | b'>') && !self.transaction.is_open()
     }
 
     /// The queue whose head the next reply answers.
     #[inline(always)]
     fn awaiting(&self) -> &InFlight {
-        if self.state.executing { &self.queued } else { &self.in_flight }
+        match &self.transaction {
+            Transaction::Executing(queued) => queued,
+            _ => &self.in_flight,
+        }
     }
 
     #[inline(always)]
     fn awaiting_mut(&mut self) -> &mut InFlight {
-        if self.state.executing { &mut self.queued } else { &mut self.in_flight }
+        match &mut self.transaction {
+            Transaction::Executing(queued) => queued,
+            _ => &mut self.in_flight,
+        }
     }
 
     fn handle_partial(&mut self, piece: &[u8], elements: Option<u64>, cx: &mut Context) {
         if !self.frame.has_begun() {
-            self.frame.streams = self.may_stream(piece[0]) && !self.state.in_transaction;
+            self.frame.streams = self.may_stream(piece[0]);
         }
         self.frame.size += piece.len();
         let room =
@@ -157,15 +182,11 @@ impl Session {
     /// Ends the command at the head, whose reply the client already has.
     #[inline(always)]
     fn finish_relayed(&mut self, reply: &Reply, cx: &mut Context) {
-        self.state.logged_in = true;
-        let queue = if self.state.executing { &self.queued } else { &self.in_flight };
-        let Some((head, request)) = queue.peek() else { return };
-        self.sharing.note_success(head.spec, reply, cx.now);
+        let Some((head, request)) = self.awaiting().peek() else { return };
         self.report(head, request, Some(reply), cx);
+        self.state.is_logged_in = true;
         self.awaiting_mut().discard(1);
-        if self.state.executing {
-            self.finish_exec_if_complete(cx);
-        }
+        self.finish_exec_if_complete(cx);
     }
 
     fn handle_frame(&mut self, frame: Reply, cx: &mut Context) {
@@ -177,33 +198,18 @@ impl Session {
         let Some(head) = self.awaiting().front() else {
             return self.output.extend_from_slice(reply.bytes());
         };
-        let role = head.spec.role;
-        match head.handling {
-            Handling::Errand(errand) => {
-                self.in_flight.discard(1);
-                self.handle_errand(errand, &reply, cx);
-            }
-            Handling::Walk => self.handle_page(&reply, cx),
-            Handling::Refused => {
+        match (head.handling, head.spec.role) {
+            (Handling::Internal(reader), _) => self.handle_internal(reader, &reply, cx),
+            (Handling::Walk, _) => self.handle_page(&reply, cx),
+            (Handling::Refused, role) => {
                 if swapped.is_none() {
                     self.refusals.forget_oldest();
                 }
+                self.handle_refused_in_transaction(role, cx);
                 self.answer(&reply, cx)
             }
-            _ if self.state.in_transaction && reply.is_queued() => {
-                self.handle_queued(role, &reply, cx)
-            }
-            _ if self.state.in_transaction && role == Role::Exec => self.handle_exec(&reply, cx),
-            _ => {
-                if self.state.in_transaction
-                    && matches!(role, Role::Discard | Role::Reset)
-                    && !reply.is_error()
-                {
-                    self.end_transaction(b"-DISCARDED\r\n", cx);
-                }
-                self.state.logged_in |= !reply.is_error();
-                self.study(&reply, cx);
-            }
+            (_, role) if self.handle_in_transaction(role, &reply, cx) => {}
+            _ => self.inspect(&reply, cx),
         }
     }
 
@@ -221,7 +227,7 @@ impl Session {
                 Some(Notice::Confirmation { role, left }),
                 Some((Handling::Confirmations(due), asked)),
             ) if role == asked => {
-                self.state.logged_in = true;
+                self.state.is_logged_in = true;
                 if due == 1 || (due == 0 && left == 0) {
                     self.answer(frame, cx);
                     return true;
@@ -231,17 +237,19 @@ impl Session {
             }
             _ => {}
         }
-        self.output.extend_from_slice(frame.bytes());
+        buffer::append(&mut self.output, frame.bytes());
         true
     }
 
-    fn swap_error(&mut self, frame: &Reply, cx: &Context) -> Option<BytesMut> {
-        match frame.error_code()? {
+    fn swap_error(&mut self, frame: &Reply, cx: &mut Context) -> Option<BytesMut> {
+        let code = frame.error_code()?;
+        cx.worker.met_replica |= matches!(code, b"READONLY" | b"REDIRECT");
+        match code {
             b"MOVED" | b"ASK" | b"REDIRECT" => {
-                self.addresses.translate(None, frame.bytes()).map(|bytes| bytes[..].into())
+                self.addresses.as_ref()?.translate(None, frame.bytes()).map(|new| new[..].into())
             }
             b"BUSY" | b"LOADING" => {
-                cx.shared.unavailable_replies.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+                cx.shared.unavailable_replies.fetch_add(1, Relaxed);
                 None
             }
             _ => self.refusals.swap(frame.bytes(), &cx.shared.marker),
@@ -262,65 +270,56 @@ impl Session {
     }
 
     /// Learns from the reply to the command at the head, and then relays it.
-    fn study(&mut self, reply: &Reply, cx: &mut Context) {
+    fn inspect(&mut self, reply: &Reply, cx: &mut Context) {
         let Some((pending, request)) = self.awaiting_mut().pop() else { return };
-        let (spec, mut reader) = (pending.spec, std::mem::take(&mut cx.worker.reader));
-        let mut replacement = None;
+        let (spec, notes) = (pending.spec, pending.notes.as_deref());
+        let (mut reader, mut replacement) = (std::mem::take(&mut cx.worker.journal_reader), None);
         if let Some(command) = reader.reread(&request).map(|request| Command { spec, request }) {
-            self.state.learn(&command, reply, &mut self.client, cx);
-            replacement = pending
-                .tracking()
-                .and_then(|tracking| self.note_expiries(&command, tracking, reply, cx));
+            self.state.learn(&command, reply);
+            self.durability.learn(&command, reply);
+            replacement = self.note_ttls(&command, &pending, reply, cx);
+            if matches!(spec.role, Role::Auth | Role::Hello)
+                && let Some((user, _)) = command.hello().login
+            {
+                cx.policy.identify(&mut self.state.client);
+                cx.observer.login(self.client(), user, !reply.is_error());
+            }
         }
-        cx.worker.reader = reader;
+        cx.worker.journal_reader = reader;
 
-        let script = pending.notes.as_ref().and_then(|notes| notes.script.as_deref());
-        match spec.role {
-            Role::Auth | Role::Hello | Role::Reset | Role::Select => {
-                self.sharing.require_new_proof()
-            }
+        match (spec.role, notes) {
             _ if reply.is_error() => {}
-            Role::Topology => replacement = self.addresses.translate(Some(spec), reply.bytes()),
-            Role::Script(ScriptRole::DropLibraries) => cx.shared.scripts.forget_functions(),
-            Role::Script(ScriptRole::LoadLibrary) => {
-                script
-                    .into_iter()
-                    .for_each(|library| cx.shared.scripts.insert_functions(library, cx.now));
+            (Role::Multi, _) => self.transaction = Transaction::begin(),
+            (Role::Wait, Some(notes)) => replacement = super::wait::limit_reply(reply, notes),
+            (Role::Topology, _) if let Some(addresses) = &self.addresses => {
+                replacement = addresses.translate(Some(spec), reply.bytes())
             }
-            _ => self.sharing.note_success(spec, reply, cx.now),
+            (Role::Script(ScriptRole::DropLibraries), _) => cx.shared.scripts.forget_functions(),
+            (Role::Script(ScriptRole::LoadLibrary), Some(notes)) => notes
+                .script
+                .iter()
+                .for_each(|code| cx.shared.scripts.insert_functions(code, cx.now)),
+            _ => {}
         }
-        self.output.extend_from_slice(replacement.as_deref().unwrap_or(reply.bytes()));
+        buffer::append(&mut self.output, replacement.as_deref().unwrap_or(reply.bytes()));
         self.report(&pending, &request, Some(reply), cx);
         if spec.role == Role::Uncounted && !reply.is_error() {
-            self.lose_count(cx);
-        } else if self.state.executing {
-            self.finish_exec_if_complete(cx);
+            self.stop_counting(cx);
         }
+        self.finish_exec_if_complete(cx);
     }
 
-    fn handle_errand(&mut self, errand: Errand, reply: &Reply, cx: &mut Context) {
-        let needs_login = reply.error_code() == Some(b"NOAUTH");
-        match errand {
-            Errand::ProtectedMode if needs_login => {}
-            Errand::ProtectedMode => {
-                match reply.is_error() {
-                    true => self.output.extend_from_slice(reply.bytes()),
-                    false => encode_error(&mut self.output, PROTECTED_MODE),
-                }
-                self.end("protected mode");
-            }
-            Errand::LoginLimits => {
-                (self.state.logged_in, self.state.denied_without_login) =
-                    (!needs_login, needs_login)
-            }
-            Errand::ReplyMode => {
-                self.state.obeys_client_reply = Some(!reply.is_error());
-                // No other reply may come to show it.
-                self.state.logged_in |= !reply.is_error();
-            }
-            Errand::ServerId => self.sharing.learn_server(reply),
-            Errand::Asking => {}
-            Errand::Expiry => self.handle_follow_up(reply, cx),
+    fn handle_internal(&mut self, reader: Internal, reply: &Reply, cx: &mut Context) {
+        let Some(head) = self.in_flight.front_mut() else { return };
+        let (sent_at, check) = (head.sent_at, head.notes.take().and_then(|notes| notes.check));
+        self.in_flight.discard(1);
+        match reader {
+            Internal::Nobody => {}
+            Internal::Lookup => self.handle_lookup_reply(reply, cx),
+            Internal::Ttl => self.handle_ttl_reply(reply, sent_at, cx),
+            Internal::Check => check
+                .into_iter()
+                .for_each(|check| check.conclude(Some(&reply.decode()), cx.observer)),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Tells the rules, the counters and the observer how each command ended.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use super::{
     Context, Exchange, Session,
@@ -8,12 +8,16 @@ use super::{
 };
 use crate::{
     command::Command,
-    guard::{RuleInput, TimedReply},
+    guard::{Action, Client, Occurrence, Rule, TimedReply, shape},
     resp::Reply,
 };
 
 /// After this long the audit log hears of a command, in case the process dies before its reply.
 const LONG_WAIT: Duration = Duration::from_secs(5);
+
+/// A request or reply of this size is rare enough to be missed by the sampler, and large enough to
+/// matter in the rankings by bytes.
+pub const ALWAYS_SAMPLED: usize = 32 * 1024;
 
 /// Draws every command while traffic is light, and a few thousand a second when it is heavy.
 #[derive(Debug, Default)]
@@ -80,7 +84,8 @@ impl Session {
             cx.worker.counters.error_replies += u64::from(reply.is_error());
             cx.worker.counters.count_latency(latency, u32::from(!pending.may_block));
             judged = cx.policy.concerns_reply(pending.spec, &TimedReply { reply, latency });
-            weight = cx.worker.sampler.draw();
+            let is_large = reply.size.max(pending.size as usize) >= ALWAYS_SAMPLED;
+            weight = if is_large { Some(1) } else { cx.worker.sampler.draw() };
         }
         if judged
             || weight.is_some()
@@ -97,12 +102,9 @@ impl Session {
         if head.reported_waiting || latency < LONG_WAIT {
             return;
         }
-        if let Some(request) = cx.worker.reader.reread(request) {
+        if let Some(request) = cx.worker.journal_reader.reread(request) {
             let exchange = self.exchange(head, Command { spec: head.spec, request }, None, latency);
-            if cx.shared.audit.covers(
-                head.spec.access,
-                exchange.verdict.is_some() || exchange.exception.is_some(),
-            ) {
+            if exchange.is_audited(cx.shared.audit) {
                 cx.observer.waiting(&exchange);
             }
         }
@@ -118,37 +120,59 @@ impl Session {
         weight: Option<u32>,
         cx: &mut Context,
     ) {
-        let Some(request) = cx.worker.reader.reread(request) else { return };
-        let (command, notes) = (Command { spec: pending.spec, request }, pending.notes.as_deref());
-        let latency = cx.now.saturating_duration_since(pending.sent_at);
-        let mut exchange = self.exchange(pending, command, reply, latency);
-
-        let mut late_verdict = None;
-        if let Some(reply) = reply.filter(|_| pending.handling != Handling::Refused) {
-            let script = notes.and_then(|notes| notes.script.as_deref());
-            let input =
-                RuleInput { command, client: &self.client, now: cx.now, script, db_size: None };
-            // A walk takes long by design, and holds the server for none of that time.
-            let latency = if pending.handling == Handling::Walk { Duration::ZERO } else { latency };
-            let answer = TimedReply { reply, latency };
-            if judged || notes.is_some_and(|notes| notes.watch_reply) {
-                late_verdict = cx.policy.judge_reply(&input, &answer, cx.observer).verdict;
+        let notes = pending.notes.as_deref();
+        let judged = judged || notes.is_some_and(|notes| notes.watch_reply);
+        let is_noted =
+            notes.is_some_and(|notes| notes.verdict.is_some() || notes.exception.is_some());
+        if !(judged || weight.is_some() || cx.shared.audit.covers(pending.spec.access, is_noted)) {
+            return;
+        }
+        let mut reader = std::mem::take(&mut cx.worker.journal_reader);
+        if let Some(request) = reader.reread(request) {
+            let command = Command { spec: pending.spec, request: request.sent_as(pending.size) };
+            let latency = cx.now.saturating_duration_since(pending.sent_at);
+            let mut exchange = self.exchange(pending, command, reply, latency);
+            let late_plan;
+            if let Some(reply) = reply.filter(|_| pending.handling != Handling::Refused) {
+                let input =
+                    self.rule_input(command, notes.map_or(&None, |notes| &notes.script), cx);
+                // A walk takes long by design, and holds the server for none of that time.
+                let latency =
+                    if pending.handling == Handling::Walk { Duration::ZERO } else { latency };
+                let timed = TimedReply { reply, latency };
+                if judged {
+                    late_plan = cx.policy.judge_reply(&input, &timed, cx.observer);
+                    exchange.verdict = exchange.verdict.or(late_plan.verdict.as_ref());
+                    exchange.exception = exchange.exception.or(late_plan.exception.as_ref());
+                }
+                if let Some(weight) = weight {
+                    cx.policy.judge_sample(&input, &timed, weight, cx.observer);
+                }
             }
             if let Some(weight) = weight {
-                cx.policy.judge_sample(&input, &answer, weight, cx.observer);
+                cx.observer.sample(&exchange, weight);
+            }
+            if exchange.is_audited(cx.shared.audit) {
+                cx.observer.command(&exchange);
             }
         }
-        exchange.verdict = exchange.verdict.or(late_verdict.as_ref());
-        if let Some(weight) = weight {
-            cx.observer.sample(&exchange, weight);
-        }
-        if cx
-            .shared
-            .audit
-            .covers(pending.spec.access, exchange.verdict.is_some() || exchange.exception.is_some())
-        {
-            cx.observer.command(&exchange);
-        }
+        cx.worker.journal_reader = reader;
+    }
+
+    /// Reports a finding of a built-in rule that only the session is in a position to make.
+    pub(super) fn report_finding(
+        (rule, action): (&Rule, Action),
+        client: &Client,
+        (command, key): (&'static str, &[u8]),
+        detail: &dyn fmt::Display,
+        cx: &mut Context,
+    ) {
+        let Some(rule) = cx.policy.enforces(rule) else { return };
+        let example = &fmt::from_fn(|f| write!(f, "{command} {} ...", shape(key)));
+        let (rule, key, enforced, script) = (&rule.info, Some(key), true, None);
+        let occurrence =
+            Occurrence { rule, action, enforced, command, key, client, script, detail, example };
+        cx.observer.occurrence(&occurrence);
     }
 
     fn exchange<'a>(
@@ -161,7 +185,7 @@ impl Session {
         let verdict = pending.notes.as_ref().and_then(|notes| notes.verdict.as_ref());
         Exchange {
             command,
-            client: &self.client,
+            client: self.client(),
             size: pending.size as usize,
             verdict,
             exception: pending.notes.as_ref().and_then(|notes| notes.exception.as_ref()),

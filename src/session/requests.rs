@@ -1,25 +1,34 @@
-//! From the client to the server: each request waits its turn, is judged, and is sent.
+//! From the client to the server: each request waits its turn, is judged, and joins the batch.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use super::{
-    Context, HIGH_WATER, InputEnd, Session, Until, buffer,
-    in_flight::{Errand, Handling, Notes, Pending},
-    state::Silence,
+    Context, HIGH_WATER, NotYet, Session, Until, buffer,
+    fast_path::takes_fast_path,
+    in_flight::{Handling, Internal, Notes, Pending},
+    state::{NextCommand, ReplyMode},
 };
 use crate::{
-    command::{Command, Role, ScriptRole},
-    guard::{Plan, Replies, Rewrite, RuleInput, Script, rules},
-    resp::{ProtocolError, Read, RequestReader, encode_extended, encode_request},
+    command::{Command, Role, ScriptRole, UNKNOWN},
+    guard::{Plan, Replies, Rewrite, RuleInput, Script, Share},
+    resp::{ProtocolError, Read, Reply, RequestReader, encode_extended, encode_request, encoded},
 };
 
-/// The request cannot be taken yet; the session has paused.
-pub(super) struct NotYet;
+/// A command's plan and all that was found out for it. Nothing is sent without one.
+#[derive(Default)]
+pub(super) struct Prepared {
+    pub refusal: Option<String>,
+    pub rewrite: Option<Rewrite>,
+    pub notes: Notes,
+    /// The command is CLIENT REPLY OFF or SKIP, and the server will obey it.
+    pub silences: bool,
+}
 
 impl Session {
+    #[inline]
     pub fn handle_requests(&mut self, bytes: &[u8], cx: &mut Context) {
         cx.worker.counters.bytes_in += bytes.len() as u64;
-        if self.input_end.is_some() {
+        if !self.life.takes_requests() {
             return;
         }
         if self.input.is_empty() {
@@ -38,149 +47,182 @@ impl Session {
         self.input = input;
     }
 
-    /// Sends a command of the proxy's own on the client's connection.
-    pub(super) fn run_errand(&mut self, errand: Errand, words: &[&[u8]], now: Instant) {
-        encode_request(&mut self.upstream, words.iter().copied());
-        self.in_flight.push_errand(errand, now);
-        self.sharing.keep_batch_private();
-    }
-
-    pub(super) fn wait_until_idle(&mut self) -> Result<(), NotYet> {
-        if self.is_idle() { Ok(()) } else { Err(self.pause(Until::Idle)) }
-    }
-
-    pub(super) fn pause(&mut self, until: Until) -> NotYet {
-        self.pause = Some(until);
-        NotYet
+    /// Adds one of the proxy's own commands to the batch.
+    pub(super) fn send_internal(&mut self, pending: Pending, request: &[u8]) {
+        let mut reader = RequestReader::default();
+        self.batch
+            .count(reader.reread(request).map_or(UNKNOWN, |request| Command::new(request).spec));
+        buffer::append(&mut self.batch.bytes, request);
+        self.in_flight.push_ahead_of_bytes(pending);
     }
 
     /// Returns how much of `input` is done with.
     fn take_requests(&mut self, input: &[u8], cx: &mut Context) -> usize {
-        cx.policy.identify(&mut self.client);
-        if self.releasable.is_some() {
-            // The batch has ended: its TTLs are attached before anything else is sent.
+        cx.policy.identify(&mut self.state.client);
+        if self.has_ttls_due() {
             self.pause.get_or_insert(Until::Idle);
         }
-        let mut reader = std::mem::take(&mut self.reader);
-        let (mut run_start, mut taken) = (0, 0);
-        while taken < input.len() && self.pause.is_none() && self.input_end.is_none() {
+        let mut reader = match self.partial.take() {
+            Some(partial) => *partial,
+            None => std::mem::take(&mut cx.worker.request_reader),
+        };
+        let (mut run_start, mut taken, mut is_fast) = (0, 0, self.has_fast_path(cx));
+        while taken < input.len() && self.pause.is_none() && self.life.takes_requests() {
             if taken > HIGH_WATER {
                 self.pause = Some(Until::Sent);
                 break;
             }
             let read = reader.read(&input[taken..], &cx.shared.limits.request);
-            if let Ok(Read::Request(request, length)) = read
-                && std::ptr::eq(request.bytes(), &input[taken..taken + length])
-                && let command = Command::new(request)
-                && self.is_routine(&command, cx)
-            {
-                self.join_run(&command, cx.now);
+            if let Ok(Read::Request(request, length)) = read {
+                let command = Command::new(request);
+                let is_verbatim = std::ptr::eq(request.bytes(), &input[taken..taken + length]);
+                if is_fast && is_verbatim && takes_fast_path(&command, cx) {
+                    self.join_run(&command, cx.now);
+                    taken += length;
+                } else {
+                    self.send_run(&input[std::mem::replace(&mut run_start, taken)..taken]);
+                    let Ok(()) = self.take(command, cx) else { break };
+                    taken += length;
+                    (run_start, is_fast) = (taken, self.has_fast_path(cx));
+                }
                 cx.worker.counters.commands[command.spec.id] += 1;
-                taken += length;
+                self.life.commands += 1;
                 continue;
             }
             self.send_run(&input[std::mem::replace(&mut run_start, taken)..taken]);
+            if self.send_held_deletes(cx).is_err() {
+                reader = RequestReader::default();
+                break;
+            }
             match read {
-                Ok(Read::Request(request, length)) => match self.take(Command::new(request), cx) {
-                    Ok(()) => taken += length,
-                    Err(NotYet) => break,
-                },
                 Ok(Read::Empty(length)) => {
-                    self.use_up_skip();
+                    self.take_empty();
                     taken += length;
-                }
-                Ok(Read::Partial) => {
-                    self.limit_before_login(&reader, cx);
-                    break;
+                    (run_start, is_fast) = (taken, self.has_fast_path(cx));
                 }
                 Err(error) => self.reject_input(error, cx),
+                _ => {
+                    _ = self.limit_before_login(&reader, cx);
+                    break;
+                }
             }
-            run_start = taken;
         }
         self.send_run(&input[run_start..taken]);
-        if self.input_end.is_some() {
-            return input.len();
+        if self.pause.is_none() {
+            _ = self.send_held_deletes(cx);
         }
-        self.reader = reader;
+        if !self.life.takes_requests() {
+            return input.len();
+        } else if reader.is_partial() {
+            self.partial = Some(Box::new(reader));
+        } else {
+            cx.worker.request_reader = reader;
+        }
         taken
     }
 
-    /// Whatever can make the command wait comes before the verdict, so that it is judged once.
+    /// Any step may pause the session, and the command is then taken again from the start. The
+    /// preparation keeps the results so far, so that nothing is asked or judged twice.
     fn take(&mut self, command: Command, cx: &mut Context) -> Result<(), NotYet> {
-        let command = self.identify(command, cx)?;
-        if self.must_go_alone(&command, cx) || self.expiries_come_first(&command) {
+        if !self.can_join_held_deletes(&command) {
+            self.send_held_deletes(cx)?;
+        }
+        let command = self.describe(command, cx)?;
+        if self.must_go_alone(&command) || self.ttls_come_first(&command) {
             self.wait_until_idle()?;
         }
-        let is_silent = self.is_silent(&command, cx.now)?;
-        let script = self.script_of(&command, cx)?;
-        let db_size = self.db_size_for(&command, cx)?;
-        self.response = None;
-        self.client.may_lack_login = !self.state.logged_in;
-
-        let plan = match self.own_refusal(&command, cx) {
-            refusal @ Some(_) => Plan { refusal, ..Plan::default() },
-            None => {
-                let (client, script) = (&self.client, script.as_deref());
-                let input = RuleInput { command, client, now: cx.now, script, db_size };
-                cx.policy.judge_request(&input, cx.observer)
-            }
+        let mut prepared = match self.preparation.as_mut().and_then(|kept| kept.prepared.take()) {
+            Some(prepared) => prepared,
+            None => self.judge(command, cx)?,
         };
-        self.send(command, plan, script, is_silent, cx);
-        cx.worker.counters.commands[command.spec.id] += 1;
+        if let Err(paused) = self.complete(&command, &mut prepared, cx) {
+            self.preparation.get_or_insert_default().prepared = Some(prepared);
+            return Err(paused);
+        }
+        self.preparation = None;
+        if let Some(prepared) = self.hold_if_protected(&command, prepared, cx) {
+            self.send(command, prepared, cx);
+        }
         Ok(())
     }
 
-    fn send(
-        &mut self,
-        command: Command,
-        plan: Plan,
-        script: Option<Arc<Script>>,
-        is_silent: bool,
-        cx: &mut Context,
-    ) {
-        let Plan { refusal, rewrite, verdict, exception, watch_reply } = plan;
-        let mut notes = Notes { verdict, exception, script, watch_reply, tracking: None };
-        let handling = match (refusal, rewrite) {
-            (Some(refusal), _) => {
-                let is_answered = self.client.replies != Replies::Off;
-                self.refusals.send(
-                    is_answered.then_some(refusal),
-                    &cx.shared.marker,
-                    &mut self.upstream,
-                );
-                self.state.silence = self.state.silence.after_a_command();
-                Handling::Refused
+    fn judge(&mut self, command: Command, cx: &mut Context) -> Result<Prepared, NotYet> {
+        let ends_counting = matches!(command.spec.role, Role::Unanswered | Role::Replication);
+        if !self.state.is_logged_in && (ends_counting || cx.policy.needs_login(&command)) {
+            self.confirm_login(cx)?;
+        }
+        let client = &mut self.state.client;
+        client.may_lack_login = !self.state.is_logged_in && client.replies == Replies::Counted;
+        let silences = self.will_silence(&command, cx)?;
+        let script = self.script_of(&command, cx)?;
+        let db_size = self.db_size_for(&command, cx)?;
+
+        let (script, refusal) = match script {
+            Ok(script) => (script, self.own_refusal(&command, cx)),
+            Err(refusal) => (None, Some(refusal)),
+        };
+        let plan = match refusal {
+            Some(_) => Plan { refusal, ..Plan::default() },
+            None => {
+                let input = RuleInput { db_size, ..self.rule_input(command, &script, cx) };
+                cx.policy.judge_request(&input, cx.observer)
             }
-            // A RESP2 subscriber may not run KEYS, and Redis's refusal should name KEYS.
-            (_, Some(Rewrite::Walk(limits))) if !self.state.is_subscriber() => {
-                self.begin_walk(&command, limits);
-                Handling::Walk
+        };
+        let Plan { refusal, rewrite, verdict, exception, watch_reply } = plan;
+        let notes = Notes { verdict, exception, script, watch_reply, ..Notes::default() };
+        Ok(Prepared { refusal, rewrite, notes, silences })
+    }
+
+    pub(super) fn rule_input<'a>(
+        &'a self,
+        command: Command<'a>,
+        script: &'a Option<Arc<Script>>,
+        cx: &Context,
+    ) -> RuleInput<'a> {
+        let (client, script) = (self.client(), script.as_deref());
+        RuleInput { command, client, now: cx.now, script, db_size: None }
+    }
+
+    /// Finds out what carrying out the plan depends on.
+    fn complete(
+        &mut self,
+        command: &Command,
+        prepared: &mut Prepared,
+        cx: &mut Context,
+    ) -> Result<(), NotYet> {
+        match prepared.rewrite {
+            _ if prepared.refusal.is_some() => Ok(()),
+            Some(Rewrite::Walk(limits)) => self.prepare_walk(command, limits, prepared, cx),
+            _ if command.spec.role == Role::Wait => self.prepare_wait(command, prepared, cx),
+            _ => self.prepare_ttl(command, prepared, cx),
+        }
+    }
+
+    pub(super) fn send(&mut self, command: Command, prepared: Prepared, cx: &mut Context) {
+        let Prepared { refusal, rewrite, mut notes, silences } = prepared;
+        let mut is_answered = self.client().replies == Replies::Counted;
+        self.batch.is_exclusive |= self.state.next_command != NextCommand::Plain;
+        let handling = match (refusal, rewrite) {
+            (Some(refusal), _) => self.send_refusal(&command, refusal, cx),
+            (_, Some(Rewrite::Walk(limits))) => self.begin_walk(&command, limits, cx),
+            _ if command.spec.role == Role::Quit && self.can_quit_alone(cx) => {
+                let (pending, ok) = (Pending::new(&command, Handling::Relay, cx.now), b"+OK\r\n");
+                self.output.extend_from_slice(ok);
+                self.report(&pending, command.bytes(), Some(&Reply::new(ok)), cx);
+                return self.life.stop_input(None);
             }
             _ => {
-                notes.tracking = self.track_expiry(&command, notes.script.as_deref(), rewrite, cx);
-                self.encode(&command, rewrite, &notes);
+                notes.is_rewritten = self.encode(&command, rewrite, &notes);
+                self.batch.count(command.spec);
+                let is_silent = silences || self.is_silent(&command);
                 self.expect(&command, is_silent, cx);
-                Handling::of(&command, &notes)
+                is_answered = !is_silent && self.client().replies != Replies::Uncounted;
+                self.handling_of(&command, &notes)
             }
         };
-        let is_answered = match handling {
-            Handling::Refused => self.client.replies == Replies::Counted,
-            _ => !is_silent && self.client.replies != Replies::Uncounted,
-        };
-        self.state.show_silence(&mut self.client);
-
         let mut pending = Pending::new(&command, handling, cx.now);
-        pending.may_block = command.may_block();
-        let has_notes = notes.verdict.is_some()
-            || notes.exception.is_some()
-            || notes.script.is_some()
-            || notes.watch_reply
-            || notes.tracking.is_some();
-        pending.notes = has_notes.then(|| Box::new(notes));
-        match handling {
-            Handling::Relay | Handling::Study => self.sharing.add_to_batch(command.spec),
-            _ => self.sharing.keep_batch_private(),
-        }
+        pending.may_block = command.may_block() && handling != Handling::Refused;
+        pending.notes = notes.boxed_unless_empty();
         if is_answered {
             self.in_flight.push(&command, pending);
         } else {
@@ -188,136 +230,141 @@ impl Session {
         }
     }
 
-    fn encode(&mut self, command: &Command, rewrite: Option<Rewrite>, notes: &Notes) {
-        let out = &mut self.upstream;
-        match (rewrite, notes.tracking) {
-            (Some(Rewrite::AppendExpiry(millis)), _) => {
-                encode_extended(
-                    out,
-                    command,
-                    &[b"PX", itoa::Buffer::new().format(millis).as_bytes()],
-                );
+    /// Returns whether what is sent differs from the command.
+    fn encode(&mut self, command: &Command, rewrite: Option<Rewrite>, notes: &Notes) -> bool {
+        let (out, mut digits) = (&mut self.batch.bytes, itoa::Buffer::new());
+        let with_argument = |at, new| {
+            command.args().enumerate().map(move |(index, old)| if index == at { new } else { old })
+        };
+        match rewrite {
+            Some(Rewrite::AppendExpiry(millis)) => {
+                out.reserve(command.bytes().len() + 64);
+                encode_extended(out, command, &[b"PX", digits.format(millis).as_bytes()]);
             }
-            (Some(Rewrite::Rename(name)), _) => {
-                encode_request(
-                    out,
-                    [name.as_bytes()]
-                        .into_iter()
-                        .chain(command.args().skip(1).map(|arg| arg as &[u8])),
-                );
+            Some(Rewrite::Rename(name)) => encode_request(out, with_argument(0, name.as_bytes())),
+            Some(Rewrite::SetNumber { at, number }) => {
+                encode_request(out, with_argument(at, digits.format(number).as_bytes()))
             }
-            (_, Some(tracking)) if tracking.overrides.is_some() => {
-                tracking.encode_override(command, out)
+            _ if notes.ttl.as_ref().is_some_and(|note| note.encode_override(command, out)) => {}
+            _ => {
+                buffer::append(out, command.bytes());
+                return false;
             }
-            _ => out.extend_from_slice(command.bytes()),
         }
+        true
     }
 
-    /// Prepares for what a command that has just been sent will do to the connection.
+    /// Prepares for what a command that has just been sent will do to the client's state.
     fn expect(&mut self, command: &Command, is_silent: bool, cx: &mut Context) {
         let role = command.spec.role;
-        self.state.forecast(command, is_silent, &mut self.client);
-        if matches!(role, Role::Unanswered | Role::Replication)
-            || (is_silent && role.changes_conversation())
-        {
-            self.lose_count(cx);
-            self.state.is_raw |= role == Role::Replication;
+        self.state.forecast(command);
+        match ReplyMode::asked_by(command) {
+            _ if !is_silent => self.state.set_reply_mode(ReplyMode::On),
+            Some(asked) if self.state.reply_mode() != ReplyMode::Off => {
+                self.state.set_reply_mode(asked)
+            }
+            _ => self.state.use_up_skip(),
         }
-        if self.client.replies == Replies::Uncounted {
-            return self.state.forget_what_may_change(command, &mut self.client);
+        // The server answers anything with NOAUTH until the client has logged in.
+        let ends_counting =
+            matches!(role, Role::Unanswered | Role::Replication) && !self.client().may_lack_login;
+        if ends_counting || (is_silent && role.changes_conversation()) {
+            self.stop_counting(cx);
+            if role == Role::Replication {
+                self.state.set_reply_mode(ReplyMode::Raw);
+            }
         }
+        if self.client().replies == Replies::Uncounted {
+            return self.state.forget_what_may_change(command);
+        }
+        self.batch.is_login |= matches!(role, Role::Auth | Role::Hello) && self.is_idle();
         let next_command_depends_on_reply = match role {
             Role::Auth | Role::Hello | Role::Reset | Role::Select | Role::Uncounted => true,
-            // Exceptions and findings go by the client's name.
+            // Services, exceptions and findings go by the client's name.
             Role::SetName => true,
             Role::Script(ScriptRole::LoadLibrary | ScriptRole::DropLibraries) => true,
-            Role::ReplyMode => self.state.in_transaction,
-            Role::Exec | Role::Discard => self.client.db.is_none(),
+            Role::ReplyMode => self.transaction.is_open(),
+            Role::Exec | Role::Discard => self.client().db.is_none(),
             _ => false,
         };
         if role == Role::Quit && !is_silent {
-            self.input_end = Some(InputEnd::Closed);
+            self.life.stop_input(None);
         } else if next_command_depends_on_reply {
             self.pause = Some(Until::Idle);
         }
     }
 
+    fn handling_of(&self, command: &Command, notes: &Notes) -> Handling {
+        match command.spec.role {
+            Role::Subscribe(_) | Role::Unsubscribe(_) => {
+                Handling::Confirmations(command.arg_count() as u32 - 1)
+            }
+            _ if notes.ttl.is_some() || notes.durable.is_some() => Handling::Inspect,
+            _ if self.durability.awaits_certain_write() => Handling::Inspect,
+            Role::Identifies => Handling::Inspect,
+            Role::Blocking | Role::Wait => Handling::Relay,
+            role if role.is_self_contained() => Handling::Relay,
+            _ => Handling::Inspect,
+        }
+    }
+
     /// Whether the command may go out only when nothing is in flight.
-    fn must_go_alone(&self, command: &Command, cx: &Context) -> bool {
+    fn must_go_alone(&self, command: &Command) -> bool {
         match command.spec.role {
             // Some servers do not answer a failed login while earlier replies are unsent.
             Role::Auth | Role::Hello | Role::Reset => true,
             Role::ReplyMode | Role::Unanswered | Role::Replication => true,
-            role if self.state.silence != Silence::None => role.changes_conversation(),
-            _ => command.name() == "KEYS" && cx.policy.enforces(rules::KEYS).is_some(),
+            role if self.client().replies == Replies::Off => role.changes_conversation(),
+            // The verdict on KEYS depends on whether an earlier MULTI succeeded.
+            _ => command.spec.lists_keys(),
         }
     }
 
-    /// Whether CLIENT REPLY keeps the server from answering this command.
-    fn is_silent(&mut self, command: &Command, now: Instant) -> Result<bool, NotYet> {
-        let asked = Silence::asked_by(command);
-        Ok(match (self.state.silence, asked) {
-            (_, Some(Silence::None)) => false,
-            (Silence::Off, _) => !(command.spec.role == Role::Reset && command.arg_count() == 1),
-            (Silence::Skip, _) => true,
-            (Silence::None, None) => false,
-            (Silence::None, Some(_))
-                if self.state.in_transaction || self.client.replies == Replies::Uncounted =>
-            {
-                false
-            }
-            (Silence::None, Some(_)) => match self.state.obeys_client_reply.take() {
-                Some(obeys) => obeys,
-                None => {
-                    self.run_errand(Errand::ReplyMode, &[b"CLIENT", b"REPLY", b"ON"], now);
-                    return Err(self.pause(Until::Idle));
-                }
-            },
-        })
+    /// Whether an earlier CLIENT REPLY keeps the server from answering this command.
+    fn is_silent(&self, command: &Command) -> bool {
+        match self.state.reply_mode() {
+            ReplyMode::On | ReplyMode::Uncounted | ReplyMode::Raw => false,
+            _ if ReplyMode::asked_by(command) == Some(ReplyMode::On) => false,
+            ReplyMode::Off => !(command.spec.role == Role::Reset && command.arg_count() == 1),
+            ReplyMode::Skip => true,
+        }
+    }
+
+    /// Forwarding QUIT would close a connection that the next client can use.
+    fn can_quit_alone(&self, cx: &Context) -> bool {
+        cx.policy.share != Share::Off && self.can_change_connection()
     }
 
     /// An empty request counts as the command that CLIENT REPLY SKIP skips.
-    fn use_up_skip(&mut self) {
-        if self.state.silence == Silence::Skip || self.client.replies == Replies::Uncounted {
-            self.upstream.extend_from_slice(b"*0\r\n");
-            self.state.silence = self.state.silence.after_a_command();
-            self.state.show_silence(&mut self.client);
+    fn take_empty(&mut self) {
+        if !matches!(self.state.reply_mode(), ReplyMode::On | ReplyMode::Off) {
+            self.batch.bytes.extend_from_slice(b"*0\r\n");
+            self.state.use_up_skip();
         }
     }
 
-    /// Redis applies its own limits to a whole request. This keeps a stranger from making the proxy
-    /// buffer a huge partial one.
-    fn limit_before_login(&mut self, reader: &RequestReader, cx: &mut Context) {
-        let excess = if self.state.logged_in { None } else { reader.excess_before_login() };
-        let Some(error) = excess else { return };
-        if self.wait_until_idle().is_err() {
-            return;
-        }
-        if self.state.denied_without_login || self.client.replies != Replies::Counted {
+    /// Redis applies its own limits to a whole request. This keeps a client that has not logged in
+    /// from making the proxy buffer a huge partial one.
+    fn limit_before_login(
+        &mut self,
+        reader: &RequestReader,
+        cx: &mut Context,
+    ) -> Result<(), NotYet> {
+        if let Some(error) = reader.excess_before_login().filter(|_| !self.state.is_logged_in)
+            && !self.confirm_login(cx)?
+        {
             self.reject_input(error, cx);
-        } else {
-            self.run_errand(Errand::LoginLimits, &[b"HELLO"], cx.now);
-            self.pause = Some(Until::Idle);
         }
+        Ok(())
     }
 
     fn reject_input(&mut self, error: ProtocolError, cx: &mut Context) {
         cx.worker.counters.protocol_errors += 1;
-        self.input_end = Some(InputEnd::Invalid(error));
+        self.life.stop_input(Some(error));
     }
-}
 
-impl Handling {
-    fn of(command: &Command, notes: &Notes) -> Self {
-        match command.spec.role {
-            Role::Subscribe(_) | Role::Unsubscribe(_) => {
-                Self::Confirmations(command.arg_count() as u32 - 1)
-            }
-            _ if notes.tracking.is_some() => Self::Study,
-            role if role.is_self_contained() || matches!(role, Role::Blocking | Role::Wait) => {
-                Self::Relay
-            }
-            _ => Self::Study,
-        }
+    pub(super) fn send_ignored(&mut self, words: &[&[u8]], cx: &Context) {
+        let pending = Pending::internal(Internal::Nobody, cx.now);
+        self.send_internal(pending, &encoded(words));
     }
 }

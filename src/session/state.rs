@@ -1,8 +1,8 @@
-//! The state of the client's own connection, as the server's replies show it.
+//! The state that the server keeps for a client, as its replies show it.
 
 use std::sync::Arc;
 
-use super::{Context, subscriptions::Subscriptions};
+use super::subscriptions::Subscriptions;
 use crate::{
     command::{Command, Role},
     guard::{Client, Credentials, Replies},
@@ -12,69 +12,100 @@ use crate::{
 /// The longest client or library name that is kept.
 const MAX_LABEL: usize = 128;
 
-/// The [`Client`] that rules see runs ahead of this, on the forecast that commands in flight succeed.
-#[derive(Debug, Default)]
-pub struct State {
-    pub db: Option<u32>,
-    pub resp3: bool,
-    /// The server has accepted a command since the connection opened or was reset.
-    pub logged_in: bool,
-    /// The server has said NOAUTH when asked.
-    pub denied_without_login: bool,
-    pub in_transaction: bool,
-    /// The elements of EXEC's reply are arriving.
-    pub executing: bool,
-    pub watching: bool,
-    pub subscriptions: Subscriptions,
-    /// The server treats this connection unlike others, or may.
-    pub is_sticky: bool,
-    /// What the server sends is not RESP.
-    pub is_raw: bool,
-    /// The next command follows ASKING.
-    pub asking: bool,
-    /// For the next command to be sent.
-    pub silence: Silence,
-    /// What the errand before CLIENT REPLY found.
-    pub obeys_client_reply: Option<bool>,
+/// Follows commands and their replies. `client.in_transaction` and `client.watching` run ahead of
+/// the rest, on the forecast that the commands in flight succeed.
+#[derive(Debug)]
+pub struct ClientState {
+    pub client: Client,
+    /// Unlike `client.db`, it stays known while a SELECT waits in a transaction.
+    pub(super) db: Option<u32>,
+    pub(super) resp3: bool,
+    /// The server has accepted a command since the client connected or sent RESET.
+    pub(super) is_logged_in: bool,
+    pub(super) is_watching: bool,
+    /// The connection has state that cannot be replayed, or other clients can refer to it.
+    pub(super) is_pinned: bool,
+    pub(super) subscriptions: Subscriptions,
+    pub(super) next_command: NextCommand,
+    reply_mode: ReplyMode,
+    library_version: Option<Arc<str>>,
 }
 
-/// The mode that CLIENT REPLY sets.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Silence {
-    #[default]
-    None,
+/// The state that can be replayed on another connection. The default is that of a new one.
+#[derive(Debug, Default, Clone, PartialEq)]
+pub struct Profile {
+    pub is_logged_in: bool,
+    pub login: Option<Arc<Credentials>>,
+    pub db: u32,
+    pub resp3: bool,
+    pub name: Option<Arc<str>>,
+    pub library: Option<Arc<str>>,
+    pub library_version: Option<Arc<str>>,
+}
+
+/// How the server answers the next command that is sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum ReplyMode {
+    On,
+    /// As set by CLIENT REPLY, like the next.
     Skip,
     Off,
+    /// Replies can no longer be matched to requests, and are relayed as they come.
+    Uncounted,
+    /// What the server sends is not RESP.
+    Raw,
 }
 
-impl Silence {
-    pub fn asked_by(command: &Command) -> Option<Self> {
-        if command.spec.role != Role::ReplyMode || command.arg_count() != 3 {
-            return None;
+/// A flag that lasts for one command, and that an internal command would use up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum NextCommand {
+    Plain,
+    Asking,
+    /// CLIENT CACHING or one like it.
+    Flagged,
+}
+
+impl ClientState {
+    pub fn new(client: Client) -> Self {
+        Self {
+            db: client.db,
+            client,
+            resp3: false,
+            is_logged_in: false,
+            is_watching: false,
+            is_pinned: false,
+            subscriptions: Subscriptions::default(),
+            next_command: NextCommand::Plain,
+            reply_mode: ReplyMode::On,
+            library_version: None,
         }
-        let modes = [("ON", Self::None), ("SKIP", Self::Skip), ("OFF", Self::Off)];
-        modes.into_iter().find(|(word, _)| command.is_option(2, word)).map(|(_, mode)| mode)
     }
 
-    pub fn after_a_command(self) -> Self {
-        if self == Self::Skip { Self::None } else { self }
+    pub fn profile(&self) -> Profile {
+        Profile {
+            name: self.client.name.clone(),
+            library: self.client.library.clone(),
+            library_version: self.library_version.clone(),
+            ..self.unlabelled_profile()
+        }
     }
-}
 
-impl State {
-    pub fn new(client: &Client) -> Self {
-        Self { db: client.db, ..Self::default() }
-    }
-
-    /// Whether the server accepts only pub/sub commands, and sends messages as plain arrays.
-    pub fn is_subscriber(&self) -> bool {
-        !self.resp3 && self.subscriptions.any()
+    /// The part of the profile that decides what a command does.
+    #[inline]
+    pub fn unlabelled_profile(&self) -> Profile {
+        Profile {
+            is_logged_in: self.is_logged_in,
+            login: self.client.credentials.clone(),
+            db: self.db.unwrap_or_default(),
+            resp3: self.resp3,
+            ..Profile::default()
+        }
     }
 
     /// Assumes that a command that has just been sent will succeed.
-    pub fn forecast(&mut self, command: &Command, is_silent: bool, client: &mut Client) {
-        let role = command.spec.role;
-        match role {
+    pub fn forecast(&mut self, command: &Command) {
+        let client = &mut self.client;
+        match command.spec.role {
             Role::Multi => client.in_transaction = true,
             Role::Exec | Role::Discard | Role::Reset => {
                 (client.in_transaction, client.watching) = (false, false)
@@ -83,110 +114,159 @@ impl State {
             Role::Unwatch => client.watching &= client.in_transaction,
             _ => {}
         }
-        self.asking = role == Role::Asking || (self.asking && client.in_transaction);
-        self.is_sticky |= is_silent || role == Role::Asking;
-        self.silence = match Silence::asked_by(command) {
-            _ if !is_silent => Silence::None,
-            Some(asked) if self.silence != Silence::Off => asked,
-            _ => self.silence.after_a_command(),
+        self.next_command = match command.spec.role {
+            Role::Asking => NextCommand::Asking,
+            Role::Sticky => NextCommand::Flagged,
+            _ if client.in_transaction => self.next_command,
+            _ => NextCommand::Plain,
         };
     }
 
-    /// Call when nothing is in flight.
-    #[inline]
-    pub fn correct_forecast(&self, client: &mut Client) {
-        if client.replies != Replies::Uncounted {
-            (client.in_transaction, client.watching) = (self.in_transaction, self.watching);
-        }
-    }
-
-    pub fn show_silence(&self, client: &mut Client) {
-        if client.replies != Replies::Uncounted {
-            client.replies =
-                if self.silence == Silence::None { Replies::Counted } else { Replies::Off };
+    /// Takes in the reply to a command that ran, as opposed to being queued.
+    pub fn learn(&mut self, command: &Command, reply: &Reply) {
+        let role = command.spec.role;
+        self.is_logged_in |= !reply.is_error();
+        match role {
+            Role::Auth | Role::Hello => self.learn_handshake(command, reply),
+            _ if reply.error_code() == Some(b"EXECABORT") => self.is_watching = false,
+            _ if reply.is_error() => {}
+            Role::Reset => {
+                (self.resp3, self.is_logged_in, self.is_watching) = (false, false, false);
+                self.subscriptions = Subscriptions::default();
+                self.set_db(Some(0));
+                self.client.name = None;
+                self.set_login(Some(b"default"), None);
+            }
+            Role::Select => self.set_db(command.integer(1).and_then(|db| db.try_into().ok())),
+            Role::SetName => self.client.name = self.label(command.arg(2)),
+            Role::SetInfo if command.is_option(2, "LIB-NAME") => {
+                self.client.library = self.label(command.arg(3))
+            }
+            Role::SetInfo if command.is_option(2, "LIB-VER") => {
+                self.library_version = self.label(command.arg(3))
+            }
+            Role::Watch => self.is_watching = true,
+            Role::Unwatch => self.is_watching = false,
+            Role::Container => self.is_pinned |= command.name() == "CLIENT",
+            Role::SetInfo | Role::Sticky | Role::Identifies | Role::Unknown | Role::Quit => {
+                self.is_pinned = true
+            }
+            _ => {}
         }
     }
 
     /// For a command whose reply will not be recognised. A fact that may be wrong must not open an
     /// exception.
-    pub fn forget_what_may_change(&mut self, command: &Command, client: &mut Client) {
+    pub(super) fn forget_what_may_change(&mut self, command: &Command) {
         let role = command.spec.role;
         if matches!(role, Role::Select | Role::Reset) {
-            self.set_db(None, client);
+            self.set_db(None);
         }
-        if role == Role::Reset
-            || (matches!(role, Role::Auth | Role::Hello) && command.hello().login.is_some())
-        {
-            set_login(client, None, None);
+        self.is_logged_in &= role != Role::Reset;
+        let is_login = matches!(role, Role::Auth | Role::Hello) && command.hello().login.is_some();
+        if role == Role::Reset || is_login {
+            self.set_login(None, None);
         }
     }
 
-    pub fn set_db(&mut self, db: Option<u32>, client: &mut Client) {
+    /// Call when nothing is in flight.
+    #[inline]
+    pub(super) fn correct_forecast(&mut self, in_transaction: bool) {
+        if self.client.replies != Replies::Uncounted {
+            (self.client.in_transaction, self.client.watching) = (in_transaction, self.is_watching);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_replayable(&self) -> bool {
+        !(self.is_pinned || self.is_watching || self.subscriptions.any())
+            && (self.reply_mode, self.next_command) == (ReplyMode::On, NextCommand::Plain)
+            && self.client.user.is_some()
+    }
+
+    /// Whether the server accepts only pub/sub commands, and sends messages as plain arrays.
+    #[inline]
+    pub(super) fn is_subscriber(&self) -> bool {
+        !self.resp3 && self.subscriptions.any()
+    }
+
+    #[inline]
+    pub(super) fn reply_mode(&self) -> ReplyMode {
+        self.reply_mode
+    }
+
+    /// A session whose replies are uncounted stays so.
+    pub(super) fn set_reply_mode(&mut self, mode: ReplyMode) {
+        let replies = match mode {
+            ReplyMode::On => Replies::Counted,
+            ReplyMode::Skip | ReplyMode::Off => Replies::Off,
+            ReplyMode::Uncounted | ReplyMode::Raw => Replies::Uncounted,
+        };
+        if self.client.replies != Replies::Uncounted || mode == ReplyMode::Raw {
+            (self.reply_mode, self.client.replies) = (mode, replies);
+        }
+        // What a command without a reply did to the connection is not known.
+        self.is_pinned |= mode != ReplyMode::On;
+    }
+
+    /// CLIENT REPLY SKIP lasts for one request of any kind.
+    pub(super) fn use_up_skip(&mut self) {
+        if self.reply_mode == ReplyMode::Skip {
+            self.set_reply_mode(ReplyMode::On);
+        }
+    }
+
+    pub(super) fn set_db(&mut self, db: Option<u32>) {
         self.db = db;
-        client.revision += u32::from(std::mem::replace(&mut client.db, db) != db);
+        self.client.revision += u32::from(std::mem::replace(&mut self.client.db, db) != db);
     }
 
-    /// Takes in the reply to a command that really ran.
-    pub fn learn(
-        &mut self,
-        command: &Command,
-        reply: &Reply,
-        client: &mut Client,
-        cx: &mut Context,
-    ) {
-        let role = command.spec.role;
-        if matches!(role, Role::Auth | Role::Hello) {
-            return self.learn_handshake(command, reply, client, cx);
-        } else if reply.error_code() == Some(b"EXECABORT") {
-            self.watching = false;
-        }
-        match role {
-            _ if reply.is_error() => {}
-            Role::Reset => {
-                let is_sticky = self.is_sticky;
-                *self = Self { is_sticky, ..Self::default() };
-                self.set_db(Some(0), client);
-                client.name = None;
-                set_login(client, Some(b"default"), None);
-            }
-            Role::Select => {
-                self.set_db(command.integer(1).and_then(|db| db.try_into().ok()), client)
-            }
-            Role::SetName => set_name(client, command.arg(2)),
-            Role::SetInfo if command.is_option(2, "LIB-NAME") => {
-                client.library = label(command.arg(3));
-                client.revision += 1;
-            }
-            Role::Multi => self.in_transaction = true,
-            Role::Watch => self.watching = true,
-            Role::Unwatch => self.watching = false,
-            Role::Sticky | Role::Unknown => self.is_sticky = true,
-            Role::Container => self.is_sticky |= command.name() == "CLIENT",
-            _ => {}
-        }
-    }
-
-    fn learn_handshake(
-        &mut self,
-        command: &Command,
-        reply: &Reply,
-        client: &mut Client,
-        cx: &mut Context,
-    ) {
+    fn learn_handshake(&mut self, command: &Command, reply: &Reply) {
         let hello = command.hello();
         if !reply.is_error() {
             self.resp3 = hello.protocol.map_or(self.resp3, |protocol| protocol == 3);
-            hello.name.into_iter().for_each(|name| set_name(client, Some(name)));
+            if hello.name.is_some() {
+                self.client.name = self.label(hello.name);
+            }
         }
+        // Before Redis 7.2, HELLO can set a name or log in, and then fail on a later option.
+        self.is_pinned |= reply.is_error() && hello.name.is_some();
         let Some((user, password)) = hello.login else { return };
         if !reply.is_error() {
             let credentials = Credentials { user: user.into(), password: password.to_vec().into() };
-            set_login(client, Some(user), Some(credentials));
+            self.set_login(Some(user), Some(credentials));
         } else if command.spec.role == Role::Hello && !is_plain_failed_login(command, reply) {
-            // Before Redis 7.2, HELLO can log in and then fail on a later option.
-            set_login(client, None, None);
+            self.set_login(None, None);
         }
-        cx.observer.login(client, user, !reply.is_error());
+    }
+
+    fn set_login(&mut self, user: Option<&[u8]>, credentials: Option<Credentials>) {
+        self.client.user = user.map(|user| String::from_utf8_lossy(user).into());
+        self.client.credentials = credentials.map(Arc::new);
+        self.client.revision += 1;
+    }
+
+    fn label(&mut self, text: Option<&[u8]>) -> Option<Arc<str>> {
+        self.client.revision += 1;
+        let text = text.filter(|text| !text.is_empty())?;
+        self.is_pinned |= text.len() > MAX_LABEL;
+        Some(String::from_utf8_lossy(&text[..text.len().min(MAX_LABEL)]).into())
+    }
+}
+
+impl Default for ClientState {
+    fn default() -> Self {
+        Self::new(Client::new(0, None))
+    }
+}
+
+impl ReplyMode {
+    pub(super) fn asked_by(command: &Command) -> Option<Self> {
+        if command.spec.role != Role::ReplyMode || command.arg_count() != 3 {
+            return None;
+        }
+        let modes = [("ON", Self::On), ("SKIP", Self::Skip), ("OFF", Self::Off)];
+        modes.into_iter().find(|(word, _)| command.is_option(2, word)).map(|(_, mode)| mode)
     }
 }
 
@@ -194,20 +274,4 @@ fn is_plain_failed_login(hello: &Command, reply: &Reply) -> bool {
     let logins = (2..hello.arg_count()).filter(|&at| hello.is_option(at, "AUTH")).count();
     reply.error_code() == Some(b"NOPROTO")
         || (reply.error_code() == Some(b"WRONGPASS") && logins == 1)
-}
-
-fn set_login(client: &mut Client, user: Option<&[u8]>, credentials: Option<Credentials>) {
-    client.user = user.map(|user| String::from_utf8_lossy(user).into());
-    client.credentials = credentials.map(Arc::new);
-    client.revision += 1;
-}
-
-fn set_name(client: &mut Client, name: Option<&[u8]>) {
-    client.name = label(name);
-    client.revision += 1;
-}
-
-fn label(text: Option<&[u8]>) -> Option<Arc<str>> {
-    text.filter(|text| !text.is_empty())
-        .map(|text| String::from_utf8_lossy(&text[..text.len().min(MAX_LABEL)]).into())
 }

@@ -1,63 +1,149 @@
 //! Transactions. EXEC's array is read as a header and then one frame for each queued command, so
 //! that each gets the treatment that it would get outside.
 
-use super::{Context, Session};
-use crate::{command::Role, resp::Reply};
+use super::{Context, Session, in_flight::InFlight};
+use crate::{
+    command::Role,
+    resp::{Reply, RequestReader, parse_integer},
+};
+
+/// As the server's replies have confirmed it.
+#[derive(Default)]
+pub enum Transaction {
+    #[default]
+    None,
+    Open(Box<Open>),
+    /// The elements of EXEC's reply are arriving, one for each of these commands.
+    Executing(Box<InFlight>),
+}
+
+#[derive(Default)]
+pub struct Open {
+    queued: InFlight,
+    /// A command was refused, so EXEC will abort.
+    has_failed: bool,
+}
+
+impl Transaction {
+    pub fn begin() -> Self {
+        Self::Open(Box::default())
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        matches!(self, Self::Open(_))
+    }
+
+    /// Ends the transaction, and returns its commands.
+    pub fn take_queue(&mut self) -> InFlight {
+        match std::mem::take(self) {
+            Self::None => InFlight::default(),
+            Self::Open(open) => open.queued,
+            Self::Executing(queued) => *queued,
+        }
+    }
+
+    /// The queued requests, if discarding the transaction and queuing them again changes nothing.
+    pub fn requeueable(&self) -> Option<impl Iterator<Item = &[u8]>> {
+        let Self::Open(open) = self else { return None };
+        let is_exact = !open.has_failed && open.queued.iter().all(|queued| queued.is_verbatim());
+        is_exact.then(|| open.queued.requests())
+    }
+
+    /// The database that the last queued SELECT names.
+    pub fn selected_db(&self) -> Option<u32> {
+        let Self::Open(open) = self else { return None };
+        let commands = open.queued.iter().zip(open.queued.requests());
+        let (_, select) = commands.filter(|(queued, _)| queued.spec.role == Role::Select).last()?;
+        parse_integer(RequestReader::default().reread(select)?.arg(1)?)?.try_into().ok()
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Open(open) => open.queued.bytes(),
+            Self::Executing(queued) => queued.bytes(),
+        }
+    }
+}
 
 impl Session {
     pub(super) fn awaits_exec(&self) -> bool {
         let is_exec = self.in_flight.front().is_some_and(|head| head.spec.role == Role::Exec);
-        is_exec && self.state.in_transaction
+        is_exec && self.transaction.is_open()
     }
 
-    pub(super) fn handle_queued(&mut self, role: Role, reply: &Reply, cx: &mut Context) {
-        self.output.extend_from_slice(reply.bytes());
-        self.in_flight.move_front_to(&mut self.queued);
-        if role == Role::Select {
-            self.client.db = None;
-        } else if role.changes_conversation() || role == Role::ReplyMode {
-            self.lose_count(cx);
+    /// Follows a reply that comes while a transaction is open, and says whether it is done with.
+    pub(super) fn handle_in_transaction(
+        &mut self,
+        role: Role,
+        reply: &Reply,
+        cx: &mut Context,
+    ) -> bool {
+        let Transaction::Open(open) = &mut self.transaction else { return false };
+        if reply.is_queued() {
+            self.output.extend_from_slice(reply.bytes());
+            self.in_flight.move_front_to(&mut open.queued);
+            if role == Role::Select {
+                self.state.client.db = None;
+            } else if role.changes_conversation() || role == Role::ReplyMode {
+                self.stop_counting(cx);
+            }
+        } else if role == Role::Exec {
+            self.handle_exec(reply, cx);
+        } else {
+            open.has_failed |= reply.is_error();
+            if matches!(role, Role::Discard | Role::Reset) && !reply.is_error() {
+                self.abort_transaction(b"-DISCARDED\r\n", cx);
+            }
+            return false;
+        }
+        true
+    }
+
+    /// A refused EXEC ends the transaction, and any other refusal makes EXEC abort.
+    pub(super) fn handle_refused_in_transaction(&mut self, role: Role, cx: &mut Context) {
+        match &mut self.transaction {
+            _ if role == Role::Exec => self.abort_transaction(b"-EXECABORT\r\n", cx),
+            Transaction::Open(open) => open.has_failed = true,
+            _ => {}
         }
     }
 
-    pub(super) fn handle_exec(&mut self, reply: &Reply, cx: &mut Context) {
-        match reply.array_length() {
-            None => {
-                self.end_transaction(b"-EXECABORT\r\n", cx);
-                self.answer(reply, cx);
-            }
-            Some(length) => {
-                self.output.extend_from_slice(reply.bytes());
-                if length != self.queued.len() {
-                    return self.lose_count(cx);
-                }
-                self.leave_transaction();
-                self.queued
-                    .restart_clocks(self.in_flight.front().map_or(cx.now, |exec| exec.sent_at));
-                self.state.executing = true;
-                self.finish_exec_if_complete(cx);
-            }
-        }
-    }
-
+    #[inline]
     pub(super) fn finish_exec_if_complete(&mut self, cx: &mut Context) {
-        if self.queued.is_empty() {
-            self.state.executing = false;
+        if matches!(&self.transaction, Transaction::Executing(queued) if queued.is_empty()) {
+            self.transaction = Transaction::None;
             self.conclude_head(&Reply::new(b"*0\r\n"), cx);
         }
     }
 
+    fn handle_exec(&mut self, reply: &Reply, cx: &mut Context) {
+        let Some(length) = reply.array_length() else {
+            self.abort_transaction(b"-EXECABORT\r\n", cx);
+            return self.answer(reply, cx);
+        };
+        self.output.extend_from_slice(reply.bytes());
+        let mut queued = self.leave_transaction();
+        let is_countable = length == queued.len();
+        queued.restart_clocks(self.in_flight.front().map_or(cx.now, |exec| exec.sent_at));
+        self.transaction = Transaction::Executing(Box::new(queued));
+        if is_countable { self.finish_exec_if_complete(cx) } else { self.stop_counting(cx) }
+    }
+
     /// Ends a transaction whose commands will not run, and reports them with this error.
-    pub(super) fn end_transaction(&mut self, error: &[u8], cx: &mut Context) {
-        self.leave_transaction();
-        while let Some((pending, request)) = self.queued.pop() {
-            pending.tracking().into_iter().for_each(|tracking| tracking.give_back(cx));
+    fn abort_transaction(&mut self, error: &[u8], cx: &mut Context) {
+        let mut queued = self.leave_transaction();
+        while let Some((pending, request)) = queued.pop() {
+            pending.ttl().into_iter().for_each(|note| note.give_back(cx));
             self.report(&pending, &request, Some(&Reply::new(error)), cx);
         }
     }
 
-    fn leave_transaction(&mut self) {
-        (self.state.in_transaction, self.state.watching) = (false, false);
-        self.state.set_db(self.state.db, &mut self.client);
+    fn leave_transaction(&mut self) -> InFlight {
+        self.state.is_watching = false;
+        self.state.set_db(self.state.db);
+        self.transaction.take_queue()
     }
 }

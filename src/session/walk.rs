@@ -1,6 +1,7 @@
 //! Answers KEYS by walking the database with SCAN on the client's own connection.
 
 use std::{
+    fmt,
     hash::BuildHasher,
     sync::Arc,
     time::{Duration, Instant},
@@ -9,116 +10,183 @@ use std::{
 use bytes::BytesMut;
 use foldhash::fast::RandomState;
 use hashbrown::{HashTable, hash_table::Entry};
-use redis_protocol::resp2::types::OwnedFrame;
+use parking_lot::Mutex;
 
-use super::{Context, Question, Response, Session, Until};
+use super::{
+    Context, NotYet, Pace, Session, Until,
+    in_flight::Handling,
+    lookup::{After, Topic},
+    refusal::FAILING_EXEC,
+    requests::Prepared,
+};
 use crate::{
     command::Command,
-    guard::WalkLimits,
+    guard::{Action, WalkLimits, rules},
     resp::{Reply, encode_error, encode_header, encode_request},
 };
-
-/// How long one step should hold the server.
-const STEP_TIME: Duration = Duration::from_micros(900);
-const FIRST_COUNT: u32 = 100;
-const MAX_COUNT: u32 = 10_000;
 
 /// A client that has only half-closed still gets the answer of a walk this short.
 const GRACE_AFTER_EOF: Duration = Duration::from_secs(1);
 
-#[derive(Debug)]
+/// With a lower COUNT, the server would spend more on the command than on the keys.
+const LEAST_SHARE: u32 = 32;
+
 pub struct Walk {
     pattern: Box<[u8]>,
     limits: WalkLimits,
-    pace: Option<Pace>,
+    began_at: Instant,
+    turn: Turn,
+    pace: Pace,
+    /// The COUNT of the step in flight, and when it was sent. `None` until it is the walk's turn.
+    step: Option<(u32, Instant)>,
     /// The keys so far, as bulk strings.
     found: BytesMut,
     /// Each key's hash and where it starts in `found`. SCAN can return a key twice.
     seen: HashTable<(u32, u32)>,
     hasher: RandomState,
-    _slot: Option<Arc<()>>,
 }
 
-/// Chooses COUNT from how long the steps take.
-#[derive(Debug)]
-struct Pace {
-    count: u32,
-    sent_at: Instant,
-    /// The quickest step so far, which stands for the network's share of each.
-    round_trip: Duration,
+/// The walks of an endpoint in the order in which they came. The first few run.
+#[derive(Default)]
+pub struct Turns(Mutex<Vec<u64>>);
+
+/// A place among the [`Turns`], until it is dropped.
+struct Turn {
+    turns: Arc<Turns>,
+    client: u64,
 }
 
 impl Session {
-    pub(super) fn begin_walk(&mut self, command: &Command, limits: WalkLimits) {
+    /// SCAN is open to users who may not run KEYS, so the rewrite must not give it to them. Redis
+    /// checks the right when it queues a command, and DISCARD keeps the command from running.
+    pub(super) fn prepare_walk(
+        &mut self,
+        command: &Command,
+        limits: WalkLimits,
+        prepared: &mut Prepared,
+        cx: &mut Context,
+    ) -> Result<(), NotYet> {
+        let pattern = command.arg(1).unwrap_or_default();
+        if self.state.is_subscriber() {
+            prepared.rewrite = None;
+            return Ok(());
+        }
+        let trial = self.look_up(Topic::KeysRight, cx, |lookup| {
+            let queued = lookup.ask(&[b"MULTI"]).then(After::Success).ask(&[b"KEYS", pattern]);
+            queued.ask(&[b"DISCARD"]).then(After::Error).ask(&FAILING_EXEC)
+        })?;
+        let code = |position| trial.reply(position).map(|reply| reply.error_code());
+        match (code(0), code(1)) {
+            // The server will refuse KEYS itself, in its own words.
+            (Some(Some(b"NOAUTH")), _) | (_, Some(Some(b"NOPERM" | b"ERR"))) => {
+                prepared.rewrite = None
+            }
+            (_, Some(_)) => {}
+            _ if self.db_size(cx)?.is_some_and(|size| size <= limits.small_database) => {
+                prepared.rewrite = None
+            }
+            _ => {
+                let cause = "only MULTI can show whether this user may run KEYS, and it could not be \
+                    used; the database is large or of unknown size, so use SCAN";
+                prepared.refusal = Some(format!("NOPERM respguard[keys]: {cause}"));
+                self.report_failed_walk(pattern, &cause, cx);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn begin_walk(
+        &mut self,
+        command: &Command,
+        limits: WalkLimits,
+        cx: &mut Context,
+    ) -> Handling {
+        let turn = Turn { turns: cx.shared.walks.clone(), client: self.client().id };
+        turn.turns.0.lock().push(turn.client);
         self.walk = Some(Box::new(Walk {
             pattern: command.arg(1).unwrap_or_default().into(),
             limits,
-            pace: None,
+            began_at: cx.now,
+            turn,
+            pace: Pace::default(),
+            step: None,
             found: BytesMut::new(),
             seen: HashTable::new(),
             hasher: RandomState::default(),
-            _slot: None,
         }));
-        // SCAN is open to users who may not run KEYS, so the rewrite must not give it to them.
-        self.question = Some(Question::MayRunKeys);
+        self.state.forecast(command);
         self.pause = Some(Until::Idle);
+        self.start_walk_in_turn(cx);
+        Handling::Walk
     }
 
-    pub(super) fn handle_walk_permission(&mut self, response: Response, cx: &mut Context) {
-        let Some(walk) = &mut self.walk else { return };
-        if let Response::Frame(Some(OwnedFrame::Error(refusal))) = response {
-            return self.fail_walk(&refusal, cx);
+    pub(super) fn start_walk_in_turn(&mut self, cx: &mut Context) {
+        let Some(walk) = self.walk.as_ref().filter(|walk| walk.step.is_none()) else { return };
+        let turns = &walk.turn.turns.0;
+        if turns.lock().iter().take(walk.limits.at_once).any(|&client| client == walk.turn.client) {
+            self.send_scan(b"0", cx.now);
+        } else if let Some(cause) = self.cause_to_give_up(cx).filter(|_| !self.is_idle()) {
+            self.fail_walk(cause, cx);
         }
-        walk._slot = Some(cx.shared.walks.clone());
-        let at_once = walk.limits.at_once;
-        if Arc::strong_count(&cx.shared.walks) - 1 > at_once {
-            return self.fail_walk(
-                &own_error(format_args!("{at_once} walks are under way already; try again")),
-                cx,
-            );
-        }
-        walk.step(b"0", cx.now, &mut self.upstream);
     }
 
     pub(super) fn handle_page(&mut self, page: &Reply, cx: &mut Context) {
-        let (Some(walk), Some(keys)) = (&mut self.walk, self.in_flight.front()) else { return };
+        let cause_to_give_up = self.cause_to_give_up(cx);
+        let Some(walk) = &mut self.walk else { return };
+        if let Some((count, sent_at)) = walk.step {
+            walk.pace.record(count, cx.now.saturating_duration_since(sent_at));
+        }
         if page.error_code() == Some(b"NOPERM") {
-            return self.fail_walk(
-                &own_error("KEYS is answered by SCAN here, which this user may not run"),
-                cx,
-            );
-        } else if page.is_error() {
-            self.walk = None;
-            cx.worker.counters.walks_failed += 1;
+            return self
+                .fail_walk("KEYS is answered by SCAN here, which this user may not run", cx);
+        } else if let Some(code) = page.error_code() {
+            self.end_failed_walk(&format_args!("the server answered {}", code.escape_ascii()), cx);
             return self.answer(page, cx);
         }
         let mut parts = page.elements();
-        let (Some(cursor), Some(names)) =
-            (parts.next().and_then(|cursor| cursor.bulk()), parts.next())
+        let (Some(cursor), Some(names)) = (parts.next().and_then(|part| part.bulk()), parts.next())
         else {
-            return self.fail_walk(&own_error("the server's reply to SCAN makes no sense"), cx);
+            return self.fail_walk("the server's reply to SCAN makes no sense", cx);
         };
-        let WalkLimits { timeout, result_bytes, .. } = walk.limits;
-        let has_left = self.eof_at.is_some_and(|at| cx.now > at + GRACE_AFTER_EOF);
-        let failure = if walk.found.len() + names.size > result_bytes.min(u32::MAX as usize) {
-            own_error(format_args!(
-                "the answer is over {result_bytes} bytes; narrow the pattern or use SCAN"
-            ))
-        } else if cursor == b"0" {
-            walk.collect(&names);
-            return self.finish_walk(cx);
-        } else if has_left {
-            own_error("the walk stopped because the client closed its side of the connection")
-        } else if cx.now.saturating_duration_since(keys.sent_at) > timeout {
-            own_error(format_args!(
+        let most = walk.limits.result_bytes;
+        if walk.found.len() + names.size > most.min(u32::MAX as usize) {
+            let cause =
+                format_args!("the answer is over {most} bytes; narrow the pattern or use SCAN");
+            return self.fail_walk(cause, cx);
+        }
+        walk.collect(&names);
+        match cause_to_give_up {
+            _ if cursor == b"0" => self.finish_walk(cx),
+            Some(cause) => self.fail_walk(cause, cx),
+            None => self.send_scan(cursor, cx.now),
+        }
+    }
+
+    /// The walks that run share one step's time, since another client may wait for a step of each.
+    fn send_scan(&mut self, cursor: &[u8], now: Instant) {
+        let Some(walk) = &mut self.walk else { return };
+        let running = walk.turn.turns.0.lock().len().clamp(1, walk.limits.at_once.max(1));
+        let (count, mut digits) = (walk.pace.count() / running as u32, itoa::Buffer::new());
+        let count = count.max(LEAST_SHARE);
+        walk.step = Some((count, now));
+        let words =
+            [b"SCAN", cursor, b"MATCH", &walk.pattern, b"COUNT", digits.format(count).as_bytes()];
+        encode_request(&mut self.batch.bytes, words);
+        self.batch.is_exclusive = true;
+    }
+
+    fn cause_to_give_up(&self, cx: &Context) -> Option<String> {
+        let Walk { began_at, limits, .. } = self.walk.as_deref()?;
+        if self.life.eof_at.is_some_and(|at| cx.now > at + GRACE_AFTER_EOF) {
+            Some("the walk stopped because the client closed its side of the connection".into())
+        } else if cx.now > *began_at + limits.timeout {
+            Some(format!(
                 "the walk took over {}; use SCAN",
-                humantime::format_duration(timeout)
+                humantime::format_duration(limits.timeout)
             ))
         } else {
-            walk.step(cursor, cx.now, &mut self.upstream);
-            return walk.collect(&names);
-        };
-        self.fail_walk(&failure, cx);
+            None
+        }
     }
 
     fn finish_walk(&mut self, cx: &mut Context) {
@@ -128,31 +196,39 @@ impl Session {
         encode_header(&mut header, b'*', walk.seen.len());
         self.output.extend_from_slice(&header);
         self.output.extend_from_slice(&walk.found);
-        self.conclude_head(
-            &Reply::measured(&header, header.len() + walk.found.len(), walk.seen.len() as u64),
-            cx,
-        );
+        let size = header.len() + walk.found.len();
+        self.conclude_head(&Reply::measured(&header, size, walk.seen.len() as u64), cx);
     }
 
-    fn fail_walk(&mut self, text: &str, cx: &mut Context) {
-        self.walk = None;
-        cx.worker.counters.walks_failed += 1;
+    fn fail_walk(&mut self, cause: impl fmt::Display, cx: &mut Context) {
+        self.end_failed_walk(&cause, cx);
         let mut error = BytesMut::new();
-        encode_error(&mut error, text.as_bytes());
+        encode_error(&mut error, format!("ERR respguard[keys]: {cause}").as_bytes());
         self.answer(&Reply::new(&error), cx);
+    }
+
+    fn end_failed_walk(&mut self, cause: &dyn fmt::Display, cx: &mut Context) {
+        if let Some(walk) = self.walk.take() {
+            self.report_failed_walk(&walk.pattern, cause, cx);
+        }
+    }
+
+    fn report_failed_walk(&self, pattern: &[u8], cause: &dyn fmt::Display, cx: &mut Context) {
+        cx.worker.counters.walks_failed += 1;
+        let detail = format_args!("KEYS got an error instead of its answer: {cause}");
+        Self::report_finding(
+            (rules::KEYS, Action::Warn),
+            self.client(),
+            ("KEYS", pattern),
+            &detail,
+            cx,
+        );
     }
 }
 
 impl Walk {
     pub fn bytes(&self) -> usize {
         self.found.len() + self.seen.allocation_size()
-    }
-
-    fn step(&mut self, cursor: &[u8], now: Instant, upstream: &mut BytesMut) {
-        let pace = self.pace.take().map_or(Pace::first(now), |pace| pace.next(now));
-        let mut digits = itoa::Buffer::new();
-        let count = digits.format(self.pace.insert(pace).count).as_bytes();
-        encode_request(upstream, [b"SCAN", cursor, b"MATCH", &self.pattern, b"COUNT", count]);
     }
 
     fn collect(&mut self, names: &Reply) {
@@ -173,21 +249,8 @@ impl Walk {
     }
 }
 
-impl Pace {
-    fn first(now: Instant) -> Self {
-        Self { count: FIRST_COUNT, sent_at: now, round_trip: Duration::MAX }
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.turns.0.lock().retain(|&client| client != self.client);
     }
-
-    /// Shrinks at once but grows slowly, since one quick step may only have met a sparse stretch.
-    fn next(self, now: Instant) -> Self {
-        let took = now.saturating_duration_since(self.sent_at);
-        let round_trip = self.round_trip.min(took);
-        let factor = STEP_TIME.div_duration_f64(took - round_trip).clamp(0.5, 1.25);
-        let count = ((f64::from(self.count) * factor) as u32).clamp(FIRST_COUNT, MAX_COUNT);
-        Self { count, sent_at: now, round_trip }
-    }
-}
-
-fn own_error(cause: impl std::fmt::Display) -> String {
-    format!("ERR respguard[keys]: {cause}")
 }

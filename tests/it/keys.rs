@@ -57,29 +57,100 @@ fn a_half_closed_client_gets_its_answer() {
     );
 }
 
+const USERS: [&str; 5] = [
+    "requirepass pw",
+    "user careful on >pw ~* +@all -@dangerous",
+    "user reader on >pw ~* +@read -@dangerous",
+    "user lister on >pw ~* +@read",
+    "user odd on >pw ~* +@all -scan",
+];
+
 #[test]
 fn the_rewrite_gives_no_new_right() {
-    let users = [
-        "requirepass pw",
-        "user careful on >c ~* +@all -@dangerous",
-        "user odd on >o ~* +@all -scan",
-    ];
-    let server = Server::start(&users);
+    let server = Server::start(&USERS);
     let proxy = Proxy::start(&server, "", &[]);
-    for lines in [&["KEYS *"][..], &["AUTH careful c", "KEYS *"]] {
-        assert_eq!(proxy.connect().pipeline(lines), server.connect().pipeline(lines));
+    server.connect().pipeline(&["AUTH pw", "SET a 1"]);
+    for login in ["PING", "AUTH careful pw", "AUTH reader pw", "AUTH lister pw"] {
+        for lines in [&[login, "KEYS *", "PING"][..], &[login, "WATCH a", "KEYS *"]] {
+            assert_eq!(proxy.connect().pipeline(lines), server.connect().pipeline(lines));
+        }
     }
     assert!(
-        proxy.connect().pipeline(&["AUTH odd o", "KEYS *"])[1]
+        proxy.connect().pipeline(&["AUTH odd pw", "KEYS *"])[1]
             .starts_with("-ERR respguard[keys]: ")
     );
 
-    // With its password changed, the client still works but the proxy cannot ask for it.
-    let mut client = proxy.connect();
+    let renamed = Server::start(&["rename-command KEYS \"\""]);
+    assert_eq!(Proxy::start(&renamed, "", &[]).call("KEYS *"), renamed.call("KEYS *"));
+}
+
+#[test]
+fn a_right_that_cannot_be_checked_is_not_assumed_on_a_large_database() {
+    let server = Server::start(&USERS[1..]);
+    let proxy = Proxy::start(&server, "[rules.keys]\nsmall_database = 10", &[]);
+    fill(&server, "k", 11);
+    let refusal = proxy.connect().pipeline(&["AUTH reader pw", "KEYS *"]).pop().unwrap();
+    assert!(refusal.starts_with("-NOPERM respguard[keys]: only MULTI can show"), "{refusal}");
+    proxy.logged("KEYS got an error instead of its answer");
+    assert_eq!(server.calls("keys") + server.calls("scan"), 0);
+}
+
+#[test]
+fn a_changed_password_changes_no_answer() {
+    let server = Server::start(&USERS);
+    let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+    let (mut client, mut careful) = (proxy.connect(), proxy.connect());
     assert_eq!(client.pipeline(&["AUTH pw", "SET a 1"]), ["+OK¶"; 2]);
-    server.connect().pipeline(&["AUTH pw", "CONFIG SET requirepass other"]);
+    careful.call("AUTH careful pw");
+    admin.pipeline(&[
+        "AUTH pw",
+        "CONFIG SET requirepass new",
+        "ACL SETUSER careful resetpass >new",
+    ]);
     assert_eq!(client.call("KEYS *"), "*1¶$1¶a¶");
-    assert!(client.pipeline(&["MULTI", "KEYS *"])[1].contains("size is unknown"));
+    assert_eq!(client.pipeline(&["MULTI", "INCR a", "KEYS a", "EXEC"])[3], "*2¶:2¶*1¶$1¶a¶");
+    assert!(
+        careful.call("KEYS *").starts_with("-NOPERM")
+            && !careful.call("KEYS *").contains("respguard")
+    );
+    // A WATCH rules out every way to ask.
+    assert!(client.pipeline(&["WATCH a", "MULTI", "KEYS a"])[2].contains("size is unknown"));
+}
+
+#[test]
+fn a_full_server_changes_no_answer() {
+    let server = Server::start(&["maxclients 1"]);
+    let proxy = Proxy::start(&server, "", &[]);
+    let mut client = proxy.connect();
+    assert_eq!(client.pipeline(&["SET a 1", "KEYS *"])[1], "*1¶$1¶a¶");
+    assert_eq!(client.pipeline(&["MULTI", "INCR a", "KEYS a", "EXEC"])[3], "*2¶:2¶*1¶$1¶a¶");
+}
+
+#[test]
+fn walks_open_no_connections() {
+    let (server, proxy) = start("");
+    let mut client = proxy.connect();
+    for _ in 0..100 {
+        assert_eq!(client.pipeline(&["KEYS *", "MULTI", "KEYS *", "EXEC"])[3], "*1¶*0¶");
+    }
+    assert!(server.info("total_connections_received").parse::<u32>().unwrap() < 10);
+}
+
+#[test]
+fn a_huge_count_is_lowered() {
+    let (server, proxy) = start("[rules.keys]\nmax_count = 100");
+    fill(&server, "k", 2000);
+    server.call("EVAL \"for i = 1, 2000 do redis.call('SADD', 's', 'm' .. i) end\" 0");
+    for line in [
+        "SCAN 0 MATCH k* COUNT 2147483647",
+        "SSCAN s 0 COUNT 5 count 99999",
+        "SCAN 0 MATCH COUNT COUNT 9999",
+    ] {
+        let reply = proxy.call(line);
+        assert!(reply.starts_with("*2¶") && !reply.starts_with("*2¶$1¶0¶"), "{line}");
+    }
+    assert!(proxy.finding("keys").contains("so it becomes 100"));
+    assert_eq!(proxy.call("SCAN 0 COUNT x"), server.call("SCAN 0 COUNT x"));
 }
 
 #[test]
@@ -96,19 +167,20 @@ fn a_limit_gives_an_error_and_never_a_short_list() {
             "{replies:?}"
         );
         assert_eq!(replies[1], "+PONG¶");
+        proxy.logged(cause);
     }
 }
 
 #[test]
-fn only_so_many_walks_run_at_once() {
-    let (server, proxy) = start("[rules.keys]\nmax_walks = 1");
-    fill(&server, "k", 200_000);
-    let mut clients: Vec<_> = (0..6).map(|_| proxy.connect()).collect();
-    clients.iter_mut().for_each(|client| _ = client.send(&["KEYS none"]));
-    let replies: HashSet<_> = clients.iter_mut().map(Wire::reply).collect();
-    let busy = "-ERR respguard[keys]: 1 walks are under way already; try again¶";
-    assert_eq!(replies, HashSet::from(["*0¶".into(), busy.into()]));
-    assert_eq!(proxy.call("KEYS none"), "*0¶");
+fn walks_past_the_limit_wait_their_turn() {
+    let server = Server::start(&[]);
+    fill(&server, "k", 2000);
+    for config in ["", "[rules.keys]\nmax_walks = 2"] {
+        let proxy = Proxy::start(&server, config, &["--workers", "2"]);
+        let mut clients: Vec<_> = (0..100).map(|_| proxy.connect()).collect();
+        clients.iter_mut().for_each(|client| _ = client.send(&["KEYS k2000"]));
+        assert!(clients.iter_mut().all(|client| client.reply() == "*1¶$5¶k2000¶"));
+    }
 }
 
 #[test]

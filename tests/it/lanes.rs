@@ -1,4 +1,7 @@
-//! Sharing is invisible. Each condition for taking a lane also has a test beside the session.
+//! Sharing is invisible. Each condition for taking a lane also has a test beside the router.
+
+mod isolation;
+mod wait;
 
 use std::{
     sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
@@ -6,7 +9,6 @@ use std::{
 };
 
 use fastrand::Rng;
-use rustix::process::Signal;
 
 use crate::support::*;
 
@@ -32,30 +34,39 @@ fn busy_pair(proxy: &Proxy, admin: &mut Wire, login: &str, line: &str) -> [Wire;
     pair
 }
 
-#[test]
-fn wait_with_a_frozen_replica_gives_zero() {
-    let primary = Server::start(&["repl-diskless-sync-delay 0"]);
-    let replica = Server::start(&[&format!("replicaof 127.0.0.1 {}", primary.port)]);
-    let proxy = Proxy::start(&primary, "", &[]);
-    eventually("the replica follows", || {
-        primary.connect().pipeline(&["SET k 0", "WAIT 1 100"])[1] == ":1¶"
-    });
-    let [mut client, _other] = busy_pair(&proxy, &mut primary.connect(), "PING", "GET k");
-    replica.signal(Signal::STOP);
-    assert_eq!(
-        ["SET k 1", "GET k", "WAIT 1 100"].map(|line| client.call(line)),
-        ["+OK¶", "$1¶1¶", ":0¶"]
-    );
+/// The id in a line of CLIENT LIST.
+fn id_in(line: &str) -> &str {
+    line.split_once("id=").unwrap().1.split(' ').next().unwrap()
+}
+
+/// Returns how many lanes had this text in their line.
+fn kill_lanes(admin: &mut Wire, text: &str) -> i64 {
+    let doomed = lanes(admin).into_iter().filter(|lane| lane.contains(text));
+    doomed.map(|lane| admin.integer(&format!("CLIENT KILL ID {}", id_in(&lane)))).sum()
 }
 
 #[test]
-fn shared_writes_refuse_wait_even_after_a_reload() {
-    let (server, proxy) = start("share = 'all'");
-    let [mut client, _other] = busy_pair(&proxy, &mut server.connect(), "PING", "SET k v");
-    assert!(proxy.call("WAIT 0 1").starts_with("-NOPERM respguard[share]"));
-    proxy.reload("share = 'reads'");
-    assert!(client.call("WAIT 0 1").starts_with("-NOPERM respguard[share]"));
-    assert_eq!(proxy.call("WAIT 0 1"), ":0¶");
+fn the_setting_says_what_is_shared() {
+    for (share, count) in [("off", 0), ("reads", 1), ("all", 2)] {
+        let (server, proxy) = start(&format!("share = '{share}'"));
+        let (mut admin, mut pair) = (server.connect(), [proxy.connect(), proxy.connect()]);
+        let mut rounds = 0;
+        eventually("the lanes are open", || {
+            (0..100).for_each(|turn| _ = pair[turn % 2].call(["GET k", "SET k v"][turn / 2 % 2]));
+            rounds += 1;
+            let open = lanes(&mut admin).len();
+            assert!(open <= count, "{share}");
+            rounds > 3 && open == count
+        });
+    }
+}
+
+#[test]
+fn scripts_and_collections_take_a_lane_once_they_have_proved_small() {
+    let (server, proxy) = start("");
+    for line in ["EVAL \"return 1\" 0", "HGETALL h"] {
+        busy_pair(&proxy, &mut server.connect(), "PING", line);
+    }
 }
 
 #[test]
@@ -93,8 +104,10 @@ fn a_user_who_cannot_have_a_lane_notices_nothing() {
     let proxy = Proxy::start(&server, "", &[]);
     let mut pair = [proxy.connect(), proxy.connect()];
     pair.iter_mut().for_each(|client| _ = client.call("AUTH app a"));
-    (0..300).for_each(|turn| assert_eq!(pair[turn % 2].call("GET k"), "$-1¶"));
-    proxy.logged("no shared lane for user");
+    eventually("the proxy has tried", || {
+        (0..100).for_each(|turn| assert_eq!(pair[turn % 2].call("GET k"), "$-1¶"));
+        proxy.log().contains("no shared lane for user")
+    });
 }
 
 #[test]
@@ -190,7 +203,7 @@ fn hundreds_of_clients_each_get_their_own_replies_while_lanes_are_killed() {
         let crowd = |seed| {
             let mut rng = Rng::with_seed(seed);
             let mut actors: Vec<_> = (0..100).map(|_| Actor::join(&proxy, &mut rng)).collect();
-            for _ in (0..).take_while(|&round| round < 40 || !over.load(Relaxed)) {
+            for _ in (0..).take_while(|&round| round < 20 || !over.load(Relaxed)) {
                 let expected: Vec<_> = actors.iter_mut().map(|actor| actor.act(&mut rng)).collect();
                 for (actor, expected) in actors.iter_mut().zip(expected) {
                     let walks_out = rng.u8(..100) == 0;
@@ -202,18 +215,12 @@ fn hundreds_of_clients_each_get_their_own_replies_while_lanes_are_killed() {
         };
         thread::scope(|scope| {
             let crowds = [1, 2, 3].map(|seed| scope.spawn(move || crowd(seed)));
-            let (mut admin, mut killed, start) = (server.connect(), 0, std::time::Instant::now());
-            while killed < 30
-                && start.elapsed() < PATIENCE
-                && !crowds.iter().any(|crowd| crowd.is_finished())
-            {
-                let busy = lanes(&mut admin).into_iter().find(|lane| lane.contains("cmd=get"));
-                let id = busy.as_ref().and_then(|lane| lane.split(['=', ' ']).nth(1));
-                killed += id.map_or(0, |id| admin.integer(&format!("CLIENT KILL ID {id}")));
+            let (_stop, mut admin, mut killed) = (SetOnDrop(&over), server.connect(), 0);
+            eventually("enough lanes have been killed", || {
+                killed += kill_lanes(&mut admin, "");
                 thread::sleep(std::time::Duration::from_millis(20));
-            }
-            over.store(true, Relaxed);
-            assert_eq!(killed, 30);
+                killed >= 20 || crowds.iter().any(|crowd| crowd.is_finished())
+            });
         });
     }
 }

@@ -23,7 +23,7 @@ fn clients() {
     proxy.logged("limits.clients");
     assert_eq!([first.call("PING"), second.call("PING")], ["+PONG¶"; 2]);
     drop(first);
-    eventually("the seat is free", || {
+    eventually("there is room again", || {
         proxy.connect().try_call("PING").as_deref() == Some("+PONG¶")
     });
 }
@@ -102,22 +102,52 @@ fn a_reply_or_a_pipeline_may_be_larger_than_the_buffer() {
 }
 
 #[test]
-fn the_buffers_of_all_clients() {
+fn past_the_total_buffer_the_largest_client_goes() {
     let (_server, proxy) = start_with_http("[limits]\ntotal_buffer = '6mb'");
     let buffered = || proxy.metric("respguard_buffered_bytes");
-    let mut first = proxy.connect();
-    first.write(&endless_set(4 << 20));
+    let (mut large, mut smaller) = (proxy.connect(), proxy.connect());
+    large.write(&endless_set(4 << 20));
     eventually("the first request is buffered", || buffered() >= f64::from(4 << 20));
-    assert!(
-        proxy
-            .connect()
-            .write(&endless_set((2 << 20) + (1 << 16)))
-            .rest()
-            .contains("limits.total_buffer")
-    );
+    smaller.write(&endless_set((2 << 20) + (1 << 17)));
+    assert!(large.rest().contains("limits.total_buffer"));
     assert_eq!(proxy.call(&set(500_000)), "+OK¶");
-    drop(first);
+    drop(smaller);
     eventually("nothing is buffered", || buffered() == 0.0);
+}
+
+#[test]
+fn the_total_buffer_also_bounds_many_small_clients() {
+    let config = "[limits]\ntotal_buffer = '8mb'";
+    let (_server, proxy) = start_with(config, &["--workers", "2", "--http", "127.0.0.1:0"]);
+    let mut modest = proxy.connect();
+    assert_eq!(modest.call("PING"), "+PONG¶");
+    let hoard = |_| {
+        let mut client = proxy.connect();
+        _ = std::io::Write::write_all(&mut client.socket, &endless_set(400_000));
+        client
+    };
+    let _hoarders: Vec<_> = (0..200).map(hoard).collect();
+    proxy.logged("over limits.total_buffer");
+    eventually("most are closed", || {
+        proxy.metric("respguard_buffered_bytes") <= f64::from(8 << 20)
+    });
+    assert!(proxy.megabytes("VmHWM") < 64, "{} MB", proxy.megabytes("VmHWM"));
+    assert_eq!(modest.call(&set(1000)), "+OK¶");
+}
+
+#[test]
+fn no_command_lifts_the_limits_before_login() {
+    let server = Server::start(&["requirepass secret"]);
+    let proxy = Proxy::start(&server, "", &[]);
+    for lines in [
+        &["REPLCONF x y", "RESET"][..],
+        &["CLIENT REPLY OFF", "RESET"],
+        &["AUTH secret", "REPLCONF x y", "RESET"],
+        &["AUTH secret", "MONITOR", "RESET"],
+    ] {
+        let replies = proxy.connect().send(lines).write(&endless_set(0)).rest();
+        assert!(replies.ends_with("unauthenticated bulk length¶"), "{lines:?}: {replies}");
+    }
 }
 
 #[test]

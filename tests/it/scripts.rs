@@ -83,10 +83,89 @@ fn each_function_of_a_library_has_its_own_verdict() {
 }
 
 #[test]
-fn junk_holds_up_only_its_sender() {
+fn a_failed_look_up_lets_no_function_through() {
+    let server = Server::start(&["requirepass pw"]);
+    let mut admin = server.connect();
+    admin.pipeline(&["AUTH pw", "SET kept 1"]);
+    if admin.call(&format!("FUNCTION LOAD {LIBRARY}")).starts_with("-ERR unknown command") {
+        return assert!(
+            Proxy::start(&server, "", &[]).connect().pipeline(&["AUTH pw", "FCALL wipe 0"])[1]
+                .starts_with("-ERR unknown")
+        );
+    }
+    admin.call("ACL SETUSER narrow on >pw ~* +fcall");
+    let conversations: [&[&str]; 4] = [
+        &["FCALL wipe 0"],
+        &["MULTI", "FCALL wipe 0", "EXEC"],
+        &["MULTI", "SELECT 0", "FCALL wipe 0", "EXEC"],
+        &["HELLO 3", "SUBSCRIBE news", "FCALL wipe 0"],
+    ];
+    for (lines, rotates) in
+        conversations.into_iter().flat_map(|lines| [(lines, false), (lines, true)])
+    {
+        admin.call("CONFIG SET requirepass pw");
+        let proxy = Proxy::start(&server, "", &[]);
+        // Neither a client that has not logged in nor one that may not ask speaks for the next.
+        assert!(proxy.connect().pipeline(&["AUTH narrow pw", "FCALL hello 0"])[1] == ":1¶");
+        let mut client = proxy.connect();
+        assert!(client.pipeline(&["FCALL wipe 0", "AUTH pw"])[0].starts_with("-NOAUTH"));
+        if rotates {
+            admin.call("CONFIG SET requirepass new");
+        }
+        let replies = client.pipeline(lines);
+        assert!(replies.iter().any(|reply| is_refused(reply)), "{lines:?}: {replies:?}");
+    }
+    let (proxy, lines) =
+        (Proxy::start(&server, "", &[]), ["WATCH k", "MULTI", "FCALL wipe 0", "EXEC"]);
+    let mut client = proxy.connect();
+    client.call("AUTH new");
+    admin.call("CONFIG SET requirepass newer");
+    assert!(client.pipeline(&lines)[2].starts_with("-ERR respguard[unchecked-script]"));
+    assert_eq!(admin.call("EXISTS kept"), ":1¶");
+}
+
+#[test]
+fn block_makes_a_client_send_the_text() {
+    let server = Server::start(&["rename-command SCRIPT \"\""]);
+    let proxy = Proxy::start(&server, "[rules.unchecked-script]\naction = 'block'", &[]);
+    let call = format!("EVALSHA {} 0", redis::Script::new("return 7").get_hash());
+    server.call("EVAL \"return 7\" 0");
+    assert!(
+        proxy.call(&call).starts_with("-NOSCRIPT No matching script. respguard[unchecked-script]")
+    );
+    assert_eq!([proxy.call("EVAL \"return 7\" 0"), proxy.call(&call)], [":7¶"; 2]);
+    let hidden = proxy.call("EVAL \"return loadstring(ARGV[1])()\" 0 \"return 1\"");
+    assert!(hidden.starts_with("-NOPERM respguard[unchecked-script]"), "{hidden}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn many_large_scripts_at_once_take_little_memory() {
     let (_server, proxy) = start("");
-    let mut junk = proxy.connect();
-    junk.send(&[format!("EVAL '{}' 0", "( ] if { = ".repeat(30_000))]);
+    let line = "local a = redis.call('GET', KEYS[1]) if a then x = x + #a end ";
+    let body = format!("do {line} end ").repeat(58_000 / (line.len() + 8));
+    let mut clients: Vec<_> = (0..32).map(|_| proxy.connect()).collect();
+    for (number, client) in clients.iter_mut().enumerate() {
+        client.send(&[format!("EVAL \"local x = {number} {body} return x\" 1 k")]);
+    }
+    for (number, client) in clients.iter_mut().enumerate() {
+        assert_eq!(client.reply(), format!(":{number}¶"));
+    }
+    assert!(proxy.megabytes("VmHWM") < 64, "{} MB", proxy.megabytes("VmHWM"));
+}
+
+/// Each piece of junk takes the parser its whole budget, so they would be answered first if
+/// everything queued behind them.
+#[test]
+fn junk_holds_up_only_its_sender() {
+    let (server, proxy) = start("");
+    let junk = |number| {
+        let mut wire = proxy.connect();
+        wire.send(&[format!("EVAL '{number}{}' 0", "( ] if { = ".repeat(30_000))]);
+        wire
+    };
+    let mut senders: Vec<_> = (0..8).map(junk).collect();
+    assert!(senders[0].reply().starts_with("-ERR Error compiling"));
     assert!(is_refused(&proxy.call(&format!("EVAL {WIPE} 0"))));
-    assert!(junk.reply().starts_with("-ERR Error compiling"));
+    assert!(server.calls("eval") < 8);
 }

@@ -1,6 +1,10 @@
 //! SIGTERM, and handing the port to a new process.
 
-use std::fs;
+use std::{
+    fs,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
 
 use rustix::process::Signal;
 
@@ -29,16 +33,47 @@ fn work_in_flight_finishes_while_newcomers_are_refused() {
     let mut blocked = block(&server, &proxy);
 
     proxy.signal(Signal::TERM);
-    assert_eq!((idle.rest(), subscriber.rest()), ("".into(), "".into()));
+    assert_eq!([idle.rest(), subscriber.rest(), blocked.rest()], [""; 3]);
     assert!(proxy.get("/readyz").contains(" 503 ") && proxy.get("/healthz").contains(" 200 "));
     assert!(Wire::try_connect(&proxy.address).is_err());
 
     assert_eq!(in_transaction.call("INCR n"), "+QUEUED¶");
     assert_eq!(in_transaction.send(&["EXEC"]).rest(), "*2¶:1¶:2¶");
     assert_eq!(half_sent.write(b"i\r\n").rest(), "$2¶hi¶");
-    server.call("RPUSH jobs a");
-    assert_eq!(blocked.rest(), "*2¶$4¶jobs¶$1¶a¶");
     assert!(proxy.wait().success());
+    assert_eq!(server.connect().pipeline(&["RPUSH jobs a", "LLEN jobs"]), [":1¶"; 2]);
+}
+
+#[test]
+fn a_stop_loses_no_job() {
+    let server = Server::start(&[]);
+    for consumers in [4, 40] {
+        let (mut proxy, over) = (Proxy::start(&server, NO_DEADLINE, &[]), AtomicBool::new(false));
+        let consume =
+            |mut wire: Wire| std::iter::from_fn(|| wire.try_call("BLPOP jobs 0")).count() as i64;
+        let (pushed, taken) = thread::scope(|scope| {
+            let _stop = SetOnDrop(&over);
+            let consumers: Vec<_> = (0..consumers)
+                .map(|_| proxy.connect())
+                .map(|wire| scope.spawn(move || consume(wire)))
+                .collect();
+            let producer = scope.spawn(|| {
+                let mut wire = server.connect();
+                (0..).take_while(|_| !over.load(Relaxed)).map(|_| wire.call("RPUSH jobs j")).count()
+                    as i64
+            });
+            let before = server.calls("blpop");
+            eventually("jobs flow", || server.calls("blpop") > before + 500);
+            assert!(proxy.stop(Signal::TERM).success());
+            over.store(true, Relaxed);
+            (
+                producer.join().unwrap(),
+                consumers.into_iter().map(|consumer| consumer.join().unwrap()).sum::<i64>(),
+            )
+        });
+        assert_eq!(taken + server.connect().integer("LLEN jobs"), pushed);
+        server.call("DEL jobs");
+    }
 }
 
 #[test]
@@ -83,12 +118,13 @@ fn the_deadline_ends_the_rest_and_the_audit_log_is_complete() {
 
 #[test]
 fn a_second_signal_stops_at_once() {
-    let (server, mut proxy) = start(NO_DEADLINE);
-    let mut blocked = block(&server, &proxy);
+    let (_server, mut proxy) = start(NO_DEADLINE);
+    let mut in_transaction = proxy.connect();
+    in_transaction.call("MULTI");
     proxy.signal(Signal::INT);
     proxy.logged("draining");
     assert!(proxy.stop(Signal::INT).success());
-    assert_eq!(blocked.rest(), "");
+    assert_eq!(in_transaction.rest(), "");
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! TTL policies, case by case.
 
+mod grace;
+mod ownership;
+
 use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
     thread,
@@ -17,6 +20,12 @@ fn ttl(server: &Server, key: &str) -> i64 {
     server.connect().integer(&format!("TTL {key}"))
 }
 
+/// Waits out a counter's grace period.
+#[track_caller]
+fn gets_policys_ttl(server: &Server, key: &str) {
+    eventually(&format!("{key} has the policy's TTL"), || POLICYS.contains(&ttl(server, key)));
+}
+
 /// Each writes `c:k`, from the keys of [`SOURCES`].
 const WRITES: &[&str] = &[
     "SET c:k v",
@@ -27,9 +36,6 @@ const WRITES: &[&str] = &[
     "MSET a 1 c:k v",
     "MSETNX c:k v",
     "APPEND c:k v",
-    "INCR c:k",
-    "DECRBY c:k 0",
-    "INCRBYFLOAT c:k 1.5",
     "SETRANGE c:k 1 v",
     "SETBIT c:k 1 0",
     "BITFIELD c:k SET u8 0 1",
@@ -37,7 +43,6 @@ const WRITES: &[&str] = &[
     "HSET c:k f v",
     "HMSET c:k f v",
     "HSETNX c:k f v",
-    "HINCRBY c:k f 1",
     "LPUSH c:k v",
     "LMOVE l c:k LEFT LEFT",
     "BLMOVE l c:k LEFT LEFT 1",
@@ -48,7 +53,6 @@ const WRITES: &[&str] = &[
     "SUNIONSTORE c:k set",
     "ZADD c:k 1 m",
     "ZADD c:k INCR 1 m",
-    "ZINCRBY c:k 1 m",
     "ZUNIONSTORE c:k 1 z",
     "ZRANGESTORE c:k z 0 -1",
     "GEOADD c:k 1 1 m",
@@ -62,13 +66,12 @@ const WRITES: &[&str] = &[
     "RENAME s c:k",
     "RENAMENX s c:k",
     r#"RESTORE c:k 0 "\x00\xc0\n\t\x00\xbem\x06\x89Z(\x00\n""#,
-    "EVAL \"redis.call('incr', KEYS[1])\" 1 c:k",
-    "EVAL \"redis.call('incr', KEYS[1]) error('late')\" 1 c:k",
+    "EVAL \"redis.call('lpush', KEYS[1], 1)\" 1 c:k",
+    "EVAL \"redis.call('lpush', KEYS[1], 1) error('late')\" 1 c:k",
     // Only newer servers know these.
     "MSETEX 1 c:k v",
     "SET c:k v IFNE x",
     "HSETEX c:k EX 9999 FIELDS 1 f v",
-    "INCREX c:k",
     "ARSET c:k 0 v",
     "ARINSERT c:k v",
     "ARRING c:k 3 v",
@@ -93,7 +96,7 @@ fn every_write_leaves_an_expiry_alone_pipelined_and_in_a_transaction() {
             let ((direct, direct_ttl), (proxied, proxied_ttl)) =
                 (run(server.connect()), run(proxy.connect()));
             assert!(direct == proxied || write.starts_with("XADD"), "{lines:?}: {proxied:?}");
-            let is_unknown_here = direct_ttl == -2 && number >= WRITES.len() - 8;
+            let is_unknown_here = direct_ttl == -2 && number >= WRITES.len() - 7;
             assert!(
                 POLICYS.contains(&proxied_ttl) || is_unknown_here,
                 "{lines:?} left TTL {proxied_ttl}"
@@ -126,7 +129,7 @@ fn a_write_that_failed_or_changed_nothing_starts_no_clock() {
 fn a_script_that_only_reads_leaves_the_policys_ttl_as_it_is() {
     let (server, proxy) = start(POLICY);
     let (mut client, reads) = (proxy.connect(), "EVAL \"return redis.call('get', KEYS[1])\" 1 c:k");
-    for lines in [&["MULTI", "INCR c:k", reads, "EXEC"][..], &["INCR c:k", reads]] {
+    for lines in [&["MULTI", "APPEND c:k 1", reads, "EXEC"][..], &["APPEND c:k 1", reads]] {
         client.pipeline(lines);
         assert!(POLICYS.contains(&ttl(&server, "c:k")), "{lines:?}");
         client.pipeline(&[reads, "RENAME c:k kept"]);
@@ -140,18 +143,28 @@ fn the_apps_intent_comes_first() {
     let mut cases = vec![
         (&["HSET c:k f v", "EXPIRE c:k 60", "HSET c:k g v"][..], ":1¶", "c:k", 60),
         (&["SET c:k v", "PERSIST c:k"], ":0¶", "c:k", -1),
-        (&["INCR c:k", "PERSIST c:k"], ":0¶", "c:k", -1),
+        (&["APPEND c:k 1", "PERSIST c:k"], ":0¶", "c:k", -1),
         (&["SET c:k v", "RENAME c:k kept"], "+OK¶", "kept", -1),
-        (&["INCR c:k", "COPY c:k c:pinned:k"], ":1¶", "c:pinned:k", -1),
-        (&["INCR c:k", "RENAME c:k c:j", "RENAME c:j kept", "EXPIRE kept 60"], ":1¶", "kept", 60),
-        (&["INCR c:k", "EXPIRE c:k 60", "RENAME c:k kept"], "+OK¶", "kept", 60),
+        (&["APPEND c:k 1", "COPY c:k c:pinned:k"], ":1¶", "c:pinned:k", -1),
+        (
+            &["APPEND c:k 1", "RENAME c:k c:j", "RENAME c:j kept", "EXPIRE kept 60"],
+            ":1¶",
+            "kept",
+            60,
+        ),
+        (&["APPEND c:k 1", "EXPIRE c:k 60", "RENAME c:k kept"], "+OK¶", "kept", 60),
     ];
     if server.is_at_least(7, 0) {
         cases.extend([
-            (&["INCR c:k", "EXPIRE c:k 60 NX"][..], ":1¶", "c:k", 60),
+            (&["APPEND c:k 1", "EXPIRE c:k 60 NX"][..], ":1¶", "c:k", 60),
             (&["SET c:k 1", "EXPIRE c:k 9000 LT"], ":1¶", "c:k", 9000),
             (&["SET c:k 1", "EXPIRE c:k 60 XX"], ":0¶", "c:k", 3600),
-            (&["INCR c:k", "EXPIRE c:k 60 NX", "INCR c:k", "EXPIRE c:k 900 NX"], ":0¶", "c:k", 60),
+            (
+                &["APPEND c:k 1", "EXPIRE c:k 60 NX", "APPEND c:k 1", "EXPIRE c:k 900 NX"],
+                ":0¶",
+                "c:k",
+                60,
+            ),
         ]);
     }
     for (lines, last_reply, key, seconds) in cases {
@@ -180,15 +193,15 @@ fn each_key_gets_the_policy_of_its_own_database_with_jitter() {
     let (server, proxy) = start("[[ttl]]\nprefix = 'c:'\nttl = '1000s'\njitter = '100%'\ndb = 1");
     let mut client = proxy.connect();
     client.pipeline(&[
-        "INCR c:0",
-        "INCR c:1",
+        "APPEND c:0 1",
+        "APPEND c:1 1",
         "MOVE c:1 1",
         "COPY c:0 c:2 DB 1",
         "MULTI",
         "SELECT 1",
         "SET c:3 v",
         "SELECT 0",
-        "INCR c:4",
+        "APPEND c:4 1",
         "EXEC",
     ]);
     assert_eq!(client.pipeline(&["TTL c:0", "TTL c:4"]), [":-1¶"; 2]);
@@ -208,13 +221,20 @@ fn a_policy_never_touches_a_watch_or_waits_for_a_blocked_command() {
     let (server, proxy) = start(POLICY);
     let mut client = proxy.connect();
     assert_eq!(
-        client.pipeline(&["INCR c:k", "WATCH c:k", "INCR c:j", "MULTI", "INCR c:k", "EXEC"])[5],
+        client.pipeline(&[
+            "APPEND c:k 1",
+            "WATCH c:k",
+            "APPEND c:j 1",
+            "MULTI",
+            "APPEND c:k 1",
+            "EXEC"
+        ])[5],
         "*1¶:2¶"
     );
-    client.pipeline(&["WATCH w", "INCR c:k"]);
+    client.pipeline(&["WATCH w", "APPEND c:k 1"]);
     server.call("SET w 1");
-    assert_eq!(client.pipeline(&["INCR c:j", "MULTI", "EXEC"])[2], "*-1¶");
-    assert_eq!(client.send(&["INCR c:new", "BLMOVE jobs c:taken LEFT LEFT 0"]).reply(), ":1¶");
+    assert_eq!(client.pipeline(&["APPEND c:j 1", "MULTI", "EXEC"])[2], "*-1¶");
+    assert_eq!(client.send(&["APPEND c:new 1", "BLMOVE jobs c:taken LEFT LEFT 0"]).reply(), ":1¶");
     server.call("RPUSH jobs j");
     assert_eq!(client.reply(), "$1¶j¶");
     assert!(POLICYS.contains(&ttl(&server, "c:new")) && POLICYS.contains(&ttl(&server, "c:taken")));
@@ -229,14 +249,17 @@ fn a_client_that_leaves_at_once_still_leaves_expiries() {
 
 #[test]
 fn a_ttl_that_cannot_be_attached_is_a_finding_and_the_write_stands() {
-    let server = Server::start(&["user narrow on >n ~* +incr +set"]);
+    let server = Server::start(&["user narrow on >n ~* +append +set"]);
     let proxy = Proxy::start(&server, POLICY, &[]);
     assert_eq!(
-        proxy.connect().pipeline(&["AUTH narrow n", "INCR c:k", "SET c:s v"]),
+        proxy.connect().pipeline(&["AUTH narrow n", "APPEND c:k 1", "SET c:s v"]),
         ["+OK¶", ":1¶", "+OK¶"]
     );
     proxy.logged("could not be attached: the server answered NOPERM");
-    proxy.connect().send(&["CLIENT REPLY OFF", "INCR c:j", "SET c:t v", "CLIENT REPLY ON"]).reply();
+    proxy
+        .connect()
+        .send(&["CLIENT REPLY OFF", "APPEND c:j 1", "SET c:t v", "CLIENT REPLY ON"])
+        .reply();
     proxy.logged("replies are off");
     assert_eq!(
         ["c:k", "c:s", "c:j", "c:t"].map(|key| ttl(&server, key) > 0),
@@ -259,7 +282,7 @@ fn an_exception_switches_the_policy_off() {
     let (server, proxy) = start(&format!(
         "{POLICY}[[allow]]\nrule = 'missing-ttl'\nkey = 'c:seed:*'\nreason = 'fixtures'"
     ));
-    proxy.connect().pipeline(&["SET c:seed:1 v", "INCR c:seed:2"]);
+    proxy.connect().pipeline(&["SET c:seed:1 v", "APPEND c:seed:2 1"]);
     assert_eq!(
         (ttl(&server, "c:seed:1"), ttl(&server, "c:seed:2"), proxy.findings().len()),
         (-1, -1, 0)
@@ -277,7 +300,7 @@ fn no_acknowledged_write_lacks_its_ttl_after_sigkill() {
             loop {
                 let first = next.fetch_add(8, Relaxed);
                 let lines: Vec<_> = (first..first + 8)
-                    .map(|n| WRITES[n as usize % 20].replace("c:k", &format!("c:{n}")))
+                    .map(|n| WRITES[n as usize % 15].replace("c:k", &format!("c:{n}")))
                     .collect();
                 _ = std::io::Write::write_all(&mut wire.socket, &encode(&lines));
                 for n in first..first + 8 {

@@ -1,1 +1,105 @@
 //! Copies of deleted keys.
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const UNDO: &str = "[undo]\npath = 'undo'\nkeys = 's:*'\nmax_key = '64kb'\n";
+
+/// Restores what the proxy has saved into a server of its own.
+fn restored(proxy: &Proxy) -> Server {
+    let server = Server::start(&[]);
+    let mut restore = respguard();
+    restore.arg("restore").arg(proxy.path("undo")).args([
+        "--upstream",
+        &server.address(),
+        "--apply",
+    ]);
+    let output = restore.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    server
+}
+
+#[test]
+fn every_way_to_delete_or_replace_a_key_leaves_a_copy_and_the_same_replies() {
+    let (direct, (server, mut proxy)) = (Server::start(&[]), start(UNDO));
+    let ways: [&[&str]; 11] = [
+        &["DEL other s:0 s:none"],
+        &["UNLINK s:1", "DEL s:1", "GET s:1"],
+        &["GETDEL s:2"],
+        &["EXPIRE s:3 0"],
+        &["PEXPIREAT s:4 1"],
+        &["SET other new", "RENAME other s:5"],
+        &["SADD set m", "SUNIONSTORE s:6 set"],
+        &["MULTI", "INCR n", "DEL s:7", "EXEC"],
+        &["WATCH n", "MULTI", "SELECT 0", "DEL s:8", "EXEC"],
+        &["SELECT 1", "SET other new", "COPY other s:9 DB 0 REPLACE"],
+        &["HELLO 3", "PING", "DEL s:10"],
+    ];
+    for (number, lines) in ways.into_iter().enumerate() {
+        for server in [&direct, &server] {
+            server.call(&format!("SET s:{number} old EX 9000"));
+        }
+        // HELLO's reply holds the connection's id.
+        let skipped = usize::from(lines[0].starts_with("HELLO"));
+        assert_eq!(
+            proxy.connect().pipeline(lines)[skipped..],
+            direct.connect().pipeline(lines)[skipped..]
+        );
+    }
+    server.call("SET s:11 old EX 9000");
+    proxy.connect().send(&["CLIENT REPLY OFF", "DEL s:11", "CLIENT REPLY ON"]).reply();
+    proxy.stop(Signal::KILL);
+    let restored = restored(&proxy);
+    for number in 0..12 {
+        assert_eq!(restored.call(&format!("GET s:{number}")), "$3¶old¶", "s:{number}");
+        assert!(restored.connect().integer(&format!("TTL s:{number}")) > 8000);
+    }
+    assert_eq!(restored.call("DBSIZE"), ":12¶");
+}
+
+#[test]
+fn a_write_in_the_same_pipeline_is_in_the_copy() {
+    let (_server, proxy) = start(UNDO);
+    let lines: Vec<_> =
+        (0..20).flat_map(|n| [format!("SET s:{n} {n}"), format!("DEL s:{n}")]).collect();
+    proxy.connect().pipeline(&lines);
+    let (sets, deletes): (Vec<_>, Vec<_>) =
+        (20..1500).map(|n| (format!("SET s:{n} {n}"), format!("DEL s:{n}"))).unzip();
+    assert!(proxy.connect().pipeline(&[sets, deletes].concat()).ends_with(&[":1¶".into()]));
+    let server = restored(&proxy);
+    assert_eq!([server.call("DBSIZE"), server.call("GET s:7")], [":1500¶", "$1¶7¶"]);
+}
+
+#[test]
+fn a_delete_whose_copy_cannot_be_made_is_refused_with_the_reason() {
+    let server =
+        Server::start(&["user narrow on >pw ~* +del +multi +exec", "user app on >pw ~* +@all"]);
+    let proxy = Proxy::start(&server, UNDO, &[]);
+    server.connect().pipeline(&["SETRANGE s:big 99999 x", "MSET s:a 1 s:b 1 s:c 1 other 1"]);
+    let replies = proxy.connect().pipeline(&["DEL s:a s:big", "DEL s:b"]);
+    assert!(replies[0].starts_with("-ERR respguard[undo]") && replies[0].contains("max_key"));
+    assert_eq!(replies[1], ":1¶");
+    assert!(proxy.connect().pipeline(&["MULTI", "DEL s:big", "EXEC"])[2].starts_with("-EXECABORT"));
+
+    let replies = proxy.connect().pipeline(&["AUTH narrow pw", "DEL s:a", "DEL other"]);
+    assert!(replies[1].contains("may not run MEMORY USAGE, DUMP and PTTL") && replies[2] == ":1¶");
+    assert_eq!(server.call("EXISTS s:a s:big"), ":2¶");
+
+    let mut client = proxy.connect();
+    client.call("AUTH app pw");
+    server.call("ACL SETUSER app resetpass >new");
+    assert_eq!(client.pipeline(&["MULTI", "INCR n", "DEL s:c", "EXEC"])[3], "*2¶:1¶:1¶");
+    assert_eq!(restored(&proxy).call("EXISTS s:b s:c"), ":2¶");
+}
+
+#[test]
+fn a_full_store_refuses_deletes_unless_the_proxy_only_observes() {
+    let server = Server::start(&["rdbcompression no"]);
+    for (mode, reply) in [("enforce", "-ERR respguard[undo]"), ("observe", ":1¶")] {
+        let proxy =
+            Proxy::start(&server, &format!("mode = '{mode}'\n{UNDO}max_size = '16kb'"), &[]);
+        server.call("SETRANGE s:k 30000 x");
+        assert!(proxy.call("DEL s:k").starts_with(reply), "{mode}");
+    }
+}

@@ -15,7 +15,7 @@ pub static RULE: Rule = Rule {
     harm: "Keys that never expire pile up until Redis evicts something that matters or refuses writes.",
     fix: "Give the key its expiry in the app: SET with EX, or EXPIRE in the same pipeline.",
     details: "\
-With `rewrite` the key has the policy's TTL by the time the write is answered. `warn` only reports. \
+With `rewrite` the key has the policy's TTL by the time the write is answered, or for a counter, a second later. `warn` only reports. \
 `block` refuses a write of the SET family that names no expiry, and attaches the TTL for the rest. \
 Without a `[[ttl]]` policy the rule does nothing.",
     example_config: "[[ttl]]\nprefix = \"cache:\"\nttl = \"5m\"",
@@ -44,10 +44,10 @@ impl Check for MissingTtl {
         let (command, client) = (cx.command, cx.client);
         let names_no_expiry =
             command.set_options().is_some_and(|set| set.expiry == Expiry::Unnamed);
-        let attaches = cx.policy.attaches_ttls();
-        // In a transaction the app's own EXPIRE may follow, and must find the key as it left it.
-        let may_append = command.name() == "SET"
-            && (!client.in_transaction || client.replies != Replies::Counted);
+        let attaches = cx.policy.attaches_ttls() && cx.is_enforced();
+        // The app's own EXPIRE may follow, and must find the key as the app left it.
+        let waits = client.in_transaction || policy.is_some_and(|policy| !policy.grace.is_zero());
+        let may_append = command.name() == "SET" && (!waits || client.replies != Replies::Counted);
         if names_no_expiry && (cx.action() == Action::Block || !attaches) {
             cx.flag(Some(key), "the write names no expiry");
         } else if !attaches {

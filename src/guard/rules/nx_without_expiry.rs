@@ -11,7 +11,7 @@ pub static RULE: Rule = Rule {
     harm: "If the key is a lock and its holder crashes, nobody can ever take it again.",
     fix: "Take it with SET key token NX PX <milliseconds>.",
     details: "\
-A key that gets its expiry from a `[[ttl]]` policy is not reported. Where a key is meant to be written \
+A key that gets its expiry from a `[[ttl]]` policy is not reported, unless it is named like a lock. Where a key is meant to be written \
 once and kept, add an `[[allow]]` entry for its pattern.",
     example_config: "",
     bad: "SET lock:report worker-1 NX",
@@ -36,10 +36,12 @@ impl Check for NxWithoutExpiry {
         if options.condition != Condition::IfAbsent || options.expiry.is_set() {
             return;
         }
-        let gets_ttl =
-            |key| policy.attaches_ttls() && policy.ttls.covering(cx.client.db, key).is_some();
+        let attaches = policy.attaches_ttls() && cx.is_enforced();
+        let gets_ttl = |key| attaches && policy.ttls.covering(cx.client.db, key).is_some();
         if let key @ Some(_) = command.keys().find(|&key| !gets_ttl(key)) {
             cx.flag(key, "the key is claimed with NX and never expires");
+        } else if let key @ Some(_) = command.keys().find(|key| is_named_like_a_lock(key)) {
+            cx.flag(key, "the lock names no expiry, and a TTL policy cannot know how long its work takes");
         }
     }
 }

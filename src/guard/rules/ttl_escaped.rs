@@ -15,8 +15,8 @@ pub static RULE: Rule = Rule {
     harm: "A key that looks permanent disappears when the old TTL runs out.",
     fix: "Follow the command with PERSIST or EXPIRE on the new key, whichever you mean.",
     details: "\
-A TTL that the proxy attached, and still remembers, is left behind and is not reported. The rule asks the \
-server a moment later whether the new key has an expiry.",
+An expiry that is known to be the app's stays with the key, and the rule asks the server a moment later whether it is \
+still there. Any other may be a policy's, so the proxy drops it and reports that; see [TTL policies](ttl.md).",
     example_config: "[[ttl]]\nprefix = \"cache:\"\nttl = \"5m\"",
     bad: "SET cache:draft text EX 300\nRENAME cache:draft article",
     good: "SET cache:draft text EX 300\nRENAME cache:draft article\nPERSIST article",

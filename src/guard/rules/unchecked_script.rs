@@ -1,19 +1,23 @@
 use crate::{
-    command::{Role, Spec},
+    command::{Role, ScriptRole, Spec},
     guard::*,
 };
 
 pub static RULE: Rule = Rule {
     id: "unchecked-script",
     default: Action::Warn,
-    actions: &[Action::Warn],
+    actions: &[Action::Warn, Action::Block],
     summary: "A script whose text the proxy has not seen or cannot analyse",
     harm: "The flush and unbounded-script rules cannot vouch for it.",
-    fix: "Send SCRIPT FLUSH at a quiet time, so that clients load their scripts again through the proxy.",
+    fix: "Send the script's text through the proxy, or SCRIPT FLUSH at a quiet time so that every client does.",
     details: "\
 Clients that try EVALSHA first never send the text of a script that Redis already has. The proxy reads \
-code back where the server can (FUNCTION LIST WITHCODE, Valkey's SCRIPT SHOW), and never fakes \
-NOSCRIPT. A client has one finding, not one for each SHA.",
+code back where the server can (FUNCTION LIST WITHCODE, Valkey's SCRIPT SHOW). A client has one finding, not \
+one for each SHA.
+
+With `block`, EVALSHA of a script that the proxy has not seen is answered with NOSCRIPT, on which clients send the \
+text. Inside MULTI that aborts the transaction. A script that cannot be analysed, and a function that cannot be read \
+back, are refused.",
     example_config: "",
     bad: r#"EVAL "return loadstring(ARGV[1])()" 0 "return 1""#,
     good: r#"EVAL "return tonumber(ARGV[1])" 0 1"#,
@@ -32,20 +36,32 @@ impl Check for UncheckedScript {
     }
 
     fn request(&self, cx: &mut RuleContext) {
-        if cx.script.is_some_and(|script| script.analysis.unchecked.is_some()) {
-            cx.watch_reply();
+        let Some((script, reason)) = unchecked(cx) else { return };
+        if cx.action() != Action::Block {
+            return cx.watch_reply();
+        }
+        let detail = format_args!("{script} is unchecked: {reason}");
+        match cx.command.spec.role {
+            Role::Script(ScriptRole::EvalSha) if script.is_unseen() => {
+                cx.flag_with_code("NOSCRIPT No matching script.", None, detail)
+            }
+            _ => cx.flag(None, detail),
         }
     }
 
     /// Waits for the reply, since a script that Redis does not have, or cannot compile, never ran.
     fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
-        if let Some(script) = cx.script
-            && let Some(reason) = script.analysis.unchecked
+        if let Some((script, reason)) = unchecked(cx)
+            && cx.action() != Action::Block
             && !answer.reply.is_error()
         {
             cx.flag(None, format_args!("{script} is unchecked: {reason}"));
         }
     }
+}
+
+fn unchecked<'a>(cx: &RuleContext<'a, '_>) -> Option<(&'a Script, &'static str)> {
+    cx.script.and_then(|script| Some((script, script.analysis.unchecked?)))
 }
 
 #[cfg(test)]

@@ -11,11 +11,11 @@ use redis_protocol::resp2::types::{OwnedFrame, Resp2Frame};
 use tokio::task::JoinSet;
 
 use super::{
+    admission::Acceptor,
     backend::Backend,
     dialer::Dialer,
     endpoint::Endpoint,
     internal::{InternalConnection, field},
-    listener::Acceptor,
 };
 use crate::{
     config::{Address, EndpointConfig, Topology, Upstream},

@@ -20,10 +20,10 @@ use crate::{
     command::Spec,
     config::{Address, ClusterConfig, Upstream},
     proxy::{
+        admission::Acceptor,
         backend::{Backend, Target, WhenDown},
         endpoint::Endpoint,
-        listener::Acceptor,
-        upkeep::Throttle,
+        throttle::Throttle,
     },
     session::Addresses,
 };

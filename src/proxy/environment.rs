@@ -1,0 +1,44 @@
+//! What every thread shares.
+
+use std::sync::Arc;
+
+use anyhow::Context as _;
+
+use super::{background::Background, endpoint::Endpoint, recorder::Outputs};
+use crate::{
+    audit::Audit,
+    config::{Config, ServerConfig},
+    undo::Store,
+};
+
+pub struct Environment {
+    pub config: ServerConfig,
+    pub endpoints: Vec<Arc<Endpoint>>,
+    pub outputs: Arc<Outputs>,
+    pub undo: Option<Arc<Store>>,
+    pub background: Background,
+}
+
+impl Environment {
+    pub fn new(Config { server, policy, other_policies, .. }: Config) -> anyhow::Result<Arc<Self>> {
+        let audit = server.audit.as_ref().map(Audit::open).transpose();
+        let outputs = Outputs::new(audit.context("cannot open the audit log")?);
+        let undo = server.undo.as_ref().map(|config| {
+            Store::open(config)
+                .with_context(|| format!("cannot open the undo store {}", config.path.display()))
+        });
+        let policies = std::iter::once(policy).chain(other_policies);
+        let endpoints = (0..server.endpoints.len())
+            .zip(policies)
+            .map(|(index, policy)| Endpoint::new(&server, index, policy))
+            .collect::<anyhow::Result<_>>()?;
+        let background = Background::start(server.workers)?;
+        Ok(Arc::new(Self {
+            undo: undo.transpose()?,
+            config: server,
+            endpoints,
+            outputs,
+            background,
+        }))
+    }
+}

@@ -1,0 +1,105 @@
+//! The commands that are ready to be sent, and which connections may carry them.
+
+use bytes::BytesMut;
+
+use super::{Context, Session, buffer};
+use crate::{
+    command::{Access, Keys, Role, ScriptRole, Spec},
+    guard::Share,
+    resp::RequestReader,
+};
+
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub bytes: BytesMut,
+    /// How many replies it asks for. Exact unless the batch is exclusive.
+    pub replies: usize,
+    pub has_reads: bool,
+    pub has_writes: bool,
+    /// Some reply has no known bound.
+    pub is_unbounded: bool,
+    /// It needs a connection that no other client uses.
+    pub is_exclusive: bool,
+    /// It is a login, which some servers leave unanswered if it fails behind another command.
+    pub is_login: bool,
+    pub(super) has_wait: bool,
+    /// It asks how durable the client's writes on a lane are, and must take that lane.
+    pub needs_write_lane: bool,
+}
+
+impl Batch {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// Counts a command whose bytes are added apart.
+    #[inline]
+    pub(super) fn count(&mut self, spec: &Spec) {
+        self.replies += 1;
+        self.has_reads |= spec.access == Access::Read;
+        self.has_writes |= spec.access == Access::Write;
+        match spec.role {
+            Role::Short => {}
+            // A module's command may keep state on its connection.
+            Role::Plain
+                if !matches!(spec.keys, Keys::None | Keys::Pattern) && !spec.is_outside_table() =>
+            {
+                self.is_unbounded = true;
+                self.is_exclusive |= spec.keys == Keys::Migrate;
+            }
+            Role::Script(ScriptRole::Eval | ScriptRole::EvalSha | ScriptRole::CallFunction) => {
+                self.is_unbounded = true
+            }
+            role => (self.is_exclusive, self.has_wait) = (true, role == Role::Wait),
+        }
+    }
+}
+
+impl Session {
+    #[inline]
+    pub fn batch(&self) -> &Batch {
+        &self.batch
+    }
+
+    /// Whether the policy and the session's state let a lane carry the batch.
+    #[inline]
+    pub fn may_share(&self, cx: &Context) -> bool {
+        let batch = &self.batch;
+        let is_allowed = match batch.has_writes {
+            // A large read would delay other clients' writes, which cannot be sent again.
+            true => cx.policy.share == Share::All && !batch.has_reads && !self.has_waited(),
+            false => cx.policy.share >= Share::Reads,
+        };
+        is_allowed
+            && self.is_batch_independent()
+            && self.output().is_empty()
+            && self.is_enforced(cx)
+    }
+
+    /// Whether the batch needs nothing of a connection but the profile, and overtakes no command.
+    #[inline]
+    pub fn is_batch_independent(&self) -> bool {
+        let is_alone = self.in_flight.len() == self.batch.replies && !self.frame.has_begun();
+        // A lane stays authenticated when the server gains a password, so the server must have
+        // accepted this client itself.
+        is_alone && self.state.is_logged_in && !self.batch.is_exclusive && self.is_replayable()
+    }
+
+    #[inline]
+    pub fn take_batch(&mut self) -> Batch {
+        self.durability.is_answered = self.batch.has_wait;
+        std::mem::take(&mut self.batch)
+    }
+
+    /// Takes back reads that a lane will not answer. The first `answered` of them it did.
+    pub fn send_again(&mut self, mut requests: BytesMut, answered: usize) {
+        let mut reader = RequestReader::default();
+        for _ in 0..answered {
+            let length = reader.reread(&requests).map_or(0, |request| request.bytes().len());
+            buffer::consume(&mut requests, length);
+        }
+        requests.extend_from_slice(&self.batch.bytes);
+        (self.batch.bytes, self.batch.is_exclusive) = (requests, true);
+    }
+}

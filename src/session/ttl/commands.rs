@@ -1,0 +1,243 @@
+//! The internal commands that attach a TTL to a key, or take one from it.
+
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use super::memory::{Deadline, Known, Owner, Status};
+use crate::{
+    guard::{Action, Client, Rule, fingerprint, rules},
+    resp::{Reply, encoded},
+    session::{
+        Context, Job, Session,
+        in_flight::{Internal, Pending},
+        job::Work,
+    },
+};
+
+/// Past this, a worker attaches TTLs without a grace period.
+const MAX_JOB_BYTES: usize = 32 << 20;
+
+/// For a key in another database, since a SELECT in a script ends with the script. It also stands
+/// in for PEXPIRE NX, which Redis 6.2 lacks.
+const SCRIPT: &[u8] = b"redis.call('select', ARGV[1]) \
+    if ARGV[2] ~= 'PEXPIRE' then return redis.call(ARGV[2], KEYS[1]) end \
+    return redis.call('pttl', KEYS[1]) == -1 and redis.call('pexpire', KEYS[1], ARGV[3]) or 0";
+
+pub struct PendingTtl {
+    pub client: Arc<Client>,
+    pub(super) db: u32,
+    pub key: Box<[u8]>,
+    /// The command that wrote the key.
+    pub(super) cause: &'static str,
+    pub(super) follows_asking: bool,
+    /// No exception keeps the key from its own policy's TTL.
+    pub(super) attaches: bool,
+    /// An exception asks for the TTL without the finding.
+    pub(super) is_quiet: bool,
+    pub(super) step: Step,
+}
+
+/// A delayed step carries the time at which the TTL is due, which tells it from a later one.
+#[derive(Debug, Clone)]
+pub(super) enum Step {
+    /// PTTL, halfway through the grace period. If the app has set an expiry through another proxy,
+    /// the key may have expired and come back by the end, and is then left to its new grace period.
+    Check { delayed_to: i64 },
+    /// PEXPIRE NX.
+    Attach { delayed_to: Option<i64> },
+    /// The same once it is sent, with the TTL that was drawn.
+    Attaching(u64),
+    /// PTTL, to see whether the key has brought a policy's TTL along.
+    Inspect(Inspection),
+    /// PERSIST.
+    Detach,
+}
+
+/// Which expiries may be a policy's.
+#[derive(Debug, Clone)]
+pub(super) enum Inspection {
+    /// Any that is short enough, apart from the one that the app was seen to set.
+    Within {
+        longest: i64,
+        apps: Option<Deadline>,
+    },
+    Among(Vec<Deadline>),
+}
+
+impl PendingTtl {
+    pub(super) fn may_delay(cx: &Context) -> bool {
+        cx.worker.job_bytes < MAX_JOB_BYTES
+    }
+
+    pub(super) fn delay(self, due: Instant, cx: &mut Context) {
+        let job = Job { due, work: Work::Ttl(self) };
+        cx.worker.job_bytes += job.bytes();
+        cx.worker.jobs.push(job);
+    }
+
+    pub fn report_failure(&self, cause: impl fmt::Display, cx: &mut Context) {
+        let is_leaving = matches!(self.step, Step::Inspect(_) | Step::Detach);
+        let verb = if is_leaving { "left behind" } else { "attached" };
+        cx.worker.counters.ttls_failed += 1;
+        let detail = format_args!("the policy's TTL could not be {verb}: {cause}");
+        self.report(rules::MISSING_TTL, Action::Warn, &detail, cx);
+    }
+
+    fn report(&self, rule: &Rule, action: Action, detail: &dyn fmt::Display, cx: &mut Context) {
+        Session::report_finding((rule, action), &self.client, (self.cause, &self.key), detail, cx);
+    }
+
+    fn id(&self) -> u64 {
+        fingerprint(Some(self.db), &self.key)
+    }
+}
+
+impl Session {
+    /// Does nothing if the app has seen to the key meanwhile.
+    pub(in crate::session) fn send_delayed_ttl(&mut self, ttl: PendingTtl, cx: &mut Context) {
+        let is_superseded = match (&ttl.step, cx.shared.ttls.get(ttl.id(), cx.now).status) {
+            (_, Status::Unknown) => false,
+            (
+                &Step::Check { delayed_to } | &Step::Attach { delayed_to: Some(delayed_to) },
+                status,
+            ) => status != Status::Due(delayed_to),
+            _ => false,
+        };
+        if !is_superseded {
+            self.send_ttl(ttl, cx);
+        }
+    }
+
+    pub(super) fn send_ttl(&mut self, mut ttl: PendingTtl, cx: &mut Context) {
+        let (name, millis) = match ttl.step {
+            Step::Check { .. } | Step::Inspect(_) => ("PTTL", 0),
+            Step::Detach => ("PERSIST", 0),
+            Step::Attach { .. } | Step::Attaching(_) => {
+                let policy = cx.policy.ttls.covering(Some(ttl.db), &ttl.key);
+                let Some(policy) = policy.filter(|_| cx.policy.attaches_ttls()) else { return };
+                let millis = policy.draw_millis();
+                ttl.step = Step::Attaching(millis);
+                ("PEXPIRE", millis)
+            }
+        };
+        let (mut digits, mut db_digits) = (itoa::Buffer::new(), itoa::Buffer::new());
+        let (name, millis, key) = (name.as_bytes(), digits.format(millis).as_bytes(), &*ttl.key);
+        let is_here = Some(ttl.db) == self.state.db;
+        let request = match ttl.step {
+            Step::Attaching(_) if is_here && !cx.shared.lacks_expire_options.load(Relaxed) => {
+                encoded(&[name, key, millis, b"NX"])
+            }
+            Step::Check { .. } | Step::Inspect(_) | Step::Detach if is_here => {
+                encoded(&[name, key])
+            }
+            _ => encoded(&[
+                b"EVAL",
+                SCRIPT,
+                b"1",
+                key,
+                db_digits.format(ttl.db).as_bytes(),
+                name,
+                millis,
+            ]),
+        };
+        if ttl.follows_asking {
+            self.send_ignored(&[b"ASKING"], cx);
+        }
+        self.send_internal(Pending::internal(Internal::Ttl, cx.now), &request);
+        self.ttls.get_or_insert_default().sent.push_back(ttl);
+    }
+
+    pub(in crate::session) fn handle_ttl_reply(
+        &mut self,
+        reply: &Reply,
+        sent_at: Instant,
+        cx: &mut Context,
+    ) {
+        let Some(ttls) = &mut self.ttls else { return };
+        let Some(ttl) = ttls.sent.pop_front() else { return };
+        let (id, now, memory) = (ttl.id(), cx.unix_millis(cx.now), &cx.shared.ttls);
+        let deadline = |millis| Deadline::after(millis, (cx.unix_millis(sent_at), now));
+        let next = match (&ttl.step, reply.integer()) {
+            (&Step::Check { delayed_to }, None | Some(-1)) => {
+                let wait = Duration::from_millis((delayed_to - now).max(0) as u64);
+                let step = Step::Attach { delayed_to: Some(delayed_to) };
+                return PendingTtl { step, ..ttl }.delay(cx.now + wait, cx);
+            }
+            (&Step::Check { delayed_to }, Some(millis)) => {
+                let status = if millis >= 0 { Status::Expires(now) } else { Status::Settled };
+                return memory.update(id, cx.now, |known| {
+                    if known.status == Status::Due(delayed_to) {
+                        known.status = status;
+                    }
+                });
+            }
+            (Step::Attaching(_), None)
+                if reply.bytes().starts_with(b"-ERR wrong number of arguments for 'pexpire'") =>
+            {
+                cx.shared.lacks_expire_options.store(true, Relaxed);
+                Step::Attach { delayed_to: None }
+            }
+            (_, None) => {
+                let code = reply.error_code().unwrap_or_default().escape_ascii();
+                return ttl.report_failure(format_args!("the server answered {code}"), cx);
+            }
+            (&Step::Attaching(millis), Some(1)) => {
+                memory.keys.insert(
+                    id,
+                    Known::expiring(Owner::Policy, deadline(millis as i64), now),
+                    cx.now,
+                );
+                memory.count_expiry(Owner::Policy, ttl.db, &ttl.key, cx.now);
+                cx.worker.counters.ttls_attached += 1;
+                if let Some(policy) =
+                    cx.policy.ttls.covering(Some(ttl.db), &ttl.key).filter(|_| !ttl.is_quiet)
+                {
+                    ttl.report(rules::MISSING_TTL, Action::Rewrite, &policy.attached(), cx);
+                }
+                return;
+            }
+            (Step::Attach { .. } | Step::Attaching(_), Some(_)) => {
+                return memory.update(id, cx.now, |known| match known.status {
+                    Status::Due(at) if at > now => {}
+                    _ => known.status = Status::Expires(now),
+                });
+            }
+            (Step::Inspect(inspection), Some(millis @ 0..))
+                if inspection.suspects(millis, deadline(millis)) =>
+            {
+                Step::Detach
+            }
+            (Step::Inspect(_), Some(0..)) => return,
+            (Step::Inspect(_) | Step::Detach, Some(result)) => {
+                if result == 1 {
+                    let detail = "the key brought along an expiry that may have been a TTL policy's, so that was dropped";
+                    rules::find("ttl-escaped")
+                        .inspect(|rule| ttl.report(rule, Action::Warn, &detail, cx));
+                }
+                if !ttl.attaches {
+                    return;
+                }
+                Step::Attach { delayed_to: None }
+            }
+        };
+        // Only a session whose client waits for this key is sure to be outside a transaction next.
+        match self.ttls.as_mut().filter(|ttls| ttls.tracked > 0) {
+            Some(ttls) => _ = ttls.due.insert(id, PendingTtl { step: next, ..ttl }),
+            None => PendingTtl { step: next, ..ttl }.delay(cx.now, cx),
+        }
+    }
+}
+
+impl Inspection {
+    fn suspects(&self, millis: i64, deadline: Deadline) -> bool {
+        match self {
+            Self::Within { longest, apps } => {
+                millis <= *longest && !apps.is_some_and(|apps| apps.may_equal(deadline))
+            }
+            Self::Among(carried) => carried.iter().any(|carried| carried.may_equal(deadline)),
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! What this proxy has lately seen of the expiries of keys under a policy.
+//!
+//! Other proxies and direct clients change keys unseen. So nothing here is reason enough to shorten
+//! a key's life: an expiry counts as the policy's or the app's only if the server shows the same time.
+
+use std::time::{Duration, Instant};
+
+use crate::guard::{RecentMap, shape_fingerprint};
+
+/// An app has to set this many expiries on keys of a shape before the shape counts as its own.
+const ENOUGH_FOR_A_SHAPE: u32 = 20;
+
+/// Allows for rounding, and for the time between a reply's arrival and the reading of the clock.
+const SLACK_MILLIS: i64 = 20;
+
+/// At most about 30 MB.
+pub struct TtlMemory {
+    pub keys: RecentMap<Known>,
+    /// How many expiries the app has set on keys of each shape. `None` once one needed the policy's.
+    shapes: RecentMap<Option<u32>>,
+}
+
+/// Times are in milliseconds since the Unix epoch.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Known {
+    pub expiry: Option<(Owner, Deadline)>,
+    pub status: Status,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Policy,
+    App,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    #[default]
+    Unknown,
+    /// The key had an expiry at this time.
+    Expires(i64),
+    /// The key gets the policy's TTL at this time, unless it has one by then.
+    Due(i64),
+    /// The app has deleted the key or made it permanent.
+    Settled,
+}
+
+/// When a key expires. The server reads its clock somewhere between a request and its reply.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Deadline {
+    pub earliest: i64,
+    pub latest: i64,
+}
+
+impl Deadline {
+    /// For a TTL that a command set or read between these two times.
+    pub fn after(millis: i64, (sent, answered): (i64, i64)) -> Self {
+        Self { earliest: sent.saturating_add(millis), latest: answered.saturating_add(millis) }
+    }
+
+    pub fn may_equal(self, other: Self) -> bool {
+        self.earliest <= other.latest.saturating_add(SLACK_MILLIS)
+            && other.earliest <= self.latest.saturating_add(SLACK_MILLIS)
+    }
+}
+
+impl Known {
+    pub fn expiring(owner: Owner, deadline: Deadline, now: i64) -> Self {
+        Self { expiry: Some((owner, deadline)), status: Status::Expires(now) }
+    }
+
+    pub fn deadline_set_by(self, owner: Owner) -> Option<Deadline> {
+        self.expiry.filter(|&(found, _)| found == owner).map(|(_, deadline)| deadline)
+    }
+}
+
+impl TtlMemory {
+    #[inline]
+    pub fn get(&self, id: u64, now: Instant) -> Known {
+        self.keys.get(id, now).unwrap_or_default()
+    }
+
+    pub fn update<R>(&self, id: u64, now: Instant, change: impl FnOnce(&mut Known) -> R) -> R {
+        self.keys.update(id, now, |known| change(known.get_or_insert_default()))
+    }
+
+    pub fn count_expiry(&self, owner: Owner, db: u32, key: &[u8], now: Instant) {
+        self.shapes.update(shape_fingerprint(Some(db), key), now, |count| {
+            let count = count.get_or_insert(Some(0));
+            *count = count.filter(|_| owner == Owner::App).map(|count| count.saturating_add(1));
+        });
+    }
+
+    /// Whether keys like this one always get their expiry from the app.
+    pub fn is_apps_shape(&self, db: u32, key: &[u8], now: Instant) -> bool {
+        self.shapes.get(shape_fingerprint(Some(db), key), now).flatten() >= Some(ENOUGH_FOR_A_SHAPE)
+    }
+}
+
+impl Default for TtlMemory {
+    fn default() -> Self {
+        Self {
+            // A key must be remembered for the longest grace period.
+            keys: RecentMap::new(200_000, Duration::from_secs(60)),
+            shapes: RecentMap::new(4096, Duration::from_hours(24)),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Gives keys under a policy their TTL, without changing what the app sees.
+//!
+//! The reply to a write shows which keys may now lack a TTL. Replies are held back until one batch
+//! of internal commands has attached it. A counter's TTL is delayed instead, so that the app can
+//! set its own first. Where it is not known whose expiry a key has, the key is kept.
+
+mod commands;
+mod memory;
+mod requests;
+mod writes;
+
+pub use commands::PendingTtl;
+pub use memory::TtlMemory;
+pub use requests::{TtlNote, may_concern};
+
+use std::{collections::VecDeque, sync::Arc};
+
+use foldhash::{HashMap, HashSet};
+
+use super::{Context, Session};
+use crate::guard::Client;
+
+/// Exists while commands that concern a TTL are under way. Keys are known by their fingerprints.
+#[derive(Default)]
+pub struct Ttls {
+    /// Commands tracked since the session was last idle outside a transaction.
+    tracked: usize,
+    /// One of them may give a key a policy's TTL, which only its reply will show.
+    may_attach_unseen: bool,
+    /// One of them may carry a policy's TTL to any key, so every write is tracked.
+    tracks_all: bool,
+    /// The keys whose expiry the open transaction may change.
+    changed: HashSet<u64>,
+    /// What is to be sent once nothing is in flight.
+    due: HashMap<u64, PendingTtl>,
+    /// What has been sent, in order.
+    sent: VecDeque<PendingTtl>,
+    /// A copy of the client, for findings that come later.
+    client: Option<Arc<Client>>,
+}
+
+impl Session {
+    #[inline]
+    pub(super) fn has_ttls_due(&self) -> bool {
+        self.held_from.is_some() || self.ttls.as_ref().is_some_and(|ttls| !ttls.due.is_empty())
+    }
+
+    /// Call when nothing is in flight. Sends what is due, or else releases the replies.
+    #[inline]
+    pub(super) fn settle_ttls(&mut self, cx: &mut Context) {
+        let Some(ttls) = self.ttls.as_mut().filter(|_| self.life.has_not_ended()) else { return };
+        if !ttls.due.is_empty() {
+            for (_, ttl) in std::mem::take(&mut ttls.due) {
+                self.send_ttl(ttl, cx);
+            }
+        }
+        if self.in_flight.is_empty() {
+            self.held_from = None;
+            // A command that has been tracked may still wait for its copy.
+            self.ttls.take_if(|_| !self.transaction.is_open() && self.deletes.is_none());
+        }
+    }
+
+    /// Leaves what this session cannot finish to another, or with no `retries`, reports it.
+    pub(super) fn abandon_ttls(&mut self, retries: bool, cx: &mut Context) {
+        let Some(ttls) = self.ttls.take() else { return };
+        for ttl in ttls.due.into_values().chain(ttls.sent) {
+            match retries {
+                true => ttl.delay(cx.now, cx),
+                false => ttl.report_failure("the server could not be reached", cx),
+            }
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! After a tracked command is answered: which of its keys need what.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    commands::{Inspection, PendingTtl, Step},
+    memory::{Deadline, Known, Owner, Status},
+    requests::{TtlNote, longest},
+};
+use crate::{
+    command::{Change, Command, Effect, Expiry},
+    guard::{TtlPolicy, fingerprint},
+    resp::Reply,
+    session::{Context, Session, in_flight::Pending},
+};
+
+/// How long an app has to give a counter its own expiry.
+const COUNTER_GRACE: Duration = Duration::from_secs(1);
+
+/// For this long, a key that has had an expiry and has not been created anew is taken to have one.
+const TRUSTED_MILLIS: i64 = 30_000;
+
+/// One key that a tracked command changed.
+struct Written<'a> {
+    command: &'a Command<'a>,
+    note: &'a TtlNote,
+    db: u32,
+    key: &'a [u8],
+    id: u64,
+    policy: Option<&'a TtlPolicy>,
+}
+
+impl Session {
+    /// Returns the reply that the client should get instead.
+    #[inline]
+    pub(in crate::session) fn note_ttls(
+        &mut self,
+        command: &Command,
+        pending: &Pending,
+        reply: &Reply,
+        cx: &mut Context,
+    ) -> Option<Vec<u8>> {
+        let (note, current_db, policies) = (pending.ttl()?, self.state.db?, &cx.policy.ttls);
+        if reply.is_error() {
+            note.give_back(cx);
+        }
+        let now = cx.unix_millis(cx.now);
+        command.for_each_change(Some(reply), |key, change| {
+            let db =
+                if let Change::Received { db: Some(db), .. } = change { db } else { current_db };
+            let (id, policy) = (fingerprint(Some(db), key), policies.covering(Some(db), key));
+            let (written, memory) =
+                (Written { command, note, db, key, id, policy }, &cx.shared.ttls);
+            let deadline = |millis| Deadline::after(millis, (cx.unix_millis(pending.sent_at), now));
+            match (change, note.appended) {
+                (Change::Updated, _) => self.attach(&written, existed(command, reply), false, cx),
+                (Change::Unclear, _) if policy.is_none() && !note.carried.is_empty() => {
+                    let inspection = Inspection::Among(note.carried.clone());
+                    self.make_due(&written, Step::Inspect(inspection))
+                }
+                (Change::Unclear, _) => self.attach(&written, false, false, cx),
+                (Change::Received { source_remains, .. }, _) => {
+                    self.note_received(&written, current_db, source_remains, cx)
+                }
+                (Change::Replaced, Some(millis)) => {
+                    self.cancel(id);
+                    memory.keys.insert(
+                        id,
+                        Known::expiring(Owner::Policy, deadline(millis as i64), now),
+                        cx.now,
+                    );
+                    memory.count_expiry(Owner::Policy, db, key, cx.now);
+                    cx.worker.counters.ttls_attached += 1;
+                }
+                (Change::Replaced, None) => {
+                    self.cancel(id);
+                    self.attach(&written, false, false, cx);
+                }
+                (Change::Settled, _) => {
+                    self.cancel(id);
+                    let deadline = match command.expiry() {
+                        _ if policy.is_none() => return,
+                        Expiry::In(millis) => deadline(millis),
+                        Expiry::At(at) => Deadline::after(0, (at, at)),
+                        _ => {
+                            return memory.keys.insert(
+                                id,
+                                Known { expiry: None, status: Status::Settled },
+                                cx.now,
+                            );
+                        }
+                    };
+                    memory.keys.insert(id, Known::expiring(Owner::App, deadline, now), cx.now);
+                    memory.count_expiry(Owner::App, db, key, cx.now);
+                }
+            }
+        });
+        if self.has_ttls_due() {
+            self.held_from.get_or_insert(self.output.len());
+        }
+        // To the app the key had no TTL, so its PERSIST removed none.
+        let hides_removal = note.claim.is_some() && command.spec.effect == Effect::Persists;
+        (hides_removal && !reply.is_error()).then(|| b":0\r\n".into())
+    }
+
+    /// For a command whose outcome will never be known.
+    pub(in crate::session) fn attach_if_written(
+        &mut self,
+        command: &Command,
+        pending: &Pending,
+        cx: &mut Context,
+    ) {
+        let (Some(note), Some(db), policies) = (pending.ttl(), self.state.db, &cx.policy.ttls)
+        else {
+            return;
+        };
+        command.for_each_change(None, |key, change| {
+            if matches!(change, Change::Updated | Change::Replaced | Change::Unclear) {
+                let (id, policy) = (fingerprint(Some(db), key), policies.covering(Some(db), key));
+                self.attach(&Written { command, note, db, key, id, policy }, false, false, cx);
+            }
+        });
+    }
+
+    /// The key has the value and the expiry of the command's first key.
+    fn note_received(
+        &mut self,
+        written: &Written,
+        source_db: u32,
+        source_remains: bool,
+        cx: &mut Context,
+    ) {
+        let source = written.command.arg(1).unwrap_or_default();
+        let (source_id, memory) = (fingerprint(Some(source_db), source), &cx.shared.ttls);
+        let (known, source_policy) =
+            (memory.get(source_id, cx.now), cx.policy.ttls.covering(Some(source_db), source));
+        let due = self.ttls.as_ref().and_then(|ttls| ttls.due.get(&source_id));
+        let mut inspection = match (due.map(|due| &due.step), source_policy) {
+            (Some(Step::Inspect(carried)), _) => Some(carried.clone()),
+            (_, Some(policy)) if written.policy != Some(policy) => {
+                let apps = known.deadline_set_by(Owner::App);
+                Some(Inspection::Within { longest: longest(policy), apps })
+            }
+            _ => None,
+        };
+        inspection.take_if(|_| memory.is_apps_shape(source_db, source, cx.now));
+        if !source_remains {
+            self.cancel(source_id);
+            memory.keys.insert(source_id, Known { expiry: None, status: Status::Settled }, cx.now);
+        }
+        self.cancel(written.id);
+        memory.keys.insert(written.id, Known { status: Status::Unknown, ..known }, cx.now);
+        match inspection {
+            Some(inspection) => self.make_due(written, Step::Inspect(inspection)),
+            None => self.attach(written, false, matches!(known.status, Status::Due(_)), cx),
+        }
+    }
+
+    /// Sees to it that the key gets its policy's TTL, now or after its grace period.
+    #[inline]
+    fn attach(&mut self, written: &Written, existed: bool, was_delayed: bool, cx: &mut Context) {
+        let Some(policy) = written.policy.filter(|_| written.note.attaches) else { return };
+        let is_counter = written.note.is_counter || was_delayed;
+        let grace = policy.grace.max(if is_counter { COUNTER_GRACE } else { Duration::ZERO });
+        let (now, memory) = (cx.unix_millis(cx.now), &cx.shared.ttls);
+        match memory.get(written.id, cx.now).status {
+            Status::Expires(at) if existed && now - at < TRUSTED_MILLIS => {}
+            _ if grace.is_zero() || !PendingTtl::may_delay(cx) => {
+                self.make_due(written, Step::Attach { delayed_to: None })
+            }
+            Status::Due(at) if at > now => {}
+            _ => {
+                let at = now + grace.as_millis() as i64;
+                memory.update(written.id, cx.now, |known| known.status = Status::Due(at));
+                self.pending_ttl(written, Step::Check { delayed_to: at })
+                    .delay(cx.now + grace / 2, cx);
+            }
+        }
+    }
+
+    fn make_due(&mut self, written: &Written, step: Step) {
+        let pending = self.pending_ttl(written, step);
+        self.ttls.get_or_insert_default().due.entry(written.id).or_insert(pending);
+    }
+
+    fn cancel(&mut self, id: u64) {
+        self.ttls.iter_mut().for_each(|ttls| _ = ttls.due.remove(&id));
+    }
+
+    fn pending_ttl(&mut self, written: &Written, step: Step) -> PendingTtl {
+        let (client, ttls) = (&self.state.client, self.ttls.get_or_insert_default());
+        ttls.client.take_if(|copy| copy.revision != client.revision);
+        PendingTtl {
+            client: ttls.client.get_or_insert_with(|| Arc::new(client.clone())).clone(),
+            db: written.db,
+            key: written.key.into(),
+            cause: written.command.name(),
+            follows_asking: written.note.follows_asking,
+            attaches: written.note.attaches,
+            is_quiet: written.note.is_quiet,
+            step,
+        }
+    }
+}
+
+/// Whether the reply proves that the write did not create its key.
+#[inline]
+fn existed(command: &Command, reply: &Reply) -> bool {
+    let differs =
+        |increment: Option<i64>| increment.zip(reply.integer()).is_some_and(|(a, b)| a != b);
+    let float = |text: &[u8]| str::from_utf8(text).ok()?.trim_ascii_end().parse::<f64>().ok();
+    let float_differs = |at| {
+        let sum = reply.bulk().or_else(|| reply.bytes().strip_prefix(b","));
+        sum.and_then(float)
+            .zip(command.arg(at).and_then(float))
+            .is_some_and(|(a, b)| (a - b).abs() > 1e-6 * a.abs())
+    };
+    match command.name() {
+        "HSET" | "ZADD" | "GEOADD" => reply.integer() == Some(0),
+        "INCR" => differs(Some(1)),
+        "DECR" => differs(Some(-1)),
+        "INCRBY" => differs(command.integer(2)),
+        "DECRBY" => differs(command.integer(2).and_then(i64::checked_neg)),
+        "HINCRBY" => differs(command.integer(3)),
+        "LPUSH" | "RPUSH" => differs(Some(command.arg_count() as i64 - 2)),
+        "INCRBYFLOAT" | "ZINCRBY" => float_differs(2),
+        "HINCRBYFLOAT" => float_differs(3),
+        name => matches!(
+            name,
+            "HDEL"
+                | "SREM"
+                | "ZREM"
+                | "LREM"
+                | "LTRIM"
+                | "LSET"
+                | "LPOP"
+                | "RPOP"
+                | "SPOP"
+                | "XDEL"
+                | "XTRIM"
+        ),
+    }
+}

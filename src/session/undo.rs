@@ -1,0 +1,251 @@
+//! Saves a copy of each protected key before a command deletes it.
+//!
+//! Such a command is held, together with the plain deletes right behind it. Their keys are measured
+//! and dumped a part at a time, and the commands are sent once the store has every copy.
+
+use std::ops::Range;
+
+use bytes::BytesMut;
+
+use super::{Context, NotYet, Session, Task, lookup::Topic, requests::Prepared};
+use crate::{
+    command::{Command, Effect, Spec},
+    guard::{Glob, Replies},
+    resp::{Reply, RequestReader},
+};
+
+/// The most commands that are held, and the most keys that are measured at once.
+const PART: usize = 512;
+
+/// Keys are dumped at once up to about this size.
+const PART_BYTES: i64 = 4 << 20;
+
+/// Which keys are protected.
+#[derive(Debug, Clone)]
+pub struct UndoRules {
+    pub keys: Vec<Glob>,
+    /// The most memory that a key may take on the server.
+    pub max_key: u64,
+}
+
+#[derive(Debug)]
+pub struct KeyCopy {
+    pub command: &'static str,
+    pub db: u32,
+    pub key: Box<[u8]>,
+    /// As DUMP gives it.
+    pub payload: Box<[u8]>,
+    /// In milliseconds since the Unix epoch.
+    pub expires_at: Option<i64>,
+}
+
+#[derive(Default)]
+pub struct HeldDeletes {
+    commands: Vec<Held>,
+    /// Each with the position of its command.
+    keys: Vec<(usize, Box<[u8]>)>,
+    /// The database of the keys.
+    db: Option<u32>,
+    /// How many of the keys are done with.
+    saved: usize,
+    is_saving: bool,
+    bytes: usize,
+}
+
+struct Held {
+    spec: &'static Spec,
+    request: BytesMut,
+    prepared: Prepared,
+    /// The error for the client, if one of the command's keys cannot be copied.
+    failure: Option<String>,
+}
+
+impl HeldDeletes {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn command_of(&mut self, key: usize) -> &mut Held {
+        &mut self.commands[self.keys[key].0]
+    }
+
+    fn fail(&mut self, key: usize, cause: &str) {
+        self.command_of(key).failure.get_or_insert_with(|| {
+            format!(
+                "ERR respguard[undo]: nothing was deleted, since a key cannot be copied: {cause}"
+            )
+        });
+    }
+
+    /// Returns the reply to a look-up of this key, unless that failed.
+    fn check<'a>(&mut self, key: usize, reply: Option<Reply<'a>>) -> Option<Reply<'a>> {
+        match reply.map(|reply| (reply, reply.error_code())) {
+            Some((_, None)) => return reply,
+            None => self.fail(key, "the server could not be asked for it"),
+            Some((_, Some(b"NOPERM"))) => {
+                self.fail(key, "this user may not run MEMORY USAGE, DUMP and PTTL on it")
+            }
+            Some((_, Some(b"ERR"))) => {
+                self.fail(key, "the server refuses MEMORY USAGE, DUMP or PTTL")
+            }
+            // The command would get the same redirection or error, and the client acts on it.
+            Some((error, _)) => _ = self.command_of(key).failure.get_or_insert(error.error_text()),
+        }
+        None
+    }
+}
+
+#[inline(always)]
+pub fn may_concern(command: &Command, cx: &Context) -> bool {
+    cx.shared.undo.is_some()
+        && command.spec.may_destroy_keys()
+        && !protected_keys(command, cx).is_empty()
+}
+
+impl Session {
+    /// Returns the plan if the command can be sent at once.
+    #[inline]
+    pub(super) fn hold_if_protected(
+        &mut self,
+        command: &Command,
+        prepared: Prepared,
+        cx: &Context,
+    ) -> Option<Prepared> {
+        let may_delete = cx.shared.undo.is_some() && prepared.refusal.is_none();
+        let keys = if may_delete { protected_keys(command, cx) } else { Vec::new() };
+        if keys.is_empty() && self.deletes.is_none() {
+            return Some(prepared);
+        }
+        let db = command.destination_db().or(self.db_of_next_command());
+        let held = self.deletes.get_or_insert_default();
+        held.db = db;
+        held.keys.extend(keys.into_iter().map(|key| (held.commands.len(), key.into())));
+        let (spec, request) = (command.spec, command.bytes().into());
+        held.commands.push(Held { spec, request, prepared, failure: None });
+        held.bytes += command.bytes().len() * 2;
+        None
+    }
+
+    /// Only deletes join other deletes, since a write would change what a later one has to copy.
+    #[inline]
+    pub(super) fn can_join_held_deletes(&self, command: &Command) -> bool {
+        let deletes = |spec: &Spec| matches!(spec.effect, Effect::Deletes(_));
+        self.deletes.as_ref().is_none_or(|held| {
+            deletes(command.spec)
+                && held.commands.last().is_some_and(|last| deletes(last.spec))
+                && !(held.is_saving || held.commands.len() >= PART)
+                && self.client().replies == Replies::Counted
+        })
+    }
+
+    #[inline]
+    pub(super) fn send_held_deletes(&mut self, cx: &mut Context) -> Result<(), NotYet> {
+        let Some(mut held) = self.deletes.take() else { return Ok(()) };
+        held.is_saving = true;
+        while held.saved < held.keys.len() {
+            if let Err(paused) = self.save_part(&mut held, cx) {
+                self.deletes = Some(held);
+                return Err(paused);
+            }
+            self.preparation = None;
+        }
+        let mut reader = RequestReader::default();
+        for Held { spec, request, mut prepared, failure } in held.commands {
+            // In observe mode the command runs without its copy.
+            prepared.refusal = prepared.refusal.or(failure.filter(|_| self.is_enforced(cx)));
+            if let Some(request) = reader.reread(&request) {
+                self.send(Command { spec, request }, prepared, cx);
+            }
+        }
+        self.pause.map_or(Ok(()), |_| Err(NotYet))
+    }
+
+    fn save_part(&mut self, held: &mut HeldDeletes, cx: &mut Context) -> Result<(), NotYet> {
+        let part = self.measure_part(held, cx)?;
+        let outcome = match self.preparation.as_mut().and_then(|kept| kept.saved.take()) {
+            Some(outcome) => outcome,
+            None => match self.dump_part(held, part.clone(), cx)? {
+                copies if copies.is_empty() => Ok(()),
+                copies => {
+                    cx.worker.counters.keys_saved += copies.len() as u64;
+                    let task = Task::Save(Box::new(self.client().clone()), copies);
+                    return Err(self.start_task(task, cx));
+                }
+            },
+        };
+        if let Err(cause) = outcome {
+            part.clone().for_each(|key| held.fail(key, &cause));
+        }
+        held.saved = part.end;
+        Ok(())
+    }
+
+    /// Returns the keys to dump next.
+    fn measure_part(
+        &mut self,
+        held: &mut HeldDeletes,
+        cx: &mut Context,
+    ) -> Result<Range<usize>, NotYet> {
+        let (start, most) = (held.saved, cx.shared.undo.as_ref().map_or(0, |undo| undo.max_key));
+        let keys = &held.keys[start..held.keys.len().min(start + PART)];
+        let (count, mut total) = (keys.len(), 0);
+        let sizes = self.look_up(Topic::Sizes, cx, |lookup| {
+            keys.iter().fold(lookup.in_db(held.db), |lookup, (_, key)| {
+                lookup.ask(&[b"MEMORY", b"USAGE", key])
+            })
+        })?;
+        for position in 0..count {
+            let reply = held.check(start + position, sizes.reply(position));
+            let size = reply.and_then(|size| size.integer()).unwrap_or(0);
+            if size as u64 > most {
+                let cause = format!("it takes {size} bytes, which is over [undo] max_key");
+                held.fail(start + position, &cause);
+            }
+            total += size;
+            if total >= PART_BYTES {
+                return Ok(start..start + position + 1);
+            }
+        }
+        Ok(start..start + count)
+    }
+
+    fn dump_part(
+        &mut self,
+        held: &mut HeldDeletes,
+        part: Range<usize>,
+        cx: &mut Context,
+    ) -> Result<Vec<KeyCopy>, NotYet> {
+        let wanted: Vec<_> = part.filter(|&key| held.command_of(key).failure.is_none()).collect();
+        let Some(db) = held.db.filter(|_| !wanted.is_empty()) else {
+            return Ok(Vec::new());
+        };
+        let dumps = self.look_up(Topic::Dumps, cx, |lookup| {
+            let keys = wanted.iter().map(|&key| &held.keys[key].1);
+            keys.fold(lookup.in_db(held.db), |lookup, key| {
+                lookup.ask(&[b"DUMP", key]).ask(&[b"PTTL", key])
+            })
+        })?;
+        let (now, mut copies) = (cx.unix_millis(dumps.answered_at), Vec::new());
+        for (position, key) in wanted.into_iter().enumerate() {
+            let mut reply = |offset| held.check(key, dumps.reply(position * 2 + offset));
+            let (payload, ttl) =
+                (reply(0).and_then(|dump| dump.bulk()), reply(1).and_then(|ttl| ttl.integer()));
+            if let (Some(payload), Some(ttl @ -1..)) = (payload, ttl) {
+                let (command, key) = (held.command_of(key).spec.name, held.keys[key].1.clone());
+                let expires_at = (ttl >= 0).then(|| now.saturating_add(ttl));
+                copies.push(KeyCopy { command, db, key, payload: payload.into(), expires_at });
+            }
+        }
+        Ok(copies)
+    }
+}
+
+fn protected_keys<'a>(command: &Command<'a>, cx: &Context) -> Vec<&'a [u8]> {
+    let mut keys = Vec::new();
+    if let Some(rules) = &cx.shared.undo {
+        command.for_each_destroyed_key(cx.unix_millis(cx.now), |key| {
+            keys.extend(rules.keys.iter().any(|glob| glob.matches(key)).then_some(key))
+        });
+    }
+    keys
+}

@@ -1,0 +1,147 @@
+//! No client on a lane suffers for another.
+
+use std::{
+    io::{self, Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use super::{busy_pair, lanes};
+use crate::support::*;
+
+/// Runs `strain` while other clients keep the lanes busy. None of them may be closed.
+fn beside_others(server: &Server, proxy: &Proxy, strain: impl FnOnce()) {
+    let (load, mut admin) = (Load::start(&proxy.address), server.connect());
+    eventually("both lanes are open", || lanes(&mut admin).len() == 2);
+    strain();
+    load.goes_on();
+    assert_eq!(load.finish().breaks, 0);
+}
+
+/// A client whose next batch takes a lane.
+fn sharing_client(proxy: &Proxy) -> Wire {
+    let mut client = proxy.connect();
+    (0..5).for_each(|_| _ = client.call("GET none"));
+    client
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn large_replies_stay_in_the_server() {
+    let (server, proxy) = start("");
+    server.connect().pipeline(&["SETRANGE big 999999 x", "SETRANGE huge 7999999 x"]);
+    beside_others(&server, &proxy, || {
+        let mut readers: Vec<_> = (0..4).map(|_| sharing_client(&proxy)).collect();
+        readers
+            .iter_mut()
+            .for_each(|reader| _ = reader.send(&[format!("MGET {}", "big ".repeat(20))]));
+        let mut slow = sharing_client(&proxy);
+        slow.send(&["GET huge"; 12]);
+        eventually("the server has answered", || server.calls("mget") >= 4);
+        assert!(readers.iter_mut().all(|reader| reader.frame().unwrap().len() > 20_000_000));
+        assert!((0..12).all(|_| slow.frame().unwrap().len() > 8_000_000));
+    });
+    assert!(proxy.megabytes("VmHWM") < 48, "{} MB", proxy.megabytes("VmHWM"));
+}
+
+#[test]
+fn the_servers_output_limit_closes_only_the_client_that_passes_it() {
+    let server = Server::start(&["client-output-buffer-limit normal 16mb 0 0"]);
+    let proxy = Proxy::start(&server, "", &[]);
+    server.call("SETRANGE big 999999 x");
+    beside_others(&server, &proxy, || {
+        for _ in 0..5 {
+            let mut greedy = sharing_client(&proxy);
+            greedy.send(&["GET big"; 60]);
+            // Valkey sends large values without counting them against the limit.
+            let is_whole = (0..60).all(|_| greedy.frame().is_some());
+            assert!(!is_whole || server.info("server_name") == "valkey");
+        }
+    });
+}
+
+/// Passes bytes on between the proxy and the server, but those of a lane only until `stalls` is set.
+fn relay(server: &Server, stalls: &Arc<AtomicBool>) -> String {
+    let (listener, port, stalls) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), server.port, stalls.clone());
+    let address = listener.local_addr().unwrap().to_string();
+    let pass_requests = move |mut from: TcpStream, mut to: TcpStream, stalls: Arc<AtomicBool>| {
+        let (mut buffer, mut is_lane) = ([0; 4096], false);
+        while let Ok(length @ 1..) = from.read(&mut buffer) {
+            is_lane |= buffer[..length].windows(14).any(|word| word == b"respguard-lane");
+            if !(is_lane && stalls.load(Relaxed)) {
+                _ = to.write_all(&buffer[..length]);
+            }
+        }
+        _ = to.shutdown(Shutdown::Both);
+    };
+    thread::spawn(move || {
+        for mut proxy in listener.incoming().flatten() {
+            let Ok(mut server) = TcpStream::connect(("127.0.0.1", port)) else { return };
+            let (from, to, stalls) =
+                (proxy.try_clone().unwrap(), server.try_clone().unwrap(), stalls.clone());
+            thread::spawn(move || pass_requests(from, to, stalls));
+            thread::spawn(move || io::copy(&mut server, &mut proxy));
+        }
+    });
+    address
+}
+
+#[test]
+fn reads_on_a_stalled_lane_are_sent_again_and_new_clients_are_served() {
+    let (server, stalls) = (Server::start(&[]), Arc::default());
+    let proxy = Proxy::launch("", &["--upstream", &relay(&server, &stalls)]);
+    server.call("SET k v");
+    let mut pair = busy_pair(&proxy, &mut server.connect(), "PING", "GET k");
+    stalls.store(true, Relaxed);
+    pair.iter_mut().for_each(|client| _ = client.send(&["GET k", "EXISTS k"]));
+    assert!(pair.iter_mut().all(|client| client.replies(2) == ["$1¶v¶", ":1¶"]));
+    assert_eq!(sharing_client(&proxy).call("GET k"), "$1¶v¶");
+}
+
+#[test]
+fn a_pause_of_writes_holds_up_no_read() {
+    let (server, proxy) = start("");
+    let mut admin = server.connect();
+    let [mut writer, _] = busy_pair(&proxy, &mut admin, "PING", "SET k v");
+    let [mut reader, _] = busy_pair(&proxy, &mut admin, "PING", "GET k");
+    admin.call("CLIENT PAUSE 600000 WRITE");
+    writer.send(&["SET k w"]);
+    (0..200).for_each(|_| assert_eq!(reader.call("GET k"), "$1¶v¶"));
+    admin.call("CLIENT UNPAUSE");
+    assert_eq!(writer.reply(), "+OK¶");
+}
+
+#[test]
+fn a_client_that_is_busy_on_a_lane_outlives_the_servers_timeout_but_not_a_kill() {
+    let server = Server::start(&["timeout 1"]);
+    let proxy = Proxy::start(&server, "", &[]);
+    let mut pair = busy_pair(&proxy, &mut server.connect(), "SELECT 1", "GET k");
+    pair[0].call("SET k v");
+    eventually("the server has closed the clients' own connections", || {
+        (0..50).for_each(|turn| assert_eq!(pair[turn % 2].call("GET k"), "$1¶v¶"));
+        server.calls("config") + server.calls("config|get") >= 2
+    });
+
+    let (server, proxy) = start("");
+    let mut admin = server.connect();
+    let mut pair = busy_pair(&proxy, &mut admin, "CLIENT SETNAME busy", "GET k");
+    let mut idle_one = None;
+    eventually("an own connection has been idle", || {
+        (0..50).for_each(|turn| _ = pair[turn % 2].call("GET k"));
+        idle_one = admin
+            .call("CLIENT LIST")
+            .lines()
+            .find(|line| line.contains("name=busy") && line.contains(" idle=2 "))
+            .map(str::to_owned);
+        idle_one.is_some()
+    });
+    admin.call(&format!("CLIENT KILL ID {}", super::id_in(&idle_one.unwrap())));
+    eventually("its client is closed", || {
+        pair.iter_mut().any(|client| client.try_call("GET k").is_none())
+    });
+}
