@@ -25,7 +25,7 @@ pub struct RuleInput<'a> {
     pub now: Instant,
     /// The code that the command runs or loads.
     pub script: Option<&'a Script>,
-    /// The number of keys in the database, where [`Policy::needs_db_size`] asked for it.
+    /// The number of keys in the database, where it has been looked up for KEYS.
     pub db_size: Option<u64>,
 }
 
@@ -92,7 +92,12 @@ impl<'a, 'w> RuleContext<'a, 'w> {
 
     /// Changes the command, unless an exception or observe mode says not to.
     pub fn rewrite(&mut self, rewrite: Rewrite) {
-        if self.is_enforced() && !self.use_exception() {
+        if !self.is_enforced() {
+            return;
+        }
+        // This also puts an exception that keeps the rewrite into the plan, so that the findings
+        // that follow from the rewrite stay silent.
+        if !(self.is_waived(Action::Rewrite, None) && self.is_excepted(None)) {
             self.rule_on(Action::Rewrite);
             self.plan.rewrite = Some(rewrite);
         }

@@ -9,8 +9,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::{
     Action, ActiveRule, Check, Client, ConnectionEvent, ExceptionUses, FindingSink, Mode, Plan,
-    Replies, Rule, RuleContext, RuleInput, Service, TimedReply, TtlPolicies, WallClock,
-    hooks::Hooks, matcher_index::MatcherIndex, rules, service,
+    Rule, RuleContext, RuleInput, Service, TimedReply, TtlPolicies, WallClock, hooks::Hooks,
+    matcher_index::MatcherIndex, rules, service,
 };
 use crate::command::{COMMANDS, Command, Spec};
 
@@ -130,15 +130,6 @@ impl Policy {
 
     pub fn attaches_ttls(&self) -> bool {
         self.attaches_ttls
-    }
-
-    /// Whether the verdict depends on [`RuleInput::db_size`].
-    pub fn needs_db_size(&self, command: &Command, client: &Client) -> bool {
-        command.spec.lists_keys()
-            && client.in_transaction
-            && self.mode_for(client) == Mode::Enforce
-            && client.replies == Replies::Counted
-            && self.enforces(rules::KEYS).is_some_and(|rule| rule.action == Action::Rewrite)
     }
 
     /// Whether a rule counts this command, which it may do only once the client is known to be
