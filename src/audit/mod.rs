@@ -41,7 +41,6 @@ pub struct Audit {
     queue: Arc<Queue>,
     writer: Mutex<Option<JoinHandle<()>>>,
     config: AuditConfig,
-    counts: Mutex<foldhash::HashMap<crate::observe::FindingKey, u64>>,
 }
 
 impl Audit {
@@ -50,12 +49,7 @@ impl Audit {
         let queue = Arc::new(Queue::default());
         let writer = Writer::start(LogFile::open(config)?, config, queue.clone());
         let writer = thread::Builder::new().name("audit".into()).spawn(move || writer.run())?;
-        Ok(Arc::new(Self {
-            queue,
-            writer: Mutex::new(Some(writer)),
-            config: config.clone(),
-            counts: Mutex::default(),
-        }))
+        Ok(Arc::new(Self { queue, writer: Mutex::new(Some(writer)), config: config.clone() }))
     }
 
     pub fn producer(&self) -> Producer {
@@ -65,16 +59,6 @@ impl Audit {
     /// Records findings, each with how often it occurred since it was last recorded.
     pub fn add_findings(&self, added: Vec<(Finding, u64)>) {
         self.queue.add_findings(added);
-    }
-
-    /// Records whatever is new in this snapshot of all findings.
-    pub fn findings(&self, all: &[Finding]) {
-        let mut counts = self.counts.lock();
-        let added = all.iter().map(|finding| {
-            let before = counts.insert(finding.key(), finding.count).unwrap_or(0);
-            (finding.clone(), finding.count.saturating_sub(before))
-        });
-        self.add_findings(added.filter(|(_, added)| *added > 0).collect());
     }
 
     /// Records which server an endpoint leads to. `upstream` must hold no password.

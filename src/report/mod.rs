@@ -40,11 +40,6 @@ use std::{
 use serde::Serialize;
 
 use crate::observe::printable::escape_json;
-#[cfg(test)]
-use crate::{
-    guard::Action,
-    observe::{Finding, Sender},
-};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {

@@ -20,7 +20,8 @@ use crate::{
         ScriptSource, Scripts,
     },
     observe::{Finding, Findings},
-    resp::{Read, RequestLimits, RequestReader},
+    resp::{Read, Reply, RequestLimits, RequestReader},
+    session::ClientState,
 };
 
 pub struct Capture {
@@ -40,7 +41,7 @@ pub struct Capture {
 }
 
 struct Peer {
-    client: Client,
+    state: ClientState,
     last_seen: SystemTime,
 }
 
@@ -87,10 +88,12 @@ impl Capture {
         let peer = self.clients.entry(address.as_bytes(), || {
             self.clients_seen += 1;
             let client = Client::new(self.clients_seen, address.parse().ok());
-            Peer { client: Client { user: None, ..client }, last_seen: line.time }
+            Peer { state: ClientState::new(client), last_seen: line.time }
         });
-        (peer.last_seen, peer.client.db) = (line.time, Some(line.db));
-        let client = &mut peer.client;
+        peer.last_seen = line.time;
+        let client = &mut peer.state.client;
+        // MONITOR shows the database of each command, and hides who logged in.
+        (client.db, client.user, client.credentials) = (Some(line.db), None, None);
         self.policy.identify(client);
         // Nothing in a capture was refused or rewritten, whatever the service's mode is.
         client.mode = None;
@@ -109,7 +112,9 @@ impl Capture {
                     script.is_none_or(|script| script.analysis.unchecked.is_some());
             }
         }
-        follow(&command, client);
+        // A capture has no replies, so each command is taken to succeed.
+        peer.state.forecast(&command);
+        peer.state.learn(&command, &Reply::new(b"+OK\r\n"));
         Ok(())
     }
 
@@ -169,24 +174,4 @@ fn script_of(command: &Command, scripts: &Scripts, now: Instant) -> Option<Arc<S
         scripts.insert_functions(&script, now);
     }
     Some(script)
-}
-
-/// Applies what the command does to its connection. There are no replies, so it is taken to succeed.
-fn follow(command: &Command, client: &mut Client) {
-    let text = |word: Option<&[u8]>| {
-        word.filter(|word| !word.is_empty())
-            .map(|word| word[..word.len().min(256)].to_str_lossy().into())
-    };
-    match command.spec.role {
-        Role::SetName => client.name = text(command.arg(2)),
-        Role::SetInfo if command.is_option(2, "LIB-NAME") => client.library = text(command.arg(3)),
-        Role::Hello if command.hello().name.is_some() => client.name = text(command.hello().name),
-        Role::Multi => client.in_transaction = true,
-        Role::Watch => client.watching = true,
-        Role::Unwatch => client.watching = false,
-        Role::Exec | Role::Discard | Role::Reset => {
-            (client.in_transaction, client.watching) = (false, false);
-        }
-        _ => {}
-    }
 }

@@ -221,6 +221,18 @@ fn a_capture_is_judged_and_none_of_its_values_shows() {
 }
 
 #[test]
+fn a_capture_follows_the_state_of_each_connection() {
+    let commands = [
+        r#""hello" "3" "auth" "(redacted)" "(redacted)" "setname" "web""#,
+        r#""del" "a""#,
+        r#""reset""#,
+        r#""del" "b""#,
+    ];
+    let capture = commands.map(|words| format!("1.000000 [0 10.0.0.1:1] {words}\n")).concat();
+    assert_eq!(listed(&capture, &["--command", "del"]), ["DEL web -", "DEL - -"]);
+}
+
+#[test]
 fn a_real_capture_shows_the_client_behind_a_script() {
     let server = Server::start(&[]);
     let mut monitor = server.connect();

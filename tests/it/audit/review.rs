@@ -24,6 +24,22 @@ fn it_tells_who_changed_the_server_and_to_what() {
 }
 
 #[test]
+fn the_rights_in_a_long_request_are_recorded_and_a_cut_is_marked() {
+    let (_server, mut proxy) = start(&format!("[rules.server-admin]\naction = 'off'\n{AUDIT}"));
+    let patterns: String = (0..1500).map(|number| format!(" ~app:{number}:*")).collect();
+    assert_eq!(
+        proxy.call(&format!("ACL SETUSER app ~{}{patterns} >hunter2", "k".repeat(100))),
+        "+OK¶"
+    );
+    proxy.stop(Signal::TERM);
+    let records = records(&proxy);
+    let args: Vec<_> =
+        records.iter().filter_map(|record| record["args"].as_array()).flatten().collect();
+    assert_eq!((args.len(), args[1501], args[1502]), (1503, &json!("~app:1499:*"), &json!(">?")));
+    assert_eq!(*args[1], format!("~{}...", "k".repeat(63)));
+}
+
+#[test]
 fn the_use_of_an_exception_is_recorded_at_the_lowest_level() {
     let allow = "[[allow]]\nrule = 'flush'\ncommand = 'FLUSHDB'\nreason = 'ticket 12'";
     let (_server, mut proxy) = start(&format!("{AUDIT}level = 'findings'\n{allow}"));
