@@ -89,8 +89,8 @@ impl GrowingCollection {
             return;
         };
         // A push answers with the list's length, and the others with how many elements are new.
-        let added =
-            if length_command == "LLEN" { command.arg_count() as u64 - 2 } else { reply as u64 };
+        let listed = command.arg_count().saturating_sub(2) as u64;
+        let added = if length_command == "LLEN" { listed } else { listed.min(reply as u64) };
         let measure = Measure {
             command: length_command,
             expiry_is_a_bound: true,
@@ -99,7 +99,7 @@ impl GrowingCollection {
             },
         };
         if cx.policy.ttls.covering(client.db, key).is_none() {
-            self.0.added(cx, Collection::whole(key), added.saturating_mul(weight.into()), &measure);
+            self.0.added(cx, Collection::whole(key), added * u64::from(weight), &measure);
         }
     }
 }
