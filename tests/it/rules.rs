@@ -1,5 +1,6 @@
 //! Runs every rule's documented examples, and the cases that need a real server.
 
+mod connections;
 mod deletion;
 mod gate;
 mod incidents;

@@ -41,6 +41,7 @@ rules! {
     monitor,
     eviction_policy,
     server_full,
+    connection_churn,
     blocking_del,
     lossy_queue,
 }

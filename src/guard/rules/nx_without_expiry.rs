@@ -41,7 +41,10 @@ impl Check for NxWithoutExpiry {
         if let key @ Some(_) = command.keys().find(|&key| !gets_ttl(key)) {
             cx.flag(key, "the key is claimed with NX and never expires");
         } else if let key @ Some(_) = command.keys().find(|key| is_named_like_a_lock(key)) {
-            cx.flag(key, "the lock names no expiry, and a TTL policy cannot know how long its work takes");
+            cx.flag(
+                key,
+                "the lock names no expiry, and a TTL policy cannot know how long its work takes",
+            );
         }
     }
 }
