@@ -47,7 +47,7 @@ const TIMEOUT: Setting = Setting {
     about: "The longest that a walk may take, waiting included",
 };
 const MAX_RESULT: Setting =
-    Setting { name: "max_result", default: Value::Bytes(256 << 20), about: "The largest answer" };
+    Setting { name: "max_result", default: Value::Bytes(256 << 20), about: "The largest reply" };
 const MAX_WALKS: Setting = Setting {
     name: "max_walks",
     default: Value::Count(64),
@@ -86,7 +86,7 @@ impl Keys {
         let first_option = if command.first_key().is_some() { 3 } else { 2 };
         let options =
             command.option_positions(first_option, &[("MATCH", 1), ("COUNT", 1), ("TYPE", 1)]);
-        // The last COUNT wins.
+        // Redis uses the last COUNT.
         let Some(at) = options.filter(|&at| command.is_option(at, "COUNT")).last().map(|at| at + 1)
         else {
             return;

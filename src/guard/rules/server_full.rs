@@ -66,7 +66,7 @@ impl Check for ServerFull {
         let mut change = None;
         command.for_each_change(Some(&timed.reply), |_, it| change = change.or(Some(it)));
         let Some(change) = change else { return };
-        let bytes = command.bytes().len().saturating_mul(weight as usize) as u64;
+        let bytes = command.sent_size().saturating_mul(weight as usize) as u64;
         let has_policy = cx.policy.ttls.covering(client.db, key).is_some();
 
         let mut writers = self.writers.lock();

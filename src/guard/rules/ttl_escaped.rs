@@ -42,12 +42,12 @@ impl Check for TtlEscaped {
         cx.watch_reply();
     }
 
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
         let (RuleInput { command, client, now, .. }, ttls) = (**cx, &cx.policy.ttls);
         if command.first_key().is_none_or(|source| ttls.covering(client.db, source).is_none()) {
             return;
         }
-        command.for_each_change(Some(&answer.reply), |key, change| {
+        command.for_each_change(Some(&timed.reply), |key, change| {
             let Change::Received { db, .. } = change else { return };
             let in_same_db = db.is_none() || db == client.db;
             if in_same_db

@@ -50,10 +50,10 @@ impl Check for UncheckedScript {
     }
 
     /// Waits for the reply, since a script that Redis does not have, or cannot compile, never ran.
-    fn reply(&self, cx: &mut RuleContext, answer: &TimedReply) {
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
         if let Some((script, reason)) = unchecked(cx)
             && cx.action() != Action::Block
-            && !answer.reply.is_error()
+            && !timed.reply.is_error()
         {
             cx.flag(None, format_args!("{script} is unchecked: {reason}"));
         }

@@ -89,6 +89,14 @@ fn a_full_server_names_who_writes_keys_that_cannot_be_evicted() {
 }
 
 #[test]
+fn large_values_count_with_their_whole_size() {
+    let (server, gate) = Gate::start("");
+    server.call("CONFIG SET maxmemory 6mb");
+    play("100 times: SET small:{n} {1kb}\n50 times: SET large:{n} {200kb}", &server, &gate);
+    assert!(gate.details("server-full")[0].contains("wrote the most, to large:{id}"));
+}
+
+#[test]
 fn a_holder_that_finds_its_lock_taken_is_reported_and_the_next_is_not() {
     let (server, gate) = Gate::start("");
     let release = "EVAL \"if redis.call('GET', KEYS[1]) == ARGV[1] then \
