@@ -109,7 +109,7 @@ fn explanation(config: &Config, input: &RuleInput, lua: &str) -> Page {
     }));
     facts.extend(caveats(config, input).into_iter().map(|caveat| ("note", caveat)));
     page.facts(facts);
-    if let Some(refusal) = &plan.refusal {
+    if let Some(refusal) = fixed_refusal(&input.command).as_ref().or(plan.refusal.as_ref()) {
         page.heading("The client gets");
         page.verbatim(2, format_args!("-{}", printable(refusal)));
     }
@@ -199,7 +199,12 @@ fn attached_ttls(policy: &Policy, input: &RuleInput, when: &str) -> Vec<(&'stati
         facts.extend(policy.ttls.covering(db, key).map(|policy| {
             let (key, ttl, prefix) =
                 (quote([key]), describe_ttl(policy), BStr::new(&policy.prefix));
-            ("ttl", format!("{key} gets {ttl} by the policy for {prefix:?}{when}"))
+            let delay = match (policy.grace.as_millis(), input.command.spec.is_counter()) {
+                (..1000, true) => ", after a second in which the app may set its own".into(),
+                (0, false) => String::new(),
+                _ => format!(", after its grace of {}", format_duration(policy.grace)),
+            };
+            ("ttl", format!("{key} gets {ttl} by the policy for {prefix:?}{delay}{when}"))
         }));
     });
     facts
@@ -244,7 +249,7 @@ fn mark_line(lua: &str, detail: &str) -> Option<String> {
     Some(Renderer::styled().render(&[Group::with_level(Level::WARNING).element(snippet)]))
 }
 
-/// An exception that matches, if the rule kept quiet and would have acted without it.
+/// An exception that matches, if the rule made no finding and would have acted without it.
 fn exception_that_applied<'a>(
     config: &Config,
     rule: &'a ActiveRule,

@@ -31,10 +31,12 @@ pub fn run(
 ) -> io::Result<impl Future<Output = ()>> {
     let mut hangups = signal(SignalKind::hangup())?;
     audit_start(&env);
+    publish_undo_size(&env);
     Ok(async move {
         loop {
             let is_asked = tokio::time::timeout(PERIOD, hangups.recv()).await.is_ok();
             env.outputs.audit_findings();
+            publish_undo_size(&env);
             env.outputs.audit.iter().filter(|_| is_asked).for_each(|audit| audit.reopen());
             if let Some(Reloader { watcher, baseline }) = &mut reloader
                 && let Some(loaded) = watcher.poll(is_asked)
@@ -52,6 +54,14 @@ pub fn run(
             }
         }
     })
+}
+
+fn publish_undo_size(env: &Environment) {
+    if let Some((store, config)) = env.undo.as_ref().zip(env.config.undo.as_ref()) {
+        let health = &env.outputs.telemetry.health;
+        health.undo_bytes.store(store.folder_bytes(), Relaxed);
+        health.undo_max_bytes.store(config.max_size, Relaxed);
+    }
 }
 
 fn audit_start(env: &Environment) {

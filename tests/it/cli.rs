@@ -179,7 +179,11 @@ fn the_manuals_read_only_endpoint_refuses_writes_and_scripts_that_write() {
 fn the_shipped_configurations_do_what_they_say() {
     for (file, command, phrase) in [
         ("respguard", "SET session:1 v", "PX 86400000"),
-        ("respguard", "INCR ratelimit:1", "gets 1h"),
+        (
+            "respguard",
+            "INCR ratelimit:1",
+            "gets 1h by the policy for \"ratelimit:\", after a second",
+        ),
         ("respguard", "SET feature:x on", "forwarded unchanged"),
         ("respguard", "SET cache:pinned:1 v", "verdict forwarded unchanged"),
         ("staging", "KEYS *", "respguard[keys]"),

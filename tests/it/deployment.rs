@@ -87,6 +87,14 @@ fn under_the_systemd_unit_the_socket_is_open_and_the_audit_log_private() {
     assert_eq!((mode("guard.sock"), mode("audit")), (0o666, 0o600));
 }
 
+#[test]
+fn the_undo_stores_size_is_published() {
+    let (_server, proxy) = start_with_http("[undo]\npath = 'undo'\nkeys = '*'\nmax_size = '1mb'\n");
+    proxy.connect().pipeline(&["SET k v", "DEL k"]);
+    eventually("the copy is counted", || proxy.metric("respguard_undo_bytes") > 0.0);
+    assert_eq!(proxy.metric("respguard_undo_max_bytes"), 1_048_576.0);
+}
+
 /// The binary, run by a shell after `setup`.
 fn after(setup: &str) -> Command {
     let (binary, mut shell) = (respguard(), Command::new("sh"));
