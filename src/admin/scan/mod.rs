@@ -1,6 +1,5 @@
 //! Examines every key of every database on every primary.
 
-mod pace;
 mod ttl_plan;
 mod walk;
 

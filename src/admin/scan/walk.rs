@@ -9,11 +9,12 @@ use std::{io, time::Instant};
 use anyhow::{Context, ensure};
 use indicatif::ProgressBar;
 
-use super::{Options, pace::Pace};
+use super::Options;
 use crate::{
     admin::connection::{Connection, Replies, error_text},
     report::scan::{Expiry, Gap, Key, Tally},
     resp::Reply,
+    session::Pace,
 };
 
 /// Stands in for `PEXPIRE NX`, which Redis 6.2 lacks.
@@ -45,12 +46,16 @@ impl<'a> Walk<'a> {
             tally.add_gap(Gap::Keys, format!("Database {db} was not scanned: {refusal}."));
             return Ok(());
         }
+        self.pace = Pace::default();
+        let mut page_count = self.pace.count();
         self.push_scan(b"0");
         self.send().await?;
-        let mut page = self.receive().await?;
+        let mut page = self.receive(page_count).await?;
         let mut is_last = self.send_step(&page).await?;
         loop {
-            let replies = self.receive().await?;
+            // A step's time goes to the look-ups, so it is charged to the COUNT of their page.
+            let step_count = std::mem::replace(&mut page_count, self.pace.count());
+            let replies = self.receive(step_count).await?;
             let lookups = replies.iter().skip(usize::from(!is_last));
             let mut keys = self.read_keys(read_page(&page)?.1, lookups, tally)?;
             if self.options.apply {
@@ -96,20 +101,15 @@ impl<'a> Walk<'a> {
         self.connection.send().await
     }
 
-    async fn receive(&mut self) -> io::Result<Replies> {
+    async fn receive(&mut self, count: u32) -> io::Result<Replies> {
         let replies = self.connection.receive().await?;
-        self.pace.record(self.pace.count(), self.sent_at.elapsed());
+        self.pace.record(count, self.sent_at.elapsed());
         Ok(replies)
     }
 
     fn push_scan(&mut self, cursor: &[u8]) {
-        let mut digits = itoa::Buffer::new();
-        self.connection.push(&[
-            b"SCAN",
-            cursor,
-            b"COUNT",
-            digits.format(self.pace.count()).as_bytes(),
-        ]);
+        let count = self.pace.count().to_string();
+        self.connection.push(&[b"SCAN", cursor, b"COUNT", count.as_bytes()]);
     }
 
     /// Pairs the names with the replies to their look-ups, and leaves out keys that have gone.
