@@ -1,6 +1,7 @@
 //! `respguard restore`, from folders that the tests write through the store's own interface.
 
 pub mod task;
+mod through_proxy;
 mod topologies;
 
 use std::{
