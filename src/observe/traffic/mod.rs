@@ -143,6 +143,8 @@ fn add(totals: &mut Counters, counters: &Counters) {
     totals.shared_commands += counters.shared_commands;
     totals.ttls_attached += counters.ttls_attached;
     totals.ttls_failed += counters.ttls_failed;
+    totals.connections_reclaimed += counters.connections_reclaimed;
+    totals.keys_saved += counters.keys_saved;
     totals.walks_finished += counters.walks_finished;
     totals.walks_failed += counters.walks_failed;
 }
