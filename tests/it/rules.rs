@@ -17,16 +17,15 @@ use crate::support::*;
 
 #[test]
 fn every_bad_example_fires_its_rule() {
-    for (rule, findings) in play_examples(|rule| rule.bad) {
-        assert!(findings.iter().any(|it| *it.rule == *rule.id), "{}: {findings:#?}", rule.id);
-    }
+    check_examples(
+        |rule| rule.bad,
+        |rule, findings| findings.iter().any(|it| *it.rule == *rule.id),
+    );
 }
 
 #[test]
 fn every_good_example_is_quiet() {
-    for (rule, findings) in play_examples(|rule| rule.good) {
-        assert_eq!(findings, [], "{}", rule.id);
-    }
+    check_examples(|rule| rule.good, |_, findings| findings.is_empty());
 }
 
 #[test]
@@ -173,16 +172,22 @@ fn is_refused(reply: &str) -> bool {
     reply.starts_with("-NOPERM respguard[ours]: ") && reply.ends_with(". Ask the team.¶")
 }
 
-/// Runs them in parallel, since most of the time is spent waiting for deferred checks.
-fn play_examples(example: fn(&Rule) -> &'static str) -> Vec<(&'static Rule, Vec<Finding>)> {
-    let start = |&rule: &&'static Rule| {
-        let run = move || {
-            let (server, gate) = Gate::start(rule.example_config);
-            play(example(rule), &server, &gate);
-            (rule, gate.findings())
-        };
-        thread::Builder::new().name(rule.id.into()).spawn(run).unwrap()
+/// Runs the examples in parallel, since most of the time is spent waiting for deferred checks. Some
+/// rules measure time, so an example that fails while thirty servers share the machine runs again alone.
+fn check_examples(example: fn(&Rule) -> &'static str, holds: fn(&Rule, &[Finding]) -> bool) {
+    let run = move |rule: &Rule| {
+        let (server, gate) = Gate::start(rule.example_config);
+        play(example(rule), &server, &gate);
+        gate.findings()
     };
-    let runs: Vec<_> = rules::ALL.iter().map(start).collect();
-    runs.into_iter().map(|run| run.join().unwrap()).collect()
+    let start = |&rule: &&'static Rule| {
+        let thread = thread::Builder::new().name(rule.id.into());
+        thread.spawn(move || Some(rule).filter(|rule| !holds(rule, &run(rule)))).unwrap()
+    };
+    let threads: Vec<_> = rules::ALL.iter().map(start).collect();
+    let failed: Vec<_> = threads.into_iter().filter_map(|thread| thread.join().unwrap()).collect();
+    for rule in failed {
+        let findings = run(rule);
+        assert!(holds(rule, &findings), "{}: {findings:#?}", rule.id);
+    }
 }

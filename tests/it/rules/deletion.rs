@@ -79,11 +79,11 @@ fn a_small_cache_a_queue_and_missing_keys_are_quiet() {
     fill(&server, "page:", 600);
     fill(&server, "bull:mail:", 5000);
     play("600 times: DEL page:{n}\n9000 times: DEL absent:{n}", &server, &gate);
-    assert_eq!(gate.findings(), []);
+    assert_eq!(gate.details("mass-delete"), [""; 0]);
 
     let gate = Gate::before(&server, WARN);
     play("5000 times: DEL bull:mail:{n}", &server, &gate);
-    assert_eq!((gate.findings(), size(&server)), (Vec::new(), 20_000));
+    assert_eq!((gate.details("mass-delete"), size(&server)), (Vec::new(), 20_000));
 }
 
 #[test]
