@@ -44,7 +44,7 @@ impl Check for BigReply {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         let returns_data = matches!(spec.access, Access::Read | Access::Write);
         Trigger::LargeReply { bytes: self.max_size, elements: self.max_elements }
-            .only_if(returns_data && spec.name != "KEYS")
+            .only_if(returns_data && !spec.lists_keys())
     }
 
     fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {

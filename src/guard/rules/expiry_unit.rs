@@ -37,8 +37,17 @@ impl Check for ExpiryUnit {
     }
 
     fn request(&self, cx: &mut RuleContext) {
-        let (key, year_of) = (cx.command.first_key(), |seconds| 1970 + seconds / (YEAR + DAY / 4));
-        match cx.command.expiry() {
+        // Most traffic here is `SET key value EX 300`, where a Unix time would have ten digits.
+        let command = cx.command;
+        let is_short = |time: &[u8]| time.len() < 10;
+        if command.arg_count() == 5
+            && command.is_option(3, "EX")
+            && command.arg(4).is_some_and(is_short)
+        {
+            return;
+        }
+        let (key, year_of) = (command.first_key(), |seconds| 1970 + seconds / (YEAR + DAY / 4));
+        match command.expiry() {
             Expiry::In(millis) if is_now(millis / 1000, cx) || is_now(millis / 1_000_000, cx) => {
                 let years = millis / 1000 / YEAR;
                 cx.flag(
@@ -90,6 +99,7 @@ mod tests {
         harness.policy.clock.set(harness.now, 1_798_900_000_000);
         for (line, detail) in [
             ("SETEX k 1798928800 v", Some("the TTL is 57 years")),
+            ("SET k v EX 1798928800", Some("the TTL is 57 years")),
             ("SET k v NX PX 1798928800123", Some("the TTL is 57 years")),
             ("EXPIRE k 1798928800123", Some("the TTL is 57043 years")),
             ("GETEX k EXAT 1798928800123", Some("looks like milliseconds")),

@@ -101,6 +101,10 @@ impl Check for MassDelete {
             (cx.action() == Action::Block, client.replies == Replies::Counted);
         match command.spec.effect {
             Effect::Deletes(_) if !blocks && sees_reply => return,
+            // Looking for the option first avoids parsing the options of most SETs.
+            Effect::Sets if !command.has_option(3, "EXAT") && !command.has_option(3, "PXAT") => {
+                return;
+            }
             _ if cx.runs_script() => return self.script(cx),
             Effect::None if lists_keys(command.spec) => {
                 return self.listed.insert(Origin::fingerprint(client), (), now);

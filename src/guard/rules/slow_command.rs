@@ -37,7 +37,7 @@ impl Check for SlowCommand {
         let can_be_slow = match spec.role {
             Role::Short => spec.name == "DEL",
             Role::Blocking => false,
-            _ => spec.access != Access::Other && spec.name != "KEYS",
+            _ => spec.access != Access::Other && !spec.lists_keys(),
         };
         self.0.trigger().only_if(can_be_slow)
     }

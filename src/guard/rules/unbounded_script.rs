@@ -49,7 +49,7 @@ impl Check for UnboundedScript {
             script.analysis.loops.iter().filter(|found| found.kind != LoopKind::WholeCollection);
         let calls = script
             .calls(command)
-            .filter(|(_, called)| called.is_some_and(|called| called.name == "KEYS"));
+            .filter(|(_, called)| called.is_some_and(|called| called.lists_keys()));
         let hazards = loops
             .map(|found| (found.line, found.kind.reason()))
             .chain(calls.map(|(line, _)| (line, "KEYS reads every key in one step")));
