@@ -6,6 +6,8 @@ ARGS =
 HTTP = 127.0.0.1:9380
 # How long each fuzz target runs.
 FUZZ_SECONDS = 300
+# How long the soak test runs.
+SOAK_MINUTES = 30
 
 WITH = tools/with.sh
 CRATES = Cargo.toml $(wildcard fuzz/Cargo.toml)
@@ -16,7 +18,7 @@ BUILT = $(or $(CARGO_TARGET_DIR),target)/debug
 WEB = .tools/web/node_modules/.bin
 BIOME = $(WEB)/biome check --indent-style=space --line-width=100 --error-on-warnings
 
-.PHONY: help run cli demo test check test-all lint format docs bench fuzz corpus clients
+.PHONY: help run cli demo test check test-all lint format docs bench fuzz soak corpus clients
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -80,6 +82,9 @@ fuzz: ## Run each fuzz target for five minutes (needs cargo-fuzz and a C++ compi
 		cargo fuzz run --sanitizer none $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -max_len=512 -len_control=0 || exit 1; \
 	done
+
+soak: ## Run two proxies under checked load for 30 minutes, with every feature on (Linux)
+	SOAK_MINUTES=$(SOAK_MINUTES) $(WITH) $(SERVER) -- cargo test --release --test soak -- --nocapture
 
 corpus: ## Judge the Lua scripts that real libraries ship
 	tools/corpus.sh

@@ -1,0 +1,63 @@
+//! A primary, its replica and three Sentinels.
+
+use rustix::process::Signal;
+
+use crate::{
+    client::USERS,
+    support::{Server, eventually, free_port},
+};
+
+pub struct Servers {
+    primary: Server,
+    replica: Server,
+    sentinels: [Server; 3],
+}
+
+impl Servers {
+    pub fn start() -> Self {
+        let primary = server(free_port(), None);
+        let replica = server(free_port(), Some(&primary));
+        let monitor = format!("sentinel monitor main 127.0.0.1 {} 2", primary.port);
+        // A busy machine must not cause a failover of its own.
+        let config = [
+            &*monitor,
+            "sentinel down-after-milliseconds main 5000",
+            "sentinel failover-timeout main 5000",
+        ];
+        let sentinels = [(); 3].map(|()| Server::launch(free_port(), &config, &["--sentinel"]));
+        for sentinel in &sentinels {
+            eventually("the Sentinels have met", || {
+                sentinel.call("INFO sentinel").contains("slaves=1,sentinels=3")
+            });
+        }
+        Self { primary, replica, sentinels }
+    }
+
+    pub fn sentinels(&self) -> [String; 3] {
+        self.sentinels.each_ref().map(Server::address)
+    }
+
+    /// Returns the address of the next primary.
+    pub fn kill_primary(&mut self) -> String {
+        self.primary.stop(Signal::KILL);
+        self.replica.address()
+    }
+
+    /// Starts the killed server again, as a replica of the promoted one.
+    pub fn restart(&mut self) {
+        let restarted = server(self.primary.port, Some(&self.replica));
+        self.primary = std::mem::replace(&mut self.replica, restarted);
+    }
+}
+
+fn server(port: u16, primary: Option<&Server>) -> Server {
+    let users = USERS.map(|(name, rights)| format!("user {name} on >{name}-pw ~* &* {rights}"));
+    let role = primary.map(|primary| format!("replicaof 127.0.0.1 {}", primary.port));
+    let config = users.iter().chain(&role).map(String::as_str);
+    let server =
+        Server::start_on(port, &config.chain(["repl-diskless-sync-delay 0"]).collect::<Vec<_>>());
+    if primary.is_some() {
+        server.logged("sync: Finished with success");
+    }
+    server
+}
