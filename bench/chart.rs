@@ -53,7 +53,7 @@ fn rows(results: &Results, command: &str) -> Vec<Row> {
         let cpu = |depth| results.median(&scenario(depth), contender, Metric::ProxyCpu);
         Row { contender, by_depth: DEPTHS.map(cpu) }
     };
-    let rows = [Twemproxy, Predixy, Haproxy, Respguard, ShareAll].map(row);
+    let rows = [Twemproxy, Predixy, Haproxy, Respguard].map(row);
     rows.into_iter().filter(|row| row.by_depth.iter().any(Option::is_some)).collect()
 }
 

@@ -1,39 +1,4 @@
-//! The contenders, and how each is set up in front of a new server.
-
-use std::fs::{self, File};
-use std::io;
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::thread::{self, JoinHandle};
-
-use anyhow::{Context, Result, ensure};
-use tempfile::TempDir;
-
-use crate::process::{Service, free_address};
-use crate::scenario::Work;
-use crate::traffic::KEY_PREFIX;
-use crate::wire::{Batch, Client};
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Programs")]
-pub struct Programs {
-    /// The Redis or Valkey server
-    #[arg(long, value_name = "PATH", env = "TEST_SERVER", default_value = "redis-server")]
-    pub server: PathBuf,
-    /// The respguard to measure
-    #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_respguard"))]
-    pub respguard: PathBuf,
-    /// twemproxy, under its program's name
-    #[arg(long, value_name = "PATH", default_value = "nutcracker")]
-    pub nutcracker: PathBuf,
-    /// HAProxy, which relays TCP and reads no command
-    #[arg(long, value_name = "PATH", default_value = "haproxy")]
-    pub haproxy: PathBuf,
-    /// A built predixy; without one it is left out
-    #[arg(long, value_name = "PATH")]
-    pub predixy: Option<PathBuf>,
-}
+//! What takes part in the benchmark.
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Contender {
@@ -45,7 +10,11 @@ pub enum Contender {
     Haproxy,
     /// The default rules and one worker. Each of those below adds one setting.
     Respguard,
-    ShareAll,
+    /// No lanes, and no reuse of connections.
+    ShareOff,
+    /// A rule of the team's that names the command of the load, and other keys.
+    OneRule,
+    ThousandRules,
     /// A TTL policy that covers the keys of the load.
     OnePolicy,
     /// The same, among 999 others that begin like it.
@@ -65,7 +34,9 @@ impl Contender {
             Self::Predixy => "predixy",
             Self::Haproxy => "haproxy",
             Self::Respguard => "respguard",
-            Self::ShareAll => "respguard-share-all",
+            Self::ShareOff => "respguard-share-off",
+            Self::OneRule => "respguard-1-rule",
+            Self::ThousandRules => "respguard-1000-rules",
             Self::OnePolicy => "respguard-1-policy",
             Self::ThousandPolicies => "respguard-1000-policies",
             Self::OtherPolicy => "respguard-outside-policy",
@@ -76,166 +47,4 @@ impl Contender {
     pub fn is_respguard(self) -> bool {
         self >= Self::Respguard
     }
-}
-
-/// A new server with a contender in front of it. Dropping it ends both.
-pub struct Stage {
-    pub proxy: Option<Service>,
-    pub server: Service,
-    /// A direct connection, for loading data and asking the server questions.
-    pub admin: redis::Connection,
-    monitor: Option<JoinHandle<io::Result<u64>>>,
-    folder: TempDir,
-}
-
-impl Stage {
-    pub fn start(contender: Contender, work: Work, programs: &Programs) -> Result<Self> {
-        // Under target/, since /tmp may be in memory, which would flatter the audit log.
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-        let server = start_server(&programs.server, folder.path())?;
-        let admin = redis::Client::open(format!("redis://{}", server.address))?.get_connection()?;
-        let proxy = start_proxy(contender, work, programs, server.address, folder.path())?;
-        let monitor = (contender == Contender::Monitor)
-            .then(|| start_monitor(server.address, folder.path()))
-            .transpose()?;
-        Ok(Self { proxy, server, admin, monitor, folder })
-    }
-
-    /// Where clients connect.
-    pub fn address(&self) -> SocketAddr {
-        self.proxy.as_ref().unwrap_or(&self.server).address
-    }
-
-    /// A recorder that records nothing is fast, so its figures count only if it was at work.
-    pub fn confirm_recording(&self, contender: Contender) -> Result<()> {
-        ensure!(!self.monitor.as_ref().is_some_and(JoinHandle::is_finished), "MONITOR stopped");
-        if matches!(contender, Contender::Monitor | Contender::Audit) {
-            let files = fs::read_dir(self.folder.path().join(RECORDS))?;
-            let bytes = files.map(|file| Ok(file?.metadata()?.len())).sum::<io::Result<u64>>()?;
-            ensure!(bytes > 0, "nothing was recorded");
-        }
-        Ok(())
-    }
-}
-
-const RECORDS: &str = "records";
-
-fn start_server(program: &Path, folder: &Path) -> Result<Service> {
-    let address = free_address()?;
-    let mut command = Command::new(program);
-    command.args(["--bind", "127.0.0.1", "--port", &address.port().to_string(), "--save", ""]);
-    Service::start(command.arg("--dir").arg(folder), address, &folder.join("server.log"))
-}
-
-fn start_proxy(
-    contender: Contender,
-    work: Work,
-    programs: &Programs,
-    server: SocketAddr,
-    folder: &Path,
-) -> Result<Option<Service>> {
-    let (listen, config, log) = (free_address()?, folder.join("proxy"), folder.join("proxy.log"));
-    let mut command;
-    let settings = match contender {
-        Contender::Direct | Contender::Monitor => return Ok(None),
-        Contender::Twemproxy => {
-            command = Command::new(&programs.nutcracker);
-            command.args(["--stats-addr", "127.0.0.1", "--stats-port"]);
-            command.arg(free_address()?.port().to_string());
-            // Each message takes a whole buffer, and the wrong size doubles or triples the CPU.
-            command.args(["--mbuf-size", if work.has_large_messages() { "16384" } else { "512" }]);
-            command.arg("--output").arg(&log).arg("--conf-file");
-            twemproxy_settings(listen, server)
-        }
-        Contender::Predixy => {
-            command = Command::new(programs.predixy.as_ref().context("--predixy is not set")?);
-            predixy_settings(listen, server)
-        }
-        Contender::Haproxy => {
-            command = Command::new(&programs.haproxy);
-            command.args(["-db", "-f"]);
-            haproxy_settings(listen, server)
-        }
-        _ => {
-            command = Command::new(&programs.respguard);
-            // A RESPGUARD_* variable of the caller's would beat the file.
-            for (name, _) in std::env::vars_os() {
-                if name.as_encoded_bytes().starts_with(b"RESPGUARD_") {
-                    command.env_remove(name);
-                }
-            }
-            command.arg("--config");
-            let common = format!("listen = '{listen}'\nupstream = '{server}'\nworkers = 1\n");
-            common + &respguard_extras(contender, folder)?
-        }
-    };
-    fs::write(&config, settings)?;
-    Service::start(command.arg(&config), listen, &log).map(Some)
-}
-
-/// The thread ends when the server does.
-fn start_monitor(server: SocketAddr, folder: &Path) -> Result<JoinHandle<io::Result<u64>>> {
-    let mut client = Client::connect(server)?;
-    client.exchange(&Batch::of(&["MONITOR"], "+OK\r\n"))?;
-    let mut feed = io::BufReader::with_capacity(64 << 10, client.into_stream());
-    let mut capture = File::create(record_path(folder)?)?;
-    Ok(thread::spawn(move || io::copy(&mut feed, &mut capture)))
-}
-
-fn record_path(folder: &Path) -> Result<PathBuf> {
-    let records = folder.join(RECORDS);
-    fs::create_dir(&records)?;
-    Ok(records.join("commands"))
-}
-
-fn respguard_extras(contender: Contender, folder: &Path) -> Result<String> {
-    let policy = |prefix: &str| format!("[[ttl]]\nprefix = '{prefix}'\nttl = '1h'\n");
-    Ok(match contender {
-        Contender::ShareAll => "share = 'all'\n".to_owned(),
-        Contender::OnePolicy => policy(KEY_PREFIX),
-        Contender::ThousandPolicies => {
-            let others = (1..1000).map(|number| policy(&format!("cache:item{number}:")));
-            others.chain([policy(KEY_PREFIX)]).collect()
-        }
-        Contender::OtherPolicy => policy("cache:other:"),
-        Contender::Audit => {
-            format!("[audit]\nlevel = 'all'\npath = '{}'\n", record_path(folder)?.display())
-        }
-        _ => String::new(),
-    })
-}
-
-fn twemproxy_settings(listen: SocketAddr, server: SocketAddr) -> String {
-    format!("bench:\n  listen: {listen}\n  redis: true\n  servers:\n    - {server}:1\n")
-}
-
-fn predixy_settings(listen: SocketAddr, server: SocketAddr) -> String {
-    format!(
-        "Bind {listen}
-        WorkerThreads 1
-        LogVerbSample 0
-        LogDebugSample 0
-        LogInfoSample 0
-        StandaloneServerPool {{
-            RefreshMethod fixed
-            Group bench {{
-                + {server}
-            }}
-        }}\n"
-    )
-}
-
-fn haproxy_settings(listen: SocketAddr, server: SocketAddr) -> String {
-    format!(
-        "global
-            nbthread 1
-            maxconn 5100
-        listen bench
-            mode tcp
-            bind {listen}
-            timeout connect 10s
-            timeout client 1h
-            timeout server 1h
-            server redis {server}\n"
-    )
 }

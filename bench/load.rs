@@ -32,6 +32,8 @@ pub struct Steady<'a> {
     connections: Vec<Connection<'a>>,
     batches: Cycle<slice::Iter<'a, Batch>>,
     buffer: Vec<u8>,
+    events: Option<Events>,
+    in_flight: usize,
 }
 
 impl<'a> Steady<'a> {
@@ -53,17 +55,44 @@ impl<'a> Steady<'a> {
             let started = Instant::now();
             connections.push(Connection { stream, unsent: &[], awaited: &[], started });
         }
-        Ok(Self { poll, connections, batches: batches.iter().cycle(), buffer: vec![0; 256 << 10] })
+        let (batches, buffer) = (batches.iter().cycle(), vec![0; 256 << 10]);
+        Ok(Self { poll, connections, batches, buffer, events: None, in_flight: 0 })
     }
 
     fn start_batch(&mut self, index: usize, now: Instant, tally: &mut Tally) -> Result<()> {
         let batch = self.batches.next().expect("a scenario has at least one batch");
         tally.commands += batch.commands;
+        self.in_flight += 1;
         let connection = &mut self.connections[index];
         connection.unsent = &batch.request;
         connection.awaited = &batch.reply;
         connection.started = now;
         connection.send()
+    }
+
+    /// Takes the replies that come within `wait`. Until `repeat_until`, each starts a new batch.
+    fn receive(&mut self, wait: Duration, repeat_until: Instant, tally: &mut Tally) -> Result<()> {
+        let capacity = self.connections.len();
+        let mut events = self.events.take().unwrap_or_else(|| Events::with_capacity(capacity));
+        self.poll.poll(&mut events, Some(wait))?;
+        ensure!(wait < PATIENCE || !events.is_empty(), "no reply for {PATIENCE:?}");
+        for event in &events {
+            let Token(index) = event.token();
+            let connection = &mut self.connections[index];
+            connection.send()?;
+            let finished = event.is_readable() && connection.receive(&mut self.buffer)?;
+            ensure!(!event.is_read_closed(), "the connection closed");
+            if finished {
+                let now = Instant::now();
+                tally.latencies.push(now - connection.started);
+                self.in_flight -= 1;
+                if now < repeat_until {
+                    self.start_batch(index, now, tally)?;
+                }
+            }
+        }
+        self.events = Some(events);
+        Ok(())
     }
 }
 
@@ -71,31 +100,42 @@ impl Load for Steady<'_> {
     fn run(&mut self, duration: Duration) -> Result<Tally> {
         let deadline = Instant::now() + duration;
         let mut tally = Tally::default();
-        let mut events = Events::with_capacity(self.connections.len());
-        let mut in_flight = self.connections.len();
-        for index in 0..in_flight {
+        for index in 0..self.connections.len() {
             self.start_batch(index, Instant::now(), &mut tally)?;
         }
-        while in_flight > 0 {
-            self.poll.poll(&mut events, Some(PATIENCE))?;
-            ensure!(!events.is_empty(), "no reply for {PATIENCE:?}");
-            for event in &events {
-                let Token(index) = event.token();
-                let connection = &mut self.connections[index];
-                connection.send()?;
-                let finished = event.is_readable() && connection.receive(&mut self.buffer)?;
-                ensure!(!event.is_read_closed(), "the connection closed");
-                if !finished {
-                    continue;
-                }
-                let now = Instant::now();
-                tally.latencies.push(now - connection.started);
-                if now < deadline {
-                    self.start_batch(index, now, &mut tally)?;
-                } else {
-                    in_flight -= 1;
-                }
+        while self.in_flight > 0 {
+            self.receive(PATIENCE, deadline, &mut tally)?;
+        }
+        Ok(tally)
+    }
+}
+
+/// Clients that take turns on a fixed schedule. Latency counts from when a batch was due, so one
+/// that is held up by the one before is not left out.
+pub struct Paced<'a> {
+    pub clients: Steady<'a>,
+    /// Batches a second for each client.
+    pub rate: u32,
+}
+
+impl Load for Paced<'_> {
+    fn run(&mut self, duration: Duration) -> Result<Tally> {
+        let (clients, started) = (&mut self.clients, Instant::now());
+        let gap = Duration::from_secs(1) / (self.rate * clients.connections.len() as u32);
+        let mut tally = Tally::default();
+        let schedule = (0..).map(|turn| started + gap * turn);
+        let turns = (0..clients.connections.len()).cycle().zip(schedule);
+        for (index, due) in turns.take_while(|&(_, due)| due < started + duration) {
+            while let Some(wait) = due.checked_duration_since(Instant::now()) {
+                clients.receive(wait, started, &mut tally)?;
             }
+            while !clients.connections[index].awaited.is_empty() {
+                clients.receive(PATIENCE, started, &mut tally)?;
+            }
+            clients.start_batch(index, due, &mut tally)?;
+        }
+        while clients.in_flight > 0 {
+            clients.receive(PATIENCE, started, &mut tally)?;
         }
         Ok(tally)
     }
@@ -104,6 +144,7 @@ impl Load for Steady<'_> {
 /// A new connection for every batch.
 pub struct Reconnect<'a> {
     pub address: SocketAddr,
+    pub login: Vec<Batch>,
     pub batches: &'a [Batch],
 }
 
@@ -111,7 +152,7 @@ impl Load for Reconnect<'_> {
     fn run(&mut self, duration: Duration) -> Result<Tally> {
         one_at_a_time(duration, |turn| {
             let batch = &self.batches[turn % self.batches.len()];
-            Client::connect(self.address)?.exchange(batch)?;
+            Client::connect_with(self.address, &self.login)?.exchange(batch)?;
             Ok(batch.commands)
         })
     }

@@ -11,6 +11,7 @@ mod process;
 mod report;
 mod results;
 mod scenario;
+mod stage;
 mod targets;
 mod traffic;
 mod trial;
@@ -23,9 +24,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use crate::contender::{Contender, Programs};
+use crate::contender::Contender;
 use crate::results::Results;
 use crate::scenario::Scenario;
+use crate::stage::Programs;
 
 /// Measure respguard beside other proxies and a direct connection, and print Markdown tables.
 #[derive(Parser)]

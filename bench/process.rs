@@ -41,17 +41,21 @@ pub struct Service {
 }
 
 impl Service {
-    /// Returns once a command sent to the address is answered by the server.
-    pub fn start(command: &mut Command, address: SocketAddr, log: &Path) -> Result<Self> {
+    /// Returns once the server answers `greeting` at the address.
+    pub fn start(
+        command: &mut Command,
+        address: SocketAddr,
+        greeting: &[Batch],
+        log: &Path,
+    ) -> Result<Self> {
         let program = command.get_program().display().to_string();
         let log_file = File::create(log)?;
         command.stdin(Stdio::null()).stdout(log_file.try_clone()?).stderr(log_file);
         let child = command.spawn().with_context(|| format!("cannot run {program}"))?;
         let mut service = Self { address, child };
 
-        let probe = Batch::of(&["GET", "absent"], "$-1\r\n");
         let deadline = Instant::now() + PATIENCE;
-        while let Err(error) = Client::connect(address).and_then(|mut it| it.exchange(&probe)) {
+        while let Err(error) = Client::connect_with(address, greeting) {
             if service.child.try_wait()?.is_some() || Instant::now() > deadline {
                 bail!("{program} did not start ({error:#}):\n{}", fs::read_to_string(log)?);
             }

@@ -2,6 +2,7 @@
 
 use crate::contender::Contender::{self, *};
 use crate::traffic::{Operation, Traffic};
+use crate::wire::Batch;
 
 pub const DEPTHS: [usize; 3] = [1, 16, 128];
 
@@ -16,6 +17,8 @@ pub struct Scenario {
 pub enum Work {
     /// Each client sends a batch, awaits the replies and sends the next.
     Steady(Traffic),
+    /// Each client sends this many batches a second, however long the replies take.
+    Paced(Traffic, u32),
     /// One client at a time connects, sends a batch and leaves.
     Reconnect(Traffic),
     /// Each client sends one batch and falls silent.
@@ -34,9 +37,19 @@ impl Work {
             Self::Steady(traffic) | Self::Reconnect(traffic) | Self::Idle(traffic) => {
                 traffic.value_bytes >= 1024 || matches!(traffic.operation, Operation::Range { .. })
             }
-            Self::FanOut { .. } => false,
+            Self::Paced(..) | Self::FanOut { .. } => false,
             Self::ListKeys { .. } => true,
         }
+    }
+
+    pub fn logs_in(self) -> bool {
+        matches!(self, Self::Reconnect(traffic) if traffic.logs_in)
+    }
+
+    /// What shows that a server or a proxy is ready.
+    pub fn greeting(self) -> Vec<Batch> {
+        let login = if let Self::Reconnect(traffic) = self { traffic.login() } else { Vec::new() };
+        [login, vec![Batch::of(&["GET", "absent"], "$-1\r\n")]].concat()
     }
 }
 
@@ -44,36 +57,50 @@ pub fn all() -> Vec<Scenario> {
     [by_depth(), patterns(), sizes(), guardrails(), footprint()].into_iter().flatten().collect()
 }
 
-const READERS: &[Contender] = &[Direct, Twemproxy, Predixy, Haproxy, Respguard];
-const WRITERS: &[Contender] = &[Direct, Twemproxy, Predixy, Haproxy, Respguard, ShareAll];
-/// twemproxy has neither transactions nor pub/sub.
+const ALL: &[Contender] = &[Direct, Twemproxy, Predixy, Haproxy, Respguard];
+/// twemproxy has no transactions, pub/sub or SELECT.
 const STATEFUL: &[Contender] = &[Direct, Predixy, Haproxy, Respguard];
 
 const GET: Traffic = Traffic::of(Operation::Get);
 const SET: Traffic = Traffic::of(Operation::Set);
 
 fn by_depth() -> Vec<Scenario> {
-    let get = |depth| steady(&format!("get-{depth}"), Traffic { depth, ..GET }, READERS);
-    let set = |depth| steady(&format!("set-{depth}"), Traffic { depth, ..SET }, WRITERS);
+    let get = |depth| steady(&format!("get-{depth}"), Traffic { depth, ..GET }, ALL);
+    let set = |depth| steady(&format!("set-{depth}"), Traffic { depth, ..SET }, ALL);
     DEPTHS.map(get).into_iter().chain(DEPTHS.map(set)).collect()
 }
 
 fn patterns() -> Vec<Scenario> {
     let lone = Traffic { clients: 1, ..GET };
+    let (fleet, rate) = (Traffic { clients: 5_000, ..Traffic::of(Operation::Mix) }, 4);
     let subscribers = 50;
     vec![
-        steady("lone-client", lone, READERS),
-        steady("mix", Traffic::of(Operation::Mix), WRITERS),
-        steady("many-clients", Traffic { clients: 500, ..GET }, READERS),
+        steady("lone-client", lone, ALL),
+        steady("mix", Traffic::of(Operation::Mix), ALL),
+        steady("many-get", Traffic { clients: 2_000, ..GET }, ALL),
+        steady("many-set", Traffic { clients: 2_000, ..SET }, ALL),
+        scenario(
+            "fleet",
+            format!("{fleet}; each sends {rate} commands a second"),
+            Work::Paced(fleet, rate),
+            ALL,
+        ),
+        steady("unshared", SET, &[Haproxy, ShareOff]),
         steady("resp3", Traffic { resp3: true, ..GET }, &[Direct, Haproxy, Respguard]),
         scenario(
             "reconnect",
             format!("{lone}; a new connection for each request"),
             Work::Reconnect(lone),
-            READERS,
+            ALL,
+        ),
+        scenario(
+            "reconnect-login",
+            format!("{lone}; a new connection, AUTH and SELECT for each request"),
+            Work::Reconnect(Traffic { logs_in: true, ..lone }),
+            STATEFUL,
         ),
         steady("transaction", Traffic::of(Operation::Transaction), STATEFUL),
-        steady("script", Traffic { depth: 16, ..Traffic::of(Operation::Script) }, READERS),
+        steady("script", Traffic { depth: 16, ..Traffic::of(Operation::Script) }, ALL),
         scenario(
             "pubsub",
             format!("PUBLISH of 64 bytes, timed until {subscribers} subscribers have it"),
@@ -88,23 +115,26 @@ fn sizes() -> Vec<Scenario> {
     let huge = |traffic| Traffic { value_bytes: 1 << 20, keys: 16, clients: 4, ..traffic };
     let list = Traffic::of(Operation::Range { elements: 1_000_000 });
     vec![
-        steady("large-get", large(GET), READERS),
-        steady("large-set", large(SET), READERS),
-        steady("huge-get", huge(GET), READERS),
-        steady("huge-set", huge(SET), READERS),
-        steady("million-elements", Traffic { clients: 1, keys: 1, ..list }, READERS),
+        steady("large-get", large(GET), ALL),
+        steady("large-set", large(SET), ALL),
+        steady("huge-get", huge(GET), ALL),
+        steady("huge-set", huge(SET), ALL),
+        steady("million-elements", Traffic { clients: 1, keys: 1, ..list }, ALL),
     ]
 }
 
 fn guardrails() -> Vec<Scenario> {
     let hset = Traffic::of(Operation::Hset);
-    let mix = Traffic::of(Operation::Mix);
+    let (count, mix) = (Traffic::of(Operation::Count), Traffic::of(Operation::Mix));
     let keys = 1_000_000;
     vec![
         steady("ttl-get", Traffic { depth: 16, ..GET }, &[OnePolicy, ThousandPolicies]),
         steady("ttl-set", Traffic { depth: 16, ..SET }, &[OnePolicy, ThousandPolicies]),
         steady("ttl-hset-1", hset, &[OtherPolicy, OnePolicy]),
         steady("ttl-hset-16", Traffic { depth: 16, ..hset }, &[OtherPolicy, OnePolicy]),
+        steady("ttl-count-1", count, &[OtherPolicy, OnePolicy]),
+        steady("ttl-count-16", Traffic { depth: 16, ..count }, &[OtherPolicy, OnePolicy]),
+        steady("rules", Traffic { depth: 16, ..GET }, &[OneRule, ThousandRules]),
         steady("audit", Traffic { depth: 16, ..mix }, &[Direct, Monitor, Respguard, Audit]),
         scenario(
             "keys",

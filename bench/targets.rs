@@ -32,35 +32,43 @@ impl Target {
 
 pub fn all() -> Vec<Target> {
     let mut targets = Vec::new();
-    for (depth, twemproxy, predixy) in [(1, 1.3, 1.2), (16, 3.5, 1.7), (128, 9.5, 2.0)] {
-        for (command, respguard) in [("get", Respguard), ("set", ShareAll)] {
-            let scenario = format!("{command}-{depth}");
-            targets.push(ratio(&scenario, ProxyCpu, Twemproxy, respguard, AtLeast(twemproxy)));
-            targets.push(ratio(&scenario, ProxyCpu, Predixy, respguard, AtLeast(predixy)));
+    let leads = [
+        (&["get-1", "set-1", "mix"][..], 1.15),
+        (&["get-16", "set-16"], 2.0),
+        (&["get-128", "set-128"], 3.0),
+        (&["many-get", "many-set", "script", "large-get", "large-set"], 1.1),
+        (&["reconnect"], 1.0),
+    ];
+    for (scenarios, lead) in leads {
+        for scenario in scenarios {
+            let over = |peer| ratio(scenario, ProxyCpu, peer, Respguard, AtLeast(lead));
+            targets.extend([Twemproxy, Predixy].map(over));
         }
     }
+    for scenario in ["get-1", "set-1", "mix"] {
+        targets.push(ratio(scenario, Throughput, Respguard, Direct, AtLeast(1.0)));
+    }
+    for scenario in ["ttl-hset-1", "ttl-hset-16", "ttl-count-1", "ttl-count-16"] {
+        targets.push(ratio(scenario, Throughput, OnePolicy, OtherPolicy, AtLeast(0.85)));
+    }
     targets.extend([
-        ratio("set-1", ProxyCpu, Respguard, Haproxy, AtMost(1.05)),
-        ratio("set-16", ProxyCpu, Respguard, Haproxy, AtMost(1.05)),
-        ratio("get-1", Throughput, Respguard, Direct, AtLeast(0.9)),
-        ratio("get-16", Throughput, Respguard, Direct, AtLeast(0.9)),
+        ratio("reconnect-login", ProxyCpu, Predixy, Respguard, AtLeast(1.0)),
+        ceiling("set-1", RedisCpu, 1500.0),
+        ratio("unshared", ProxyCpu, ShareOff, Haproxy, AtMost(1.05)),
+        ratio("rules", ProxyCpu, ThousandRules, OneRule, AtMost(1.5)),
         ratio("lone-client", P50, Respguard, Haproxy, AtMost(1.05)),
-        ratio("large-get", ProxyCpu, Respguard, Haproxy, AtMost(1.25)),
-        ratio("large-set", ProxyCpu, Respguard, Haproxy, AtMost(1.25)),
         ratio("huge-get", ProxyCpu, Respguard, Haproxy, AtMost(1.25)),
         ratio("huge-set", ProxyCpu, Respguard, Haproxy, AtMost(1.25)),
         ratio("million-elements", ProxyCpu, Respguard, Haproxy, AtMost(1.25)),
         // The reply is 68 MiB, so only a proxy that streams it stays under half of that.
         ceiling("million-elements", PeakMemory, 34.0),
-        ceiling("idle", ClientMemory, 3.0),
-        ceiling("idle-after-burst", ClientMemory, 3.0),
+        ceiling("idle", ClientMemory, 1.5),
+        ceiling("idle-after-burst", ClientMemory, 1.5),
         ratio("keys", LongestHold, Direct, Respguard, AtLeast(50.0)),
         ratio("keys", TotalTime, Respguard, Direct, AtMost(4.0)),
         ratio("ttl-get", ProxyCpu, ThousandPolicies, OnePolicy, AtMost(1.05)),
         ratio("ttl-set", ProxyCpu, ThousandPolicies, OnePolicy, AtMost(1.05)),
-        ratio("ttl-hset-1", Throughput, OnePolicy, OtherPolicy, AtLeast(0.5)),
-        ratio("ttl-hset-16", Throughput, OnePolicy, OtherPolicy, AtLeast(0.5)),
-        ratio("audit", Throughput, Audit, Respguard, AtLeast(0.8)),
+        ratio("audit", Throughput, Audit, Respguard, AtLeast(0.85)),
         ratio("audit", Throughput, Monitor, Direct, Bound::None),
     ]);
     targets

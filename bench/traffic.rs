@@ -10,6 +10,7 @@ use anyhow::Result;
 use crate::wire::{Batch, array, bulk};
 
 pub const KEY_PREFIX: &str = "cache:item:";
+pub const PASSWORD: &str = "benchmark";
 pub const SCRIPT: &str = "return redis.call('GET', KEYS[1])";
 
 #[derive(Clone, Copy)]
@@ -21,6 +22,8 @@ pub struct Traffic {
     pub keys: usize,
     pub value_bytes: usize,
     pub resp3: bool,
+    /// Each connection starts with AUTH and SELECT.
+    pub logs_in: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,14 +32,26 @@ pub enum Operation {
     Set,
     Mix,
     Hset,
+    /// INCRBY 0, so that the reply is known.
+    Count,
     Transaction,
     Script,
-    Range { elements: usize },
+    Range {
+        elements: usize,
+    },
 }
 
 impl Traffic {
     pub const fn of(operation: Operation) -> Self {
-        Self { operation, clients: 50, depth: 1, keys: 10_000, value_bytes: 64, resp3: false }
+        Self {
+            operation,
+            clients: 50,
+            depth: 1,
+            keys: 10_000,
+            value_bytes: 64,
+            resp3: false,
+            logs_in: false,
+        }
     }
 
     pub fn seed(&self, server: &mut redis::Connection) -> Result<()> {
@@ -44,6 +59,7 @@ impl Traffic {
         for number in 0..self.keys {
             match self.operation {
                 Operation::Hset => pipeline.hset(key(number), "field", self.value(number)),
+                Operation::Count => pipeline.set(key(number), number + 1),
                 Operation::Range { elements } => {
                     pipeline.rpush(key(number), self.values(elements).collect::<Vec<_>>())
                 }
@@ -66,6 +82,12 @@ impl Traffic {
         batches
     }
 
+    /// What a new connection sends first, each with a round trip of its own.
+    pub fn login(&self) -> Vec<Batch> {
+        let commands = [["AUTH", PASSWORD], ["SELECT", "1"]].into_iter().filter(|_| self.logs_in);
+        commands.map(|command| Batch::of(&command, "+OK\r\n")).collect()
+    }
+
     /// Runs the script by its text, as a client does before it can use the SHA.
     pub fn script_introduction(&self) -> Batch {
         Batch::of(&["EVAL", SCRIPT, "1", &key(0)], &bulk(&self.value(0)))
@@ -78,6 +100,7 @@ impl Traffic {
             Operation::Mix if turn % 10 == 9 => batch.push(&["SET", key, value], "+OK\r\n"),
             Operation::Get | Operation::Mix => batch.push(&["GET", key], &bulk(value)),
             Operation::Hset => batch.push(&["HSET", key, "field", value], ":0\r\n"),
+            Operation::Count => batch.push(&["INCRBY", key, "0"], &format!(":{}\r\n", number + 1)),
             Operation::Transaction => {
                 batch.push(&["MULTI"], "+OK\r\n");
                 batch.push(&["SET", key, value], "+QUEUED\r\n");
@@ -113,6 +136,7 @@ impl fmt::Display for Traffic {
             Operation::Set => write!(out, "SET"),
             Operation::Mix => write!(out, "Nine GETs to one SET"),
             Operation::Hset => write!(out, "HSET"),
+            Operation::Count => write!(out, "INCRBY"),
             Operation::Transaction => write!(out, "MULTI, SET, GET and EXEC in one write"),
             Operation::Script => write!(out, "EVALSHA of a script that reads one key"),
             Operation::Range { elements } => write!(out, "LRANGE of {elements} elements"),

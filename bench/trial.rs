@@ -6,15 +6,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::contender::{Contender, Programs, Stage};
-use crate::load::{FanOut, Load, Reconnect, Steady};
+use crate::contender::Contender;
+use crate::load::{FanOut, Load, Paced, Reconnect, Steady};
 use crate::process::Usage;
 use crate::results::{Metric, Sample};
 use crate::scenario::Work;
+use crate::stage::{Programs, Stage};
 use crate::traffic::{KEY_PREFIX, Operation, Traffic, key};
 use crate::wire::{Batch, Client, bulk};
 
 const WARM_UP: Duration = Duration::from_millis(100);
+const SETTLING: Duration = Duration::from_millis(1500);
 /// How long clients are silent before they count as idle.
 const SILENCE: Duration = Duration::from_secs(1);
 
@@ -29,14 +31,25 @@ pub fn run(
     match work {
         Work::Steady(traffic) => {
             let batches = prepare(&mut stage, traffic)?;
-            let sample = measure(&stage, Steady::connect(address, traffic, &batches)?, duration)?;
+            let mut load = Steady::connect(address, traffic, &batches)?;
+            if matches!(traffic.operation, Operation::Hset | Operation::Count) {
+                // By then every key has its TTL, as in an app that has been running for a while.
+                load.run(SETTLING)?;
+            }
+            let sample = measure(&stage, load, duration)?;
             stage.confirm_recording(contender)?;
             confirm_expiries(&mut stage, contender, traffic)?;
             Ok(sample)
         }
+        Work::Paced(traffic, rate) => {
+            let batches = prepare(&mut stage, traffic)?;
+            let mut load = Paced { clients: Steady::connect(address, traffic, &batches)?, rate };
+            load.run(SETTLING)?;
+            measure(&stage, load, duration)
+        }
         Work::Reconnect(traffic) => {
             let batches = &prepare(&mut stage, traffic)?;
-            measure(&stage, Reconnect { address, batches }, duration)
+            measure(&stage, Reconnect { address, login: traffic.login(), batches }, duration)
         }
         Work::FanOut { subscribers } => {
             measure(&stage, FanOut::connect(address, subscribers)?, duration)
@@ -60,7 +73,8 @@ fn measure(stage: &Stage, mut load: impl Load, duration: Duration) -> Result<Sam
     meters.extend(stage.proxy.as_ref().map(|proxy| (Metric::ProxyCpu, proxy.usage())));
     let read_meters = || meters.iter().map(|(_, usage)| usage.cpu()).collect::<Result<Vec<_>>>();
 
-    load.run(WARM_UP)?;
+    // Twice, so that each of thousands of clients has sent more than one batch.
+    (0..2).try_for_each(|_| load.run(WARM_UP).map(drop))?;
     let before = read_meters()?;
     let started = Instant::now();
     let mut tally = load.run(duration)?;

@@ -40,6 +40,12 @@ impl Client {
         Ok(Self(stream))
     }
 
+    pub fn connect_with(address: SocketAddr, greeting: &[Batch]) -> Result<Self> {
+        let mut client = Self::connect(address)?;
+        greeting.iter().try_for_each(|batch| client.exchange(batch))?;
+        Ok(client)
+    }
+
     pub fn exchange(&mut self, batch: &Batch) -> Result<()> {
         self.0.write_all(&batch.request)?;
         self.expect(&batch.reply)
