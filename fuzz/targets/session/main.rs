@@ -1,5 +1,5 @@
-//! Clients hold the same conversations with a scripted server twice: directly, and through sessions
-//! and lanes on a schedule of the fuzzer's. Apart from the refusals, nobody can tell the difference.
+//! Clients hold the same conversations with a scripted server twice: directly, and through a router
+//! on a schedule of the fuzzer's. Apart from the refusals, nobody can tell the difference.
 
 #![no_main]
 
@@ -13,33 +13,41 @@ use arbitrary::{Arbitrary, Unstructured};
 use libfuzzer_sys::fuzz_target;
 use respguard::{
     config::Source,
-    guard::Policy,
-    session::{AuditLevel, Context, Limits, Shared, WorkerState},
+    guard::{Client, DeferredCheck, FindingSink, Occurrence, Policy},
+    session::{AuditLevel, Context, Exchange, Limits, Observer, Shared, WorkerState},
 };
 
 use self::{
-    network::{Auditor, Network, Step},
+    network::{Network, Step},
     script::{Line, Spelling},
-    server::{Peer, REFUSED, Store},
+    server::{DURABLE, NOT_DURABLE, Peer, REFUSED, Store},
 };
 
-const CLIENTS: usize = 2;
-const INFO: &[u8] = b"run_id:1\r\n";
+const CLIENTS: usize = 3;
 
 static POLICIES: LazyLock<[[Policy; 2]; 2]> = LazyLock::new(|| {
     ["", "[[ttl]]\nprefix = 'cache:'\nttl = '5m'"].map(|ttl| {
-        let parse = |share| Source::default().parse(&format!("share = '{share}'\n{ttl}"));
-        ["reads", "all"].map(|share| parse(share).unwrap().policy)
+        let parse = |share| {
+            let text = format!("share = '{share}'\n[rules.keys]\ntimeout = '1h'\n{ttl}");
+            Source::default().parse(&text).unwrap().policy
+        };
+        ["all", "reads"].map(parse)
     })
 });
 
 #[derive(Debug, Arbitrary)]
 struct Scenario {
     attaches_ttls: bool,
-    shares_writes: bool,
-    /// Each belongs to the first client or to the second.
+    shares_only_reads: bool,
+    /// An audit log of everything keeps commands off the fast path.
+    audits: bool,
+    /// Replies take the fast path only once there have been too many to sample each.
+    is_busy: bool,
+    /// With few connections, clients lose theirs to one another.
+    connections: Option<u8>,
+    /// Each with a number that selects the client or the connection.
     #[arbitrary(with = until_exhausted)]
-    events: Vec<(bool, Event)>,
+    events: Vec<(u8, Event)>,
 }
 
 #[derive(Debug, Arbitrary)]
@@ -61,55 +69,60 @@ fuzz_target!(|scenario: Scenario| {
     let direct: [_; CLIENTS] =
         std::array::from_fn(|client| converse(&scenario, client, &mut direct_store));
 
-    let (mut network, mut auditor) = (Network::default(), Auditor::default());
+    let mut auditor = Auditor::default();
+    let audit = if scenario.audits { AuditLevel::All } else { AuditLevel::Off };
+    let policies = &POLICIES[usize::from(scenario.attaches_ttls)];
     let cx = &mut Context {
         now: Instant::now(),
-        policy: &POLICIES[usize::from(scenario.attaches_ttls)][usize::from(scenario.shares_writes)],
-        shared: &Shared::new(Limits::default(), AuditLevel::All),
+        policy: &policies[usize::from(scenario.shares_only_reads)],
+        shared: &Shared::new(Limits::default(), audit, None),
         worker: &mut WorkerState::default(),
         observer: &mut auditor,
         audit_failed: false,
     };
-    direct.iter().for_each(|direct| network.connect(direct.requests.clone(), cx.now));
-    for (client, event) in &scenario.events {
+    let connections = scenario.connections.map(|number| usize::from(number % 5) + 1);
+let mut network = Network::with_lanes(connections, if scenario.is_busy { 7 } else { 1 }, cx);
+    for (link, direct) in network.links.iter_mut().zip(&direct) {
+        link.unsent.clone_from(&direct.requests);
+    }
+    for (number, event) in &scenario.events {
         if let Event::Move(step) = event {
-            network.step(usize::from(*client), *step, cx);
+            network.step(usize::from(*number), *step, cx);
         }
     }
-    network.settle(cx);
+    network.finish(cx);
 
-    for (client, (link, direct)) in network.links.iter_mut().zip(&direct).enumerate() {
+    for (client, (link, direct)) in network.links.iter().zip(&direct).enumerate() {
         let (got, expected) = (lines(&link.received), lines(&direct.peer.output));
-        let (ran, asked) = (writes(&network.store, client), writes(&direct_store, client));
-        let Some(session) = &mut link.session else {
+        let store = &network.store;
+        let (ran, asked) = (writes(&store.writes, client), writes(&direct_store.writes, client));
+        let durable = writes(&store.writes[..store.replicated], client).len();
+        for (answer, offset) in waits(&link.received).zip(&direct.peer.waits) {
+            let needed = writes(&direct_store.writes[..*offset], client).len();
+            assert!(!answer.starts_with(DURABLE.as_bytes()) || durable >= needed, "WAIT lied");
+        }
+        let audited = auditor.0[client].saturating_sub(link.earlier_commands);
+        assert!(audited <= direct.commands);
+        if link.has_vanished || network.has_broken {
             assert!(expected.starts_with(&got), "{got:?} is not the start of {expected:?}");
             assert!(asked.starts_with(&ran), "{ran:?} is not the start of {asked:?}");
             continue;
-        };
+        }
         assert_eq!(got, expected);
         assert_eq!(link.received.last(), direct.peer.output.last());
         assert_eq!(ran, asked);
-        assert!(link.unsent.is_empty() && session.is_idle() && session.ending().is_none());
-        let owes_nothing = !(direct.peer.is_uncounted || direct.peer.was_silent);
-        if owes_nothing && !session.client().in_transaction {
-            assert_eq!(session.buffered(), 0);
-        }
-        if owes_nothing && scenario.attaches_ttls {
-            for ((_, key), entry) in &network.store.keys {
-                assert!(entry.expires || !(key.starts_with("cache:") && owner(key) == client));
+        assert!(audited == direct.commands || !scenario.audits);
+        if scenario.attaches_ttls && !(direct.peer.is_uncounted || direct.peer.was_silent) {
+            for ((_, key), entry) in &store.keys {
+                let is_covered = key.starts_with("cache:") && owner(key) == client;
+                assert!(entry.expires || !is_covered, "{key} has no TTL");
             }
         }
-        session.handle_close(cx);
-    }
-    for ((link, direct), audited) in network.links.iter().zip(&direct).zip(auditor.0) {
-        assert!(
-            audited == direct.commands || (link.session.is_none() && audited < direct.commands)
-        );
     }
 });
 
 /// A plain `Vec` stops after each element with even odds, which makes for short conversations.
-fn until_exhausted(input: &mut Unstructured) -> arbitrary::Result<Vec<(bool, Event)>> {
+fn until_exhausted(input: &mut Unstructured) -> arbitrary::Result<Vec<(u8, Event)>> {
     std::iter::from_fn(|| (!input.is_empty()).then(|| input.arbitrary())).collect()
 }
 
@@ -117,8 +130,13 @@ fn converse(scenario: &Scenario, client: usize, store: &mut Store) -> Direct {
     let mut direct = Direct::default();
     for (serial, (speaker, event)) in scenario.events.iter().enumerate() {
         let Event::Say(line, spelling) = event else { continue };
-        let refuses_keys = direct.peer.is_uncounted || direct.peer.is_silent();
-        if usize::from(*speaker) == client && !(refuses_keys && matches!(line, Line::Keys)) {
+        let is_refused = match line {
+            Line::Keys => direct.peer.is_uncounted || direct.peer.is_silent(),
+            // Its error for an unknown outcome would abort a transaction.
+            Line::Wait => direct.peer.is_uncounted || !direct.peer.is_plain(),
+            _ => false,
+        };
+        if usize::from(*speaker) % CLIENTS == client && !is_refused {
             let words = line.words(client, serial);
             direct.commands += usize::from(!words.is_empty());
             direct.requests.extend(spelling.write(words.clone()));
@@ -128,25 +146,56 @@ fn converse(scenario: &Scenario, client: usize, store: &mut Store) -> Direct {
     direct
 }
 
-/// The complete lines, with every refusal in the same words.
+/// The complete lines, with every refusal in the same words, and every answer to WAIT too.
 fn lines(replies: &[u8]) -> Vec<String> {
     let is_refusal = |line: &[u8]| {
         line.starts_with(b"-NOPERM respguard[")
             || line.starts_with(b"-ERR unknown command, with a NUL")
     };
-    let complete =
-        replies.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
-    let show = |line: &[u8]| match is_refusal(line) {
-        true => format!("{REFUSED}\\r\\n"),
-        false => line.escape_ascii().to_string(),
+    let show = |line: &[u8]| match line {
+        _ if is_refusal(line) => format!("{REFUSED}\\r\\n"),
+        _ if answers_wait(line) => NOT_DURABLE.into(),
+        _ => line.escape_ascii().to_string(),
     };
-    complete.map(show).collect()
+    complete_lines(replies).map(show).collect()
 }
 
-fn writes(store: &Store, client: usize) -> Vec<&(u8, String, String)> {
-    store.writes.iter().filter(|(_, key, _)| owner(key) == client).collect()
+fn complete_lines(replies: &[u8]) -> impl Iterator<Item = &[u8]> {
+    replies.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"))
+}
+
+fn waits(replies: &[u8]) -> impl Iterator<Item = &[u8]> {
+    complete_lines(replies).filter(|line| answers_wait(line))
+}
+
+fn answers_wait(line: &[u8]) -> bool {
+    line.starts_with(b"-ERR respguard[wait]")
+        || [DURABLE, NOT_DURABLE].iter().any(|answer| line.trim_ascii_end() == answer.as_bytes())
+}
+
+fn writes(all: &[server::Write], client: usize) -> Vec<&server::Write> {
+    all.iter().filter(|(_, key, _)| owner(key) == client).collect()
 }
 
 fn owner(key: &str) -> usize {
     key.rsplit(':').next().unwrap().parse().unwrap()
+}
+
+/// Counts the commands that the audit log would hear of, by client.
+#[derive(Default)]
+struct Auditor([usize; CLIENTS]);
+
+impl Observer for Auditor {
+    fn command(&mut self, exchange: &Exchange) {
+        self.0[exchange.client.id as usize] += 1;
+    }
+
+    fn waiting(&mut self, _: &Exchange) {}
+    fn sample(&mut self, _: &Exchange, _: u32) {}
+    fn login(&mut self, _: &Client, _: &[u8], _: bool) {}
+}
+
+impl FindingSink for Auditor {
+    fn occurrence(&mut self, _: &Occurrence) {}
+    fn defer(&mut self, _: DeferredCheck) {}
 }

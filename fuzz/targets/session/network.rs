@@ -1,224 +1,276 @@
-//! Sessions and lanes joined to the scripted server in memory. The fuzzer chooses what moves next.
+//! A router joined to its clients and to the scripted server in memory. The fuzzer chooses what
+//! moves next, and nothing moves that the router has not asked for.
 
 use std::{
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use arbitrary::Arbitrary;
-use redis_protocol::resp2::types::OwnedFrame;
 use respguard::{
-    command::Spec,
-    guard::{Client, DeferredCheck, FindingSink, Occurrence, Script, ScriptSource, Scripts},
-    session::{
-        Addresses, Context, Exchange, Lane, LaneKey, Observer, Question, Response, ServerId,
-        Session,
-    },
+    guard::{Client, ScriptSource},
+    session::{Context, Session, Task, TaskResult},
+    upstream::{Action, Capacity, Peer, Router, Settings},
 };
+use respguard_fuzz::canonical;
 
-use crate::server::{Peer, Store};
+use crate::{
+    CLIENTS,
+    server::{self, Store},
+};
 
 /// A number is the most bytes that move.
 #[derive(Debug, Arbitrary, Clone, Copy)]
 pub enum Step {
     ClientWrites(u8),
-    ProxyWrites(u8),
-    ProxyReads(u8),
     ClientReads(u8),
-    LanesWrite(u8),
-    LanesRead(u8),
-    /// Each of the above in turn.
+    ServerWrites(u8),
+    ServerReads(u8),
+    /// Opens a connection, finishes a task and writes the lanes.
+    Chores,
+    /// Each of the above, for every peer.
     Round(u8),
-    AnswerQuestion,
     Tick {
-        micros: u8,
+        millis: u8,
     },
+    Replicate,
     HalfClose,
-    /// Happens only with a small number, or few conversations would be finished.
+    /// These two happen only with a small number, or few conversations would be finished.
     Vanish(u8),
+    Break(u8),
 }
 
-#[derive(Default)]
 pub struct Network {
     pub store: Store,
     pub links: Vec<Link>,
-    lanes: Vec<SharedLink>,
+    /// The server has closed a connection without being asked to.
+    pub has_broken: bool,
+    router: Router,
+    connections: BTreeMap<usize, Connection>,
+    dials: VecDeque<usize>,
+    tasks: VecDeque<(u64, Task)>,
 }
 
-/// A client, its session, and the server's end of its own connection.
+#[derive(Default)]
 pub struct Link {
     pub unsent: Vec<u8>,
     pub received: Vec<u8>,
-    pub session: Option<Session>,
-    peer: Peer,
+    pub has_vanished: bool,
+    /// The commands that it sent to have the lanes opened.
+    pub earlier_commands: usize,
+    /// `None` once the router has closed it.
+    socket: Option<Socket>,
+    has_sent_eof: bool,
 }
 
-/// A lane and the server's end of it.
-struct SharedLink {
-    key: LaneKey,
-    lane: Lane<usize>,
+struct Connection {
+    socket: Socket,
+    server: server::Peer,
+    is_half_closed: bool,
+}
+
+/// What a worker would remember of a socket.
+#[derive(Clone, Copy)]
+struct Socket {
     peer: Peer,
+    has_output: bool,
+    is_paused: bool,
 }
 
 impl Network {
-    pub fn connect(&mut self, unsent: Vec<u8>, now: Instant) {
-        let client = Client::new(self.links.len() as u64, None);
-        let session = Some(Session::new(client, Arc::new(Standalone), false, now));
-        self.links.push(Link { unsent, received: vec![], session, peer: Peer::default() });
+    /// Connects the clients, which then take turns at pipelines of this depth until there are lanes.
+    pub fn with_lanes(connections: Option<usize>, depth: usize, cx: &mut Context) -> Self {
+        let connect_timeout = Duration::from_hours(1);
+        let settings = Settings { worker: 0, connect_timeout, explains_outage: false };
+        let mut router = Router::new(settings, Arc::new(Capacity::new(connections, 1)), cx.now);
+        let connect = |id| {
+            let position = router.add_client(Session::new(Client::new(id, None), None), false, cx);
+            Link { socket: Some(Socket::new(Peer::Client(position))), ..Link::default() }
+        };
+        let links = (0..CLIENTS as u64).map(connect).collect();
+        let (store, connections, dials, tasks) = Default::default();
+        let mut network =
+            Self { store, links, has_broken: false, router, connections, dials, tasks };
+        network.act(cx);
+        for name in [["GET"; 14], ["DEL"; 14]].concat() {
+            for link in &mut network.links {
+                link.unsent = canonical(&[name.into(), format!("other:{CLIENTS}").into()]).repeat(depth);
+                link.earlier_commands += depth;
+            }
+            while network.step(0, Step::Round(u8::MAX), cx) {}
+        }
+        network.links.iter_mut().for_each(|link| link.received.clear());
+        network
     }
 
-    /// Moves everything until nothing is left to move.
-    pub fn settle(&mut self, cx: &mut Context) {
-        for _ in 0..10_000 {
-            let round = |client| self.step(client, Step::Round(u8::MAX), cx);
-            if (0..crate::CLIENTS).map(round).sum::<usize>() == 0 {
-                return;
+    /// Lets each client say all that it has to say and leave, until the router has nothing left.
+    pub fn finish(&mut self, cx: &mut Context) {
+        for _ in 0..1000 {
+            while self.step(0, Step::Round(u8::MAX), cx) {}
+            if self.router.is_finished(true) {
+                return assert_eq!((self.router.buffered(), cx.worker.job_bytes), (0, 0));
             }
+            (0..CLIENTS).for_each(|client| _ = self.step(client, Step::HalfClose, cx));
+            while self.step(0, Step::Round(u8::MAX), cx) {}
+            self.step(0, Step::Tick { millis: 100 }, cx);
         }
         panic!("the conversation never ends");
     }
 
-    /// Returns how much moved.
-    pub fn step(&mut self, client: usize, step: Step, cx: &mut Context) -> usize {
-        match step {
+    /// Returns whether anything moved.
+    pub fn step(&mut self, number: usize, step: Step, cx: &mut Context) -> bool {
+        let has_moved = match step {
             Step::Round(most) => {
                 use Step::*;
-                let moves =
-                    [ClientWrites, ProxyWrites, LanesWrite, LanesRead, ProxyReads, ClientReads];
-                let steps = moves.map(|step| step(most)).into_iter().chain([AnswerQuestion]);
-                steps.map(|step| self.step(client, step, cx)).sum()
+                let (clients, servers) = (CLIENTS, self.connections.len());
+                let turns = [
+                    (ClientWrites(most), clients),
+                    (Chores, 1),
+                    (ServerReads(most), servers),
+                    (ServerWrites(most), servers),
+                    (ClientReads(most), clients),
+                ];
+                let steps = turns.iter().flat_map(|&(step, peers)| (0..peers).zip([step; 64]));
+                steps.filter(|&(peer, step)| self.step(peer, step, cx)).count() > 0
             }
-            Step::LanesWrite(most) => self.write_lanes(most),
-            Step::LanesRead(most) => self.read_lanes(most, cx),
-            _ => self.step_session(client, step, cx),
-        }
+            Step::Chores => self.do_chores(cx),
+            Step::Tick { millis } => {
+                cx.now += Duration::from_millis(millis.into());
+                self.router.handle_tick(cx);
+                false
+            }
+            Step::Replicate => {
+                self.store.replicated = self.store.writes.len();
+                false
+            }
+            Step::ServerReads(_) | Step::ServerWrites(_) | Step::Break(_) => {
+                self.step_server(number, step, cx)
+            }
+            _ => self.step_client(number % CLIENTS, step, cx),
+        };
+        self.act(cx) || has_moved
     }
 
-    fn step_session(&mut self, client: usize, step: Step, cx: &mut Context) -> usize {
-        let Link { unsent, received, session: slot, peer } = &mut self.links[client];
-        let Some(session) = slot else { return 0 };
-        let mut moved = 0;
+    fn step_client(&mut self, client: usize, step: Step, cx: &mut Context) -> bool {
+        let (link, router) = (&mut self.links[client], &mut self.router);
+        let Some(socket) = &mut link.socket else { return false };
+        let has_ended = link.unsent.is_empty() && !link.has_sent_eof;
         match step {
-            Step::ClientWrites(most) if session.wants_requests() && !unsent.is_empty() => {
-                moved = start(unsent, most).len();
-                session.handle_requests(unsent.drain(..moved).as_slice(), cx);
+            Step::ClientWrites(most) if !link.unsent.is_empty() && socket.may_read(router) => {
+                let bytes: Vec<_> = link.unsent.drain(..length(&link.unsent, most)).collect();
+                router.handle_input(socket.peer, &bytes, cx);
             }
-            Step::ProxyWrites(most) if !session.upstream().is_empty() => {
-                let has_boarded = session.wants_lane(cx)
-                    && lane_for(session, &mut self.lanes).board(client, session, cx);
-                if !has_boarded {
-                    let bytes = start(session.upstream(), most);
-                    peer.receive(bytes, &mut self.store);
-                    session.advance_upstream(bytes.len(), cx.now);
+            Step::ClientReads(_) if socket.has_output && link.has_vanished => {
+                socket.has_output = false;
+                router.transmit(socket.peer, cx, |_| None);
+            }
+            Step::ClientReads(most) if socket.has_output => {
+                socket.write(router, most, cx, |bytes| link.received.extend_from_slice(bytes))
+            }
+            Step::HalfClose if has_ended && socket.may_read(router) => {
+                link.has_sent_eof = true;
+                router.handle_input(socket.peer, &[], cx);
+            }
+            Step::Vanish(..32) => (link.has_vanished, link.unsent) = (true, Vec::new()),
+            _ => return false,
+        }
+        true
+    }
+
+    fn step_server(&mut self, number: usize, step: Step, cx: &mut Context) -> bool {
+        let (count, router) = (self.connections.len().max(1), &mut self.router);
+        let Some(connection) = self.connections.values_mut().nth(number % count) else {
+            return false;
+        };
+        let Connection { socket, server, is_half_closed } = connection;
+        let has_output = *is_half_closed || !server.output.is_empty();
+        match step {
+            Step::ServerReads(most) if socket.has_output => {
+                socket.write(router, most, cx, |bytes| server.receive(bytes, &mut self.store))
+            }
+            Step::ServerWrites(most) if has_output && socket.may_read(router) => {
+                let bytes: Vec<_> = server.output.drain(..length(&server.output, most)).collect();
+                router.handle_input(socket.peer, &bytes, cx);
+            }
+            Step::Break(..32) => {
+                self.has_broken = true;
+                router.handle_input(socket.peer, &[], cx);
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn do_chores(&mut self, cx: &mut Context) -> bool {
+        let has_any = !(self.dials.is_empty() && self.tasks.is_empty());
+        if let Some(position) = self.dials.pop_front() {
+            let (socket, server) = (Socket::new(Peer::Server(position)), server::Peer::default());
+            self.connections.insert(position, Connection { socket, server, is_half_closed: false });
+            self.router.handle_connected(position, true, cx);
+            self.act(cx);
+        }
+        if let Some((client, task)) = self.tasks.pop_front() {
+            let Task::AnalyseScript(text) = task else { panic!("no client asks for that task") };
+            let script = cx.shared.scripts.resolve(&ScriptSource::Text(&text), Instant::now);
+            self.router.handle_task_result(client, TaskResult::Analysed(Some(script)), cx);
+            self.act(cx);
+        }
+        self.router.flush_lanes();
+        has_any
+    }
+
+    /// Returns whether the router asked for anything.
+    fn act(&mut self, cx: &mut Context) -> bool {
+        let mut has_asked = false;
+        while let Some(action) = self.router.poll_action(cx) {
+            has_asked = true;
+            match action {
+                Action::Write(peer) => self.socket(peer).for_each(|it| it.has_output = true),
+                Action::Read(peer) => self.socket(peer).for_each(|it| it.is_paused = false),
+                Action::Connect(position) => self.dials.push_back(position),
+                Action::HalfClose(position) => {
+                    self.connections.entry(position).and_modify(|it| it.is_half_closed = true);
                 }
-                moved = 1;
+                Action::Close(Peer::Server(position)) => _ = self.connections.remove(&position),
+                Action::Close(peer) => {
+                    self.links.iter_mut().for_each(|it| _ = it.socket.take_if(|it| it.peer == peer))
+                }
+                Action::Run(client, task) => self.tasks.push_back((client, task)),
+                Action::Ended(..) | Action::Notice(_) => {}
             }
-            Step::ProxyReads(most) if session.wants_replies() && !peer.output.is_empty() => {
-                moved = start(&peer.output, most).len();
-                session.handle_replies(peer.output.drain(..moved).as_slice(), cx);
-            }
-            Step::ClientReads(most) => {
-                moved = start(session.output(), most).len();
-                received.extend_from_slice(&session.output()[..moved]);
-                session.advance_output(moved);
-            }
-            Step::AnswerQuestion if let Some(question) = session.poll_question() => {
-                session.handle_response(respond(question), cx);
-                moved = 1;
-            }
-            Step::Tick { micros } => {
-                // Slow enough that no KEYS walk runs out of time.
-                cx.now += Duration::from_micros(micros.into());
-                session.handle_tick(cx);
-                session.trim();
-            }
-            Step::HalfClose if unsent.is_empty() => session.handle_client_eof(cx),
-            Step::Vanish(..32) => {
-                session.handle_close(cx);
-                *slot = None;
-                return 0;
-            }
-            _ => {}
         }
-        moved + usize::from(session.resume(cx))
+        has_asked
     }
 
-    fn write_lanes(&mut self, most: u8) -> usize {
-        let write = |SharedLink { lane, peer, .. }: &mut SharedLink| {
-            let length = start(lane.unsent(), most).len();
-            peer.receive(&lane.unsent()[..length], &mut self.store);
-            lane.advance(length);
-            length
-        };
-        self.lanes.iter_mut().map(write).sum()
-    }
-
-    fn read_lanes(&mut self, most: u8, cx: &mut Context) -> usize {
-        let read = |SharedLink { lane, peer, .. }: &mut SharedLink| {
-            let mut bytes = start(&peer.output, most);
-            let length = bytes.len();
-            while !bytes.is_empty() {
-                let rider = *lane.next_rider().expect("somebody waits for each reply");
-                bytes = lane.deliver(bytes, self.links[rider].session.as_mut(), cx).unwrap();
-            }
-            peer.output.drain(..length);
-            length
-        };
-        self.lanes.iter_mut().map(read).sum()
+    fn socket(&mut self, peer: Peer) -> impl Iterator<Item = &mut Socket> {
+        let clients = self.links.iter_mut().filter_map(|link| link.socket.as_mut());
+        let servers = self.connections.values_mut().map(|connection| &mut connection.socket);
+        clients.chain(servers).filter(move |socket| socket.peer == peer)
     }
 }
 
-fn start(bytes: &[u8], most: u8) -> &[u8] {
-    &bytes[..bytes.len().min(usize::from(most) + 1)]
-}
+impl Socket {
+    fn new(peer: Peer) -> Self {
+        Self { peer, has_output: false, is_paused: false }
+    }
 
-fn lane_for<'a>(session: &Session, lanes: &'a mut Vec<SharedLink>) -> &'a mut Lane<usize> {
-    let index =
-        lanes.iter().position(|link| session.has_lane_key(&link.key)).unwrap_or_else(|| {
-            let (key, mut peer) = (session.lane_key(), Peer::default());
-            (peer.db, peer.resp3) = (session.client().db.unwrap() as u8, key.resp3);
-            let lane = Lane::new(ServerId::from_info(crate::INFO).unwrap());
-            lanes.push(SharedLink { key, lane, peer });
-            lanes.len() - 1
+    fn may_read(&mut self, router: &mut Router) -> bool {
+        self.is_paused = self.is_paused || !router.may_read(self.peer);
+        !self.is_paused
+    }
+
+    fn write(&mut self, router: &mut Router, most: u8, cx: &mut Context, to: impl FnOnce(&[u8])) {
+        self.has_output = false;
+        router.transmit(self.peer, cx, |bytes| {
+            let sent = length(bytes, most);
+            self.has_output = sent < bytes.len();
+            to(&bytes[..sent]);
+            Some(sent)
         });
-    &mut lanes[index].lane
-}
-
-fn respond(question: Question) -> Response {
-    match question {
-        Question::Analyse(text) => {
-            Response::Script(Scripts::default().resolve(&ScriptSource::Text(&text), Instant::now))
-        }
-        Question::ReadBack(name) => Response::Script(Script::unseen(&name).into()),
-        Question::MayRunKeys => Response::Frame(None),
-        Question::Ask(_) => Response::Frame(Some(OwnedFrame::Integer(0))),
     }
 }
 
-#[derive(Debug)]
-struct Standalone;
-
-impl Addresses for Standalone {
-    fn translate(&self, _: Option<&Spec>, _: &[u8]) -> Option<Vec<u8>> {
-        None
-    }
-}
-
-/// Counts the commands that the audit log would hear of, by client.
-#[derive(Default)]
-pub struct Auditor(pub [usize; crate::CLIENTS]);
-
-impl Observer for Auditor {
-    fn command(&mut self, exchange: &Exchange) {
-        self.0[exchange.client.id as usize] += 1;
-    }
-
-    fn waiting(&mut self, _: &Exchange) {}
-    fn sample(&mut self, _: &Exchange, _: u32) {}
-    fn login(&mut self, _: &Client, _: &[u8], _: bool) {}
-}
-
-impl FindingSink for Auditor {
-    fn occurrence(&mut self, _: &Occurrence) {}
-    fn defer(&mut self, _: DeferredCheck) {}
+fn length(bytes: &[u8], most: u8) -> usize {
+    bytes.len().min(usize::from(most) + 1)
 }

@@ -8,12 +8,21 @@ use respguard_fuzz::{Words, blob, canonical, words_of};
 /// Stands for every refusal when conversations are compared.
 pub const REFUSED: &str = "-refused";
 
+/// The answers to WAIT. No other command is answered with these numbers.
+pub const DURABLE: &str = ":777";
+pub const NOT_DURABLE: &str = ":770";
+
+/// A database, a key and a command.
+pub type Write = (u8, String, String);
+
 /// Each client has keys of its own, which end in its number, so no reply depends on the schedule.
 #[derive(Default)]
 pub struct Store {
     pub keys: BTreeMap<(u8, String), Entry>,
-    /// The clients' writes that ran, as database, key and command.
-    pub writes: Vec<(u8, String, String)>,
+    /// The clients' writes that have changed something.
+    pub writes: Vec<Write>,
+    /// How many of them the replicas have.
+    pub replicated: usize,
 }
 
 #[derive(Default)]
@@ -31,6 +40,10 @@ pub struct Peer {
     /// Something has happened after which the proxy cannot match replies to commands.
     pub is_uncounted: bool,
     pub was_silent: bool,
+    /// The `offset` at each WAIT.
+    pub waits: Vec<usize>,
+    /// How many writes there had been after this connection's last one.
+    offset: usize,
     input: Vec<u8>,
     queue: Option<Vec<Words>>,
     is_doomed: bool,
@@ -53,6 +66,11 @@ impl Peer {
 
     pub fn is_silent(&self) -> bool {
         self.is_off || self.skips
+    }
+
+    /// Whether a command would run at once, and be answered.
+    pub fn is_plain(&self) -> bool {
+        !self.is_silent() && self.queue.is_none() && self.channels.is_empty()
     }
 
     pub fn take(&mut self, words: Words, store: &mut Store) {
@@ -91,10 +109,16 @@ impl Peer {
         texts[0].make_ascii_uppercase();
         match texts.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             ["ECHO", _] => self.say(&blob('$', &words[1])),
-            ["INFO", "server"] => self.say(&blob('$', super::INFO)),
+            ["INFO", _] => self.say(&blob('$', b"run_id:1\r\nconnected_clients:1\r\nmaxclients:99\r\n")),
+            ["CONFIG", "GET", "timeout"] => self.say(&canonical(&["timeout".into(), "0".into()])),
+            ["WAIT", ..] => {
+                self.waits.push(self.offset);
+                self.line(if self.offset <= store.replicated { DURABLE } else { NOT_DURABLE });
+            }
             ["AUTH", "right"] => self.line("+OK"),
             ["AUTH", _] => self.line("-WRONGPASS invalid username-password pair"),
-            ["HELLO", version] => {
+            ["HELLO"] => self.line("*2\r\n$7\r\nversion\r\n$1\r\n8"),
+            ["HELLO", version, ..] => {
                 self.resp3 = version == "3";
                 self.line(if self.resp3 { "%1\r\n+proto\r\n:3" } else { "*2\r\n+proto\r\n:2" });
             }
@@ -124,9 +148,16 @@ impl Peer {
                     self.confirm("unsubscribe", Some(&channel));
                 }
             }
+            ["EXEC", _] => {
+                self.queue = None;
+                self.line("-EXECABORT Transaction discarded because of: wrong number of arguments");
+            }
             [name @ ("MULTI" | "WATCH" | "DISCARD" | "EXEC"), ..] => self.transact(name, store),
             ref command => {
-                let reply = store.run(self.db, command);
+                let (before, reply) = (store.writes.len(), store.run(self.db, command));
+                if store.writes.len() > before {
+                    self.offset = store.writes.len();
+                }
                 self.say(if self.resp3 && reply == b"$-1\r\n" { b"_\r\n" } else { &reply });
             }
         }
@@ -172,7 +203,8 @@ impl Peer {
 impl Store {
     fn run(&mut self, db: u8, command: &[&str]) -> Vec<u8> {
         let at = |key: &str| (db, key.to_owned());
-        if let [name @ ("SET" | "INCR" | "DEL" | "RENAME"), key, ..] = *command {
+        if let [name @ ("SET" | "INCR" | "DEL" | "RENAME"), key, ..] = *command
+            && (matches!(name, "SET" | "INCR") || self.keys.contains_key(&at(key))) {
             self.writes.push((db, key.into(), name.into()));
         }
         let integer = |number: u64| format!(":{number}\r\n").into_bytes();
@@ -202,11 +234,16 @@ impl Store {
                 integer((self.set_expiry(at(key), true) == Some(false)).into())
             }
             ["PERSIST", key] => integer((self.set_expiry(at(key), false) == Some(true)).into()),
-            ["EVAL", _, "1", key, db, millis] => {
-                let expires = !millis.is_empty();
-                let before = self.set_expiry((db.parse().unwrap(), key.into()), expires);
-                integer((before == Some(!expires)).into())
+            ["PTTL", key] => match self.keys.get(&at(key)) {
+                Some(Entry { expires: true, .. }) => integer(60_000),
+                Some(_) => b":-1\r\n".into(),
+                None => b":-2\r\n".into(),
+            },
+            ["EVAL", _, "1", key, db, name, millis] => {
+                let command = [name, key, millis, "NX"];
+                self.run(db.parse().unwrap(), &command[..if name == "PEXPIRE" { 4 } else { 2 }])
             }
+            ["DBSIZE"] => integer(1),
             ["KEYS", pattern] => canonical(&self.matching(db, pattern)),
             // Two keys a page, each page starting with the last key of the one before.
             ["SCAN", cursor, "MATCH", pattern, "COUNT", _] => {
@@ -233,7 +270,8 @@ impl Store {
 fn is_forbidden(words: &Words) -> bool {
     let name = words.first().map(|name| text(name).to_uppercase()).unwrap_or_default();
     name.contains('\0')
-        || matches!(&*name, "FLUSHALL" | "CONFIG")
+        || name == "FLUSHALL"
+        || (name == "CONFIG" && words[1] == b"set")
         || (name == "EVAL" && text(&words[1]).contains("flushall"))
 }
 
