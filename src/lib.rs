@@ -10,7 +10,7 @@
 //! | [`lua`] | Analyses scripts |
 //! | [`guard`] | The policy and its rules: a command in, a plan and findings out |
 //! | [`session`] | One client: its state and its replies, in order |
-//! | [`upstream`] | One server connection, and the pool that leases them |
+//! | [`upstream`] | The connections to one server: which client uses which, pooled or shared |
 //! | [`config`] | The configuration file: its schema, diagnostics and reload |
 //! | [`observe`] | Findings, traffic figures and health |
 //! | [`audit`] | The audit log |

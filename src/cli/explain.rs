@@ -119,10 +119,10 @@ fn explanation(config: &Config, input: &RuleInput, lua: &str) -> Page {
             page.verbatim(2, marked);
         }
     }
-    for DeferredCheck { due, question, pending, .. } in &found.checks {
+    for DeferredCheck { due, command, pending, .. } in &found.checks {
         let delay = format_duration(due.saturating_duration_since(input.now));
-        let question = quote(question.iter().map(Vec::as_slice));
-        let check = format!("after {delay} the proxy asks `{question}`, and the answer decides");
+        let command = quote(command.iter().map(Vec::as_slice));
+        let check = format!("after {delay} the proxy asks `{command}`, and the answer decides");
         show_rule(&mut page, &pending.rule, pending.action, ("only if", check));
     }
     for rule in config.policy.rules() {

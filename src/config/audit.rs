@@ -7,7 +7,6 @@ use std::{
 
 use super::{
     Overrides,
-    server::file,
     table::{Parsed, Table},
     units::{self, AUDIT_KEYS, AUDIT_LEVELS, DAY, TERABYTE},
 };
@@ -87,7 +86,7 @@ impl AuditConfig {
 pub fn read(table: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<AuditConfig> {
     let in_file = table.get("path", |text| match text {
         "-" => Ok(text.into()),
-        _ => file(text, folder),
+        _ => units::file(text, folder),
     })?;
     let path = overrides.audit.clone().or(in_file).ok_or_else(|| table.missing("path"))?;
     let mut audit = AuditConfig::new(path);
@@ -103,6 +102,6 @@ pub fn read(table: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<A
         audit.max_total.get_or_insert(DEFAULT_TOTAL_FILES * audit.max_size);
     }
     table.set("compress", &mut audit.compress, units::boolean)?;
-    audit.key_file = table.get("key_file", |text| file(text, folder))?;
+    audit.key_file = table.get("key_file", |text| units::file(text, folder))?;
     Ok(audit)
 }

@@ -8,7 +8,6 @@ use super::{
     ClusterConfig, EndpointConfig, Mistake, Overrides, SentinelConfig, TlsConfig, TlsIdentity,
     Topology, Upstream,
     address::{parse_host, parse_listen, parse_server, parse_upstream},
-    server::file,
     table::{Parsed, Table},
     units,
 };
@@ -167,7 +166,7 @@ fn check_addresses(endpoints: &[EndpointConfig], is_sandbox: bool) -> Parsed<()>
 }
 
 fn tls(table: &mut Table, endpoint: &EndpointConfig, folder: &Path) -> Parsed<TlsConfig> {
-    let path = |text: &str| file(text, folder);
+    let path = |text: &str| units::file(text, folder);
     let mut identity = |cert, key| match (table.get(cert, path)?, table.get(key, path)?) {
         (Some(cert), Some(key)) => Ok(Some(TlsIdentity { cert, key })),
         (Some(_), None) => Err(table.missing(key)),

@@ -1,9 +1,9 @@
 //! Reads the settings that need a restart.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::{
-    AuditConfig, EndpointConfig, HttpConfig, Mistake, Overrides, ProxyLimits, ServerConfig,
+    AuditConfig, EndpointConfig, HttpConfig, Overrides, ProxyLimits, ServerConfig,
     address::parse_http,
     audit,
     table::{Parsed, Table},
@@ -72,9 +72,4 @@ fn http(table: &mut Table, overrides: &Overrides) -> Parsed<HttpConfig> {
     let listen = overrides.http.or(table.get("listen", parse_http)?);
     let token = overrides.http_token.clone().or(table.get("token", units::secret)?);
     Ok(HttpConfig { listen: listen.ok_or_else(|| table.missing("listen"))?, token })
-}
-
-pub fn file(text: &str, folder: &Path) -> Parsed<PathBuf> {
-    let path = units::line(text).map_err(|_| Mistake::new("expected the path of a file"))?;
-    Ok(folder.join(path))
 }

@@ -7,7 +7,6 @@ use std::{
 
 use super::{
     matcher,
-    server::file,
     table::{Parsed, Table},
     units::{self, DAY, TERABYTE},
 };
@@ -29,7 +28,7 @@ pub struct UndoConfig {
 pub fn read(table: &mut Table, folder: &Path) -> Parsed<UndoConfig> {
     let size = |text: &str| units::size(text, 1024..=TERABYTE);
     let undo = UndoConfig {
-        path: table.require("path", |text| file(text, folder))?,
+        path: table.require("path", |text| units::file(text, folder))?,
         keys: table.list("keys", matcher::glob)?,
         keep: table.get("keep", |text| units::time(text, 365 * DAY))?.unwrap_or(DAY),
         max_size: table.get("max_size", size)?.unwrap_or(1 << 30),

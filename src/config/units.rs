@@ -1,6 +1,13 @@
 //! Reads and writes the plain values of the configuration: words, numbers, sizes and times.
 
-use std::{fmt::Display, num::NonZeroU32, ops::RangeInclusive, str::FromStr, time::Duration};
+use std::{
+    fmt::Display,
+    num::NonZeroU32,
+    ops::RangeInclusive,
+    path::{Path, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
 
 use chrono::{DateTime, Utc};
 use secrecy::SecretString;
@@ -208,4 +215,10 @@ pub(super) fn action(text: &str, allowed: &[Action]) -> Parsed<Action> {
         Mistake::new(format!("this rule cannot {action}"))
             .help(format!("its actions are: {}", names.join(", ")))
     })
+}
+
+/// A relative path starts at `folder`.
+pub fn file(text: &str, folder: &Path) -> Parsed<PathBuf> {
+    let path = line(text).map_err(|_| Mistake::new("expected the path of a file"))?;
+    Ok(folder.join(path))
 }

@@ -123,9 +123,9 @@ impl<'a, 'w> RuleContext<'a, 'w> {
             return;
         }
         let pending = self.pending_finding(key);
-        let question = words.iter().map(|word| word.to_vec()).collect();
+        let command = words.iter().map(|word| word.to_vec()).collect();
         let due = self.now + delay;
-        self.sink.defer(DeferredCheck { due, question, pending, interpret: Box::new(interpret) });
+        self.sink.defer(DeferredCheck { due, command, pending, interpret: Box::new(interpret) });
     }
 
     /// The finding that this command would make, for a deferred check to confirm.

@@ -48,7 +48,7 @@ pub struct PendingFinding {
 /// An internal command that is sent later with the client's own rights, and may confirm a finding.
 pub struct DeferredCheck {
     pub due: Instant,
-    pub question: Vec<Vec<u8>>,
+    pub command: Vec<Vec<u8>>,
     pub pending: PendingFinding,
     pub(super) interpret: Interpret,
 }
@@ -78,7 +78,7 @@ impl DeferredCheck {
             on_reply(reply);
             None
         });
-        Self { due, question: command, pending, interpret }
+        Self { due, command, pending, interpret }
     }
 
     /// `reply` is `None` if the command could not be sent or got no reply.

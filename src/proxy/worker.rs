@@ -37,6 +37,8 @@ const ACCEPTS_PER_TURN: usize = 64;
 /// A worker's buffers count towards the total in steps of this size.
 const ACCOUNTING_STEP: usize = 64 * 1024;
 
+type Work<'a> = dyn FnOnce(&mut Server, &mut Io, &mut Context) + 'a;
+
 pub struct Worker {
     number: usize,
     env: Arc<Environment>,
@@ -233,11 +235,7 @@ impl Worker {
     }
 
     /// For calls from within [`with_server`](Self::with_server), which cannot be inlined into itself.
-    fn with_server_boxed(
-        &mut self,
-        position: usize,
-        work: Box<dyn FnOnce(&mut Server, &mut Io, &mut Context) + '_>,
-    ) {
+    fn with_server_boxed(&mut self, position: usize, work: Box<Work>) {
         self.with_server(position, work);
     }
 

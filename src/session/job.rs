@@ -108,7 +108,7 @@ impl Session {
         cx.worker.job_bytes -= job.bytes();
         match job.work {
             Work::Check(check) => {
-                let request = encoded(&check.question);
+                let request = encoded(&check.command);
                 let mut pending = Pending::internal(Internal::Check, cx.now);
                 pending.notes = Some(Box::new(Notes { check: Some(check), ..Notes::default() }));
                 self.send_internal(pending, &request);

@@ -11,7 +11,7 @@ use bytes::BytesMut;
 use super::{
     Context, NotYet, Session, Task, TaskResult, Until,
     in_flight::{Internal, Pending},
-    requests::Prepared,
+    prepared::Prepared,
     state::{NextCommand, ReplyMode},
 };
 use crate::{

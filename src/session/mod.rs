@@ -21,6 +21,7 @@ mod life;
 mod lookup;
 mod observer;
 mod pace;
+mod prepared;
 mod refusal;
 mod replies;
 mod reporting;

@@ -6,6 +6,7 @@ use super::{
     Context, HIGH_WATER, NotYet, Session, Until, buffer,
     fast_path::takes_fast_path,
     in_flight::{Handling, Internal, Notes, Pending},
+    prepared::Prepared,
     state::{NextCommand, ReplyMode},
 };
 use crate::{
@@ -13,16 +14,6 @@ use crate::{
     guard::{Plan, Replies, Rewrite, RuleInput, Script, Share},
     resp::{ProtocolError, Read, Reply, RequestReader, encode_extended, encode_request, encoded},
 };
-
-/// A command's plan and all that was found out for it. Nothing is sent without one.
-#[derive(Default)]
-pub(super) struct Prepared {
-    pub refusal: Option<String>,
-    pub rewrite: Option<Rewrite>,
-    pub notes: Notes,
-    /// The command is CLIENT REPLY OFF or SKIP, and the server will obey it.
-    pub silences: bool,
-}
 
 impl Session {
     #[inline]

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytes::BytesMut;
 
-use super::{Context, NotYet, Session, Task, lookup::Topic, requests::Prepared};
+use super::{Context, NotYet, Session, Task, lookup::Topic, prepared::Prepared};
 use crate::{
     command::{Command, Effect, Spec},
     guard::{Glob, Replies},

@@ -13,7 +13,7 @@ use super::{
     Context, NotYet, Session, Shared, Until,
     in_flight::Notes,
     lookup::{Lookup, Topic},
-    requests::Prepared,
+    prepared::Prepared,
 };
 use crate::{
     command::{Change, Command, Effect, Success},

@@ -16,8 +16,8 @@ use super::{
     Context, NotYet, Pace, Session, Until,
     in_flight::Handling,
     lookup::{After, Topic},
+    prepared::Prepared,
     refusal::FAILING_EXEC,
-    requests::Prepared,
 };
 use crate::{
     command::Command,

@@ -2,74 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Notice, Peer, Router, connection::Server, leases::Lease};
-use crate::session::{Context, HIGH_WATER, Session, Task, TaskResult};
+use super::{
+    Action, Notice, Peer, Router,
+    connection::ServerId,
+    member::{End, Lease, Member, Origin},
+};
+use crate::session::{Context, Session, Task, TaskResult};
 
 /// How long a client whose session has ended may take over each part of its last replies.
 const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// A session, and how its commands travel.
-pub struct Member {
-    pub session: Session,
-    pub origin: Origin,
-    pub lease: Lease,
-    /// Since when it has waited for a connection.
-    pub waiting_since: Option<Instant>,
-    /// The lane that carries its batch at the moment.
-    pub lane: Option<usize>,
-    /// The lane that WAIT has to ask about its writes.
-    pub write_lane: Option<usize>,
-    /// The server that its lease reaches, or last reached.
-    pub server: Server,
-    /// From then on its next batch takes its lease, so that the server does not find that idle.
-    pub lease_due_at: Instant,
-    pub has_shared_since_lease: bool,
-    /// Goes up with each batch that gets small replies, and far down after a large one.
-    pub credit: i8,
-    pub reply_bytes: usize,
-    /// Its requests that its lease has not written yet.
-    pub unsent: usize,
-    pub joined_at: Instant,
-    /// The connection that is not read until this client has taken some of its replies.
-    pub stops_reading: Option<usize>,
-    waits_to_read: bool,
-    is_ticking: bool,
-    buffered: usize,
-    end: End,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
-    Client,
-    /// A client from another host, in protected mode, until the server has asked it for a password.
-    Stranger,
-    /// A client to which nothing more can be written. Its commands are still seen through.
-    Gone,
-    /// A look-up for the client with the session's id.
-    Lookup,
-    Jobs,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum End {
-    NotYet,
-    /// The session has ended, and the client last took some of its output at this time.
-    Flushing(Instant),
-    /// The client's socket is closed. Replies on a lane may still be due.
-    Closed,
-}
-
-impl Member {
-    pub fn has_client(&self) -> bool {
-        !matches!(self.origin, Origin::Lookup | Origin::Jobs)
-    }
-
-    /// For a slow reader the backlog stays in the server, as it would without a proxy.
-    #[inline]
-    pub fn wants_replies(&self) -> bool {
-        self.session.output().len() < HIGH_WATER
-    }
-}
 
 impl Router {
     /// Returns the position of [`Peer::Client`]. With `needs_password`, the client is turned away if
@@ -81,7 +22,7 @@ impl Router {
         cx: &mut Context,
     ) -> usize {
         let (id, origin) =
-            (session.client().id, if needs_password { Origin::Stranger } else { Origin::Client });
+            (session.client().id, if needs_password { Origin::Remote } else { Origin::Client });
         let position = self.add_member(session, origin, cx.now);
         self.by_client.insert(id, position);
         self.expect_client(position, cx);
@@ -124,14 +65,14 @@ impl Router {
     }
 
     pub(super) fn add_member(&mut self, session: Session, origin: Origin, now: Instant) -> usize {
-        self.members.insert(Member {
+        self.members.insert(Box::new(Member {
             session,
             origin,
             lease: Lease::New,
             waiting_since: None,
             lane: None,
             write_lane: None,
-            server: Server::NotAsked,
+            server: ServerId::NotAsked,
             lease_due_at: now,
             has_shared_since_lease: false,
             credit: 0,
@@ -143,7 +84,7 @@ impl Router {
             is_ticking: false,
             buffered: 0,
             end: End::NotYet,
-        })
+        }))
     }
 
     #[inline]

@@ -28,7 +28,7 @@ pub struct Connection {
     /// The state that it has, or will have once its setup is done. A lessee's commands change it.
     pub profile: Profile,
     pub reset: Reset,
-    pub server: Server,
+    pub server: ServerId,
     /// The server is on this host.
     pub is_local: bool,
     pub is_half_closed: bool,
@@ -107,7 +107,7 @@ pub enum Reset {
 
 /// Which server a connection reaches. Behind a load balancer, two may reach different ones.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Server {
+pub enum ServerId {
     #[default]
     NotAsked,
     Unknown,
@@ -132,7 +132,7 @@ impl Connection {
             awaited: VecDeque::new(),
             profile: Profile::default(),
             reset: Reset::Checked,
-            server: Server::NotAsked,
+            server: ServerId::NotAsked,
             is_local: false,
             is_half_closed: false,
             used_at: now,
@@ -222,7 +222,7 @@ impl Connection {
             Step::Identify => {
                 let run_id = reply.info_field("run_id");
                 self.server =
-                    run_id.map_or(Server::Unknown, |id| Server::Known(fingerprint_of(id)));
+                    run_id.map_or(ServerId::Unknown, |id| ServerId::Known(fingerprint_of(id)));
             }
             Step::RequirePassword => return needs_login,
             Step::ExplainClose(idle) => {

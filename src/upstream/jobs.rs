@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Router, clients::Origin};
+use super::{Router, member::Origin};
 use crate::{
     guard::DeferredCheck,
     session::{Context, Job, Session},

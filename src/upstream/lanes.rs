@@ -14,9 +14,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::{
     Action, Notice, Peer, Router,
-    clients::Member,
-    connection::{Awaited, Connection, Holder, LaneBatch, Server, Step},
-    leases::Lease,
+    connection::{Awaited, Connection, Holder, LaneBatch, ServerId, Step},
+    member::{Lease, Member},
 };
 use crate::{
     guard::LANE_NAME,
@@ -25,7 +24,7 @@ use crate::{
 };
 
 /// A larger batch gains nothing from merging, and would delay the lane's other clients.
-const MAX_COMMANDS: usize = 64;
+const MAX_COMMANDS: usize = 256;
 const MAX_BYTES: usize = 32 * 1024;
 
 /// A client whose batch gets more than this takes its own connection for its next batches.
@@ -37,6 +36,9 @@ const CREDIT_FOR_UNBOUNDED: i8 = 8;
 
 /// A lane opens after this many batches that each came from another client than the one before.
 const DEMAND_TO_OPEN: u32 = 32;
+
+/// A larger write saves no more, and this much stays in the processor's cache.
+const FLUSH_AT: usize = 96 * 1024;
 
 const MAX_LANES: usize = 64;
 const MAX_WANTED: usize = 1024;
@@ -146,10 +148,13 @@ impl Router {
         let (member, connection) = (&mut self.members[position], &mut self.connections[lane]);
         let batch = member.session.take_batch();
         if connection.output.is_empty() {
-            connection.output.reserve(2 * MAX_BYTES);
+            connection.output.reserve(FLUSH_AT + MAX_BYTES);
             self.lanes.unflushed.push(lane);
         }
         connection.output.extend_from_slice(&batch.bytes);
+        if connection.output.len() >= FLUSH_AT {
+            self.actions.push_back(Action::Write(Peer::Server(lane)));
+        }
         if connection.awaited.is_empty() {
             connection.used_at = cx.now;
         }
@@ -313,11 +318,11 @@ impl Router {
         let is_bound =
             writes && member.session.has_writes_on_lane() && member.write_lane != Some(lane);
         let is_same_server =
-            matches!(member.server, Server::Known(_)) && member.server == connection.server;
+            matches!(member.server, ServerId::Known(_)) && member.server == connection.server;
         let silence = cx.now.saturating_duration_since(connection.used_at);
         match connection.awaited.front() {
             _ if !connection.is_ready() => return None,
-            None if connection.server == Server::NotAsked || silence > IDLE_TIMEOUT => {
+            None if connection.server == ServerId::NotAsked || silence > IDLE_TIMEOUT => {
                 self.wake_lane(lane);
                 return None;
             }
@@ -379,7 +384,7 @@ impl Router {
     fn wake_lane(&mut self, lane: usize) {
         let connection: &mut Connection = &mut self.connections[lane];
         match connection.server {
-            Server::NotAsked => connection.require(Step::Identify, &[b"INFO", b"server"]),
+            ServerId::NotAsked => connection.require(Step::Identify, &[b"INFO", b"server"]),
             _ => connection.require(Step::Ignore, &[b"HELLO"]),
         }
         self.actions.push_back(Action::Write(Peer::Server(lane)));

@@ -1,11 +1,11 @@
 //! A member's own connection: how it gets one, what it sends there, and how it gives one up.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{
     Action, Peer, Router,
-    clients::Origin,
-    connection::{Holder, Reset, Server, Step},
+    connection::{Holder, Reset, ServerId, Step},
+    member::{Held, Lease, Origin, Reclaimed},
 };
 use crate::{
     guard::Share,
@@ -18,37 +18,6 @@ const WAIT_FOLLOWS_WITHIN: Duration = Duration::from_secs(1);
 /// The shortest `timeout` that a server can have.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub enum Lease {
-    /// The member has had no connection yet.
-    New,
-    Held(Held),
-    /// The member has lost its connection, and its state is replayed on the next.
-    Reclaimed(Box<Reclaimed>),
-}
-
-pub struct Held {
-    pub connection: usize,
-    /// What the member had before. It goes back to that if this connection fails before its first use.
-    before: Option<Box<Lease>>,
-    /// When it last sent writes here.
-    wrote_at: Option<Instant>,
-}
-
-pub struct Reclaimed {
-    profile: Profile,
-    /// [`Capacity::epoch`](super::Capacity) at the time.
-    epoch: u32,
-    /// The server closed the connection after it had been idle for this long.
-    pub unexplained: Option<Duration>,
-}
-
-impl Lease {
-    #[inline]
-    pub fn connection(&self) -> Option<usize> {
-        if let Self::Held(held) = self { Some(held.connection) } else { None }
-    }
-}
-
 impl Router {
     /// Sends the member's batch, and says whether it could.
     #[inline]
@@ -58,7 +27,7 @@ impl Router {
 
     /// Starts on a connection for a new client, whose first command then need not wait.
     pub(super) fn expect_client(&mut self, position: usize, cx: &mut Context) {
-        match self.members[position].origin == Origin::Stranger || cx.policy.share == Share::Off {
+        match self.members[position].origin == Origin::Remote || cx.policy.share == Share::Off {
             true => self.request_connection(position, cx),
             false => self.open_spare(cx),
         }
@@ -75,7 +44,7 @@ impl Router {
         };
         connection.holder = Holder::Member(position);
         connection.prepare(profile, member.joined_at);
-        if member.origin == Origin::Stranger && connection.is_local {
+        if member.origin == Origin::Remote && connection.is_local {
             connection.require(Step::RequirePassword, &[b"HELLO"]);
         }
         let before = Some(Box::new(before));
@@ -231,7 +200,7 @@ impl Router {
         }
         // Nothing else is in flight here, so the reply to an internal command would come first.
         if member.session.is_batch_independent() {
-            if connection.server == Server::NotAsked && self.lanes.has_any() {
+            if connection.server == ServerId::NotAsked && self.lanes.has_any() {
                 connection.send(Step::Identify, &[b"INFO", b"server"]);
             } else if self.pool.take_survey_hint() && self.capacity.take_survey(cx.now) {
                 connection.send(Step::Survey, &[b"INFO", b"clients"]);

@@ -17,6 +17,7 @@ mod connection;
 mod jobs;
 mod lanes;
 mod leases;
+mod member;
 mod pool;
 mod servers;
 
@@ -31,7 +32,7 @@ use std::{
 use foldhash::HashMap;
 use slab::Slab;
 
-use self::{clients::Member, connection::Connection, jobs::Jobs, lanes::Lanes, pool::Pool};
+use self::{connection::Connection, jobs::Jobs, lanes::Lanes, member::Member, pool::Pool};
 use crate::{
     guard::Client,
     session::{Context, Task},
@@ -42,10 +43,11 @@ const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 pub struct Router {
     settings: Settings,
     capacity: Arc<Capacity>,
-    members: Slab<Member>,
+    /// Boxed, so that a burst of clients leaves no large table behind.
+    members: Slab<Box<Member>>,
     /// The positions of the members that have a client, by [`Client::id`].
     by_client: HashMap<u64, usize>,
-    connections: Slab<Connection>,
+    connections: Slab<Box<Connection>>,
     pool: Pool,
     lanes: Lanes,
     jobs: Jobs,
@@ -227,4 +229,5 @@ impl Router {
 }
 
 #[cfg(test)]
+#[expect(clippy::disallowed_methods, reason = "the tests need an instant to start from")]
 mod tests;

@@ -8,8 +8,8 @@ use std::{
 use super::{
     Action, Notice, Peer, Router,
     capacity::Need,
-    clients::Origin,
     connection::{Connection, Holder, Reset},
+    member::Origin,
 };
 use crate::{
     guard::{ConnectionEvent, Share},
@@ -250,7 +250,8 @@ impl Router {
             !self.pool.is_closed && self.capacity.try_open(self.settings.worker, need, now);
         if may_open {
             self.pool.opening += 1;
-            self.actions.push_back(Action::Connect(self.connections.insert(Connection::new(now))));
+            self.actions
+                .push_back(Action::Connect(self.connections.insert(Connection::new(now).into())));
         }
         may_open
     }
@@ -263,7 +264,7 @@ impl Router {
             let position = self.pool.cursor % slots;
             self.pool.cursor = position + 1;
             if let Some(&Connection { holder: Holder::Member(member), reset, .. }) =
-                self.connections.get(position)
+                self.connections.get(position).map(Box::as_ref)
                 && self.reclaim(member, cx)
             {
                 cx.worker.counters.connections_reclaimed += 1;

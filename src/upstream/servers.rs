@@ -6,8 +6,8 @@ use bytes::{Buf, BytesMut};
 
 use super::{
     Action, Peer, Router,
-    clients::Origin,
-    connection::{Awaited, Holder, Server, Step},
+    connection::{Awaited, Holder, ServerId, Step},
+    member::Origin,
 };
 use crate::{
     resp::{Garbled, Reply},
@@ -189,7 +189,7 @@ impl Router {
                 }
                 self.changed.extend((!member.session.batch().is_empty()).then_some(lessee));
             }
-            Holder::Lane { .. } if step == Step::Identify && server == Server::Unknown => {
+            Holder::Lane { .. } if step == Step::Identify && server == ServerId::Unknown => {
                 self.handle_lane_refused(position, "it may not run INFO", cx);
                 return false;
             }

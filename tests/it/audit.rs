@@ -224,16 +224,19 @@ fn on_a_full_disk_traffic_goes_on_and_the_gap_is_declared() {
 fn a_required_log_stops_commands_until_the_disk_has_room() {
     let server = Server::start(&[]);
     let mut proxy = start_on_a_small_disk(&server, &format!("{AUDIT}required = true"));
-    let mut wire = proxy.connect();
+    let (mut wire, mut transaction) = (proxy.connect(), proxy.connect());
+    assert_eq!(transaction.pipeline(&["MULTI", "SET refused 1"])[1], "+QUEUED¶");
     eventually("commands are refused", || wire.pipeline(&["INCR n"; 5])[4].starts_with('-'));
     assert!(wire.call("SET refused 1").contains("audit"));
+    assert!(transaction.call("EXEC").contains("audit"));
     assert_eq!(server.call("EXISTS refused"), ":0¶");
 
     eventually("commands run again", || {
         rotate_by_hand(&proxy);
         wire.call("PING") == "+PONG¶"
     });
-    drop(wire);
+    assert_eq!(transaction.call("GET refused"), "$-1¶", "a refused EXEC ends the transaction");
+    drop((wire, transaction));
     rotate_by_hand(&proxy);
     proxy.stop(Signal::TERM);
     let records = records(&proxy);

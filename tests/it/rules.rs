@@ -16,16 +16,29 @@ use respguard::{
 use crate::support::*;
 
 #[test]
-fn every_bad_example_fires_its_rule() {
-    check_examples(
-        |rule| rule.bad,
-        |rule, findings| findings.iter().any(|it| *it.rule == *rule.id),
-    );
+fn every_bad_example_fires_its_rule_and_the_offered_exceptions_silence_it() {
+    for_every_rule(|rule| {
+        let findings_with = |exceptions: &str| {
+            let config = format!("{}\n{exceptions}", rule.example_config);
+            Vec::from_iter(
+                findings_of(rule.bad, &config).into_iter().filter(|it| *it.rule == *rule.id),
+            )
+        };
+        let offered = String::from_iter(findings_with("").iter().map(|it| it.allow().unwrap()));
+        match findings_with(&offered) {
+            _ if offered.is_empty() => Err("it did not fire".into()),
+            left if left.is_empty() => Ok(()),
+            left => Err(format!("{offered} leaves {left:#?}")),
+        }
+    });
 }
 
 #[test]
 fn every_good_example_is_quiet() {
-    check_examples(|rule| rule.good, |_, findings| findings.is_empty());
+    for_every_rule(|rule| match findings_of(rule.good, rule.example_config) {
+        findings if findings.is_empty() => Ok(()),
+        findings => Err(format!("{findings:#?}")),
+    });
 }
 
 #[test]
@@ -174,20 +187,20 @@ fn is_refused(reply: &str) -> bool {
 
 /// Runs the examples in parallel, since most of the time is spent waiting for deferred checks. Some
 /// rules measure time, so an example that fails while thirty servers share the machine runs again alone.
-fn check_examples(example: fn(&Rule) -> &'static str, holds: fn(&Rule, &[Finding]) -> bool) {
-    let run = move |rule: &Rule| {
-        let (server, gate) = Gate::start(rule.example_config);
-        play(example(rule), &server, &gate);
-        gate.findings()
-    };
+fn for_every_rule(check: fn(&Rule) -> Result<(), String>) {
     let start = |&rule: &&'static Rule| {
         let thread = thread::Builder::new().name(rule.id.into());
-        thread.spawn(move || Some(rule).filter(|rule| !holds(rule, &run(rule)))).unwrap()
+        thread.spawn(move || check(rule).map_err(|_| rule)).unwrap()
     };
     let threads: Vec<_> = rules::ALL.iter().map(start).collect();
-    let failed: Vec<_> = threads.into_iter().filter_map(|thread| thread.join().unwrap()).collect();
+    let failed: Vec<_> = threads.into_iter().filter_map(|it| it.join().unwrap().err()).collect();
     for rule in failed {
-        let findings = run(rule);
-        assert!(holds(rule, &findings), "{}: {findings:#?}", rule.id);
+        check(rule).unwrap_or_else(|fault| panic!("{}: {fault}", rule.id));
     }
+}
+
+fn findings_of(example: &str, config: &str) -> Vec<Finding> {
+    let (server, gate) = Gate::start(config);
+    play(example, &server, &gate);
+    gate.findings()
 }

@@ -169,9 +169,9 @@ mod tests {
         for n in 0..seconds * 400 {
             harness.exchange(&line(n), if line(n).starts_with("SET") { "+OK¶" } else { ":1¶" });
             harness.now += SECOND / 400;
-            if harness.found.checks.first().is_some_and(|probe| probe.due <= harness.now) {
-                let probe = harness.found.checks.remove(0);
-                probe.conclude(Some(&OwnedFrame::Integer(60_000)), &mut harness.found);
+            if harness.found.checks.first().is_some_and(|check| check.due <= harness.now) {
+                let check = harness.found.checks.remove(0);
+                check.conclude(Some(&OwnedFrame::Integer(60_000)), &mut harness.found);
             }
         }
         harness.answer_checks(60_000);

@@ -10,7 +10,7 @@ use crate::{
     session::{
         Context, NotYet, Session, Until,
         lookup::{Lookup, Topic},
-        requests::Prepared,
+        prepared::Prepared,
         state::NextCommand,
     },
 };
