@@ -37,9 +37,10 @@ demo: ## Show the dashboard on a throwaway server with misbehaving apps
 test: ## Run the tests against a real server, fetched if there is none
 	$(WITH) $(SERVER) -- cargo test $(ARGS)
 
-check: lint ## What CI runs: lint, and test on Redis 7.0 and 8 (needs micromamba and Chromium)
+check: lint ## What CI runs: lint, and test on Redis 7.0 and 8 and Valkey 9 (needs micromamba and Chromium)
 	$(WITH) redis-server=7.0 -- cargo test --locked
 	$(WITH) redis-server=8 -- cargo test --locked
+	$(WITH) valkey-server=9 -- cargo test --locked
 	$(WITH) redis-server=8 -- cargo test --locked --test browser
 	$(WITH) redis-server=8 promtool -- cargo test --locked --test promtool
 

@@ -34,16 +34,14 @@ const SHARDS: usize = 16;
 struct Generations<V> {
     young: HashMap<u64, V>,
     old: HashMap<u64, V>,
-    young_since: Option<Instant>,
+    /// When the young entries become the old ones.
+    turns_at: Option<Instant>,
 }
 
 impl<V> RecentMap<V> {
     pub fn new(capacity: usize, lifetime: Duration) -> Self {
-        let empty = |_| Generations {
-            young: HashMap::default(),
-            old: HashMap::default(),
-            young_since: None,
-        };
+        let empty =
+            |_| Generations { young: HashMap::default(), old: HashMap::default(), turns_at: None };
         let shards = std::array::from_fn(empty).map(Mutex::new);
         Self { shards, shard_capacity: capacity.div_ceil(SHARDS), lifetime }
     }
@@ -107,11 +105,11 @@ impl<V> RecentMap<V> {
         work: impl FnOnce(&mut Generations<V>) -> R,
     ) -> R {
         let shard = &mut *self.shards[key as usize % SHARDS].lock();
-        let age = now.saturating_duration_since(*shard.young_since.get_or_insert(now));
-        if age >= self.lifetime || shard.young.len() >= self.shard_capacity {
+        let turns_at = *shard.turns_at.get_or_insert_with(|| now + self.lifetime);
+        if now >= turns_at || shard.young.len() >= self.shard_capacity {
             let young = std::mem::take(&mut shard.young);
-            shard.old = if age >= self.lifetime * 2 { HashMap::default() } else { young };
-            shard.young_since = Some(now);
+            shard.old = if now >= turns_at + self.lifetime { HashMap::default() } else { young };
+            shard.turns_at = Some(now + self.lifetime);
         }
         work(shard)
     }

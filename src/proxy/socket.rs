@@ -7,6 +7,7 @@ use std::{
 };
 
 use mio::{Interest, Registry, Token, event::Event, unix::SourceFd};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 use tokio_rustls::rustls;
 
 /// Events are edge-triggered, so it remembers what the last ones said.
@@ -65,7 +66,9 @@ impl Socket {
     #[inline]
     pub fn read<'a>(&mut self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let length = match &mut self.tls {
-            None => (&self.inner).read(buffer),
+            None => recv(&self.inner, &mut *buffer, RecvFlags::empty())
+                .map(|(length, _)| length)
+                .map_err(Into::into),
             Some(tls) => read_tls(tls, &self.inner, buffer),
         };
         let length = match length {
@@ -84,7 +87,7 @@ impl Socket {
     pub fn write(&mut self, bytes: &[u8], registry: &Registry) -> Option<usize> {
         let written = match &mut self.tls {
             None if bytes.is_empty() => return Some(0),
-            None => (&self.inner).write(bytes),
+            None => send(&self.inner, bytes, SendFlags::empty()).map_err(Into::into),
             Some(tls) => write_tls(tls, &self.inner, bytes),
         };
         let written = match written {

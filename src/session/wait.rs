@@ -117,6 +117,9 @@ impl Session {
         if self.durability.is_unknown || self.client().replies != Replies::Counted {
             prepared.refusal = Some(UNKNOWN_DURABILITY.into());
             return Ok(());
+        } else if !self.batch.is_empty() {
+            // Commands whose replies are off must not go on the lane with it.
+            return Err(self.pause(Until::Sent));
         }
         let reply = self.ask_lane(command, cx)?;
         let Some(reply) = reply.reply(0).filter(|reply| !reply.is_error()) else {

@@ -147,10 +147,14 @@ impl Router {
 
     pub(super) fn half_close_if_wanted(&mut self, position: usize, cx: &Context) {
         let member = &mut self.members[position];
-        if member.unsent > 0 || !member.session.wants_half_close(cx.now) {
+        if !member.session.wants_half_close(cx.now) {
             return;
         }
         match member.lease.connection() {
+            // The member is looked at again once these have been written.
+            Some(lease) if !self.connections[lease].output.is_empty() => {
+                member.unsent = self.connections[lease].output.len()
+            }
             Some(lease) if std::mem::replace(&mut self.connections[lease].is_half_closed, true) => {
             }
             Some(lease) => {

@@ -224,6 +224,17 @@ fn wait_is_asked_on_the_lane_that_carried_the_writes() {
 }
 
 #[test]
+fn a_command_without_a_reply_does_not_follow_wait_onto_the_lane() {
+    let mut network = Network::busy("");
+    network.call(0, "SET durable v");
+    let lane = network.carrier_of("SET durable v");
+    network.call(0, "CLIENT REPLY SKIP;SET silent v;WAIT 1 0");
+    assert!(
+        !network.sent[&lane].iter().any(|line| line.contains("SKIP") || line.contains("silent"))
+    );
+}
+
+#[test]
 fn a_broken_lane_has_its_reads_sent_again_and_never_its_writes() {
     let mut network = Network::busy("");
     network.lanes_answer = false;

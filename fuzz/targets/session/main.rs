@@ -90,6 +90,10 @@ let mut network = Network::with_lanes(connections, if scenario.is_busy { 7 } els
             network.step(usize::from(*number), *step, cx);
         }
     }
+    // As in Redis, a client that hangs up while it is blocked loses the rest of its pipeline.
+    for (link, direct) in network.links.iter_mut().zip(&direct) {
+        link.has_vanished |= link.has_sent_eof && !direct.peer.waits.is_empty();
+    }
     network.finish(cx);
 
     for (client, (link, direct)) in network.links.iter().zip(&direct).enumerate() {
@@ -131,6 +135,8 @@ fn converse(scenario: &Scenario, client: usize, store: &mut Store) -> Direct {
     for (serial, (speaker, event)) in scenario.events.iter().enumerate() {
         let Event::Say(line, spelling) = event else { continue };
         let is_refused = match line {
+            // Inside a transaction, the size of the database may need a second connection.
+            Line::Keys if scenario.connections.is_some() && !direct.peer.is_plain() => true,
             Line::Keys => direct.peer.is_uncounted || direct.peer.is_silent(),
             // Its error for an unknown outcome would abort a transaction.
             Line::Wait => direct.peer.is_uncounted || !direct.peer.is_plain(),

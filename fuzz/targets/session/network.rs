@@ -59,9 +59,9 @@ pub struct Link {
     pub has_vanished: bool,
     /// The commands that it sent to have the lanes opened.
     pub earlier_commands: usize,
+    pub has_sent_eof: bool,
     /// `None` once the router has closed it.
     socket: Option<Socket>,
-    has_sent_eof: bool,
 }
 
 struct Connection {
@@ -80,10 +80,10 @@ struct Socket {
 
 impl Network {
     /// Connects the clients, which then take turns at pipelines of this depth until there are lanes.
-    pub fn with_lanes(connections: Option<usize>, depth: usize, cx: &mut Context) -> Self {
+    pub fn with_lanes(limit: Option<usize>, depth: usize, cx: &mut Context) -> Self {
         let connect_timeout = Duration::from_hours(1);
         let settings = Settings { worker: 0, connect_timeout, explains_outage: false };
-        let mut router = Router::new(settings, Arc::new(Capacity::new(connections, 1)), cx.now);
+        let mut router = Router::new(settings, Arc::new(Capacity::new(limit, 1)), cx.now);
         let connect = |id| {
             let position = router.add_client(Session::new(Client::new(id, None), None), false, cx);
             Link { socket: Some(Socket::new(Peer::Client(position))), ..Link::default() }
@@ -100,6 +100,7 @@ impl Network {
             }
             while network.step(0, Step::Round(u8::MAX), cx) {}
         }
+        assert!(limit.is_some() || network.router.lane_count() > 0);
         network.links.iter_mut().for_each(|link| link.received.clear());
         network
     }

@@ -28,6 +28,8 @@ struct Written<'a> {
     key: &'a [u8],
     id: u64,
     policy: Option<&'a TtlPolicy>,
+    /// In milliseconds since the Unix epoch.
+    now: i64,
 }
 
 impl Session {
@@ -50,7 +52,7 @@ impl Session {
                 if let Change::Received { db: Some(db), .. } = change { db } else { current_db };
             let (id, policy) = (fingerprint(Some(db), key), policies.covering(Some(db), key));
             let (written, memory) =
-                (Written { command, note, db, key, id, policy }, &cx.shared.ttls);
+                (Written { command, note, db, key, id, policy, now }, &cx.shared.ttls);
             let deadline = |millis| Deadline::after(millis, (cx.unix_millis(pending.sent_at), now));
             match (change, note.appended) {
                 (Change::Updated, _) => self.attach(&written, existed(command, reply), false, cx),
@@ -114,10 +116,11 @@ impl Session {
         else {
             return;
         };
+        let now = cx.unix_millis(cx.now);
         command.for_each_change(None, |key, change| {
             if matches!(change, Change::Updated | Change::Replaced | Change::Unclear) {
                 let (id, policy) = (fingerprint(Some(db), key), policies.covering(Some(db), key));
-                self.attach(&Written { command, note, db, key, id, policy }, false, false, cx);
+                self.attach(&Written { command, note, db, key, id, policy, now }, false, false, cx);
             }
         });
     }
@@ -162,7 +165,7 @@ impl Session {
         let Some(policy) = written.policy.filter(|_| written.note.attaches) else { return };
         let is_counter = written.note.is_counter || was_delayed;
         let grace = policy.grace.max(if is_counter { COUNTER_GRACE } else { Duration::ZERO });
-        let (now, memory) = (cx.unix_millis(cx.now), &cx.shared.ttls);
+        let (now, memory) = (written.now, &cx.shared.ttls);
         match memory.get(written.id, cx.now).status {
             Status::Expires(at) if existed && now - at < TRUSTED_MILLIS => {}
             _ if grace.is_zero() || !PendingTtl::may_delay(cx) => {
