@@ -23,7 +23,7 @@ pub type Step = (String, String);
 /// Makes steps from `"command" => "reply"` pairs, each a format string.
 macro_rules! steps {
     ($($command:literal => $reply:literal),* $(,)?) => {
-        vec![$((format!($command), format!($reply))),*]
+        Vec::from([$((format!($command), format!($reply))),*])
     };
 }
 pub(crate) use steps;

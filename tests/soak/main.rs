@@ -126,11 +126,12 @@ fn config(servers: &Servers, audit_key: &Path) -> String {
     )
 }
 
-/// Makes each reload a real change, though none that alters a reply.
+/// Makes each reload a real change, though none that alters a reply. The rule keeps its id, since
+/// the findings of each earlier id would stay in memory.
 fn changing_policy(step: u32) -> String {
     format!(
         "[[ttl]]\nprefix = 'unused:{step}:'\nttl = '1m'\n\
-         [[rule]]\nid = 'step-{step}'\naction = 'warn'\ncommand = 'ECHO'\nmessage = 'Use PING.'\n"
+         [[rule]]\nid = 'echo'\naction = 'warn'\ncommand = 'ECHO'\nmessage = 'Step {step}.'\n"
     )
 }
 
