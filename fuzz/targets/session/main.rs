@@ -81,7 +81,7 @@ fuzz_target!(|scenario: Scenario| {
         audit_failed: false,
     };
     let connections = scenario.connections.map(|number| usize::from(number % 5) + 1);
-let mut network = Network::with_lanes(connections, if scenario.is_busy { 7 } else { 1 }, cx);
+    let mut network = Network::with_lanes(connections, if scenario.is_busy { 7 } else { 1 }, cx);
     for (link, direct) in network.links.iter_mut().zip(&direct) {
         link.unsent.clone_from(&direct.requests);
     }

@@ -95,7 +95,8 @@ impl Network {
         network.act(cx);
         for name in [["GET"; 14], ["DEL"; 14]].concat() {
             for link in &mut network.links {
-                link.unsent = canonical(&[name.into(), format!("other:{CLIENTS}").into()]).repeat(depth);
+                link.unsent =
+                    canonical(&[name.into(), format!("other:{CLIENTS}").into()]).repeat(depth);
                 link.earlier_commands += depth;
             }
             while network.step(0, Step::Round(u8::MAX), cx) {}

@@ -109,7 +109,9 @@ impl Peer {
         texts[0].make_ascii_uppercase();
         match texts.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             ["ECHO", _] => self.say(&blob('$', &words[1])),
-            ["INFO", _] => self.say(&blob('$', b"run_id:1\r\nconnected_clients:1\r\nmaxclients:99\r\n")),
+            ["INFO", _] => {
+                self.say(&blob('$', b"run_id:1\r\nconnected_clients:1\r\nmaxclients:99\r\n"))
+            }
             ["CONFIG", "GET", "timeout"] => self.say(&canonical(&["timeout".into(), "0".into()])),
             ["WAIT", ..] => {
                 self.waits.push(self.offset);
@@ -204,7 +206,8 @@ impl Store {
     fn run(&mut self, db: u8, command: &[&str]) -> Vec<u8> {
         let at = |key: &str| (db, key.to_owned());
         if let [name @ ("SET" | "INCR" | "DEL" | "RENAME"), key, ..] = *command
-            && (matches!(name, "SET" | "INCR") || self.keys.contains_key(&at(key))) {
+            && (matches!(name, "SET" | "INCR") || self.keys.contains_key(&at(key)))
+        {
             self.writes.push((db, key.into(), name.into()));
         }
         let integer = |number: u64| format!(":{number}\r\n").into_bytes();
