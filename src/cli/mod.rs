@@ -29,7 +29,7 @@ const BAD_USAGE: u8 = 2;
 /// A guardrail proxy for Redis and Valkey; without a subcommand it serves
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true, max_term_width = 100)]
-#[command(after_help = "A flag beats its variable, which beats the configuration file.\n\
+#[command(after_help = "A flag overrides its variable, which overrides the configuration file.\n\
     Exit codes: 0 fine, 1 findings or a failure, 2 bad usage or configuration.")]
 struct Cli {
     #[command(flatten)]

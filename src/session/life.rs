@@ -10,8 +10,11 @@ use crate::{
     resp::{ProtocolError, encode_error},
 };
 
-/// How long a blocking command may hold up the rest of a departed client's work.
+/// How long a blocking command may hold up a departed client's TTLs.
 const BLOCKED_GRACE: Duration = Duration::from_millis(100);
+
+/// The same for its later commands. They are dropped then, so a slow server must not look blocked.
+const BLOCKED_GRACE_FOR_COMMANDS: Duration = Duration::from_secs(2);
 
 /// A consumer of a busy queue gets its job within this time, and is closed between two commands.
 const DRAIN_GRACE: Duration = Duration::from_millis(300);
@@ -155,12 +158,10 @@ impl Session {
     /// Unread replies never stop requests, since clients write whole pipelines before they read.
     #[inline]
     pub fn wants_requests(&self) -> bool {
-        let hoards_before_login =
+        let is_full_before_login =
             !self.state.is_logged_in && self.pause.is_some() && self.input.len() > HIGH_WATER;
         let is_drained = self.life.stage == Stage::Draining && self.is_between_requests();
-        self.life.eof_at.is_none()
-            && self.batch.bytes.len() < HIGH_WATER
-            && !(hoards_before_login || is_drained)
+        self.life.eof_at.is_none() && !(is_full_before_login || is_drained)
     }
 
     /// Whether something depends on the time alone.
@@ -175,7 +176,8 @@ impl Session {
         let blocked_for = self.blocked_since().map(|since| now.saturating_duration_since(since));
         let has_sent_all = self.pause.is_none() && self.batch.is_empty();
         match (self.life.eof_at, blocked_for) {
-            (Some(_), Some(time)) => (has_sent_all && self.ttls.is_none()) || time >= BLOCKED_GRACE,
+            (Some(_), Some(time)) if has_sent_all => self.ttls.is_none() || time >= BLOCKED_GRACE,
+            (Some(_), Some(time)) => time >= BLOCKED_GRACE_FOR_COMMANDS,
             (None, Some(time)) => self.life.stage == Stage::Draining && time >= DRAIN_GRACE,
             (_, None) => self.is_done(),
         }

@@ -139,11 +139,10 @@ impl Session {
 
     fn judge(&mut self, command: Command, cx: &mut Context) -> Result<Prepared, NotYet> {
         let ends_counting = matches!(command.spec.role, Role::Unanswered | Role::Replication);
-        if !self.state.is_logged_in && (ends_counting || cx.policy.needs_login(&command)) {
-            self.confirm_login(cx)?;
-        }
+        let is_let_in = self.state.is_logged_in
+            || ((ends_counting || cx.policy.needs_login(&command)) && self.confirm_login(cx)?);
         let client = &mut self.state.client;
-        client.may_lack_login = !self.state.is_logged_in && client.replies == Replies::Counted;
+        client.may_lack_login = !is_let_in && client.replies == Replies::Counted;
         let silences = self.will_silence(&command, cx)?;
         let script = self.script_of(&command, cx)?;
         let db_size = self.db_size_for(&command, cx)?;

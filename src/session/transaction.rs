@@ -1,9 +1,14 @@
 //! Transactions. EXEC's array is read as a header and then one frame for each queued command, so
 //! that each gets the treatment that it would get outside.
 
-use super::{Context, Session, in_flight::InFlight};
+use foldhash::HashSet;
+
+use super::{
+    Context, Session,
+    in_flight::{InFlight, Pending},
+};
 use crate::{
-    command::Role,
+    command::{Effect, Role},
     resp::{Reply, RequestReader, parse_integer},
 };
 
@@ -48,6 +53,20 @@ impl Transaction {
         let Self::Open(open) = self else { return None };
         let is_exact = !open.has_failed && open.queued.iter().all(|queued| queued.is_verbatim());
         is_exact.then(|| open.queued.requests())
+    }
+
+    /// The keys to which a queued RENAME or MOVE takes a value.
+    pub fn destinations(&self) -> HashSet<Vec<u8>> {
+        let Self::Open(open) = self else { return HashSet::default() };
+        let destination = |(queued, request): (&Pending, &[u8])| {
+            let position = match queued.spec.effect {
+                Effect::Renames => 2,
+                Effect::Moves => 1,
+                _ => return None,
+            };
+            Some(RequestReader::default().reread(request)?.arg(position)?.to_vec())
+        };
+        open.queued.iter().zip(open.queued.requests()).filter_map(destination).collect()
     }
 
     /// The database that the last queued SELECT names.

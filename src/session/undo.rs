@@ -194,7 +194,14 @@ impl Session {
                 lookup.ask(&[b"MEMORY", b"USAGE", key])
             })
         })?;
+        let destinations = self.transaction.destinations();
         for position in 0..count {
+            if destinations.contains(&*held.keys[start + position].1) {
+                held.fail(
+                    start + position,
+                    "this transaction renames or moves a value to it first",
+                );
+            }
             let reply = held.check(start + position, sizes.reply(position));
             let size = reply.and_then(|size| size.integer()).unwrap_or(0);
             if size as u64 > most {

@@ -123,7 +123,8 @@ impl Session {
         }
         let reply = self.ask_lane(command, cx)?;
         let Some(reply) = reply.reply(0).filter(|reply| !reply.is_error()) else {
-            prepared.refusal = reply.reply(0).map(|error| error.error_text());
+            // The server gives the client's own command the same error. If not, nothing is promised.
+            prepared.notes.durable = Some(vec![0; wanted.len()].into());
             return Ok(());
         };
         let durable = counts(&reply);

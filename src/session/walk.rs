@@ -121,7 +121,14 @@ impl Session {
     }
 
     pub(super) fn start_walk_in_turn(&mut self, cx: &mut Context) {
-        let Some(walk) = self.walk.as_ref().filter(|walk| walk.step.is_none()) else { return };
+        let Some(walk) = &self.walk else { return };
+        if walk.step.is_some() {
+            // A client that stops reading gets no further page, and must not keep its turn.
+            if cx.now > walk.began_at + walk.limits.timeout {
+                walk.turn.give_up();
+            }
+            return;
+        }
         let turns = &walk.turn.turns.0;
         if turns.lock().iter().take(walk.limits.at_once).any(|&client| client == walk.turn.client) {
             self.send_scan(b"0", cx.now);
@@ -249,8 +256,14 @@ impl Walk {
     }
 }
 
+impl Turn {
+    fn give_up(&self) {
+        self.turns.0.lock().retain(|&client| client != self.client);
+    }
+}
+
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.turns.0.lock().retain(|&client| client != self.client);
+        self.give_up();
     }
 }

@@ -90,7 +90,7 @@ impl Router {
     #[inline]
     pub(super) fn may_read_client(&mut self, position: usize) -> bool {
         self.members.get_mut(position).is_some_and(|member| {
-            member.waits_to_read = !member.session.wants_requests();
+            member.waits_to_read = !member.wants_requests();
             !member.waits_to_read
         })
     }
@@ -186,7 +186,7 @@ impl Router {
         let buffered = member.session.buffered() + member.unsent;
         self.buffered =
             self.buffered + buffered - std::mem::replace(&mut member.buffered, buffered);
-        if member.waits_to_read && member.session.wants_requests() {
+        if member.waits_to_read && member.wants_requests() {
             member.waits_to_read = false;
             self.actions.push_back(Action::Read(Peer::Client(position)));
         }
@@ -245,6 +245,8 @@ impl Router {
                 return self.keep_ticking(position);
             }
             member.end = End::Closed;
+            // Its output is dropped then, which lets its lane be read again.
+            self.changed.extend(member.lane.map(|_| position));
             self.actions
                 .extend(member.has_client().then_some(Action::Close(Peer::Client(position))));
         }

@@ -139,6 +139,8 @@ impl Router {
             Some(lane) if member.session.batch().needs_write_lane => {
                 // Other clients' writes must not queue behind a WAIT.
                 self.retire_lanes(|open| open == lane);
+                // A slow reader at the head of the lane is no longer the only one who waits.
+                self.actions.push_back(Action::Read(Peer::Server(lane)));
                 Some(lane)
             }
             _ if member.may_share(cx) => self.find_lane(position, cx),

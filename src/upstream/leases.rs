@@ -68,10 +68,21 @@ impl Router {
 
     /// Takes the connection of an idle member whose state can be replayed. Returns whether it did.
     pub(super) fn reclaim(&mut self, position: usize, cx: &mut Context) -> bool {
-        let member = &self.members[position];
-        let Lease::Held(Held { connection, wrote_at, before: None }) = member.lease else {
+        let member = &mut self.members[position];
+        let Lease::Held(Held { connection, wrote_at, ref before }) = member.lease else {
             return false;
         };
+        if let Some(before) = before {
+            // A client that has sent nothing yet has no state to replay.
+            let is_silent = matches!(**before, Lease::New)
+                && member.has_client()
+                && member.session.can_change_connection();
+            let is_free = is_silent && self.connections[connection].is_ready();
+            if is_free {
+                member.lease = Lease::New;
+            }
+            return is_free;
+        }
         let may_wait = wrote_at.is_some_and(|at| cx.now < at + WAIT_FOLLOWS_WITHIN)
             && member.session.may_wait_next(cx);
         let is_free =

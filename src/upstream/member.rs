@@ -61,6 +61,14 @@ impl Member {
         !matches!(self.origin, Origin::Lookup | Origin::Jobs)
     }
 
+    /// A batch that waits for the client to read its replies from a lane must not stop its requests.
+    #[inline]
+    pub fn wants_requests(&self) -> bool {
+        let waits_for_client = self.lane.is_some() && !self.wants_replies();
+        self.session.wants_requests()
+            && (self.session.batch().bytes.len() < HIGH_WATER || waits_for_client)
+    }
+
     /// For a slow reader the backlog stays in the server, as it would without a proxy.
     #[inline]
     pub fn wants_replies(&self) -> bool {

@@ -274,6 +274,15 @@ fn a_connection_is_reset_between_clients_and_given_each_ones_state() {
 }
 
 #[test]
+fn a_client_that_has_sent_nothing_gives_its_connection_up() {
+    let mut network = Network::new("", Some(1));
+    let silent = network.connect();
+    network.wait(2000);
+    let other = network.connect();
+    assert_eq!([other, silent].map(|client| network.call(client, "GET k")), ["+OK¶"; 2]);
+}
+
+#[test]
 fn a_client_waits_for_a_connection_that_cannot_be_reclaimed_and_is_then_told() {
     let mut network = Network::new("", Some(1));
     let [watcher, other] = [network.connect(), network.connect()];

@@ -295,7 +295,11 @@ fn count(
         answered.fetch_add(1, Relaxed);
     }
     assert_eq!(connection.get::<_, u64>(key).unwrap(), last);
-    eventually("the counter has its TTL", || connection.ttl::<_, i64>(key).unwrap() > 3000);
+    // A TTL that was lost with its primary, or refused by it, comes with a later write.
+    eventually("the counter has its TTL", || {
+        assert_eq!(connection.incr::<_, _, u64>(key, 0).unwrap(), last);
+        connection.ttl::<_, i64>(key).unwrap() > 3000
+    });
     connection
 }
 

@@ -153,6 +153,8 @@ fn a_rate_counts_the_first_pipeline_on_a_server_without_a_password() {
         "[[rule]]\nid = 'slow-down'\naction = 'block'\ncommand = 'GET'\nrate = '5/h'\nmessage = 'Wait.'\n",
     );
     proxy.connect().pipeline(&["GET k"; 20]);
+    // No internal command can go between ASKING and the next command.
+    proxy.connect().pipeline(&["RESET", "ASKING", "GET k"].repeat(20));
     assert_eq!(server.calls("get"), 5);
 }
 

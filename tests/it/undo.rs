@@ -82,6 +82,9 @@ fn a_delete_whose_copy_cannot_be_made_is_refused_with_the_reason() {
     assert_eq!(replies[1], ":1¶");
     assert!(proxy.connect().pipeline(&["MULTI", "DEL s:big", "EXEC"])[2].starts_with("-EXECABORT"));
 
+    let replies = proxy.connect().pipeline(&["MULTI", "RENAME s:a s:new", "DEL s:new", "EXEC"]);
+    assert!(replies[2].contains("renames or moves") && replies[3].starts_with("-EXECABORT"));
+
     let replies = proxy.connect().pipeline(&["AUTH narrow pw", "DEL s:a", "DEL other"]);
     assert!(replies[1].contains("may not run MEMORY USAGE, DUMP and PTTL") && replies[2] == ":1¶");
     assert_eq!(server.call("EXISTS s:a s:big"), ":2¶");

@@ -10,7 +10,7 @@ pub static RULE: Rule = Rule {
     default: Action::Rewrite,
     actions: &[Action::Warn, Action::Rewrite, Action::Block],
     summary: "KEYS, or a SCAN with a huge COUNT, which reads the whole database in one step",
-    harm: "Redis serves nobody else until KEYS has visited every key: about a quarter of a second for each million.",
+    harm: "Redis serves nobody else until KEYS has visited every key: a few hundred milliseconds for each million.",
     fix: "Iterate with SCAN in steps of about a thousand, or keep the names that you need in a set.",
     details: "\
 With `rewrite` the proxy walks the database with SCAN, in steps of about a millisecond, and answers \

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::memory::{Deadline, Known, Owner, Status};
+use super::memory::{Deadline, Known, Owner, RIGHT_AFTER_MILLIS, Status};
 use crate::{
     guard::{Action, Client, Rule, fingerprint, rules},
     resp::{Reply, encoded},
@@ -49,7 +49,7 @@ pub(super) enum Step {
     /// PEXPIRE NX.
     Attach { delayed_to: Option<i64> },
     /// The same once it is sent, with the TTL that was drawn.
-    Attaching(u64),
+    Attaching { millis: u64, was_delayed: bool },
     /// PTTL, to see whether the key has brought a policy's TTL along.
     Inspect(Inspection),
     /// PERSIST.
@@ -115,11 +115,12 @@ impl Session {
         let (name, millis) = match ttl.step {
             Step::Check { .. } | Step::Inspect(_) => ("PTTL", 0),
             Step::Detach => ("PERSIST", 0),
-            Step::Attach { .. } | Step::Attaching(_) => {
+            Step::Attach { .. } | Step::Attaching { .. } => {
                 let policy = cx.policy.ttls.covering(Some(ttl.db), &ttl.key);
                 let Some(policy) = policy.filter(|_| cx.policy.attaches_ttls()) else { return };
                 let millis = policy.draw_millis();
-                ttl.step = Step::Attaching(millis);
+                let was_delayed = matches!(ttl.step, Step::Attach { delayed_to: Some(_) });
+                ttl.step = Step::Attaching { millis, was_delayed };
                 ("PEXPIRE", millis)
             }
         };
@@ -127,7 +128,7 @@ impl Session {
         let (name, millis, key) = (name.as_bytes(), digits.format(millis).as_bytes(), &*ttl.key);
         let is_here = Some(ttl.db) == self.state.db;
         let request = match ttl.step {
-            Step::Attaching(_) if is_here && !cx.shared.lacks_expire_options.load(Relaxed) => {
+            Step::Attaching { .. } if is_here && !cx.shared.lacks_expire_options.load(Relaxed) => {
                 encoded(&[name, key, millis, b"NX"])
             }
             Step::Check { .. } | Step::Inspect(_) | Step::Detach if is_here => {
@@ -174,7 +175,7 @@ impl Session {
                     }
                 });
             }
-            (Step::Attaching(_), None)
+            (Step::Attaching { .. }, None)
                 if reply.bytes().starts_with(b"-ERR wrong number of arguments for 'pexpire'") =>
             {
                 cx.shared.lacks_expire_options.store(true, Relaxed);
@@ -184,10 +185,12 @@ impl Session {
                 let code = reply.error_code().unwrap_or_default().escape_ascii();
                 return ttl.report_failure(format_args!("the server answered {code}"), cx);
             }
-            (&Step::Attaching(millis), Some(1)) => {
+            (&Step::Attaching { millis, was_delayed }, Some(1)) => {
+                // The app has had its grace period, so it is not told to configure one.
+                let since = if was_delayed { now - RIGHT_AFTER_MILLIS } else { now };
                 memory.keys.insert(
                     id,
-                    Known::expiring(Owner::Policy, deadline(millis as i64), now),
+                    Known::expiring(Owner::Policy, deadline(millis as i64), since),
                     cx.now,
                 );
                 memory.count_expiry(Owner::Policy, ttl.db, &ttl.key, cx.now);
@@ -199,7 +202,7 @@ impl Session {
                 }
                 return;
             }
-            (Step::Attach { .. } | Step::Attaching(_), Some(_)) => {
+            (Step::Attach { .. } | Step::Attaching { .. }, Some(_)) => {
                 return memory.update(id, cx.now, |known| match known.status {
                     Status::Due(at) if at > now => {}
                     _ => known.status = Status::Expires(now),

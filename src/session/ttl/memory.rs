@@ -7,6 +7,9 @@ use std::time::{Duration, Instant};
 
 use crate::guard::{RecentMap, shape_fingerprint};
 
+/// An app that asks for a TTL this soon after a write is about to set its own.
+pub const RIGHT_AFTER_MILLIS: i64 = 1000;
+
 /// An app has to set this many expiries on keys of a shape before the shape counts as its own.
 const ENOUGH_FOR_A_SHAPE: u32 = 20;
 

@@ -2,7 +2,7 @@
 
 use bytes::BytesMut;
 
-use super::memory::{Deadline, Owner, Status};
+use super::memory::{Deadline, Owner, RIGHT_AFTER_MILLIS, Status};
 use crate::{
     command::{Change, Command, Condition, Effect, ExpireCondition, Role},
     guard::{Action, Replies, Rewrite, Script, TtlPolicy, fingerprint, rules},
@@ -17,9 +17,6 @@ use crate::{
 
 /// A batch of tracked commands ends at this size.
 const MAX_BATCH: usize = 4096;
-
-/// An app that asks for a TTL this soon after a write is about to set its own.
-const RIGHT_AFTER_MILLIS: i64 = 1000;
 
 /// What the reply to a tracked command is read with.
 #[derive(Debug, Default)]

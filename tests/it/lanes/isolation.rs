@@ -64,6 +64,30 @@ fn the_servers_output_limit_closes_only_the_client_that_passes_it() {
     });
 }
 
+#[test]
+fn a_client_may_write_a_large_pipeline_before_it_reads_from_its_lane() {
+    let (server, proxy) = start("");
+    server.call("SETRANGE big 99999 x");
+    let [mut client, _other] = busy_pair(&proxy, &mut server.connect(), "PING", "GET k");
+    let before = server.calls("get");
+    client.send(&["GET big"; 200]);
+    eventually("the reads have run", || server.calls("get") >= before + 200);
+    client.send(&vec![format!("SET k {}", "v".repeat(100_000)); 200]);
+    assert!((0..400).all(|_| client.frame().is_some()));
+    assert_eq!(server.calls("set"), 200);
+}
+
+#[test]
+fn wait_is_answered_behind_a_reply_that_another_client_does_not_read() {
+    let (server, proxy) = start("");
+    server.call("SETRANGE big 19999999 x");
+    let [mut slow, mut waiter] = busy_pair(&proxy, &mut server.connect(), "PING", "SET k v");
+    (0..20).for_each(|_| _ = (slow.call("SET k v"), waiter.call("SET k v")));
+    slow.send(&["GETSET big 1"]);
+    eventually("the reply is on its way", || server.calls("getset") == 1);
+    assert_eq!(waiter.call("WAIT 0 100"), ":0¶");
+}
+
 /// Passes bytes on between the proxy and the server, but those of a lane only until `stalls` is set.
 fn relay(server: &Server, stalls: &Arc<AtomicBool>) -> String {
     let (listener, port, stalls) =

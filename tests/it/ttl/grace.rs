@@ -108,6 +108,11 @@ fn a_delayed_ttl_that_the_user_may_not_set_is_a_finding() {
 fn an_app_that_asks_for_the_ttl_after_a_write_is_told_of_grace() {
     let (_server, proxy) = start(POLICY);
     let mut client = proxy.connect();
+    client.call("INCR c:counter");
+    eventually("the counter has its TTL", || client.integer("TTL c:counter") > 0);
+    client.call("FLUSHALL");
+    proxy.logged("FLUSHALL");
+    assert!(!proxy.log().contains("give the policy a `grace`"));
     eventually("the finding names the setting", || {
         for line in ["DEL c:k", "HSET c:k f v", "TTL c:k"] {
             client.call(line);
