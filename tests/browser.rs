@@ -96,7 +96,6 @@ fn findings_are_searched_and_filtered_through_the_address() {
     browser.wait_for("#filtered", "7 of 70");
     assert_eq!(browser.texts(".rows .who a"), ["app-7"; 7]);
 
-    browser.wait_until("document.readyState === 'complete'");
     browser.click(".allow summary");
     browser.evaluate("document.querySelector('#search').focus()");
     browser.call("Input.insertText", json!({ "text": "LOCK:mail" }));

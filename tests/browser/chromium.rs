@@ -47,6 +47,7 @@ impl Browser {
         this.call("Log.enable", json!({}));
         this.call("Runtime.enable", json!({}));
         this.call("Page.navigate", json!({ "url": url }));
+        this.wait_until("location.href != 'about:blank'");
         this
     }
 
@@ -57,9 +58,14 @@ impl Browser {
         self.wait_until(&format!("document.querySelector({selector})?.innerText.includes({text})"));
     }
 
+    /// A page that is still loading shows only its top, and one that is being left does not answer.
     #[track_caller]
     pub fn wait_until(&mut self, condition: &str) {
-        eventually(condition, || self.evaluate(condition) == true);
+        let expression = format!("document.readyState == 'complete' && ({condition})");
+        eventually(condition, || {
+            let answer = self.try_call("Runtime.evaluate", json!({ "expression": expression }));
+            answer.is_ok_and(|answer| answer["result"]["value"] == true)
+        });
     }
 
     /// The text of each element that matches and is visible.
@@ -87,6 +93,10 @@ impl Browser {
     }
 
     pub fn call(&mut self, method: &str, params: Value) -> Value {
+        self.try_call(method, params).unwrap_or_else(|error| panic!("{method}: {error}"))
+    }
+
+    fn try_call(&mut self, method: &str, params: Value) -> Result<Value, Value> {
         let mut request = json!({ "id": 1, "method": method, "params": params });
         if !self.session.is_null() {
             request["sessionId"] = self.session.clone();
@@ -97,9 +107,9 @@ impl Browser {
             self.channel.read_until(0, &mut bytes).expect(NO_CHROMIUM);
             bytes.pop().expect(NO_CHROMIUM);
             let mut message: Value = serde_json::from_slice(&bytes).unwrap();
-            assert!(message["error"].is_null(), "{method}: {message}");
             match message["method"].as_str() {
-                None => return message["result"].take(),
+                None if message["error"].is_null() => return Ok(message["result"].take()),
+                None => return Err(message["error"].take()),
                 Some("Log.entryAdded" | "Runtime.exceptionThrown") => self.errors.push(message),
                 Some(_) => {}
             }
