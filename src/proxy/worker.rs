@@ -212,12 +212,12 @@ impl Worker {
             self.touched.push(position);
         }
         if has_grown || !(self.recorder.checks.is_empty() && self.io.ended.is_empty()) {
-            self.follow_up(position, has_grown);
+            self.handle_side_effects(position, has_grown);
         }
     }
 
     #[inline(never)]
-    fn follow_up(&mut self, position: usize, has_grown: bool) {
+    fn handle_side_effects(&mut self, position: usize, has_grown: bool) {
         self.io
             .ended
             .drain(..)

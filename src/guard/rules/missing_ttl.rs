@@ -103,7 +103,7 @@ mod tests {
     use crate::guard::testing::Harness;
 
     #[test]
-    fn a_plain_set_gains_an_option_and_other_writes_a_follow_up() {
+    fn a_plain_set_gains_an_option_and_other_writes_a_later_pexpire() {
         let mut harness = Harness::of(&RULE, Action::Rewrite);
         for (line, rewrite) in [
             ("SET cache:a v NX GET", Some(Rewrite::AppendExpiry(60_000))),
