@@ -142,6 +142,10 @@ impl Router {
         (connection.holder, connection.used_at) = (Holder::Pool, cx.now);
         self.pool.lacks_reset = connection.reset == Reset::Never;
         self.pool.idle.push_back(position);
+        // It was opened for a client that waits, so it is not closed as one too many.
+        if self.first_waiter().is_some() {
+            self.pool.surplus = 0;
+        }
         self.serve_waiters(cx);
     }
 

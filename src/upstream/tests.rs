@@ -283,6 +283,21 @@ fn a_client_that_has_sent_nothing_gives_its_connection_up() {
 }
 
 #[test]
+fn the_room_that_is_left_to_others_is_used_when_nothing_can_be_reclaimed() {
+    let mut network = Network::new("", None);
+    for _ in 0..20 {
+        let watcher = network.connect();
+        network.call(watcher, "WATCH k");
+    }
+    network.router.capacity.handle_full(network.now);
+    network.wait(300);
+    let late = network.connect();
+    assert_eq!(network.call(late, "GET k"), "");
+    network.wait(300);
+    assert_eq!(network.take_received(late), "+OK¶");
+}
+
+#[test]
 fn a_client_waits_for_a_connection_that_cannot_be_reclaimed_and_is_then_told() {
     let mut network = Network::new("", Some(1));
     let [watcher, other] = [network.connect(), network.connect()];

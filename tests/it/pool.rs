@@ -207,9 +207,10 @@ fn a_client_that_meets_a_replica_gets_a_new_connection_next() {
     let mut admin = server.connect();
     visit(&proxy, &["GET k"]);
     admin.call(&format!("REPLICAOF 127.0.0.1 {}", free_port()));
-    assert!(visit(&proxy, &["SET k 1"]).starts_with("-READONLY"));
-    let newest = server.connect().integer("CLIENT ID");
-    assert!(proxy.connect().integer("CLIENT ID") >= newest - 1);
+    let replies = visit(&proxy, &["HELLO", "SET k 1"]);
+    assert!(replies.contains("-READONLY") && replies.contains("¶id¶:"), "{replies}");
+    let next = proxy.connect().integer("CLIENT ID");
+    assert!(!replies.contains(&format!("¶id¶:{next}¶")), "{replies}");
 }
 
 #[test]

@@ -137,6 +137,7 @@ fn converse(scenario: &Scenario, client: usize, store: &mut Store) -> Direct {
         let is_refused = match line {
             // Inside a transaction, the size of the database may need a second connection.
             Line::Keys if scenario.connections.is_some() && !direct.peer.is_plain() => true,
+            Line::Keys if direct.peer.has_queued_a_missing_db() => true,
             Line::Keys => direct.peer.is_uncounted || direct.peer.is_silent(),
             // Its error for an unknown outcome would abort a transaction.
             Line::Wait => direct.peer.is_uncounted || !direct.peer.is_plain(),

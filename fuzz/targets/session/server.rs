@@ -73,6 +73,10 @@ impl Peer {
         !self.is_silent() && self.queue.is_none() && self.channels.is_empty()
     }
 
+    pub fn has_queued_a_missing_db(&self) -> bool {
+        self.queue.iter().flatten().any(|words| words.last().is_some_and(|db| db == b"2"))
+    }
+
     pub fn take(&mut self, words: Words, store: &mut Store) {
         if let Some(name) = words.first().map(|name| text(name).to_uppercase()) {
             self.dispatch(&name, words, store);
