@@ -161,14 +161,15 @@ fn batch(rng: &mut Rng, alphabet: &[&str], keys: &[String], now: i64) -> Vec<Str
     [before, vec!["MULTI".into()], queued, vec![end.into()], commands(rng, 2)].concat()
 }
 
-/// Drops each conditional expiry that is queued behind a command that may fail or do nothing. The
+/// Drops each conditional expiry or PERSIST that is queued behind a command that may fail or do nothing. The
 /// proxy must send it before that outcome is known, so it cannot be exact.
 fn without_guesses(mut queued: Vec<String>) -> Vec<String> {
     const UNCERTAIN: [&str; 8] = ["NX", "XX", "GT", "LT", "RENAME", "COPY", "GET", "STORE"];
     let mut is_certain = true;
     queued.retain(|line| {
         let may_do_nothing = UNCERTAIN.iter().any(|sign| line.contains(sign));
-        let keeps = is_certain || !(may_do_nothing && line.starts_with("EXPIREAT"));
+        let is_conditional = may_do_nothing && line.starts_with("EXPIREAT");
+        let keeps = is_certain || !(is_conditional || line.starts_with("PERSIST"));
         is_certain &= !may_do_nothing;
         keeps
     });

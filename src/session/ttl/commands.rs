@@ -49,7 +49,7 @@ pub(super) enum Step {
     /// PEXPIRE NX.
     Attach { delayed_to: Option<i64> },
     /// The same once it is sent, with the TTL that was drawn.
-    Attaching { millis: u64, was_delayed: bool },
+    Attaching { millis: u64, delayed_to: Option<i64> },
     /// PTTL, to see whether the key has brought a policy's TTL along.
     Inspect(Inspection),
     /// PERSIST.
@@ -115,12 +115,12 @@ impl Session {
         let (name, millis) = match ttl.step {
             Step::Check { .. } | Step::Inspect(_) => ("PTTL", 0),
             Step::Detach => ("PERSIST", 0),
-            Step::Attach { .. } | Step::Attaching { .. } => {
+            Step::Attach { delayed_to } | Step::Attaching { delayed_to, .. } => {
                 let policy = cx.policy.ttls.covering(Some(ttl.db), &ttl.key);
                 let Some(policy) = policy.filter(|_| cx.policy.attaches_ttls()) else { return };
                 let millis = policy.draw_millis();
-                let was_delayed = matches!(ttl.step, Step::Attach { delayed_to: Some(_) });
-                ttl.step = Step::Attaching { millis, was_delayed };
+
+                ttl.step = Step::Attaching { millis, delayed_to };
                 ("PEXPIRE", millis)
             }
         };
@@ -175,19 +175,19 @@ impl Session {
                     }
                 });
             }
-            (Step::Attaching { .. }, None)
+            (&Step::Attaching { delayed_to, .. }, None)
                 if reply.bytes().starts_with(b"-ERR wrong number of arguments for 'pexpire'") =>
             {
                 cx.shared.lacks_expire_options.store(true, Relaxed);
-                Step::Attach { delayed_to: None }
+                Step::Attach { delayed_to }
             }
             (_, None) => {
                 let code = reply.error_code().unwrap_or_default().escape_ascii();
                 return ttl.report_failure(format_args!("the server answered {code}"), cx);
             }
-            (&Step::Attaching { millis, was_delayed }, Some(1)) => {
+            (&Step::Attaching { millis, delayed_to }, Some(1)) => {
                 // The app has had its grace period, so it is not told to configure one.
-                let since = if was_delayed { now - RIGHT_AFTER_MILLIS } else { now };
+                let since = if delayed_to.is_some() { now - RIGHT_AFTER_MILLIS } else { now };
                 memory.keys.insert(
                     id,
                     Known::expiring(Owner::Policy, deadline(millis as i64), since),
