@@ -101,6 +101,20 @@ impl<'a> Command<'a> {
         expiry.unwrap_or_default()
     }
 
+    /// The expiry that the command asks for on fields of a hash. The key's own is not affected.
+    pub fn field_expiry(&self) -> Expiry {
+        let expiry = match self.name() {
+            "HEXPIRE" => self.time(2, 1000, Expiry::In),
+            "HPEXPIRE" => self.time(2, 1, Expiry::In),
+            "HEXPIREAT" => self.time(2, 1000, Expiry::At),
+            "HPEXPIREAT" => self.time(2, 1, Expiry::At),
+            "HGETEX" => self.field_expiry_option(1),
+            "HSETEX" => self.field_expiry_option(2),
+            _ => None,
+        };
+        expiry.unwrap_or_default()
+    }
+
     /// `None` unless this is a valid command that sets an expiry depending on the present one.
     pub fn expire_condition(&self) -> Option<ExpireCondition> {
         if self.spec.effect == Effect::MayExpire {
@@ -216,6 +230,20 @@ impl<'a> Command<'a> {
             at += 1;
         }
         (at == self.arg_count()).then_some(options)
+    }
+
+    /// Skips the fields, which may look like options. Newer servers take options after them too.
+    fn field_expiry_option(&self, args_per_field: usize) -> Option<Expiry> {
+        let next = |&at: &usize| {
+            if !self.is_option(at, "FIELDS") {
+                return at.checked_add(1);
+            }
+            let fields = usize::try_from(self.integer(at + 1)?).ok()?;
+            fields.checked_mul(args_per_field)?.checked_add(at + 2)
+        };
+        std::iter::successors(Some(2), next)
+            .take_while(|&at| at < self.arg_count())
+            .find_map(|at| self.expiry_option(at))
     }
 
     fn expiry_option(&self, at: usize) -> Option<Expiry> {

@@ -8,12 +8,14 @@ pub static RULE: Rule = Rule {
     default: Action::Warn,
     actions: &[Action::Warn, Action::Block],
     summary: "A timestamp given as a duration, a duration given as a timestamp, or milliseconds given as seconds",
-    harm: "The key either stays for decades and fills the memory, or is deleted at once.",
+    harm: "The key or hash field either stays for decades and fills the memory, or is deleted at once.",
     fix: "Give EX, SETEX and EXPIRE a duration, give EXAT and EXPIREAT a Unix time, and use their P forms for milliseconds.",
     details: "\
 A duration counts as a timestamp if it is within five years of the present Unix time, unless it is a round \
 figure such as 60 years. A timestamp counts as a duration if it is before 1980, unless it is 1 or less, which is \
-a usual way to delete a key.",
+a usual way to delete a key.
+
+The expiry of a hash's fields is judged in the same way, in HEXPIRE, HPEXPIRE, HEXPIREAT, HPEXPIREAT, HGETEX and HSETEX.",
     example_config: "",
     bad: "SET cart:7 items\nEXPIREAT cart:7 3600",
     good: "SET cart:7 items\nEXPIRE cart:7 3600",
@@ -31,6 +33,7 @@ impl Check for ExpiryUnit {
         match (spec.name, spec.effect) {
             ("SET", _) => vec![Trigger::LargeRequest { bytes: usize::MAX, args: 5 }],
             ("SETEX" | "PSETEX" | "MSETEX", _)
+            | ("HEXPIRE" | "HPEXPIRE" | "HEXPIREAT" | "HPEXPIREAT" | "HGETEX" | "HSETEX", _)
             | (_, Effect::Expires | Effect::MayExpire | Effect::Restores) => vec![Trigger::Request],
             _ => Vec::new(),
         }
@@ -47,7 +50,11 @@ impl Check for ExpiryUnit {
             return;
         }
         let (key, year_of) = (command.first_key(), |seconds| 1970 + seconds / (YEAR + DAY / 4));
-        match command.expiry() {
+        let (expiry, subject) = match command.expiry() {
+            Expiry::Unnamed => (command.field_expiry(), "field"),
+            expiry => (expiry, "key"),
+        };
+        match expiry {
             Expiry::In(millis) if is_now(millis / 1000, cx) || is_now(millis / 1_000_000, cx) => {
                 let years = millis / 1000 / YEAR;
                 cx.flag(
@@ -60,7 +67,7 @@ impl Check for ExpiryUnit {
                 cx.flag(
                     key,
                     format_args!(
-                        "the key expires in the year {year}, so the time looks like milliseconds"
+                        "the {subject} expires in the year {year}, so the time looks like milliseconds"
                     ),
                 );
             }
@@ -70,7 +77,7 @@ impl Check for ExpiryUnit {
                 cx.flag(
                     key,
                     format_args!(
-                        "the expiry is in {year}, which deletes the key, so it looks like {mistake}"
+                        "the expiry is in {year}, which deletes the {subject}, so it looks like {mistake}"
                     ),
                 );
             }
@@ -109,6 +116,18 @@ mod tests {
             ),
             ("SET k v PXAT 60000", Some("looks like a duration")),
             ("PEXPIREAT k 1798928800", Some("looks like seconds")),
+            ("HEXPIRE k 1798928800 NX FIELDS 1 f", Some("the TTL is 57 years")),
+            ("HPEXPIRE k 1798928800123 FIELDS 1 f", Some("the TTL is 57 years")),
+            ("HEXPIREAT k 3600 FIELDS 1 f", Some("deletes the field, so it looks like a duration")),
+            ("HPEXPIREAT k 1798928800 FIELDS 1 f", Some("looks like seconds")),
+            ("HGETEX k EXAT 1798928800123 FIELDS 1 f", Some("the field expires in the year")),
+            ("HSETEX k FNX EX 1798928800 FIELDS 1 f v", Some("the TTL is 57 years")),
+            ("HSETEX k FIELDS 1 f v PXAT 60000", Some("looks like a duration")),
+            ("HEXPIRE k 3600 FIELDS 1 f", None),
+            ("HPEXPIREAT k 1798928800123 FIELDS 1 f", None),
+            ("HSETEX k FIELDS 2 f v EXAT 3600", None),
+            ("HGETEX k FIELDS 2 EXAT 3600", None),
+            ("HSETEX k FIELDS 9223372036854775807 EXAT 3600", None),
             ("EXPIREAT k 1798928800", None),
             ("EXPIREAT k 1798000000", None),
             ("EXPIREAT k 1", None),
