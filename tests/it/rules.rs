@@ -1,7 +1,9 @@
 //! Runs every rule's documented examples, and the cases that need a real server.
 
+mod cluster;
 mod connections;
 mod deletion;
+mod field_expiry;
 mod gate;
 mod incidents;
 

@@ -25,9 +25,9 @@ a script that deletes. A sender is a service, or else an address and a user, acr
 With `warn`, a sender that goes over `max_keys` makes the rule read DBSIZE twice, three seconds apart. It reports \
 if the database has lost more than `max_keys` and at least `min_share`, or if DBSIZE fails. So it is quiet about \
 invalidation that new keys make up for, and about clearing a small cache. It also ignores keys that are named like a \
-queue's jobs, unless the sender has just used SCAN or KEYS.
+queue's jobs, unless the sender has just used SCAN or KEYS. On a cluster it judges each node by itself.
 
-With `block`, `max_keys` is a hard limit in every stretch of its period, and a command that would exceed it is \
+With `block`, `max_keys` is a hard limit in every stretch of its period, for all nodes of a cluster together, and a command that would exceed it is \
 refused whole. Keys that turn out not to exist are given back. A script's declared keys count once in a period, and \
 not at all if they are named like a lock. Exempt busy caches and queues with `[[allow]]` entries by `key`.
 
