@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     audit::unix_millis,
-    command::{Command, CommandBuf, Effect, Keys, Role, Spec},
+    command::{Change, Command, CommandBuf, Effect, Keys, Role, Spec},
     guard::{
         Action, ActiveRule, Client, DeferredCheck, FindingSink, Mode, Occurrence, Policy,
         RuleInput, TimedReply, Verdict, rules, shape,
@@ -29,6 +29,7 @@ use crate::{
 const JUDGED_FROM_RECORDS: [&str; 6] =
     ["keys", "flush", "server-admin", "monitor", "missing-ttl", "blocking-del"];
 const LISTED: usize = 100;
+const SHAPES_PER_CHANGE: usize = 3;
 /// Stands for an argument that the log does not hold.
 const UNKNOWN: &[u8] = b"?";
 
@@ -39,6 +40,12 @@ pub struct DraftJudge {
     clock: Option<(SystemTime, Instant)>,
     changed: u64,
     changes: Table<u64>,
+}
+
+struct Judgement<'a> {
+    verdict: Verdict,
+    /// The key that the rule acted on, if that is known.
+    key: Option<&'a [u8]>,
 }
 
 impl DraftJudge {
@@ -67,18 +74,15 @@ impl DraftJudge {
             action,
             enforced: record.enforced != Some(false),
         });
-        let verdicts =
-            [replay(policy, &input, record), judge_recorded_again(policy, &input, record)];
-        let after = verdicts.into_iter().flatten().reduce(more_forceful);
-        let (before, after) = (label(before.as_ref()), label(after.as_ref()));
+        let replayed = replay(policy, &input, record);
+        let again = judge_recorded_again(policy, &input, record);
+        let again = again.map(|verdict| Judgement { verdict, key: None });
+        let after = replayed.into_iter().chain(again).reduce(more_forceful);
+        let key = after.as_ref().and_then(|after| after.key);
+        let (before, after) = (label(before.as_ref()), label(after.as_ref().map(|it| &it.verdict)));
         if before != after {
-            let key = record.keys_or_shapes().first().map(|key| match record.shapes.is_empty() {
-                true => format!(" {}", shape(key)),
-                false => format!(" {}", String::from_utf8_lossy(key)),
-            });
-            let (name, sender) = (record.command(), record.sender().grouped());
-            let change =
-                format!("{before} → {after}: {name}{} by {sender}", key.unwrap_or_default());
+            let (subject, sender) = (subject(record, key), record.sender().grouped());
+            let change = format!("{before} → {after}: {subject} by {sender}");
             *self.changes.entry(change.as_bytes(), || 0) += 1;
             self.changed += 1;
         }
@@ -143,30 +147,46 @@ fn can_replay(policy: &Policy, rule: &str, command: &Command, record: &Record) -
 }
 
 /// The most forceful verdict among the rules that can judge the rebuilt command.
-fn replay(policy: &Policy, input: &RuleInput, record: &Record) -> Option<Verdict> {
-    struct Verdicts(Vec<Verdict>);
+fn replay<'a>(policy: &Policy, input: &RuleInput<'a>, record: &Record) -> Option<Judgement<'a>> {
+    struct Judgements<'a>(Command<'a>, Vec<Judgement<'a>>);
 
-    impl FindingSink for Verdicts {
-        fn occurrence(&mut self, &Occurrence { rule, action, enforced, .. }: &Occurrence) {
-            self.0.push(Verdict { rule: rule.id.clone(), action, enforced });
+    impl FindingSink for Judgements<'_> {
+        fn occurrence(&mut self, &Occurrence { rule, action, enforced, key, .. }: &Occurrence) {
+            let verdict = Verdict { rule: rule.id.clone(), action, enforced };
+            self.1.push(Judgement { verdict, key: self.0.keys().find(|&own| Some(own) == key) });
         }
 
         fn defer(&mut self, _: DeferredCheck) {}
     }
 
-    let mut verdicts = Verdicts(Vec::new());
-    let plan = policy.judge_request(input, &mut verdicts);
+    let mut found = Judgements(input.command, Vec::new());
+    let plan = policy.judge_request(input, &mut found);
     // Keys that did not exist do not count toward a limit on deletes.
     let deleted = record.deleted.or(record.noop.then_some(0));
     if let Some(deleted) = deleted.filter(|_| plan.refusal.is_none() && is_delete(&input.command)) {
         let count = format!(":{deleted}\r\n");
         let reply = TimedReply { reply: Reply::new(count.as_bytes()), latency: Duration::ZERO };
-        policy.judge_reply(input, &reply, &mut Verdicts(Vec::new()));
+        policy.judge_reply(input, &reply, &mut Judgements(input.command, Vec::new()));
     }
-    let verdicts = plan.verdict.into_iter().chain(verdicts.0);
-    verdicts
-        .filter(|verdict| can_replay(policy, &verdict.rule, &input.command, record))
+    // A TTL that is attached after the reply has a verdict now, but no finding until then.
+    let planned = plan.verdict.map(|verdict| {
+        let attaches_ttl = *verdict.rule == *rules::MISSING_TTL.id;
+        Judgement { key: attaches_ttl.then(|| key_under_ttl(policy, input)).flatten(), verdict }
+    });
+    (found.1.into_iter().chain(planned))
+        .filter(|judged| can_replay(policy, &judged.verdict.rule, &input.command, record))
         .reduce(more_forceful)
+}
+
+/// The first key that the command writes and a `[[ttl]]` policy covers.
+fn key_under_ttl<'a>(policy: &Policy, input: &RuleInput<'a>) -> Option<&'a [u8]> {
+    let mut found = None;
+    input.command.for_each_change(None, |key, change| {
+        if change != Change::Settled && policy.ttls.covering(input.client.db, key).is_some() {
+            found.get_or_insert(key);
+        }
+    });
+    found
 }
 
 /// The log shows that a rule fired, or was excepted. This is what the draft would do about it.
@@ -190,8 +210,30 @@ fn judge_recorded_again(policy: &Policy, input: &RuleInput, record: &Record) -> 
     Some(Verdict { rule: rule.info.id.clone(), action: action.unwrap_or(rule.action), enforced })
 }
 
-fn more_forceful(first: Verdict, second: Verdict) -> Verdict {
-    if second.action > first.action { second } else { first }
+fn more_forceful<'a>(first: Judgement<'a>, second: Judgement<'a>) -> Judgement<'a> {
+    if second.verdict.action > first.verdict.action { second } else { first }
+}
+
+/// The command's name and the shape of `key`. Without a key, any of the command's keys may be the
+/// cause, so it has each of their shapes.
+fn subject(record: &Record, key: Option<&[u8]>) -> String {
+    let keys = record.keys_or_shapes().iter().map(|key| &**key);
+    let mut shapes = Vec::new();
+    for key in keys.filter(|&other| key.is_none_or(|key| key == other)) {
+        let shape = match record.shapes.is_empty() {
+            true => shape(key),
+            false => String::from_utf8_lossy(key).into(),
+        };
+        if shapes.contains(&shape) {
+            continue;
+        } else if shapes.len() == SHAPES_PER_CHANGE {
+            shapes.push("...".into());
+            break;
+        }
+        shapes.push(shape);
+    }
+    shapes.insert(0, record.command().into());
+    shapes.join(" ")
 }
 
 /// `allowed`, or as a finding is headed: `blocked[flush]`.
