@@ -18,7 +18,7 @@ use crate::{
     session::AuditLevel,
 };
 
-/// Several times what one run of the proxy can have. Past it, findings are counted together.
+/// More than a proxy keeps at one time. Past it, findings are counted together.
 const MAX_FINDINGS: usize = 30_000;
 
 /// Its memory does not grow with what it reads.

@@ -3,7 +3,10 @@
 //! Workers count in plain integers, which keeps atomic operations off the forwarding path. A scrape
 //! copies the totals into the recorder, which lives as long as the HTTP endpoint.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use metrics::{Key, Label, counter, describe_counter, describe_gauge, gauge};
 use metrics_exporter_prometheus::{LabelSet, PrometheusBuilder, PrometheusRecorder, formatting};
@@ -91,10 +94,6 @@ impl Metrics {
             OUTCOMES.iter().for_each(|&(name, help, _)| describe_counter!(name, help));
             GAUGES.iter().for_each(|&(name, help, _)| describe_gauge!(name, help));
             describe_counter!("respguard_commands_total", "Commands taken from clients.");
-            describe_counter!(
-                "respguard_verdicts_total",
-                "Times that a rule acted, or would have."
-            );
             describe_counter!("respguard_audit_lost_records_total", "Audit records not written.");
             describe_gauge!("respguard_upstream_up", "1 if the upstream answered the last PING.");
             describe_gauge!("respguard_enforcing", "1 in enforce mode, 0 in observe mode.");
@@ -108,15 +107,16 @@ impl Metrics {
         let totals = sources.telemetry.traffic.totals();
         metrics::with_local_recorder(&self.recorder, || {
             record_totals(&totals, &sources.telemetry.health);
-            sources.endpoints.iter().for_each(record_endpoint);
-            for (kind, count) in sources.telemetry.findings.verdicts() {
-                verdicts(&kind).absolute(count);
+            for endpoint in &sources.endpoints {
+                let labels: Vec<_> = label("endpoint", &endpoint.name).collect();
+                gauge!("respguard_upstream_up", labels).set(u8::from(endpoint.is_up()));
             }
             counter!("respguard_audit_lost_records_total").absolute(sources.audit_lost());
             let enforcing = sources.endpoints[0].policy.load().mode == Mode::Enforce;
             gauge!("respguard_enforcing").set(u8::from(enforcing));
         });
         let mut text = self.recorder.handle().render();
+        write_verdicts(&mut text, sources);
         write_policy_hashes(&mut text, &sources.endpoints);
         write_latencies(&mut text, &totals);
         text
@@ -140,37 +140,42 @@ fn record_totals(totals: &Counters, health: &Health) {
     }
 }
 
-fn record_endpoint(endpoint: &Endpoint) {
-    let labels: Vec<_> = label("endpoint", &endpoint.name).collect();
-    gauge!("respguard_upstream_up", labels).set(u8::from(endpoint.is_up()));
-
-    // `increase` misses a first verdict unless its series was there before, at 0. For services,
-    // only blocking rules get such a series, since rules times services would be thousands.
-    let policy = endpoint.policy.load();
-    let services = policy.services().iter().map(|service| (Some(&service.name), service.mode));
-    for (service, mode) in services.chain([(None, None)]) {
-        let least = if service.is_some() { Action::Block } else { Action::Warn };
-        for rule in policy.rules().iter().filter(|rule| rule.action >= least) {
-            let kind = VerdictKind {
-                rule: rule.info.id.clone(),
-                action: rule.action,
-                enforced: mode.unwrap_or(policy.mode) == Mode::Enforce,
-                service: service.cloned(),
-                endpoint: endpoint.name.clone(),
-            };
-            verdicts(&kind).increment(0);
-        }
+/// A recorder never forgets a series, so it would keep those of every rule that it has seen.
+fn write_verdicts(text: &mut String, sources: &Sources) {
+    const NAME: &str = "respguard_verdicts_total";
+    let mut verdicts = BTreeMap::from_iter(sources.telemetry.findings.verdicts());
+    // `increase` misses a first verdict unless its series was there before, at 0.
+    for kind in sources.endpoints.iter().flat_map(expected_verdicts) {
+        verdicts.entry(kind).or_default();
+    }
+    write_header(text, NAME, "counter", "Times that a rule acted, or would have.");
+    for (kind, count) in verdicts {
+        let mut labels = vec![
+            Label::new("rule", kind.rule),
+            Label::new("action", kind.action.as_str()),
+            Label::new("enforced", kind.enforced.to_string()),
+        ];
+        labels.extend(label("service", &kind.service).chain(label("endpoint", &kind.endpoint)));
+        write_sample(text, NAME, None, labels, count as f64);
     }
 }
 
-fn verdicts(kind: &VerdictKind) -> metrics::Counter {
-    let mut labels = vec![
-        Label::new("rule", kind.rule.clone()),
-        Label::new("action", kind.action.as_str()),
-        Label::new("enforced", kind.enforced.to_string()),
-    ];
-    labels.extend(label("service", &kind.service).chain(label("endpoint", &kind.endpoint)));
-    counter!("respguard_verdicts_total", labels)
+/// For services it has only the rules that block, since rules times services would be thousands.
+fn expected_verdicts(endpoint: &Endpoint) -> Vec<VerdictKind> {
+    let (policy, mut kinds) = (endpoint.policy.load(), Vec::new());
+    let services = policy.services().iter().map(|service| (Some(&service.name), service.mode));
+    for (service, mode) in services.chain([(None, None)]) {
+        let least = if service.is_some() { Action::Block } else { Action::Warn };
+        let rules = policy.rules().iter().filter(|rule| rule.action >= least);
+        kinds.extend(rules.map(|rule| VerdictKind {
+            rule: rule.info.id.clone(),
+            action: rule.action,
+            enforced: mode.unwrap_or(policy.mode) == Mode::Enforce,
+            service: service.cloned(),
+            endpoint: endpoint.name.clone(),
+        }));
+    }
+    kinds
 }
 
 fn label(name: &'static str, value: &Option<Arc<str>>) -> impl Iterator<Item = Label> {

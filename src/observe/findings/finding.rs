@@ -13,7 +13,7 @@ use crate::{
 pub(super) const MAX_EXAMPLES: usize = 5;
 
 /// Stands for the shape and the sender of findings that are counted together.
-const OTHERS: &str = "(others)";
+pub(super) const OTHERS: &str = "(others)";
 
 /// All occurrences with the same [`FindingKey`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use std::{
 use foldhash::{HashMap, quality::RandomState};
 use parking_lot::Mutex;
 
-use super::finding::{Finding, MAX_EXAMPLES, add_example, refold_example};
+use super::finding::{Finding, MAX_EXAMPLES, OTHERS, add_example, refold_example};
 use crate::{
     guard::{Action, Occurrence, Sha, ShapeFolder, write_shape},
     observe::{Sender, sender::ip},
@@ -20,6 +20,12 @@ use crate::{
 
 /// With this many findings of one rule, older ones are counted as `(others)` to make room.
 pub(super) const MAX_PER_RULE: usize = 500;
+/// The table has room for this many full rules. Past that, the rule with the most findings makes room.
+pub(super) const FULL_RULES: usize = 40;
+/// Each reload may bring new rules. Past this many, the least recent is counted as `(others)`.
+pub(super) const MAX_RULES: usize = 2000;
+/// How many evicted findings wait for [`Findings::take_added`]. The rest count as `(others)` there too.
+const MAX_UNTAKEN: usize = 2000;
 /// A finding's texts are formatted for at most this many occurrences in a second.
 pub(super) const REFRESHES_PER_SECOND: u32 = 32;
 
@@ -30,7 +36,7 @@ pub struct Findings {
 }
 
 /// What the verdicts are counted by. The configuration bounds the number of kinds.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct VerdictKind {
     pub rule: Arc<str>,
     pub action: Action,
@@ -42,8 +48,10 @@ pub struct VerdictKind {
 #[derive(Debug, Default)]
 struct Table {
     rules: HashMap<Arc<str>, RuleTable>,
-    /// The counts of evicted findings, which keep [`Findings::verdicts`] from going down.
-    evicted: HashMap<VerdictKind, u64>,
+    /// The findings of evicted rules.
+    other_rules: Others,
+    /// Evicted findings, with the counts that [`Findings::take_added`] has yet to return.
+    untaken: Vec<(Finding, u64)>,
     /// Applies in place of [`MAX_PER_RULE`] if it is higher.
     raised_limit: usize,
     folder: ShapeFolder,
@@ -52,10 +60,14 @@ struct Table {
 #[derive(Debug, Default)]
 struct RuleTable {
     entries: HashMap<u64, Entry>,
-    others: HashMap<(Action, bool), Entry>,
-    /// Evicted findings, with the counts that [`Findings::take_added`] has yet to return.
-    evicted_untaken: Vec<(Finding, u64)>,
+    others: Others,
+    /// The counts of evicted findings, which keep [`Findings::verdicts`] from going down.
+    evicted: HashMap<VerdictKind, u64>,
+    last: Option<SystemTime>,
 }
+
+/// Findings that are counted together, by their action and whether it was enforced.
+type Others = HashMap<(Action, bool), Entry>;
 
 #[derive(Debug)]
 struct Entry {
@@ -90,16 +102,18 @@ impl Findings {
             let id = self.hasher.hash_one((base, &shape));
             let table = &mut *self.table.lock();
             // A shape that has a finding is already folded, so most occurrences skip the folder.
-            let entry = match table.rules.get_mut(&rule.id).and_then(|it| it.entries.get_mut(&id)) {
+            let known = table.rules.get_mut(&rule.id).and_then(|rule| {
+                rule.last = Some(time);
+                rule.entries.get_mut(&id)
+            });
+            let entry = match known {
                 Some(entry) => entry,
                 None => {
                     let shape = table.fold(shape, &self.hasher);
                     let id = self.hasher.hash_one((base, &shape));
-                    let limit = MAX_PER_RULE.max(table.raised_limit);
+                    table.make_room(&rule.id, id);
                     let rule = table.rules.entry(rule.id.clone()).or_default();
-                    if rule.entries.len() >= limit && !rule.entries.contains_key(&id) {
-                        rule.make_room(&mut table.evicted);
-                    }
+                    rule.last = Some(time);
                     let new = || Entry::new(base, occurrence, &shape, time);
                     rule.entries.entry(id).or_insert_with(new)
                 }
@@ -111,10 +125,8 @@ impl Findings {
 
     /// Every finding, the most forceful and then the most frequent first.
     pub fn snapshot(&self) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        for RuleTable { entries, others, .. } in self.table.lock().rules.values() {
-            findings.extend(entries.values().chain(others.values()).map(|it| it.finding.clone()));
-        }
+        let mut findings: Vec<_> =
+            self.table.lock().entries().map(|entry| entry.finding.clone()).collect();
         Finding::sort(&mut findings);
         findings
     }
@@ -122,29 +134,63 @@ impl Findings {
     /// The findings that occurred since the last call, each with how often. Over all calls, every
     /// occurrence is returned exactly once, even if its finding was evicted.
     pub fn take_added(&self) -> Vec<(Finding, u64)> {
-        let mut added = Vec::new();
-        for table in self.table.lock().rules.values_mut() {
-            added.append(&mut table.evicted_untaken);
-            let entries = table.entries.values_mut().chain(table.others.values_mut());
-            for entry in entries.filter(|entry| entry.added > 0) {
-                added.push((entry.finding.clone(), std::mem::take(&mut entry.added)));
-            }
-        }
+        let mut table = self.table.lock();
+        let mut added = std::mem::take(&mut table.untaken);
+        added.extend(table.entries().filter_map(Entry::take_added));
         added
     }
 
-    /// How often each rule has acted since the start. No count ever goes down.
+    /// How often each rule has acted. No count goes down, unless its whole rule is evicted.
     pub fn verdicts(&self) -> HashMap<VerdictKind, u64> {
-        let table = self.table.lock();
-        let mut verdicts = table.evicted.clone();
-        for Entry { finding, .. } in table.rules.values().flat_map(|table| table.entries.values()) {
-            *verdicts.entry(VerdictKind::of(finding)).or_default() += finding.count;
+        let mut verdicts = HashMap::default();
+        for rule in self.table.lock().rules.values() {
+            verdicts.extend(rule.evicted.clone());
+            for Entry { finding, .. } in rule.entries.values() {
+                *verdicts.entry(VerdictKind::of(finding)).or_default() += finding.count;
+            }
         }
         verdicts
     }
 }
 
 impl Table {
+    fn entries(&mut self) -> impl Iterator<Item = &mut Entry> {
+        let rules = self.rules.values_mut();
+        let entries = rules.flat_map(|it| it.entries.values_mut().chain(it.others.values_mut()));
+        entries.chain(self.other_rules.values_mut())
+    }
+
+    /// Makes room for a finding of `rule`, unless it is there already.
+    fn make_room(&mut self, rule: &str, id: u64) {
+        let per_rule = MAX_PER_RULE.max(self.raised_limit);
+        match self.rules.get_mut(rule) {
+            Some(rule) if rule.entries.contains_key(&id) => return,
+            Some(rule) if rule.entries.len() >= per_rule => rule.evict_some(&mut self.untaken),
+            Some(_) => {}
+            None => self.make_room_for_rule(),
+        }
+        let total: usize = self.rules.values().map(|rule| rule.entries.len()).sum();
+        if total >= per_rule * FULL_RULES
+            && let Some(largest) =
+                self.rules.values_mut().max_by_key(|rule| (rule.entries.len(), Reverse(rule.last)))
+        {
+            largest.evict_some(&mut self.untaken);
+        }
+    }
+
+    fn make_room_for_rule(&mut self) {
+        if self.rules.len() < MAX_RULES {
+            return;
+        }
+        let oldest = self.rules.iter().min_by_key(|(_, rule)| rule.last).map(|(id, _)| id.clone());
+        let Some(rule) = oldest.and_then(|id| self.rules.remove(&id)) else { return };
+        for mut entry in rule.entries.into_values().chain(rule.others.into_values()) {
+            entry.keep_added(&mut self.untaken);
+            entry.finding.rule = OTHERS.into();
+            entry.count_as_others(&mut self.other_rules);
+        }
+    }
+
     /// Learns from the shape and returns it folded. A new fold also applies to earlier findings.
     fn fold(&mut self, shape: &str, hasher: &RandomState) -> String {
         let folds = self.folder.folds();
@@ -159,7 +205,7 @@ impl Table {
 impl RuleTable {
     /// Evicts the least recent findings of the senders that have the most. A sender that floods
     /// the table therefore displaces only its own findings.
-    fn make_room(&mut self, evicted: &mut HashMap<VerdictKind, u64>) {
+    fn evict_some(&mut self, untaken: &mut Vec<(Finding, u64)>) {
         let mut by_recency: Vec<_> = self.entries.iter().collect();
         by_recency.sort_unstable_by_key(|(_, entry)| Reverse(entry.finding.last));
         let mut per_sender = HashMap::<&Sender, usize>::default();
@@ -171,21 +217,15 @@ impl RuleTable {
         }
         candidates.sort_unstable();
         // Evicting a tenth at once spreads the cost of the sorting.
-        candidates.truncate(candidates.len() / 10);
+        candidates.truncate(candidates.len().div_ceil(10));
         for (_, _, id) in candidates {
-            if let Some(entry) = self.entries.remove(&id) {
-                *evicted.entry(VerdictKind::of(&entry.finding)).or_default() += entry.finding.count;
-                self.count_as_others(entry);
+            if let Some(mut entry) = self.entries.remove(&id) {
+                let kind = VerdictKind::of(&entry.finding);
+                *self.evicted.entry(kind).or_default() += entry.finding.count;
+                entry.keep_added(untaken);
+                entry.count_as_others(&mut self.others);
             }
         }
-    }
-
-    fn count_as_others(&mut self, mut entry: Entry) {
-        if entry.added > 0 && self.evicted_untaken.len() < MAX_PER_RULE {
-            self.evicted_untaken.push((entry.finding.clone(), std::mem::take(&mut entry.added)));
-        }
-        let kind = (entry.finding.action, entry.finding.enforced);
-        Entry { finding: entry.finding.for_all_others(), ..entry }.add_to(&mut self.others, kind);
     }
 
     /// Merges the findings whose shapes differ only at a position that has just been folded.
@@ -224,6 +264,22 @@ impl Entry {
             fix: occurrence.rule.fix.clone(),
         };
         Self { finding, base, added: 0, refreshes: 0 }
+    }
+
+    fn take_added(&mut self) -> Option<(Finding, u64)> {
+        (self.added > 0).then(|| (self.finding.clone(), std::mem::take(&mut self.added)))
+    }
+
+    /// Lets [`Findings::take_added`] return this finding once more after its eviction.
+    fn keep_added(&mut self, untaken: &mut Vec<(Finding, u64)>) {
+        if untaken.len() < MAX_UNTAKEN {
+            untaken.extend(self.take_added());
+        }
+    }
+
+    fn count_as_others(self, others: &mut Others) {
+        let kind = (self.finding.action, self.finding.enforced);
+        Self { finding: self.finding.for_all_others(), ..self }.add_to(others, kind);
     }
 
     fn add_to<K: Eq + Hash>(self, entries: &mut HashMap<K, Self>, key: K) {

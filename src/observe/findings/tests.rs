@@ -1,7 +1,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::{
-    table::{MAX_PER_RULE, REFRESHES_PER_SECOND},
+    table::{FULL_RULES, MAX_PER_RULE, MAX_RULES, REFRESHES_PER_SECOND},
     *,
 };
 use crate::guard::{Action, Client, Occurrence, RuleInfo, Sha, shape};
@@ -12,6 +12,13 @@ fn at(second: u64) -> SystemTime {
 
 fn named(name: &str) -> Client {
     Client { name: Some(name.into()), ..Client::new(1, None) }
+}
+
+/// Each script has a finding of its own.
+fn script(number: u64) -> Option<Sha> {
+    let mut sha = [0; 20];
+    sha[..8].copy_from_slice(&number.to_le_bytes());
+    Some(sha)
 }
 
 /// What a test changes about an occurrence.
@@ -101,10 +108,7 @@ fn a_flood_displaces_only_its_own_findings_and_no_count_is_lost() {
     let (mut taken, mut verdicts) = (0, 0);
     record(&findings, &named("early"), Seen::default());
     for second in 1..=3000 {
-        // Each script is a finding of its own.
-        let mut script = [0; 20];
-        script[..8].copy_from_slice(&u64::to_le_bytes(second));
-        let seen = Seen { script: Some(script), second, ..Seen::default() };
+        let seen = Seen { script: script(second), second, ..Seen::default() };
         record(&findings, &named("flood"), seen);
         if matches!(second, 100 | 2500) {
             taken += findings.take_added().iter().map(|(_, added)| added).sum::<u64>();
@@ -125,6 +129,53 @@ fn a_flood_displaces_only_its_own_findings_and_no_count_is_lost() {
     let counted = all.iter().map(|finding| finding.count).sum();
     assert_eq!([counted, taken, findings.verdicts().values().sum()], [3002; 3]);
     assert_eq!(findings.take_added(), []);
+}
+
+/// Checks that the findings and `take_added` both have all `occurrences`, and returns the findings.
+#[track_caller]
+fn all_counted(findings: &Findings, occurrences: u64) -> Vec<Finding> {
+    let all = findings.snapshot();
+    assert_eq!(all.iter().map(|finding| finding.count).sum::<u64>(), occurrences);
+    assert_eq!(findings.take_added().iter().map(|(_, added)| added).sum::<u64>(), occurrences);
+    all
+}
+
+#[test]
+fn in_a_full_table_the_rules_with_the_most_findings_make_room() {
+    let (findings, client, mut second) = (Findings::default(), named("app"), 0);
+    let mut add = |rule: &str, count: usize| {
+        for _ in 0..count {
+            second += 1;
+            let seen = Seen { rule, script: script(second), second, ..Seen::default() };
+            record(&findings, &client, seen);
+        }
+    };
+    add("quiet", 100);
+    (0..FULL_RULES + 10).for_each(|number| add(&format!("noisy-{number}"), MAX_PER_RULE));
+    add("late", 100);
+
+    let mut all = all_counted(&findings, second);
+    all.retain(|finding| !finding.is_for_all_others());
+    assert!(all.len() <= FULL_RULES * MAX_PER_RULE, "{}", all.len());
+    for rule in ["quiet", "late"] {
+        assert_eq!(all.iter().filter(|finding| *finding.rule == *rule).count(), 100, "{rule}");
+    }
+    assert_eq!(findings.verdicts().values().sum::<u64>(), second);
+}
+
+#[test]
+fn rules_that_come_and_go_are_counted_together_in_the_end() {
+    let (findings, client) = (Findings::default(), named("app"));
+    let reloads = 2 * MAX_RULES as u64 + 100;
+    for second in 0..reloads {
+        for rule in ["kept", &format!("removed-{second}")] {
+            record(&findings, &client, Seen { rule, second, ..Seen::default() });
+        }
+    }
+    let all = all_counted(&findings, 2 * reloads);
+    assert_eq!((all.len(), findings.verdicts().len()), (MAX_RULES + 1, MAX_RULES));
+    assert_eq!((&*all[0].rule, all[0].count), ("kept", reloads));
+    assert_eq!((&*all[1].rule, all[1].allow()), ("(others)", None));
 }
 
 #[test]
