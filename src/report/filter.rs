@@ -6,9 +6,9 @@ use ipnet::IpNet;
 
 use super::{Period, input::Record, style::quoted};
 use crate::{
-    command::{self, Access, Effect, Elements, Keys, Spec},
+    command::{self, Effect, Spec},
     guard::{Glob, PLACEHOLDERS, shape},
-    observe::Finding,
+    observe::{Finding, payload::may_return_value},
 };
 
 /// Passes a record if every field that is set has a value that matches.
@@ -250,19 +250,6 @@ impl fmt::Display for Pattern {
 
 pub(super) fn spec_of(name: &str) -> &'static Spec {
     command::find(name).unwrap_or(command::UNKNOWN)
-}
-
-/// Reads, and the writes that answer with data or send it to another server.
-fn may_return_value(spec: &Spec) -> bool {
-    const WRITES: &str =
-        "BITFIELD GEORADIUS GEORADIUSBYMEMBER MIGRATE PSYNC SORT SYNC XAUTOCLAIM XCLAIM XREADGROUP";
-    spec.access == Access::Read
-        || spec.is_counter()
-        || spec.effect == Effect::Opaque
-        || spec.is_outside_table()
-        || spec.elements() == Elements::Pops
-        || (spec.name.contains("GET") && spec.keys != Keys::None)
-        || WRITES.split(' ').any(|name| name == spec.name)
 }
 
 fn is_among(wanted: &[String], value: Option<&str>) -> bool {

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     command::Spec,
     guard::{ShapeFolder, TtlPolicies},
-    observe::Sender,
+    observe::{Sender, payload::Payload},
 };
 
 /// The latest this many are listed.
@@ -75,8 +75,11 @@ impl TrafficTally {
             *self.exceptions.entry(row.as_bytes(), || 0) += 1;
         }
 
-        let bytes_written = if spec.writes() && !record.failed() { record.size_in } else { 0 };
-        let volume = Volume { commands: 1, bytes_written, bytes_read: record.size_out };
+        let Payload { written, read } = match record.failed() {
+            true => Payload::default(),
+            false => Payload::of(spec, record.size_in, record.size_out),
+        };
+        let volume = Volume { commands: 1, bytes_written: written, bytes_read: read };
         self.count_sender(record, volume);
 
         let keys = record.keys_or_shapes();
@@ -92,8 +95,8 @@ impl TrafficTally {
             used.needs_grace |= self.recent_writes.is_ttl_query_after_write(record, spec, key);
             total.add(Volume {
                 commands: 1,
-                bytes_written: share(bytes_written),
-                bytes_read: share(record.size_out),
+                bytes_written: share(written),
+                bytes_read: share(read),
             });
         }
     }

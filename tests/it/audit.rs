@@ -1,5 +1,7 @@
 //! The audit log of the serving binary.
 
+mod draft;
+mod figures;
 mod review;
 mod verify;
 

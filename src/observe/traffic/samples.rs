@@ -12,9 +12,9 @@ use super::{
     ranking::{LISTED, Ranked, Ranking},
 };
 use crate::{
-    command::{Access, Effect, Role},
+    command::Role,
     guard::{Client, ShapeFolder},
-    observe::Sender,
+    observe::{Sender, payload::Payload},
     session::Exchange,
 };
 
@@ -98,7 +98,10 @@ impl Samples {
     pub fn add(&mut self, exchange: &Exchange, weight: f64, now: Instant) -> Vec<TtlCheck> {
         let Exchange { command, client, .. } = *exchange;
         let folds = self.folder.folds();
-        let (written, read) = payload_sizes(exchange);
+        let reply = exchange.reply.filter(|reply| !reply.is_error());
+        let Payload { written, read } = reply
+            .map(|reply| Payload::of(command.spec, exchange.size as u64, reply.size as u64))
+            .unwrap_or_default();
         let (written, read) = (written as f64 * weight, read as f64 * weight);
 
         let id = self.hasher.hash_one(Sender::group_of(client));
@@ -246,19 +249,4 @@ impl KeyShape {
     pub fn writes_without_expiry(&self) -> f64 {
         self.ttl.map_or(0.0, |ttl| ttl.none * self.writes as f64)
     }
-}
-
-/// The bytes that the command stored, and the bytes of data that it got back.
-fn payload_sizes(exchange: &Exchange) -> (usize, usize) {
-    let Some(reply) = exchange.reply.filter(|reply| !reply.is_error()) else { return (0, 0) };
-    let spec = exchange.command.spec;
-    let stores = spec.access == Access::Write
-        && !matches!(
-            spec.effect,
-            Effect::Deletes(_) | Effect::Expires | Effect::Persists | Effect::Pops
-        );
-    let has_data = matches!(spec.access, Access::Read | Access::Write)
-        && !reply.is_nil()
-        && !matches!(reply.bytes(), [b'+' | b':', ..]);
-    (if stores { exchange.size } else { 0 }, if has_data { reply.size } else { 0 })
 }

@@ -16,7 +16,7 @@ use serde::{
 use crate::{
     audit::{FORMAT_VERSION, Seal, log_id},
     guard::Action,
-    observe::{Finding, Sender, rfc3339},
+    observe::{Finding, Sender, payload::EMPTY_REPLY, rfc3339},
 };
 
 /// Fields that a later release added are ignored.
@@ -191,7 +191,7 @@ impl<'a> Record<'a> {
 
     /// Whether a SET had the GET option. Its reply is then longer than `+OK` or nil.
     pub fn returned_old_value(&self) -> bool {
-        self.asks_old_value || (self.size_out > b"+OK\r\n".len() as u64 && !self.failed())
+        self.asks_old_value || (self.size_out > EMPTY_REPLY && !self.failed())
     }
 
     pub fn ip(&self) -> Option<IpAddr> {
