@@ -24,10 +24,9 @@ use super::BAD_USAGE;
 use crate::{
     audit::SealKey,
     config::{Source, is_stdio},
-    guard::Action,
     report::{
-        Baseline, CommandFilter, Damage, Digest, Filter, Format, LogReader, Pattern, Verifier,
-        sort_oldest_first, write_json,
+        Baseline, CommandFilter, Damage, Digest, FailOn, Filter, Format, LogReader, Pattern,
+        Verifier, sort_oldest_first, write_json,
     },
 };
 
@@ -47,7 +46,7 @@ pub struct ReportFlags {
     #[arg(short, long, env = "RESPGUARD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// The mildest finding that gives exit code 1
-    #[arg(long, value_enum, value_name = "ACTION", default_value = "warn")]
+    #[arg(long, value_enum, value_name = "ACTION", default_value = "warn", ignore_case = true)]
     fail_on: FailOn,
     /// An earlier report in JSON; only findings that it lacks give exit code 1
     #[arg(long, value_name = "FILE", value_parser = parse_baseline)]
@@ -103,13 +102,6 @@ struct FilterFlags {
     limit: Option<usize>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub(super) enum FailOn {
-    Warn,
-    Block,
-    Never,
-}
-
 pub fn main(mut flags: ReportFlags) -> anyhow::Result<ExitCode> {
     if flags.filter.since.zip(flags.filter.until).is_some_and(|(since, until)| since > until) {
         return Ok(bad_usage("--since is later than --until"));
@@ -139,14 +131,14 @@ fn summarise(flags: ReportFlags, source: &Source) -> anyhow::Result<ExitCode> {
     }
 
     let mut report = digest.finish();
-    report.fail_on = if flags.fail_on == FailOn::Warn { Action::Warn } else { Action::Block };
+    report.fail_on = flags.fail_on;
     if let Some(baseline) = flags.baseline {
         baseline.apply(&mut report);
     }
     let mut out = anstream::stdout().lock();
     report.write(flags.format, &mut out)?;
     out.flush()?;
-    Ok(ExitCode::from(u8::from(flags.fail_on != FailOn::Never && report.fails())))
+    Ok(ExitCode::from(u8::from(report.fails())))
 }
 
 fn verify(mut flags: ReportFlags, source: &Source) -> anyhow::Result<ExitCode> {

@@ -10,7 +10,7 @@ use std::{
     sync::atomic::Ordering::Relaxed,
 };
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 
@@ -19,9 +19,8 @@ use super::{
 };
 use crate::{
     config::Address,
-    guard::Action,
     proxy::{FINDINGS_TARGET, Proxy},
-    report::{Baseline, Format, Report},
+    report::{Baseline, FailOn, Format, Report},
 };
 
 /// With a client name for each test, the usual limit would hide a new finding among "(others)".
@@ -48,12 +47,6 @@ pub struct RunFlags {
     /// What to run. It finds the proxy in REDIS_URL, REDIS_HOST and REDIS_PORT
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
-}
-
-#[derive(ValueEnum, Clone, Copy)]
-enum FailOn {
-    Warn,
-    Block,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -85,7 +78,7 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     let status = status?;
 
     let mut report = Report::from_findings(telemetry.findings.snapshot());
-    report.fail_on = if let FailOn::Warn = flags.fail_on { Action::Warn } else { Action::Block };
+    report.fail_on = flags.fail_on;
     report.unused_exceptions = exception_uses.unused();
     if let Some(baseline) = flags.baseline {
         baseline.apply(&mut report);

@@ -2,6 +2,11 @@
 
 use std::{io::Write, process::ExitCode, time::Duration};
 
+use clap::{
+    ValueEnum,
+    builder::{PossibleValue, PossibleValuesParser, TypedValueParser},
+};
+
 use super::{
     servers::{LOGIN_HELP, ServerFlags, progress_bar},
     signals::Signals,
@@ -9,7 +14,7 @@ use super::{
 use crate::{
     admin::scan::{Options, TtlPlan, scan},
     config::{ConfigError, Mistake, units},
-    report::scan::{FailOn, Format, Gap, Tally},
+    report::scan::{Format, Gap, Tally, WarningKind},
 };
 
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -40,14 +45,9 @@ pub struct ScanFlags {
     #[arg(value_parser = |text: &str| units::size(text, 1..=1 << 40))]
     big_key: u64,
     /// The warnings that give exit code 1
-    #[arg(
-        long,
-        value_enum,
-        value_name = "WARNING",
-        value_delimiter = ',',
-        default_value = "never"
-    )]
-    fail_on: Vec<FailOn>,
+    #[arg(long, value_name = "WARNING", value_delimiter = ',', default_value = "never")]
+    #[arg(value_parser = warning_kinds())]
+    fail_on: Vec<&'static [WarningKind]>,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -75,5 +75,17 @@ pub async fn run(flags: ScanFlags) -> anyhow::Result<ExitCode> {
     let mut out = anstream::stdout().lock();
     report.write(flags.format, &mut out)?;
     out.flush()?;
-    Ok(ExitCode::from(u8::from(report.fails(&flags.fail_on))))
+    Ok(ExitCode::from(u8::from(report.fails(&flags.fail_on.concat()))))
+}
+
+/// Parses the name of one kind, `warn` for all of them, or `never` for none.
+fn warning_kinds() -> impl TypedValueParser<Value = &'static [WarningKind]> {
+    let all = WarningKind::value_variants();
+    let each = all.chunks(1).filter_map(|kind| Some((kind[0].to_possible_value()?, kind)));
+    let mut choices = vec![(PossibleValue::new("warn").help("Any warning"), all)];
+    choices.extend(each.chain([(PossibleValue::new("never").help("No warning"), &[][..])]));
+    PossibleValuesParser::new(choices.iter().map(|(value, _)| value.clone())).map(move |name| {
+        let chosen = choices.iter().find(|(value, _)| value.get_name() == name);
+        chosen.map_or(&[][..], |&(_, kinds)| kinds)
+    })
 }

@@ -67,7 +67,7 @@ fn case(finding: &Finding, report: &Report) -> TestCase {
 
     let mut case = TestCase::new(name, TestCaseStatus::success());
     case.set_classname(format!("respguard.{rule}"));
-    if finding.action >= report.fail_on {
+    if finding.action >= report.fail_on.least_action() {
         case.status = TestCaseStatus::non_success(NonSuccessKind::Failure);
         case.status.set_type(finding.action.as_str()).set_message(detail.to_string());
         case.status.set_description(description);

@@ -26,8 +26,8 @@ pub use digest::Digest;
 pub use filter::{CommandFilter, Filter, Pattern};
 pub use input::{Damage, LogReader, Place, sort_oldest_first};
 pub use sections::{
-    Comparison, Deleted, Distinct, Draft, Match, Matches, Period, PolicyChange, Report, Server,
-    Totals,
+    Comparison, Deleted, Distinct, Draft, FailOn, Match, Matches, Period, PolicyChange, Report,
+    Server, Totals,
 };
 pub use table::Count;
 pub use verify::{Verification, Verifier};

@@ -17,9 +17,8 @@ use crate::{
 pub struct Report {
     /// The most forceful and then the most frequent first.
     pub findings: Vec<Finding>,
-    /// The least action with which a finding fails a build.
     #[serde(skip)]
-    pub fail_on: Action,
+    pub fail_on: FailOn,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub traffic: Option<Totals>,
     /// Present if commands were sought.
@@ -40,6 +39,14 @@ pub struct Report {
     /// The `[[allow]]` entries that matched nothing.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unused_exceptions: Vec<String>,
+}
+
+/// The mildest finding that fails a build.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum FailOn {
+    Warn,
+    Block,
+    Never,
 }
 
 /// How the findings compare with those of an earlier report.
@@ -189,7 +196,7 @@ impl Report {
         Finding::sort(&mut findings);
         Self {
             findings,
-            fail_on: Action::Warn,
+            fail_on: FailOn::Warn,
             traffic: None,
             matches: None,
             filter: None,
@@ -202,7 +209,8 @@ impl Report {
 
     /// Whether any finding reaches [`fail_on`](Self::fail_on).
     pub fn fails(&self) -> bool {
-        self.findings.iter().any(|finding| finding.action >= self.fail_on)
+        self.fail_on != FailOn::Never
+            && self.findings.iter().any(|finding| finding.action >= self.fail_on.least_action())
     }
 
     /// The findings of each rule, in the order of each rule's first.
@@ -215,6 +223,13 @@ impl Report {
             }
         }
         groups
+    }
+}
+
+impl FailOn {
+    /// `Never` only changes the exit code, so JUnit still shows a refused command as a failure.
+    pub(super) fn least_action(self) -> Action {
+        if self == Self::Warn { Action::Warn } else { Action::Block }
     }
 }
 

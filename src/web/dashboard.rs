@@ -9,7 +9,7 @@ use super::{
     chart::Chart,
     filter::{Filter, Form},
     rankings,
-    shapes::ShapeTable,
+    shapes::ShapeCard,
 };
 use crate::{
     guard::Action,
@@ -28,7 +28,7 @@ pub struct Dashboard<'a> {
     /// Absent while there is nothing to filter.
     form: Option<Form<'a>>,
     findings: FindingList<'a>,
-    shapes: ShapeTable<'a>,
+    shapes: ShapeCard<'a>,
     charts: [Chart; 2],
     by_commands: [BarList; 3],
     by_bytes: [BarList; 4],
@@ -55,7 +55,7 @@ impl<'a> Dashboard<'a> {
                 passing,
                 View { now: Some(now), open_rows, rows },
             ),
-            shapes: ShapeTable::new(traffic),
+            shapes: ShapeCard::new(traffic),
             charts: [Chart::throughput(&traffic.history), Chart::latency(&traffic.history)],
             by_commands: rankings::by_commands(traffic),
             by_bytes: rankings::by_bytes(traffic),

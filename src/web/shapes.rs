@@ -4,21 +4,39 @@ use askama::Template;
 
 use crate::{
     observe::traffic::{KeyShape, Overview, Ranked},
-    report::page::format,
+    report::page::{ShapeTable, ShapeTableRow, format},
 };
 
 #[derive(Template)]
 #[template(path = "shapes.html")]
-pub struct ShapeTable<'a> {
-    rows: &'a [Ranked<KeyShape>],
+pub struct ShapeCard<'a> {
+    shapes: ShapeTable<'a>,
     /// How many shapes that are written without expiry are not among the rows.
     omitted: usize,
 }
 
-impl<'a> ShapeTable<'a> {
+impl<'a> ShapeCard<'a> {
     pub fn new(traffic: &'a Overview) -> Self {
         let listed = traffic.shapes.iter().filter(|row| row.item.writes_without_expiry() > 0.0);
-        Self { rows: &traffic.shapes, omitted: traffic.shapes_without_expiry - listed.count() }
+        let rows = traffic.shapes.iter().map(row).collect();
+        Self {
+            shapes: ShapeTable { figure_heading: "Uses/s", bar_heading: "TTL coverage", rows },
+            omitted: traffic.shapes_without_expiry - listed.count(),
+        }
+    }
+}
+
+fn row(Ranked { item, per_second, .. }: &Ranked<KeyShape>) -> ShapeTableRow<'_> {
+    let layers = item
+        .ttl
+        .map(|ttl| vec![("warn", 1.0), ("rewrite", ttl.app + ttl.policy), ("primary", ttl.app)]);
+    ShapeTableRow {
+        id: format::id(&item.shape),
+        shape: &item.shape.shape,
+        note: note(item),
+        figure: format::rate(*per_second),
+        layers: layers.unwrap_or_default(),
+        bar_label: coverage(item),
     }
 }
 

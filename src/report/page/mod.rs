@@ -4,10 +4,12 @@ pub mod format;
 
 mod findings;
 mod lists;
+mod shapes;
 mod summary;
 
 pub use findings::{FindingList, View};
 pub use lists::{Bar, BarList};
+pub use shapes::{ShapeTable, ShapeTableRow};
 pub use summary::Summary;
 
 pub const STYLE: &str = concat!(

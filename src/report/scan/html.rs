@@ -4,14 +4,15 @@ use std::io::{self, Write};
 
 use askama::Template;
 
-use super::model::{DatabaseRow, KeyRow, ScanReport};
-use crate::report::page::{self, Bar, BarList, Summary, format};
+use super::model::{DatabaseRow, KeyRow, ScanReport, ShapeRow};
+use crate::report::page::{self, Bar, BarList, ShapeTable, ShapeTableRow, Summary, format};
 
 #[derive(Template)]
 #[template(path = "scan.html")]
 struct Page<'a> {
     report: &'a ScanReport,
     summary: Summary,
+    shapes: ShapeTable<'a>,
     rankings: Vec<BarList>,
 }
 
@@ -44,5 +45,18 @@ pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
     ];
     let ranking = |(id, title, bars)| BarList::new(id, title, "Memory", bars);
     let rankings = rankings.into_iter().map(ranking).filter(|list| !list.bars.is_empty());
-    Page { report, summary, rankings: rankings.collect() }.write_into(out)
+    let rows = report.shapes.iter().map(shape_row).collect();
+    let shapes = ShapeTable { figure_heading: "Memory", bar_heading: "Without expiry", rows };
+    Page { report, summary, shapes, rankings: rankings.collect() }.write_into(out)
+}
+
+fn shape_row(ShapeRow { shape, types, usage }: &ShapeRow) -> ShapeTableRow<'_> {
+    ShapeTableRow {
+        id: format::id(shape),
+        shape,
+        note: format!("{} · {}", format::plural(usage.keys, "key"), types.join(", ")),
+        figure: usage.size(),
+        layers: vec![("primary", 1.0), ("warn", usage.share_without_expiry())],
+        bar_label: usage.percent_without_expiry(),
+    }
 }

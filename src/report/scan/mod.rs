@@ -6,7 +6,7 @@ mod shapes;
 mod tally;
 mod text;
 
-pub use model::{FailOn, Gap, PolicyRow, ScanReport};
+pub use model::{Gap, PolicyRow, ScanReport, WarningKind};
 pub use tally::{Expiry, Key, Tally};
 
 use std::io::{self, Write};

@@ -102,17 +102,14 @@ pub struct PolicyRow {
 #[derive(Debug, Clone, Serialize)]
 pub struct Warning {
     #[serde(skip)]
-    pub(super) kind: FailOn,
+    pub(super) kind: WarningKind,
     pub name: String,
     pub count: u64,
     pub detail: String,
 }
 
-/// The kinds of warning, and two words for all and none of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum FailOn {
-    /// Any warning
-    Warn,
+pub enum WarningKind {
     /// Keys under a [[ttl]] policy that have no expiry
     MissingTtl,
     /// Keys without expiry for which a [[ttl]] policy is suggested
@@ -121,19 +118,16 @@ pub enum FailOn {
     LockWithoutExpiry,
     /// Keys over --big-key
     BigKey,
-    /// No warning
-    Never,
 }
 
 impl ScanReport {
     /// A check that could not see all that it needs does not pass.
-    pub fn fails(&self, fail_on: &[FailOn]) -> bool {
-        let checks = |kind| fail_on.contains(&kind) || fail_on.contains(&FailOn::Warn);
-        self.warnings.iter().any(|warning| checks(warning.kind))
+    pub fn fails(&self, fail_on: &[WarningKind]) -> bool {
+        self.warnings.iter().any(|warning| fail_on.contains(&warning.kind))
             || self.gaps.iter().any(|gap| match gap {
                 Gap::Chosen | Gap::Shapes => false,
-                Gap::Sizes => checks(FailOn::BigKey),
-                Gap::Keys => fail_on.iter().any(|&kind| kind != FailOn::Never),
+                Gap::Sizes => fail_on.contains(&WarningKind::BigKey),
+                Gap::Keys => !fail_on.is_empty(),
                 Gap::Failure => true,
             })
     }

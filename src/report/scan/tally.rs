@@ -8,7 +8,7 @@ use std::{
 use clap::ValueEnum;
 
 use super::{
-    model::{DatabaseRow, FailOn, Gap, KeyRow, PolicyRow, ScanReport, Usage, Warning},
+    model::{DatabaseRow, Gap, KeyRow, PolicyRow, ScanReport, Usage, Warning, WarningKind},
     shapes::{ShapeUse, Shapes, suggest},
 };
 use crate::{
@@ -174,16 +174,26 @@ impl Tally {
     fn warnings(&self, suggestions: u64) -> Vec<Warning> {
         let due = self.policies.iter().map(|policy| policy.without_expiry).sum();
         let over = format!("over {}", show_size(self.big_key));
-        let warning = |(kind, count, noun, rest): (FailOn, u64, &str, &str)| {
+        let warning = |(kind, count, noun, rest): (WarningKind, u64, &str, &str)| {
             let name = kind.to_possible_value()?.get_name().to_owned();
             let detail = format!("{} {rest}", counted(count, noun));
             (count > 0).then_some(Warning { kind, name, count, detail })
         };
         [
-            (FailOn::MissingTtl, due, "key", "under a policy but without expiry; see --apply"),
-            (FailOn::NoPolicy, suggestions, "suggested [[ttl]] block", "for keys without expiry"),
-            (FailOn::LockWithoutExpiry, self.lock_count, "lock", "that a crash would leave held"),
-            (FailOn::BigKey, self.big_keys, "key", &over),
+            (WarningKind::MissingTtl, due, "key", "under a policy but without expiry; see --apply"),
+            (
+                WarningKind::NoPolicy,
+                suggestions,
+                "suggested [[ttl]] block",
+                "for keys without expiry",
+            ),
+            (
+                WarningKind::LockWithoutExpiry,
+                self.lock_count,
+                "lock",
+                "that a crash would leave held",
+            ),
+            (WarningKind::BigKey, self.big_keys, "key", &over),
         ]
         .into_iter()
         .filter_map(warning)
