@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use crate::{
-    command::{Effect, Role, Spec},
+    command::{Command, Effect, Role, Spec},
     guard::{
         script::matches_every_key,
         shrinkage::{Deleted, Limits, Shrinkage},
@@ -28,7 +28,7 @@ invalidation that new keys make up for, and about clearing a small cache. It als
 queue's jobs, unless the sender has just used SCAN or KEYS. On a cluster it judges each node by itself.
 
 With `block`, `max_keys` is a hard limit in every stretch of its period, for all nodes of a cluster together, and a command that would exceed it is \
-refused whole. Keys that turn out not to exist are given back. A script's declared keys count once in a period, and \
+refused whole. Keys that turn out not to exist do not count. A script's declared keys count once in a period, and \
 not at all if they are named like a lock. Exempt busy caches and queues with `[[allow]]` entries by `key`.
 
 `respguard restore` brings back deleted keys that `[undo]` covers.
@@ -87,7 +87,8 @@ impl Check for MassDelete {
             Effect::Sets if matches!(spec.name, "SET" | "MSETEX") => {
                 vec![Trigger::LargeRequest { bytes: usize::MAX, args: 5 }, Trigger::Watched]
             }
-            _ => Trigger::Request.only_if(lists_keys(spec) || matches!(spec.role, Role::Script(_))),
+            _ if matches!(spec.role, Role::Script(_)) => vec![Trigger::Request, Trigger::Watched],
+            _ => Trigger::Request.only_if(lists_keys(spec)),
         }
     }
 
@@ -125,6 +126,9 @@ impl Check for MassDelete {
     }
 
     fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
+        if matches!(cx.command.spec.role, Role::Script(_)) {
+            return self.script_reply(cx, &timed.reply);
+        }
         let named = named_keys(cx);
         let Some(keys) = deleted_keys(named, &timed.reply) else { return };
         if cx.action() != Action::Block {
@@ -150,15 +154,14 @@ impl MassDelete {
                 return cx.flag(pattern, detail);
             }
         }
-        let has_many_keys = command.key_positions().nth(MANY_KEYS).is_some();
-        let deletes = |called: Option<&Spec>| {
-            called.map_or(has_many_keys, |spec| matches!(spec.effect, Effect::Deletes(_)))
-        };
-        let may_delete = script.calls(command).any(|(_, called)| deletes(called))
-            || (has_many_keys && script.analysis.unchecked.is_some());
-        if !may_delete || !script.may_write(command) {
+        if !script_may_delete(cx) {
             return;
-        } else if cx.action() != Action::Block {
+        }
+        let has_many_keys = has_many_keys(&command);
+        if cx.action() != Action::Block {
+            if has_many_keys && client.replies == Replies::Counted {
+                return cx.watch_reply();
+            }
             let keys = command.key_positions().count() as u64;
             let is_certain = has_many_keys && !client.may_lack_login;
             return self.watch(cx, Deleted { keys, is_certain });
@@ -170,6 +173,15 @@ impl MassDelete {
         let new = ids().filter(|&id| self.script_keys.get(id, now).is_none()).count();
         if new > 0 && self.charge(cx, new as u64) {
             ids().for_each(|id| _ = self.script_keys.insert_new(id, (), now));
+        }
+    }
+
+    /// After an error such as MOVED the script has not run, but after another it may have.
+    fn script_reply(&self, cx: &mut RuleContext, reply: &Reply) {
+        let was_awaited = cx.action() != Action::Block && has_many_keys(&cx.command);
+        if was_awaited && !reply.is_queued() && script_may_delete(cx) {
+            let keys = cx.command.key_positions().count() as u64;
+            self.watch(cx, Deleted { keys, is_certain: !reply.is_error() });
         }
     }
 
@@ -201,6 +213,21 @@ impl MassDelete {
             self.shrinkage.add(cx, key, deleted);
         }
     }
+}
+
+fn has_many_keys(command: &Command) -> bool {
+    command.key_positions().nth(MANY_KEYS).is_some()
+}
+
+fn script_may_delete(cx: &RuleContext) -> bool {
+    let RuleInput { command, script: Some(script), .. } = **cx else { return false };
+    let has_many_keys = has_many_keys(&command);
+    let deletes = |called: Option<&Spec>| {
+        called.map_or(has_many_keys, |spec| matches!(spec.effect, Effect::Deletes(_)))
+    };
+    let may_delete = script.calls(command).any(|(_, called)| deletes(called))
+        || (has_many_keys && script.analysis.unchecked.is_some());
+    may_delete && script.may_write(command)
 }
 
 fn lists_keys(spec: &Spec) -> bool {

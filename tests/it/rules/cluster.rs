@@ -55,3 +55,21 @@ fn a_warning_measures_the_node_that_lost_the_keys() {
     );
     assert_eq!(sizes(&cluster), [150, 150, 0]);
 }
+
+#[test]
+fn a_script_that_is_redirected_has_deleted_nothing() {
+    let (cluster, gate) = start("warn", 150);
+    let keys = String::from_iter((0..150).map(|n| format!(" page:{}:{n}", TAGS[2])));
+    let reply =
+        gate.connect().call(&format!("EVAL redis.call(ARGV[1],unpack(KEYS)) 150{keys} DEL"));
+    assert!(reply.starts_with("-MOVED"), "{reply}");
+    assert_eq!((gate.details("mass-delete"), sizes(&cluster)), (Vec::new(), vec![150; 3]));
+}
+
+#[test]
+fn a_script_that_deletes_its_keys_is_reported() {
+    let (cluster, gate) = start("warn", 150);
+    let keys = String::from_iter((0..150).map(|n| format!(" page:{}:{n}", TAGS[0])));
+    gate.connect().call(&format!("EVAL redis.call(ARGV[1],unpack(KEYS)) 150{keys} DEL"));
+    assert_eq!((gate.details("mass-delete").len(), sizes(&cluster)), (1, vec![0, 150, 150]));
+}
