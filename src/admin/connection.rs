@@ -7,7 +7,7 @@ use bytes::BytesMut;
 use crate::{
     observe::printable,
     proxy::InternalConnection,
-    resp::{Reply, encode_bulk, encode_header},
+    resp::{Reply, encode_request},
 };
 
 /// Takes one pipeline at a time: `push` each command, `send`, and then `receive`.
@@ -60,8 +60,7 @@ impl Connection {
     }
 
     pub fn push(&mut self, words: &[&[u8]]) {
-        encode_header(&mut self.requests, b'*', words.len());
-        words.iter().for_each(|word| encode_bulk(&mut self.requests, word));
+        encode_request(&mut self.requests, words.iter().copied());
         self.awaited += 1;
     }
 

@@ -1,4 +1,4 @@
-//! Lays out text for a terminal: headings, labelled lines and tables.
+//! Lays out text for a terminal: headings, labelled lines, tables and progress bars.
 
 use std::{
     fmt::Display,
@@ -7,6 +7,7 @@ use std::{
 };
 
 use anstyle::{AnsiColor, Style};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use textwrap::{Options, WordSeparator, WordSplitter, core::display_width};
 
 use crate::guard::Action;
@@ -90,6 +91,12 @@ pub fn coloured(action: Action, text: impl Display) -> String {
 
 pub fn dimmed(text: impl Display) -> String {
     styled(Style::new().dimmed(), text)
+}
+
+/// Shows only on a terminal.
+pub fn progress_bar(template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
 fn styled(style: Style, text: impl Display) -> String {

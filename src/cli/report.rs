@@ -5,7 +5,6 @@ use std::{
     ffi::OsString,
     fs::File,
     io::{self, IsTerminal, Write},
-    net::IpAddr,
     os::{
         fd::AsFd,
         unix::{ffi::OsStrExt, fs::MetadataExt},
@@ -16,14 +15,15 @@ use std::{
 };
 
 use anyhow::Context;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 use ipnet::IpNet;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::BAD_USAGE;
+use super::{BAD_USAGE, page::progress_bar};
 use crate::{
     audit::SealKey,
-    config::{Source, is_stdio},
+    config::{Source, is_stdio, parse_network},
+    observe::rfc3339,
     report::{
         Baseline, CommandFilter, Damage, Digest, FailOn, Filter, Format, LogReader, Pattern,
         Verifier, sort_oldest_first, write_json,
@@ -117,9 +117,11 @@ pub fn main(mut flags: ReportFlags) -> anyhow::Result<ExitCode> {
 fn summarise(flags: ReportFlags, source: &Source) -> anyhow::Result<ExitCode> {
     let (limit, filter) = (flags.filter.limit, Filter::from(flags.filter));
     let limit = limit.or(filter.picks_commands().then_some(DEFAULT_LIMIT));
-    let mut digest = Digest::new(source.load()?.policy, filter, limit);
+    // The file may be a pipe, which can be read only once.
+    let text = source.read()?;
+    let mut digest = Digest::new(source.parse(&text)?.policy, filter, limit);
     if source.file.is_some() {
-        let config = source.load()?;
+        let config = source.parse(&text)?;
         let names =
             config.server.endpoints.iter().map(|endpoint| endpoint.name.as_deref().map(Into::into));
         digest.judge_under(
@@ -206,7 +208,7 @@ fn open_all(paths: &[PathBuf]) -> anyhow::Result<Vec<(String, File)>> {
 }
 
 fn read_all(paths: &[PathBuf], reader: &mut impl LogReader) -> anyhow::Result<()> {
-    let progress = progress_bar(paths);
+    let progress = reading_progress(paths);
     let warn = |message: String| progress.suspend(|| anstream::eprintln!("warning: {message}"));
     for (name, input) in open_all(paths)? {
         let mut damaged = 0;
@@ -226,29 +228,23 @@ fn read_all(paths: &[PathBuf], reader: &mut impl LogReader) -> anyhow::Result<()
     Ok(())
 }
 
-/// Shows only on a terminal.
-fn progress_bar(paths: &[PathBuf]) -> ProgressBar {
+fn reading_progress(paths: &[PathBuf]) -> ProgressBar {
     let size = |path: &PathBuf| Some(path.metadata().ok().filter(|file| file.is_file())?.len());
-    let (bar, template) = match paths.iter().map(size).sum() {
-        Some(total) => (ProgressBar::new(total), "{bar:40} {bytes} of {total_bytes}, {eta} left"),
-        None => (ProgressBar::no_length(), "{spinner} {bytes} read"),
+    let Some(total) = paths.iter().map(size).sum() else {
+        return progress_bar("{spinner} {bytes} read");
     };
-    let style = ProgressStyle::with_template(template).expect("the template is valid");
-    bar.with_style(style).with_finish(ProgressFinish::AndClear)
+    let progress = progress_bar("{bar:40} {bytes} of {total_bytes}, {eta} left");
+    progress.set_length(total);
+    progress
 }
 
-pub(super) fn bad_usage(message: &str) -> ExitCode {
+fn bad_usage(message: &str) -> ExitCode {
     anstream::eprintln!("error: {message}");
     ExitCode::from(BAD_USAGE)
 }
 
 pub(super) fn parse_baseline(path: &str) -> Result<Baseline, String> {
     Baseline::read(path.as_ref())
-}
-
-pub(super) fn parse_network(text: &str) -> Result<IpNet, &'static str> {
-    let single = text.parse::<IpAddr>().map(|ip| ip.to_canonical().into());
-    single.or(text.parse()).map_err(|_| "write an address as 10.0.0.7, or a network as 10.0.0.0/24")
 }
 
 pub(super) fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
@@ -258,6 +254,7 @@ pub(super) fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
         .iter()
         .find_map(|missing| chrono::DateTime::parse_from_rfc3339(&format!("{text}{missing}")).ok());
     ago.or(completed.map(Into::into))
+        .map(rfc3339::clamp)
         .ok_or("write a time as 2h, 2027-01-02, '2027-01-02 14:30' or 2027-01-02T14:30:00+01:00")
 }
 

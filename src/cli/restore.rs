@@ -13,15 +13,16 @@ use humantime::format_rfc3339_seconds;
 use ipnet::IpNet;
 
 use super::{
-    report::{parse_network, parse_time},
-    servers::{LOGIN_HELP, ServerFlags, progress_bar},
+    page::progress_bar,
+    report::parse_time,
+    servers::{LOGIN_HELP, ServerFlags},
 };
 use crate::{
     admin::restore::{Chosen, Filter, Mode, Outcome, Prefer, choose, restore},
     audit::unix_millis,
-    config::{ConfigError, Mistake},
+    config::{ConfigError, Mistake, parse_network},
     guard::Glob,
-    observe::printable,
+    observe::{printable, rfc3339},
     report::style::{BAD, BOLD, CAUTION, DIM, GOOD, counted, grouped, quoted},
     undo::{Damage, Record},
 };
@@ -233,8 +234,6 @@ fn write_key(record: &Record, outcome: &Outcome, out: &mut dyn Write) -> io::Res
 }
 
 fn show_time(unix_millis: i64) -> String {
-    // An expiry may lie beyond the year 9999, where RFC 3339 ends.
-    const LATEST: i64 = 253_402_300_799_000;
-    let time = UNIX_EPOCH + Duration::from_millis(unix_millis.clamp(0, LATEST) as u64);
-    format_rfc3339_seconds(time).to_string()
+    let time = UNIX_EPOCH + Duration::from_millis(unix_millis.max(0) as u64);
+    format_rfc3339_seconds(rfc3339::clamp(time)).to_string()
 }

@@ -8,7 +8,8 @@ use clap::{
 };
 
 use super::{
-    servers::{LOGIN_HELP, ServerFlags, progress_bar},
+    page::progress_bar,
+    servers::{LOGIN_HELP, ServerFlags},
     signals::Signals,
 };
 use crate::{

@@ -2,10 +2,7 @@
 
 use std::{env, path::PathBuf};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use secrecy::ExposeSecret;
-
-use super::flags::PolicyFlags;
+use super::flags::{PolicyFlags, secret_variable};
 use crate::{
     admin::Servers,
     config::{self, Config, ConfigError, Mistake, Topology},
@@ -67,14 +64,11 @@ impl ServerFlags {
         }
         let endpoint = self.endpoint.or(first.name.as_deref().map(Into::into)).unwrap_or_default();
 
-        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let user = url_login.user.or_else(|| variable("RESPGUARD_USER"));
-        let password =
-            url_login.password.or_else(|| variable("RESPGUARD_PASSWORD").map(Into::into));
-        let login = (user.is_some() || password.is_some()).then(|| Credentials {
-            user: user.as_deref().unwrap_or("default").as_bytes().into(),
-            password: password.unwrap_or_default().expose_secret().as_bytes().to_vec().into(),
-        });
+        let user = (url_login.user)
+            .or_else(|| env::var("RESPGUARD_USER").ok().filter(|user| !user.is_empty()));
+        let password = url_login.password.or_else(|| secret_variable("RESPGUARD_PASSWORD"));
+        let login = (user.is_some() || password.is_some())
+            .then(|| config::credentials(user.as_deref(), &password.unwrap_or_default()));
         Ok(ServerChoice { config, endpoint, db: self.db.or(url_login.db), login })
     }
 }
@@ -84,10 +78,4 @@ impl ServerChoice {
         let server = &self.config.server;
         Servers::find(&server.endpoints[0], server.limits.connect_timeout, self.login.take()).await
     }
-}
-
-/// Shows only on a terminal.
-pub fn progress_bar(template: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(template).expect("the template is valid");
-    ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear)
 }

@@ -5,6 +5,7 @@ use std::{
     path::Path,
 };
 
+use ipnet::{IpNet, Ipv4Net};
 use percent_encoding::percent_decode_str;
 use secrecy::SecretString;
 
@@ -63,6 +64,19 @@ pub fn parse_http(text: &str) -> Parsed<SocketAddr> {
         Address::Unix(_) => None,
     };
     address.ok_or_else(|| Mistake::new("expected an IP address and a port, such as 127.0.0.1:9380"))
+}
+
+/// Clients' addresses are compared as IPv4 where they can be, so `::ffff:10.0.0.7` is read as that.
+pub fn parse_network(text: &str) -> Parsed<IpNet> {
+    let text = text.trim();
+    let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    let network = network.map_err(|_| {
+        Mistake::new(r#"expected an IP address or a network, such as "10.0.0.0/8""#)
+    })?;
+    Ok(match (network.addr().to_canonical(), network.prefix_len().checked_sub(96)) {
+        (IpAddr::V4(ip), Some(bits)) => Ipv4Net::new(ip, bits).map_or(network, Into::into),
+        _ => network,
+    })
 }
 
 pub(super) fn parse_upstream(text: &str) -> Parsed<Upstream> {
@@ -176,4 +190,21 @@ fn is_unix(url: &str) -> bool {
 
 fn ip_of(host: &str) -> Option<IpAddr> {
     if host == "localhost" { Some(Ipv4Addr::LOCALHOST.into()) } else { host.parse().ok() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ipv4_network_in_ipv6_notation_is_read_as_ipv4() {
+        for (text, network) in [
+            ("::ffff:10.0.0.7", "10.0.0.7/32"),
+            ("::ffff:10.0.0.0/104", "10.0.0.0/8"),
+            ("10.0.0.0/8", "10.0.0.0/8"),
+            ("::1", "::1/128"),
+        ] {
+            assert_eq!(parse_network(text).unwrap().to_string(), network);
+        }
+    }
 }

@@ -159,7 +159,8 @@ fn value_after(line: &str, name_end: usize) -> Option<Range<usize>> {
     (!value.is_empty() && !value.starts_with(']')).then_some(line.len() - value.len()..line.len())
 }
 
-/// The front of an address up to its `@`, or all of an address with one colon too many.
+/// The part of an address before its `@`. If the `@` was forgotten, an extra colon suggests a
+/// password, and this is the whole address.
 fn url_login(line: &str) -> Option<Range<usize>> {
     let after = |mark: &str| line.find(mark).map(|at| at + mark.len());
     let start = after("://").or_else(|| after("\"")).or_else(|| after("'")).or(after("="))?;

@@ -82,7 +82,7 @@ fn endpoint(
     let listen = |text: &str| Ok(parse_listen(text)?.relative_to(folder));
     table.set("listen", &mut endpoint.listen, listen)?;
     table.set("upstream", &mut endpoint.upstream, |text| {
-        Ok(rooted(parse_upstream(text)?, folder))
+        Ok(relative_to(parse_upstream(text)?, folder))
     })?;
     table.set("protected_mode", &mut endpoint.protected_mode, units::boolean)?;
     table.set("proxy_protocol", &mut endpoint.proxy_protocol, units::boolean)?;
@@ -202,7 +202,7 @@ fn topology(
     let sentinel = parent.section("sentinel", |table| {
         let primary = table.require("primary", units::line)?;
         let sentinels =
-            table.list("sentinels", |text| Ok(rooted(parse_server(text, 26379)?, folder)))?;
+            table.list("sentinels", |text| Ok(relative_to(parse_server(text, 26379)?, folder)))?;
         if sentinels.is_empty() {
             return Err(table.missing("sentinels"));
         }
@@ -232,10 +232,15 @@ fn login(table: &mut Table, variable: Option<SecretString>) -> Parsed<Option<Arc
     let Some(password) = variable.or(table.get("password", units::secret)?) else {
         return if user.is_some() { Err(table.missing("password")) } else { Ok(None) };
     };
-    Ok(Some(Arc::new(Credentials {
-        user: user.as_deref().unwrap_or("default").as_bytes().into(),
+    Ok(Some(Arc::new(credentials(user.as_deref(), &password))))
+}
+
+/// Without a user, the login is that of `default`.
+pub fn credentials(user: Option<&str>, password: &SecretString) -> Credentials {
+    Credentials {
+        user: user.unwrap_or("default").as_bytes().into(),
         password: password.expose_secret().as_bytes().to_vec().into(),
-    })))
+    }
 }
 
 fn port_range(text: &str) -> Parsed<RangeInclusive<u16>> {
@@ -246,6 +251,6 @@ fn port_range(text: &str) -> Parsed<RangeInclusive<u16>> {
         .ok_or_else(|| Mistake::new(r#"expected a range of ports, such as "7100-7999""#))
 }
 
-fn rooted(server: Upstream, folder: &Path) -> Upstream {
+fn relative_to(server: Upstream, folder: &Path) -> Upstream {
     Upstream { address: server.address.relative_to(folder), ..server }
 }

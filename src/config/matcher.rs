@@ -1,12 +1,9 @@
 //! Reads the fields that `[[allow]]` and `[[rule]]` share.
 
-use std::net::IpAddr;
-
 use hex::FromHex;
-use ipnet::IpNet;
 
 use super::{
-    Mistake,
+    Mistake, parse_network,
     table::{Parsed, Table},
     units,
 };
@@ -32,7 +29,7 @@ pub fn read_sender(entry: &mut Table, endpoints: &[String]) -> Parsed<Matcher> {
     Ok(Matcher {
         users: entry.list("user", units::line)?,
         clients: entry.list("client", |text| Ok(Glob::new(text)))?,
-        addresses: entry.list("addr", network)?,
+        addresses: entry.list("addr", parse_network)?,
         endpoints: entry.list("endpoint", |text| units::defined("endpoint", text, endpoints))?,
         ..Matcher::default()
     })
@@ -70,13 +67,6 @@ fn command(text: &str) -> Parsed<CommandPattern> {
                 "name a Redis command, a module's such as JSON.SET, @read, @write or @delete",
             )),
     }
-}
-
-fn network(text: &str) -> Parsed<IpNet> {
-    let text = text.trim();
-    let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-    network
-        .map_err(|_| Mistake::new(r#"expected an IP address or a network, such as "10.0.0.0/8""#))
 }
 
 fn sha(text: &str) -> Parsed<Sha> {

@@ -19,10 +19,11 @@ mod undo;
 pub mod units;
 mod watcher;
 
-pub use address::{UrlLogin, parse_http, parse_listen, split_login};
+pub use address::{UrlLogin, parse_http, parse_listen, parse_network, split_login};
 pub use audit::AuditConfig;
 pub use cgroup::memory_limit;
 pub use diagnostic::{ConfigError, Mistake};
+pub use endpoint::credentials;
 pub use model::*;
 pub use source::{Overrides, Source, set_clock};
 pub use undo::UndoConfig;

@@ -51,7 +51,7 @@ fn fit_buffers(limits: &mut ProxyLimits, memory: u64) {
 }
 
 fn limits(table: &mut Table, limits: &mut ProxyLimits) -> Parsed<()> {
-    // Places within a request are kept as 32-bit numbers.
+    // Offsets within a request are stored as 32-bit numbers.
     const LARGEST_REQUEST: u64 = 4095 << 20;
     let size = |largest| move |text: &str| Ok(units::size(text, 1024..=largest)? as usize);
     let count = |text: &str| units::number(text, 1..=i32::MAX as usize);

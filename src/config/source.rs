@@ -84,8 +84,8 @@ impl Source {
         config.map_err(|mistake| mistake.in_file(path, text))
     }
 
-    /// The file's text; none if there is no file.
-    pub(super) fn read(&self) -> Result<String, ConfigError> {
+    /// The file's text, which is empty if there is no file.
+    pub fn read(&self) -> Result<String, ConfigError> {
         let Some(path) = &self.file else { return Ok(String::new()) };
         read_text(path).map_err(|error| {
             Mistake::new(format!("cannot read {}: {error}", path.display())).into()

@@ -1,7 +1,7 @@
 //! Reads TOML tables field by field, keeping the place of every value for diagnostics.
 //!
 //! Values reach their parsers as text, so `db = 3` and `db = "3"` mean the same, and flags share
-//! the parsers. A field that nobody asked for is a mistake.
+//! the parsers. A field that no parser has read is reported as unknown.
 
 use std::ops::Range;
 
@@ -168,7 +168,7 @@ impl<'a> Table<'a> {
     }
 }
 
-/// Fields that land in the last table when they are appended to a file.
+/// Top-level fields. Written at the end of a file, they become part of its last table by mistake.
 const TOP_LEVEL: &[&str] = &[
     "listen",
     "upstream",

@@ -20,7 +20,7 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    /// Make it before the first [`Source::load`], so that no edit falls between the two.
+    /// Call this before the first [`Source::load`], so that no edit falls between the two.
     pub fn new(mut source: Source) -> Self {
         // A pipe can be read only once.
         source.file.take_if(|file| !file.is_file());
@@ -29,8 +29,8 @@ impl Watcher {
         Self { source, in_force, settled: latest.clone(), latest, times_seen: 0 }
     }
 
-    /// Yields once for each change of the file. With `force`, the user says that the file is
-    /// complete, so it yields at once, changed or not.
+    /// Returns the configuration once after each change of the file. With `force`, the user says that
+    /// the file is complete, so it is returned at once, changed or not.
     pub fn poll(&mut self, force: bool) -> Option<Result<Config, ConfigError>> {
         self.source.file.as_ref()?;
         let reading = self.source.read();

@@ -10,7 +10,8 @@ use super::syntax::{Id, ROOT};
 use super::value::{Builtin, Value};
 use crate::command::{self, Effect, Elements, Spec};
 
-/// What a command means to a loop around it. Where a call can be several, the last one counts.
+/// What a command means to a loop around it. If a call can run commands of several classes, the
+/// one that is listed last here applies.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
     Other,

@@ -17,7 +17,7 @@ use super::value::{Builtin, Part, Texts, Value};
 pub const MAX_RESULTS: usize = 4;
 const MAX_VALUES: usize = 128;
 const BYTES_PER_STEP: usize = 8;
-/// Makes the budget of steps a bound on memory too.
+/// Storing a value costs this many steps, so that the budget bounds memory too.
 const STEPS_PER_STORED_VALUE: usize = 6;
 
 pub struct Flow<'a> {

@@ -124,7 +124,8 @@ impl LoopBody<'_> {
     /// the loop never asks for it again, or if the loop steps through it by a counter.
     pub fn reply(&self, expression: Id, budget: &mut Budget) -> Option<(Class, Part)> {
         let (syntax, values) = (self.code.flow.syntax, self.code.flow.values(expression));
-        // The length of `{}`, given before the first reply, is unknown but is no computation.
+        // A variable may hold `{}` before the first reply. Its length is then unknown, though the
+        // script has not computed it.
         let is_length = syntax.kind(expression) == Kind::Operation(Operator::Length);
         if !is_length
             && values.iter().any(|value| matches!(value, Value::Unknown | Value::Overflow))

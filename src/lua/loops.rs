@@ -96,7 +96,7 @@ impl Code<'_> {
         };
         while let Some(id) = pending.pop() {
             budget.spend(1)?;
-            // Not into calls: `math.min(#all, 100)` is a cap.
+            // Arguments of calls are not searched, since `math.min(#all, 100)` is a cap.
             if matches!(syntax.kind(id), Kind::Operation(_) | Kind::Parentheses) {
                 pending.extend(syntax.children(id));
             }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::syntax::{Id, Operator};
 
-/// The pairs of strings that one `..` joins. `s = s .. 'x'` would go on for ever.
+/// The most pairs of strings that one `..` joins. Without it, `s = s .. 'x'` would never finish.
 const MAX_JOINS: usize = 16;
 const MAX_JOINED_LEN: usize = 1024;
 

@@ -1,11 +1,17 @@
 //! Times in JSON, for `#[serde(with = "rfc3339")]`.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{
     Deserializer, Serializer,
     de::{Error, Visitor},
 };
+
+/// The nearest time from 1970 to 9999. Formatting any other time would panic.
+pub fn clamp(time: SystemTime) -> SystemTime {
+    const END_OF_9999: Duration = Duration::from_millis(253_402_300_799_999);
+    time.clamp(UNIX_EPOCH, UNIX_EPOCH + END_OF_9999)
+}
 
 pub fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&humantime::format_rfc3339_millis(*time))
@@ -25,7 +31,7 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SystemT
     deserializer.deserialize_str(TimeVisitor)
 }
 
-/// Saves a report one allocation for each record.
+/// Parses the text in place, which spares a report one allocation for each record.
 struct TimeVisitor;
 
 impl Visitor<'_> for TimeVisitor {
@@ -37,8 +43,9 @@ impl Visitor<'_> for TimeVisitor {
 
     fn visit_str<E: Error>(self, text: &str) -> Result<SystemTime, E> {
         // The first parser is fast but takes only UTC, and a log stack may have changed the offset.
-        humantime::parse_rfc3339(text)
+        let time = humantime::parse_rfc3339(text)
             .or_else(|_| chrono::DateTime::parse_from_rfc3339(text).map(SystemTime::from))
-            .map_err(E::custom)
+            .map_err(E::custom)?;
+        if clamp(time) == time { Ok(time) } else { Err(E::custom("not a time from 1970 to 9999")) }
     }
 }

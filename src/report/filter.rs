@@ -174,7 +174,7 @@ impl Filter {
 }
 
 impl CommandFilter {
-    /// A finding has no `record`.
+    /// `record` is `None` when a finding is filtered.
     fn passes(&self, name: &str, spec: &Spec, record: Option<&Record>) -> bool {
         match self {
             Self::Named(wanted) => name
@@ -256,6 +256,7 @@ fn is_among(wanted: &[String], value: Option<&str>) -> bool {
     any_of(wanted, |wanted| Some(wanted.as_str()) == value)
 }
 
-fn any_of<T>(wanted: &[T], matches: impl Fn(&T) -> bool) -> bool {
+/// True also if nothing is wanted, since a filter that is not set passes everything.
+pub fn any_of<T>(wanted: &[T], matches: impl Fn(&T) -> bool) -> bool {
     wanted.is_empty() || wanted.iter().any(matches)
 }

@@ -7,6 +7,7 @@ use askama::Template;
 use super::{
     Count, Report, Totals,
     page::{self, Bar, BarList, FindingList, Summary, View, format},
+    table::RANKED,
 };
 use crate::observe::Finding;
 
@@ -96,13 +97,12 @@ fn rankings(traffic: &Totals) -> (Vec<BarList>, Vec<BarList>) {
 type Ranking<'a> = (&'static str, &'static str, &'a Vec<Count>, u64, bool);
 
 fn lists(rankings: &[Ranking], unit: &'static str, show: fn(u64) -> String) -> Vec<BarList> {
-    /// A shorter ranking is whole, since it leaves out only entries that count nothing.
-    const FULL: usize = 10;
     let list = |&(id, title, counts, all, is_code): &Ranking| {
         let new = if is_code { Bar::code } else { Bar::plain };
         let bars =
             counts.iter().map(|Count { name, count }| new(name, show(*count), *count as f64));
-        let all = if counts.len() < FULL { 0 } else { all as usize };
+        // A shorter ranking is whole, since it leaves out only entries that count nothing.
+        let all = if counts.len() < RANKED { 0 } else { all as usize };
         BarList::new(id, title, unit, bars.collect()).cut_from(all)
     };
     rankings.iter().map(list).filter(|list| !list.bars.is_empty()).collect()
@@ -169,7 +169,11 @@ mod tests {
             instance,
             keys,
             outcome,
-            ..Match::new(UNIX_EPOCH, HOSTILE)
+            time: UNIX_EPOCH,
+            command: text(),
+            connection: None,
+            db: None,
+            more_keys: 0,
         }];
         report.matches = Some(Matches { total: 1, listed, ..Matches::default() });
 

@@ -15,15 +15,15 @@ pub mod page;
 pub mod scan;
 mod sections;
 pub mod style;
-pub mod suggest;
-pub mod table;
-pub mod text;
+mod suggest;
+mod table;
+mod text;
 mod traffic;
 mod verify;
 
 pub use baseline::Baseline;
 pub use digest::Digest;
-pub use filter::{CommandFilter, Filter, Pattern};
+pub use filter::{CommandFilter, Filter, Pattern, any_of};
 pub use input::{Damage, LogReader, Place, sort_oldest_first};
 pub use sections::{
     Comparison, Deleted, Distinct, Draft, FailOn, Match, Matches, Period, PolicyChange, Report,

@@ -233,26 +233,6 @@ impl FailOn {
     }
 }
 
-impl Match {
-    /// A command about which nothing else is known.
-    pub fn new(time: SystemTime, command: &str) -> Self {
-        Self {
-            time,
-            source: String::new(),
-            sender: Sender::default(),
-            connection: None,
-            db: None,
-            command: command.into(),
-            keys: Vec::new(),
-            more_keys: 0,
-            outcome: None,
-            args: Vec::new(),
-            exception: None,
-            instance: None,
-        }
-    }
-}
-
 impl Period {
     pub fn including(self, time: SystemTime) -> Self {
         Self { first: self.first.min(time), last: self.last.max(time) }

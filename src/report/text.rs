@@ -44,7 +44,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
 }
 
 /// Writes the findings of one rule, of which there is at least one.
-pub fn write_rule(findings: &[&Finding], out: &mut dyn Write) -> io::Result<()> {
+fn write_rule(findings: &[&Finding], out: &mut dyn Write) -> io::Result<()> {
     let first = findings[0];
     let style = colour(first.action);
     let (rule, detail) = (printable(&first.rule), printable(&first.detail));

@@ -67,7 +67,7 @@ struct Chain {
     has_stopped: bool,
     /// The ids of the keys that were needed and not given. `None` is a seal without a key.
     wrong_keys: BTreeSet<Option<String>>,
-    /// Sealless records that are too many to be a crash's are reported once for each stretch.
+    /// Records without a seal have been reported, and no seal has come since.
     is_unsealed: bool,
 }
 
@@ -77,7 +77,7 @@ struct Batch {
     records: u64,
     first_number: u64,
     first_place: (String, u64),
-    /// Its numbers show a removal or reordering, which is reported as such.
+    /// Its sequence numbers show that records were removed or reordered, which is reported separately.
     is_disordered: bool,
     /// It follows a `stop`, or holds one. No crash leaves such a batch.
     is_at_stop: bool,

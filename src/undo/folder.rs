@@ -53,7 +53,7 @@ pub fn create_file(folder: &Path, keep: Duration) -> io::Result<(File, FileId)> 
     Ok((file, id))
 }
 
-/// The name repeats the id, so that a damaged header does not cost the whole file.
+/// The name repeats the id, so that a file with a damaged header can still be read.
 pub fn id_in_name(path: &Path) -> Option<FileId> {
     let (_, digits) = path.file_stem()?.to_str()?.rsplit_once('-')?;
     hex::decode_to_array(digits).ok()
@@ -73,7 +73,7 @@ pub fn remove_expired(folder: &Path, keep: Duration) -> io::Result<u64> {
     Ok(size)
 }
 
-/// Whether the file's writer has closed it, and would not keep it at this age either.
+/// Whether the file's writer has closed it, and it is older than that writer's own `keep`.
 fn is_released(path: &Path, age: Duration) -> bool {
     let Ok(mut file) = File::open(path) else { return false };
     let mut header = [0; HEADER_BYTES];

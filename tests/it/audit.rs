@@ -2,6 +2,7 @@
 
 mod draft;
 mod figures;
+mod input;
 mod review;
 mod verify;
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::{guard::Glob, undo::Record};
+use crate::{guard::Glob, report::any_of, undo::Record};
 
 /// Passes a copy if every field that is set has a value that matches.
 #[derive(Debug, Default, Clone)]
@@ -35,10 +35,6 @@ impl Filter {
             })
             && any_of(&self.services, |service| service.as_bytes() == record.service)
     }
-}
-
-fn any_of<T>(values: &[T], matches: impl Fn(&T) -> bool) -> bool {
-    values.is_empty() || values.iter().any(matches)
 }
 
 fn ip_of(address: &[u8]) -> Option<IpAddr> {

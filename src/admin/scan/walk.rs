@@ -53,7 +53,7 @@ impl<'a> Walk<'a> {
         let mut page = self.receive(page_count).await?;
         let mut is_last = self.send_step(&page).await?;
         loop {
-            // A step's time goes to the look-ups, so it is charged to the COUNT of their page.
+            // The look-ups take most of a step's time, so it is recorded with the COUNT of their page.
             let step_count = std::mem::replace(&mut page_count, self.pace.count());
             let replies = self.receive(step_count).await?;
             let lookups = replies.iter().skip(usize::from(!is_last));

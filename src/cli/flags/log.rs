@@ -58,7 +58,7 @@ impl Log {
     pub fn start(format: LogFormat, filter: Targets) -> Self {
         let (entries, queued) = mpsc::sync_channel(QUEUED_LINES);
         let queue = Arc::new(Queue { entries, health: OnceLock::new() });
-        // A file has no reader to wait for, and its last lines should survive a crash.
+        // A write to a file does not wait for a reader, and a queue would lose lines in a crash.
         let writer = if stderr_is_file() {
             BoxMakeWriter::new(io::stderr)
         } else {

@@ -43,7 +43,7 @@ impl Finding {
     }
 
     /// The command, unless other commands would bring the same finding back: a script arrives by
-    /// EVAL, EVALSHA and SCRIPT LOAD, and some rules are not about the command that set them off.
+    /// EVAL, EVALSHA and SCRIPT LOAD, and some rules are not about the command that triggered them.
     fn excepted_command(&self) -> Option<&'static Spec> {
         if self.script.is_some()
             || matches!(&*self.rule, "script-churn" | "unchecked-script" | "eviction-policy")

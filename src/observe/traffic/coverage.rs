@@ -1,6 +1,6 @@
 //! Whether the keys of one shape get an expiry.
 //!
-//! A write that names an expiry settles the matter. For the others only the server knows, since an
+//! A write that names an expiry is known to leave one. For the others only the server knows, since an
 //! EXPIRE may follow or the key may have had a TTL before. A sample of them is checked with PTTL.
 
 use serde::Serialize;

@@ -13,7 +13,7 @@ use crate::guard::{Client, Policy, RecentMap, fingerprint_of};
 const GRACE: Duration = Duration::from_secs(2);
 /// The least time between two checks.
 const INTERVAL: Duration = Duration::from_millis(50);
-/// How long a client's login is left alone after the server refused it a check.
+/// How long a user's keys are not checked after the server has refused a check for that user.
 const PAUSE: Duration = Duration::from_secs(600);
 
 pub struct Pacing {

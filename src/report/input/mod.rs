@@ -141,7 +141,7 @@ fn wrapped_record(object: &Map<String, Value>) -> Option<&[u8]> {
     fields.map(|text| text.as_bytes().trim_ascii()).find(|text| text.starts_with(RECORD_START))
 }
 
-/// On stdout the proxy cannot end a line that a crash tore, so the next run's first record follows it.
+/// On stdout, a line that a crash cut short is followed directly by the next run's first record.
 fn record_after_torn_one(text: &[u8]) -> Option<&[u8]> {
     let start = text.rfind(RECORD_START).filter(|&start| Some(start) != text.find(RECORD_START))?;
     Some(&text[start..])

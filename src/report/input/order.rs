@@ -2,7 +2,7 @@
 
 use std::{fs::File, io::Seek, time::SystemTime};
 
-use super::{Record, lines::Lines};
+use super::{LogReader, MonitorLine, Place, Record, lines::Lines, take_line};
 
 /// How many lines of other output may come before a file's first record.
 const SEARCHED_LINES: usize = 100;
@@ -28,17 +28,28 @@ struct FirstRecord {
     number: Option<u64>,
 }
 
+/// Keeps the record of the line that it is given.
+impl LogReader for Option<FirstRecord> {
+    fn record(&mut self, record: Record, _: &[u8], _: Place) {
+        let (time, log_id) = (record.time(), record.log_id().into());
+        *self = Some(FirstRecord { time, log_id, number: record.seq });
+    }
+
+    fn monitor_line(&mut self, _: &MonitorLine, _: Place) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn damaged_line(&mut self, _: Place) {}
+}
+
 fn first_record(mut file: &File) -> Option<FirstRecord> {
     let start =
         file.metadata().ok().filter(|file| file.is_file()).and(file.stream_position().ok())?;
     let first = Lines::new(file).ok().and_then(|mut lines| {
         (0..SEARCHED_LINES).find_map(|_| {
-            let record = Record::parse(lines.next().ok()??).ok()?;
-            Some(FirstRecord {
-                time: record.time(),
-                log_id: record.log_id().into(),
-                number: record.seq,
-            })
+            let mut first = None;
+            take_line(&mut first, lines.next().ok()??, Place { file: "", line: 0 }).ok()?;
+            first
         })
     });
     file.seek(std::io::SeekFrom::Start(start)).ok().and(first)

@@ -38,7 +38,12 @@ impl Parts {
         let writer = (record.log_id().to_owned(), record.conn);
         let earlier = self.open.iter().position(|open| open.writer == writer);
         let mut open = match earlier.and_then(|at| self.open.remove(at)) {
-            Some(open) if record.event == Event::Continued && open.last_part + 1 == part => open,
+            Some(open)
+                if record.event == Event::Continued
+                    && open.last_part.checked_add(1) == Some(part) =>
+            {
+                open
+            }
             unrelated => {
                 unrelated.inspect(|open| open.join(&mut whole));
                 let (file, line) = (place.file.into(), place.line);

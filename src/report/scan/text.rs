@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use super::model::{KeyRow, ScanReport, Usage};
 use crate::{
     observe::printable,
-    report::style::{BOLD, CAUTION, DIM, GOOD, LABEL, counted, grouped, size, write_ttl_config},
+    report::style::{BOLD, CAUTION, DIM, GOOD, LABEL, grouped, size, write_ttl_config},
 };
 
 pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
@@ -42,7 +42,7 @@ pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
         }
         writeln!(out)?;
     } else if report.applied {
-        writeln!(out, "{} needed a TTL.\n", counted(0, "key"))?;
+        writeln!(out, "0 keys needed a TTL.\n")?;
     }
     for warning in &report.warnings {
         writeln!(out, "{CAUTION}warning[{}]{CAUTION:#}: {}", warning.name, warning.detail)?;
