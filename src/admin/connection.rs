@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Takes one pipeline at a time: `push` each command, `send`, and then `receive`.
-pub struct Connection {
+pub struct AdminConnection {
     connection: InternalConnection,
     db: u32,
     requests: BytesMut,
@@ -20,12 +20,12 @@ pub struct Connection {
 
 /// The replies to one pipeline.
 #[derive(Default)]
-pub struct Replies {
+pub struct PipelineReplies {
     bytes: BytesMut,
     ends: Vec<usize>,
 }
 
-impl Connection {
+impl AdminConnection {
     pub fn new(connection: InternalConnection) -> Self {
         Self { connection, db: 0, requests: BytesMut::new(), awaited: 0 }
     }
@@ -48,13 +48,13 @@ impl Connection {
     }
 
     /// Sends one command and waits for its reply.
-    pub async fn call(&mut self, words: &[&[u8]]) -> io::Result<Replies> {
+    pub async fn call(&mut self, words: &[&[u8]]) -> io::Result<PipelineReplies> {
         self.push(words);
         self.exchange().await
     }
 
     /// Sends the pipeline and waits for its replies.
-    pub async fn exchange(&mut self) -> io::Result<Replies> {
+    pub async fn exchange(&mut self) -> io::Result<PipelineReplies> {
         self.send().await?;
         self.receive().await
     }
@@ -68,14 +68,15 @@ impl Connection {
         self.connection.send(&mut self.requests).await
     }
 
-    pub async fn receive(&mut self) -> io::Result<Replies> {
-        let (mut replies, awaited) = (Replies::default(), std::mem::take(&mut self.awaited));
+    pub async fn receive(&mut self) -> io::Result<PipelineReplies> {
+        let (mut replies, awaited) =
+            (PipelineReplies::default(), std::mem::take(&mut self.awaited));
         self.connection.receive(awaited, &mut replies.bytes, &mut replies.ends).await?;
         Ok(replies)
     }
 }
 
-impl Replies {
+impl PipelineReplies {
     pub fn iter(&self) -> impl Iterator<Item = Reply<'_>> {
         let starts = [0].into_iter().chain(self.ends.iter().copied());
         starts.zip(&self.ends).map(|(start, &end)| Reply::new(&self.bytes[start..end]))

@@ -6,7 +6,7 @@ use std::{io, sync::Arc, time::Duration};
 use anyhow::{Context, anyhow, bail, ensure};
 use redis_protocol::{redis_keyslot, resp2::types::Resp2Frame};
 
-use super::connection::Connection;
+use super::connection::AdminConnection;
 use crate::{
     config::{Address, EndpointConfig, Topology, Upstream},
     guard::Credentials,
@@ -92,8 +92,8 @@ impl Servers {
         &self.nodes[node].address
     }
 
-    pub(super) async fn connect(&self, node: usize) -> anyhow::Result<Connection> {
-        self.connect_as(&self.nodes[node], self.login.as_ref()).await.map(Connection::new)
+    pub(super) async fn connect(&self, node: usize) -> anyhow::Result<AdminConnection> {
+        self.connect_as(&self.nodes[node], self.login.as_ref()).await.map(AdminConnection::new)
     }
 
     pub(super) fn node_of(&self, key: &[u8]) -> usize {

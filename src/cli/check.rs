@@ -7,7 +7,7 @@ use humantime::format_duration;
 
 use super::{
     flags::ServeFlags,
-    page::{Page, coloured, dimmed},
+    page::{TextPage, coloured, dimmed},
 };
 use crate::{
     config::{
@@ -23,7 +23,7 @@ pub fn main(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
     let source = flags.source();
     let config = source.load()?;
     let Config { server, policy, .. } = &config;
-    let mut page = Page::default();
+    let mut page = TextPage::default();
     match &source.file {
         Some(file) => page.verbatim(0, format_args!("{} is valid.", file.display())),
         None => page.verbatim(0, "There is no configuration file, so the defaults apply."),

@@ -33,7 +33,7 @@ pub async fn supervise(
     command.args(&words[1..]).env("REDIS_HOST", host).env("REDIS_PORT", port.to_string());
     command.env("REDIS_URL", url(proxy, login));
     // A group of its own lets us end all that it starts, but would detach it from a terminal.
-    let group = (!io::stdin().is_terminal()).then(Group::start).transpose()?;
+    let group = (!io::stdin().is_terminal()).then(ProcessGroup::start).transpose()?;
     if let Some(group) = &group {
         command.process_group(group.id().as_raw_pid());
     }
@@ -60,11 +60,11 @@ pub async fn supervise(
 }
 
 /// A process group whose members are killed when this is dropped, or when this process dies.
-struct Group {
+struct ProcessGroup {
     leader: std::process::Child,
 }
 
-impl Group {
+impl ProcessGroup {
     const LEADER: &str = "trap '' HUP INT TERM; read -r _; kill -9 0";
 
     fn start() -> anyhow::Result<Self> {
@@ -78,7 +78,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         _ = kill_process_group(self.id(), Signal::KILL);
         _ = self.leader.wait();

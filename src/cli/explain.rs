@@ -15,7 +15,7 @@ use humantime::format_duration;
 use super::{
     check::describe_ttl,
     flags::PolicyFlags,
-    page::{Page, coloured, dimmed},
+    page::{TextPage, coloured, dimmed},
 };
 use crate::{
     command::{Change, Command, CommandBuf, Role},
@@ -97,9 +97,9 @@ fn split(words: Vec<OsString>) -> Vec<Vec<u8>> {
     }
 }
 
-fn explanation(config: &Config, input: &RuleInput, lua: &str) -> Page {
+fn explanation(config: &Config, input: &RuleInput, lua: &str) -> TextPage {
     let (plan, found) = judge(&config.policy, input);
-    let mut page = Page::default();
+    let mut page = TextPage::default();
     page.heading(quote(input.command.args()));
     let mut facts = outcome(&config.policy, input, &plan);
     let Client { service, endpoint, .. } = input.client;
@@ -113,7 +113,7 @@ fn explanation(config: &Config, input: &RuleInput, lua: &str) -> Page {
         page.heading("The client gets");
         page.verbatim(2, format_args!("-{}", printable(refusal)));
     }
-    for Finding { rule, action, detail } in &found.findings {
+    for ExplainedFinding { rule, action, detail } in &found.findings {
         show_rule(&mut page, rule, *action, ("why", printable(detail).to_string()));
         if let Some(marked) = mark_line(lua, detail) {
             page.verbatim(2, marked);
@@ -233,7 +233,7 @@ fn caveats(config: &Config, input: &RuleInput) -> Vec<String> {
     fixed.chain(rates).collect()
 }
 
-fn show_rule(page: &mut Page, rule: &RuleInfo, action: Action, cause: (&str, String)) {
+fn show_rule(page: &mut TextPage, rule: &RuleInfo, action: Action, cause: (&str, String)) {
     page.heading(format_args!("{}: {}", rule.id, coloured(action, action)));
     page.facts([cause, ("harm", rule.harm.to_string()), ("fix", rule.fix.to_string())]);
 }
@@ -295,11 +295,11 @@ fn judge(policy: &Policy, input: &RuleInput) -> (Plan, Found) {
 
 #[derive(Default)]
 struct Found {
-    findings: Vec<Finding>,
+    findings: Vec<ExplainedFinding>,
     checks: Vec<DeferredCheck>,
 }
 
-struct Finding {
+struct ExplainedFinding {
     rule: RuleInfo,
     action: Action,
     detail: String,
@@ -307,7 +307,11 @@ struct Finding {
 
 impl FindingSink for Found {
     fn occurrence(&mut self, &Occurrence { rule, action, detail, .. }: &Occurrence) {
-        self.findings.push(Finding { rule: rule.clone(), action, detail: detail.to_string() });
+        self.findings.push(ExplainedFinding {
+            rule: rule.clone(),
+            action,
+            detail: detail.to_string(),
+        });
     }
 
     fn defer(&mut self, check: DeferredCheck) {

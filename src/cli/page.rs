@@ -16,9 +16,9 @@ const WIDTH: usize = 100;
 
 /// Collects styled text. The styles are dropped when stdout is not a terminal.
 #[derive(Default)]
-pub struct Page(String);
+pub struct TextPage(String);
 
-impl Page {
+impl TextPage {
     pub fn heading(&mut self, title: impl Display) {
         self.gap();
         self.verbatim(0, styled(Style::new().bold(), title));

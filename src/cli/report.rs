@@ -25,7 +25,7 @@ use crate::{
     config::{Source, is_stdio, parse_network},
     observe::rfc3339,
     report::{
-        Baseline, CommandFilter, Damage, Digest, FailOn, Filter, Format, LogReader, Pattern,
+        Baseline, CommandFilter, DamagedLine, Digest, FailOn, Filter, Format, LogReader, Pattern,
         Verifier, sort_oldest_first, write_json,
     },
 };
@@ -212,12 +212,13 @@ fn read_all(paths: &[PathBuf], reader: &mut impl LogReader) -> anyhow::Result<()
     let warn = |message: String| progress.suspend(|| anstream::eprintln!("warning: {message}"));
     for (name, input) in open_all(paths)? {
         let mut damaged = 0;
-        let records = reader.read(&name, progress.wrap_read(input), |Damage { place, cause }| {
-            damaged += 1;
-            if damaged <= NAMED_DAMAGE {
-                warn(format!("{place}: {cause}"));
-            }
-        });
+        let records =
+            reader.read(&name, progress.wrap_read(input), |DamagedLine { place, cause }| {
+                damaged += 1;
+                if damaged <= NAMED_DAMAGE {
+                    warn(format!("{place}: {cause}"));
+                }
+            });
         if damaged > NAMED_DAMAGE {
             warn(format!("{name}: {} more damaged lines", damaged - NAMED_DAMAGE));
         }

@@ -18,7 +18,7 @@ use super::{
     servers::{LOGIN_HELP, ServerFlags},
 };
 use crate::{
-    admin::restore::{Chosen, Filter, Mode, Outcome, Prefer, choose, restore},
+    admin::restore::{Chosen, CopyFilter, Outcome, Prefer, RestoreMode, choose, restore},
     audit::unix_millis,
     config::{ConfigError, Mistake, parse_network},
     guard::Glob,
@@ -72,7 +72,7 @@ pub struct RestoreFlags {
 }
 
 #[derive(Default)]
-struct Totals {
+struct OutcomeCounts {
     restored: u64,
     replaced: u64,
     existing: u64,
@@ -89,7 +89,7 @@ pub async fn run(flags: RestoreFlags) -> anyhow::Result<ExitCode> {
         return Err(ConfigError::from(Mistake::new("--since is later than --until")).into());
     }
     let mut choice = flags.servers.load()?;
-    let filter = Filter {
+    let filter = CopyFilter {
         endpoint: choice.endpoint.clone(),
         since: since.map(unix_millis),
         until: until.map(unix_millis),
@@ -104,7 +104,7 @@ pub async fn run(flags: RestoreFlags) -> anyhow::Result<ExitCode> {
     let servers = choice.find_servers().await?;
     let addresses = servers.addresses().join(", ");
 
-    let mut totals = Totals::default();
+    let mut totals = OutcomeCounts::default();
     let progress = progress_bar("Reading {bar:40} {bytes} of {total_bytes}");
     let chosen =
         choose(&flags.folders, &filter, prefer, &progress, |path: &Path, damage: Damage| {
@@ -119,7 +119,7 @@ pub async fn run(flags: RestoreFlags) -> anyhow::Result<ExitCode> {
     progress.set_length(chosen.keys);
     let (mut out, mut seen) = (anstream::stdout().lock(), 0);
     let result =
-        restore(&chosen, servers, Mode { apply, replace }, &progress, |record, outcome| {
+        restore(&chosen, servers, RestoreMode { apply, replace }, &progress, |record, outcome| {
             let count = totals.add(outcome);
             seen += 1;
             let is_failure = matches!(outcome, Outcome::Failed(_));
@@ -144,7 +144,7 @@ pub async fn run(flags: RestoreFlags) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::from(u8::from(totals.failed + totals.damaged > 0)))
 }
 
-impl Totals {
+impl OutcomeCounts {
     /// Returns how many keys have had this outcome.
     fn add(&mut self, outcome: &Outcome) -> u64 {
         let count = match outcome {

@@ -8,7 +8,7 @@ use std::{
 
 use clap::Args;
 
-use super::page::{Page, coloured, dimmed};
+use super::page::{TextPage, coloured, dimmed};
 use crate::{
     config::{Mistake, units::show_value},
     guard::{Action, Rule, Setting, Value, rules},
@@ -39,19 +39,19 @@ fn find(id: &str) -> Result<&'static Rule, Mistake> {
         .ok_or_else(|| Mistake::unknown("rule", id, rules::ALL.iter().map(|rule| rule.id)))
 }
 
-fn list() -> Page {
+fn list() -> TextPage {
     let row =
         |rule: &&Rule| [rule.id.into(), coloured(rule.default, rule.default), rule.summary.into()];
     let header = ["rule", "default", "acts on"].map(dimmed);
-    let mut page = Page::default();
+    let mut page = TextPage::default();
     page.table([header].into_iter().chain(rules::ALL.iter().map(row)));
     page.gap();
     page.paragraph(0, "`respguard rules ID` explains one; `respguard check` shows those in force.");
     page
 }
 
-fn explanation(rule: &Rule) -> Page {
-    let mut page = Page::default();
+fn explanation(rule: &Rule) -> TextPage {
+    let mut page = TextPage::default();
     page.heading(rule.id);
     page.facts([
         ("acts on", rule.summary.into()),

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     admin::scan::{Options, TtlPlan, scan},
     config::{ConfigError, Mistake, units},
-    report::scan::{Format, Gap, Tally, WarningKind},
+    report::scan::{Gap, ScanFormat, Tally, WarningKind},
 };
 
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -36,7 +36,7 @@ pub struct ScanFlags {
     pause: Option<Duration>,
     /// How to print the report
     #[arg(long, value_enum, default_value = "text")]
-    format: Format,
+    format: ScanFormat,
     /// The most shapes and keys in each list
     #[arg(long, value_name = "N", default_value_t = 20)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]

@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::Word;
 use super::budget::Budget;
-use super::flow::{Cell, Flow, MAX_RESULTS, Slot, Target};
+use super::flow::{Callee, Cell, Flow, MAX_RESULTS, Slot};
 use super::syntax::{Id, Kind};
 use super::value::Value;
 
@@ -22,12 +22,12 @@ pub struct Site {
 }
 
 /// The sites of every call to `target`, in source order.
-pub fn sites(flow: &Flow, target: Target, budget: &mut Budget) -> Vec<Site> {
+pub fn sites(flow: &Flow, target: Callee, budget: &mut Budget) -> Vec<Site> {
     let mut callers: HashMap<Id, Vec<Slot>> = HashMap::default();
     let mut pending = Vec::new();
     for invocation in &flow.invocations {
         let arguments = invocation.arguments;
-        if let Target::Function(function) = invocation.target {
+        if let Callee::Function(function) = invocation.target {
             callers.entry(function).or_default().push(arguments);
         } else if invocation.target == target {
             pending.push(Site { name: arguments, first: arguments.plus(1) });

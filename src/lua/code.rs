@@ -5,7 +5,7 @@ use foldhash::HashSet;
 use super::Word;
 use super::budget::Budget;
 use super::calls::{self, Site};
-use super::flow::{Cell, Flow, Slot, Target};
+use super::flow::{Callee, Cell, Flow, Slot};
 use super::syntax::{Id, ROOT};
 use super::value::{Builtin, Value};
 use crate::command::{self, Effect, Elements, Spec};
@@ -71,7 +71,7 @@ impl<'a> Code<'a> {
             let named = self.named_in(call..call + 1, budget)?;
             for invocation in self.flow.invocations_in(call..call + 1).filter(|_| named.is_empty())
             {
-                if let Target::Function(function) = invocation.target {
+                if let Callee::Function(function) = invocation.target {
                     let returned = (0..2).flat_map(|n| self.flow.peek(Cell::Return(function, n)));
                     pending.extend(returned.filter_map(|value| match value {
                         Value::Reply(inner, _) => Some(*inner),
@@ -118,7 +118,7 @@ impl<'a> Code<'a> {
         while let Some(id) = pending.pop() {
             for invocation in self.flow.invocations_in(self.flow.syntax.subtree(id)) {
                 budget.spend(1)?;
-                if let Target::Function(function) = invocation.target
+                if let Callee::Function(function) = invocation.target
                     && reached.insert(function)
                 {
                     pending.push(function);

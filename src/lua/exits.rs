@@ -4,7 +4,7 @@ use foldhash::HashSet;
 
 use super::budget::Budget;
 use super::code::Class;
-use super::flow::Target;
+use super::flow::Callee;
 use super::loop_body::{LoopBody, Test};
 use super::syntax::{Comparison, Id, Kind, Operator};
 use super::value::{Part, Value};
@@ -59,8 +59,8 @@ impl Exits<'_> {
             }
             for invocation in flow.invocations_in(id..id + 1) {
                 let tests = match (invocation.target, syntax.list(id, Kind::Arguments)) {
-                    (Target::Error, _) => self.0.guards(id, budget)?,
-                    (Target::Assert, &[claim, ..]) => vec![(claim, false)],
+                    (Callee::Error, _) => self.0.guards(id, budget)?,
+                    (Callee::Assert, &[claim, ..]) => vec![(claim, false)],
                     _ => continue,
                 };
                 // Raising an error on bad data is not how a loop is meant to end.

@@ -59,7 +59,7 @@ pub enum Cell {
 pub struct Invocation {
     /// The first argument that the target gets: in `pcall(f, x)`, `f` gets the second.
     pub arguments: Slot,
-    pub target: Target,
+    pub target: Callee,
 }
 
 /// An argument of a call, counted from 0. In `t:f(x)` the first is `t`.
@@ -70,7 +70,7 @@ pub struct Slot {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Target {
+pub enum Callee {
     Redis,
     Register,
     Load,
@@ -164,7 +164,7 @@ impl<'a> Flow<'a> {
     /// What the calls among these nodes can reach.
     pub fn invocations_in(&self, nodes: std::ops::Range<Id>) -> impl Iterator<Item = &Invocation> {
         let least =
-            |call| Invocation { arguments: Slot { call, position: 0 }, target: Target::Redis };
+            |call| Invocation { arguments: Slot { call, position: 0 }, target: Callee::Redis };
         self.invocations.range(least(nodes.start)..least(nodes.end))
     }
 

@@ -1,7 +1,7 @@
 //! Follows values into and out of function calls.
 
 use super::budget::Budget;
-use super::flow::{Cell, Flow, Invocation, MAX_RESULTS, Slot, Target};
+use super::flow::{Callee, Cell, Flow, Invocation, MAX_RESULTS, Slot};
 use super::syntax::{Id, Kind};
 use super::value::{Builtin, Part, Value};
 
@@ -46,16 +46,16 @@ impl Flow<'_> {
         let target = match callee {
             Value::Function(function) => {
                 self.bind(function, |flow, n| flow.read_argument(arguments.plus(n)));
-                Target::Function(function)
+                Callee::Function(function)
             }
             Value::Builtin(Builtin::Register) => {
                 self.register(arguments);
-                Target::Register
+                Callee::Register
             }
-            Value::Builtin(Builtin::RedisCall) => Target::Redis,
-            Value::Builtin(Builtin::Load) => Target::Load,
-            Value::Builtin(Builtin::Error) => Target::Error,
-            Value::Builtin(Builtin::Assert) => Target::Assert,
+            Value::Builtin(Builtin::RedisCall) => Callee::Redis,
+            Value::Builtin(Builtin::Load) => Callee::Load,
+            Value::Builtin(Builtin::Error) => Callee::Error,
+            Value::Builtin(Builtin::Assert) => Callee::Assert,
             Value::Builtin(Builtin::Insert) => {
                 let tables = self.read_argument(arguments);
                 // The value comes last, with or without a position before it.

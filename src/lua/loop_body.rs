@@ -4,7 +4,7 @@ use foldhash::HashSet;
 
 use super::budget::Budget;
 use super::code::{Class, Code};
-use super::flow::Target;
+use super::flow::Callee;
 use super::syntax::{Id, Kind, Operator};
 use super::value::{Part, Value};
 use crate::command::{Access, Role, Spec};
@@ -108,7 +108,7 @@ impl LoopBody<'_> {
             syntax.subtree(self.id).all(|id| id == call || syntax.kind(id) != Kind::Call);
         let is_direct = flow
             .invocations_in(call..call + 1)
-            .all(|invocation| invocation.target == Target::Redis);
+            .all(|invocation| invocation.target == Callee::Redis);
         // Short reads give the same reply for the same data, but a TTL may fall during a script.
         let is_read = |spec: &Spec| {
             spec.access == Access::Read && !spec.name.contains("TTL") && spec.role == Role::Short
@@ -211,12 +211,12 @@ impl LoopBody<'_> {
         let is_assignment =
             |id| syntax.kind(id) == Kind::Assign && syntax.kind(syntax.parent(id)) != Kind::Local;
         for invocation in flow.invocations_in(call..call + 1) {
-            let Target::Function(function) = invocation.target else { return Some(false) };
+            let Callee::Function(function) = invocation.target else { return Some(false) };
             for part in self.code.reach(function, budget)? {
                 budget.spend(syntax.subtree(part).len())?;
                 let mut calls = flow.invocations_in(syntax.subtree(part));
                 if syntax.subtree(part).any(is_assignment)
-                    || calls.any(|inner| inner.target == Target::Redis)
+                    || calls.any(|inner| inner.target == Callee::Redis)
                 {
                     return Some(false);
                 }

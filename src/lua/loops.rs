@@ -5,7 +5,7 @@ use super::LoopKind;
 use super::budget::Budget;
 use super::code::{Class, Code};
 use super::exits::{Exits, HUGE, Wait};
-use super::flow::{Slot, Target};
+use super::flow::{Callee, Slot};
 use super::loop_body::LoopBody;
 use super::syntax::{Id, Kind, ROOT};
 use super::value::{Part, Value};
@@ -156,7 +156,7 @@ impl Code<'_> {
             reached.flat_map(|id| self.flow.invocations_in(self.flow.syntax.subtree(id)));
         Some(
             invocations
-                .any(|invocation| matches!(invocation.target, Target::Error | Target::Assert)),
+                .any(|invocation| matches!(invocation.target, Callee::Error | Callee::Assert)),
         )
     }
 }

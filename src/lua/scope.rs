@@ -29,7 +29,7 @@ impl Scopes {
     pub fn resolve(syntax: &Syntax, budget: &mut Budget) -> Option<Self> {
         let bindings = vec![None; syntax.node_count()];
         let scopes = Self { bindings, variables: Vec::new(), parameters: HashMap::default() };
-        let mut walk = Walk {
+        let mut resolver = Resolver {
             syntax,
             scopes,
             visible: HashMap::default(),
@@ -40,12 +40,12 @@ impl Scopes {
         for &id in &syntax.bottom_up {
             budget.spend(1)?;
             while next <= id {
-                walk.enter(next);
+                resolver.enter(next);
                 next += 1;
             }
-            walk.leave(id);
+            resolver.leave(id);
         }
-        Some(walk.scopes)
+        Some(resolver.scopes)
     }
 
     pub fn binding(&self, name: Id) -> Option<VariableId> {
@@ -62,7 +62,7 @@ impl Scopes {
     }
 }
 
-struct Walk<'a> {
+struct Resolver<'a> {
     syntax: &'a Syntax<'a>,
     scopes: Scopes,
     /// The variables of each name, innermost last.
@@ -72,7 +72,7 @@ struct Walk<'a> {
     marks: Vec<usize>,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> Resolver<'a> {
     fn enter(&mut self, id: Id) {
         let syntax = self.syntax;
         match syntax.kind(id) {

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 use super::budget::Budget;
 use super::calls::{self, Site};
 use super::code::Code;
-use super::flow::{Cell, Flow, Target};
+use super::flow::{Callee, Cell, Flow};
 use super::scope::Scopes;
 use super::syntax::{Id, ROOT, Syntax};
 use super::value::Value;
@@ -71,7 +71,7 @@ fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
     let mut add = |id, fact| facts.entry(syntax.owner(id)).or_default().push((id, fact));
 
     budget.begin_stage();
-    let sites = calls::sites(flow, Target::Redis, budget);
+    let sites = calls::sites(flow, Callee::Redis, budget);
     budget.begin_stage();
     for &site in &sites {
         let Some(calls) = calls_at(flow, site, budget) else { break };
@@ -90,7 +90,7 @@ fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
     for (id, pattern) in pattern_deletes::find(&code, scans_to_end, budget).unwrap_or_default() {
         add(id, Fact::PatternDelete(PatternDelete { line: line(id), pattern }));
     }
-    for site in calls::sites(flow, Target::Load, budget) {
+    for site in calls::sites(flow, Callee::Load, budget) {
         let (id, values) = (site.name.call, flow.argument_values(site.name));
         for value in if values.is_empty() { &[Value::Unknown] } else { values } {
             let chunk = flow.texts.get(*value).filter(|_| budget.spend_chunk().is_some());
@@ -207,7 +207,7 @@ fn registrations(flow: &Flow, budget: &mut Budget) -> Option<BTreeMap<String, Re
         flow.texts.find(key).map_or(&[][..], |key| flow.peek(Cell::Field(table, key)))
     };
     let mut registrations = BTreeMap::new();
-    for site in calls::sites(flow, Target::Register, budget) {
+    for site in calls::sites(flow, Callee::Register, budget) {
         for first in flow.argument_values(site.name) {
             let (names, callbacks) = match first {
                 Value::Table(_) => (field(*first, b"function_name"), field(*first, b"callback")),

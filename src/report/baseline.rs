@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs::File, io, path::Path};
 use encoding_rs_io::DecodeReaderBytes;
 use serde::Deserialize;
 
-use super::{Comparison, Report, style::grouped};
+use super::{BaselineComparison, Report, style::grouped};
 use crate::{guard::PLACEHOLDERS, observe::Finding};
 
 /// The findings of an earlier report in JSON.
@@ -67,7 +67,8 @@ impl Baseline {
         let [new_count, known_count, fixed_count] =
             [&new, &known, &fixed].map(|list| grouped(list.len() as u64));
         let summary = format!("{new_count} new, {known_count} known, {fixed_count} fixed");
-        (report.findings, report.baseline) = (new, Some(Comparison { summary, known, fixed }));
+        (report.findings, report.baseline) =
+            (new, Some(BaselineComparison { summary, known, fixed }));
     }
 }
 

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use super::{
     Filter, Report,
-    coverage::Coverage,
+    completeness::Completeness,
     draft::DraftJudge,
     filter::spec_of,
     input::{Event, LogReader, MonitorLine, Parts, Place, Record},
@@ -32,7 +32,7 @@ struct Sums {
     filter: Filter,
     findings: HashMap<FindingKey, Finding>,
     traffic: TrafficTally,
-    coverage: Coverage,
+    completeness: Completeness,
     listing: Option<Listing>,
     draft: Option<DraftJudge>,
 }
@@ -44,7 +44,7 @@ impl Digest {
             filter,
             findings: HashMap::default(),
             traffic: TrafficTally::new(),
-            coverage: Coverage::default(),
+            completeness: Completeness::default(),
             listing: limit.map(Listing::new),
             draft: None,
         };
@@ -60,17 +60,17 @@ impl Digest {
         self.parts.finish(|record, place| self.sums.add(record, place));
         self.capture.findings().into_iter().for_each(|finding| self.sums.add_finding(finding));
         self.sums.fold_findings();
-        let Sums { filter, mut findings, traffic, coverage, listing, draft } = self.sums;
+        let Sums { filter, mut findings, traffic, completeness, listing, draft } = self.sums;
         // Most findings do not name a database, so they count if such a command ran in it.
         findings
             .retain(|_, finding| filter.dbs.is_empty() || traffic.has_command(&finding.command));
         // A search hides the EXPIRE or the pop that the rankings and their advice depend on.
         let mut traffic = traffic.finish(&self.capture.policy.ttls, !filter.is_search());
-        traffic.missing_records = coverage.missing_records();
+        traffic.missing_records = completeness.missing_records();
         let matches = listing.map(Listing::finish);
         let found_nothing = matches.as_ref().is_some_and(|matches| matches.total == 0);
         Report {
-            notices: coverage.notices(&filter, &traffic, found_nothing),
+            notices: completeness.notices(&filter, &traffic, found_nothing),
             filter: filter.describe(),
             traffic: Some(traffic),
             matches,
@@ -82,12 +82,12 @@ impl Digest {
 
 impl LogReader for Digest {
     fn record(&mut self, record: Record, text: &[u8], place: Place) {
-        self.sums.coverage.add_line(&record, place);
+        self.sums.completeness.add_line(&record, place);
         self.parts.add(record, text, place, |record, place| self.sums.add(record, place));
     }
 
     fn monitor_line(&mut self, line: &MonitorLine, place: Place) -> Result<(), String> {
-        self.sums.coverage.add_time(line.time);
+        self.sums.completeness.add_time(line.time);
         Ok(self.capture.take(line, |record| self.sums.add_command(record, place))?)
     }
 
@@ -128,7 +128,7 @@ impl Sums {
             false if spec.writes() => AuditLevel::Writes,
             false => AuditLevel::All,
         };
-        self.coverage.add_command(record, needs);
+        self.completeness.add_command(record, needs);
         if self.add_command(record, place)
             && let (Some(draft), Event::Command) = (&mut self.draft, record.event)
         {

@@ -11,8 +11,8 @@ use std::{
 
 use super::{
     Count, Draft,
+    counts::{BoundedMap, largest},
     input::Record,
-    table::{Table, largest},
 };
 use crate::{
     audit::unix_millis,
@@ -39,7 +39,7 @@ pub struct DraftJudge {
     /// The latest record's time, and the instant that stands for it.
     clock: Option<(SystemTime, Instant)>,
     changed: u64,
-    changes: Table<u64>,
+    changes: BoundedMap<u64>,
 }
 
 struct Judgement<'a> {
@@ -50,7 +50,7 @@ struct Judgement<'a> {
 
 impl DraftJudge {
     pub fn new(policies: Vec<(Option<String>, Policy)>) -> Self {
-        Self { policies, clock: None, changed: 0, changes: Table::new(|&count| count) }
+        Self { policies, clock: None, changed: 0, changes: BoundedMap::new(|&count| count) }
     }
 
     pub fn judge(&mut self, record: &Record, spec: &Spec) {

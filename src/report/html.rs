@@ -6,13 +6,13 @@ use askama::Template;
 
 use super::{
     Count, Report, Totals,
-    page::{self, Bar, BarList, FindingList, Summary, View, format},
-    table::RANKED,
+    counts::RANKED,
+    page::{self, Bar, BarList, FindingList, ListStyle, Summary, format},
 };
 use crate::observe::Finding;
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    let list = |id, findings| FindingList::new(id, findings, View::REPORT);
+    let list = |id, findings| FindingList::new(id, findings, ListStyle::REPORT);
     let compared = report.baseline.iter().flat_map(|baseline| {
         [
             ("Known from the baseline", list("known", &baseline.known)),
@@ -20,7 +20,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         ]
     });
     let (by_commands, by_bytes) = report.traffic.as_ref().map(rankings).unwrap_or_default();
-    let page = Page {
+    let page = ReportPage {
         report,
         summary: summary(report),
         findings: list("findings", &report.findings),
@@ -33,7 +33,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
 
 #[derive(Template)]
 #[template(path = "report.html")]
-struct Page<'a> {
+struct ReportPage<'a> {
     report: &'a Report,
     summary: Summary,
     findings: FindingList<'a>,
@@ -94,10 +94,10 @@ fn rankings(traffic: &Totals) -> (Vec<BarList>, Vec<BarList>) {
 }
 
 /// A ranking's id, title and entries, how many entries there are in all, and whether they are code.
-type Ranking<'a> = (&'static str, &'static str, &'a Vec<Count>, u64, bool);
+type RankingRow<'a> = (&'static str, &'static str, &'a Vec<Count>, u64, bool);
 
-fn lists(rankings: &[Ranking], unit: &'static str, show: fn(u64) -> String) -> Vec<BarList> {
-    let list = |&(id, title, counts, all, is_code): &Ranking| {
+fn lists(rankings: &[RankingRow], unit: &'static str, show: fn(u64) -> String) -> Vec<BarList> {
+    let list = |&(id, title, counts, all, is_code): &RankingRow| {
         let new = if is_code { Bar::code } else { Bar::plain };
         let bars =
             counts.iter().map(|Count { name, count }| new(name, show(*count), *count as f64));
@@ -182,7 +182,7 @@ mod tests {
         report.unused_exceptions = vec![text()];
         report.draft = Some(Draft { changed: 1, changes: counts(), not_judged: vec![text()] });
         let known = report.findings.clone();
-        report.baseline = Some(Comparison { known, ..Comparison::default() });
+        report.baseline = Some(BaselineComparison { known, ..BaselineComparison::default() });
 
         let html = html(&report);
         assert!(html.contains("Would block") && html.contains("12.3k times"), "{html}");

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, time::SystemTime};
 
 use super::{
-    Deleted, Filter, Match, Matches,
+    DeletedKeys, Filter, Match, Matches,
     input::{Event, Record},
     style::quoted,
 };
@@ -18,7 +18,7 @@ const SHOWN_ARGS: usize = 200;
 pub struct Listing {
     limit: usize,
     total: u64,
-    deleted: Option<Deleted>,
+    deleted: Option<DeletedKeys>,
     /// In the order in which they are dropped. Reads go first, so that a hot key's do not displace a write.
     kept: BTreeMap<(bool, SystemTime, u64), Match>,
 }
@@ -78,7 +78,7 @@ impl Listing {
     }
 }
 
-fn count_deleted(total: &mut Deleted, record: &Record, spec: &Spec, filter: &Filter) {
+fn count_deleted(total: &mut DeletedKeys, record: &Record, spec: &Spec, filter: &Filter) {
     if record.failed() || record.noop || record.event == Event::Waiting {
         return;
     } else if !matches!(spec.effect, Effect::Deletes(_)) {

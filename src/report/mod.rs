@@ -1,7 +1,8 @@
 //! Findings and traffic for people and for CI, from a live proxy or from its logs.
 
 mod baseline;
-mod coverage;
+mod completeness;
+mod counts;
 mod digest;
 mod draft;
 mod expiry;
@@ -16,20 +17,19 @@ pub mod scan;
 mod sections;
 pub mod style;
 mod suggest;
-mod table;
 mod text;
 mod traffic;
 mod verify;
 
 pub use baseline::Baseline;
+pub use counts::Count;
 pub use digest::Digest;
 pub use filter::{CommandFilter, Filter, Pattern, any_of};
-pub use input::{Damage, LogReader, Place, sort_oldest_first};
+pub use input::{DamagedLine, LogReader, Place, sort_oldest_first};
 pub use sections::{
-    Comparison, Deleted, Distinct, Draft, FailOn, Match, Matches, Period, PolicyChange, Report,
-    Server, Totals,
+    BaselineComparison, DeletedKeys, Distinct, Draft, FailOn, Match, Matches, Period, PolicyChange,
+    ProxiedServer, Report, Totals,
 };
-pub use table::Count;
 pub use verify::{Verification, Verifier};
 
 use std::{

@@ -9,8 +9,8 @@ use std::{
 use bstr::ByteSlice;
 
 use super::{
+    counts::BoundedMap,
     input::{Key, MonitorLine, Record, Text},
-    table::Table,
 };
 use crate::{
     audit::{ttl_millis, unix_millis},
@@ -29,7 +29,7 @@ pub struct Capture {
     findings: Findings,
     scripts: Scripts,
     /// By address.
-    clients: Table<Peer>,
+    clients: BoundedMap<CapturedClient>,
     clients_seen: u64,
     /// The address that ran the latest script. The script's calls are counted for it.
     script_caller: String,
@@ -40,7 +40,7 @@ pub struct Capture {
     inline: Vec<u8>,
 }
 
-struct Peer {
+struct CapturedClient {
     state: ClientState,
     last_seen: SystemTime,
 }
@@ -52,7 +52,7 @@ impl Capture {
             policy,
             findings: Findings::default(),
             scripts: Scripts::default(),
-            clients: Table::new(|peer| unix_millis(peer.last_seen) as u64),
+            clients: BoundedMap::new(|peer| unix_millis(peer.last_seen) as u64),
             clients_seen: 0,
             script_caller: String::new(),
             script_is_unchecked: false,
@@ -88,7 +88,7 @@ impl Capture {
         let peer = self.clients.entry(address.as_bytes(), || {
             self.clients_seen += 1;
             let client = Client::new(self.clients_seen, address.parse().ok());
-            Peer { state: ClientState::new(client), last_seen: line.time }
+            CapturedClient { state: ClientState::new(client), last_seen: line.time }
         });
         peer.last_seen = line.time;
         let client = &mut peer.state.client;

@@ -5,8 +5,8 @@ use std::{fmt, time::SystemTime};
 use serde::Serialize;
 
 use super::{
+    counts::Count,
     style::{counted, grouped},
-    table::Count,
 };
 use crate::{
     guard::Action,
@@ -32,7 +32,7 @@ pub struct Report {
     pub notices: Vec<String>,
     /// Present if a baseline was given. `findings` then holds only the new ones.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub baseline: Option<Comparison>,
+    pub baseline: Option<BaselineComparison>,
     /// Present if audit records were judged under another policy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub draft: Option<Draft>,
@@ -51,7 +51,7 @@ pub enum FailOn {
 
 /// How the findings compare with those of an earlier report.
 #[derive(Debug, Default, Clone, Serialize)]
-pub struct Comparison {
+pub struct BaselineComparison {
     /// Such as `1 new, 40 known, 2 fixed`.
     pub summary: String,
     pub known: Vec<Finding>,
@@ -106,7 +106,7 @@ pub struct Totals {
     pub exceptions_used: Vec<Count>,
     /// The latest ones, oldest first.
     pub policy_changes: Vec<PolicyChange>,
-    pub servers: Vec<Server>,
+    pub servers: Vec<ProxiedServer>,
 }
 
 /// A policy that came into force, or an edit that was rejected.
@@ -125,7 +125,7 @@ pub struct PolicyChange {
 
 /// The server behind one endpoint of one proxy.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Server {
+pub struct ProxiedServer {
     pub instance: String,
     pub endpoint: Option<String>,
     pub upstream: String,
@@ -157,12 +157,12 @@ pub struct Matches {
     pub listed: Vec<Match>,
     /// Present if deletes were sought and any command matched.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub deleted: Option<Deleted>,
+    pub deleted: Option<DeletedKeys>,
 }
 
 /// How many of the keys that were sought the matching commands deleted.
 #[derive(Debug, Default, Clone, Copy, Serialize)]
-pub struct Deleted {
+pub struct DeletedKeys {
     pub at_least: u64,
     pub at_most: u64,
     /// Commands such as flushes, scripts and pops, whose replies do not count deleted keys.
@@ -252,7 +252,7 @@ impl fmt::Display for Period {
 }
 
 /// Displays as `120 keys deleted`, `Between 1 and 5 keys deleted` and so on, with no final stop.
-impl fmt::Display for Deleted {
+impl fmt::Display for DeletedKeys {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if self.at_least < self.at_most {
             write!(f, "Between {} and ", grouped(self.at_least))?;

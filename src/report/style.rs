@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 
-use super::table::Count;
+use super::counts::Count;
 use crate::observe::{printable, wording};
 
 pub const BOLD: Style = Style::new().bold();

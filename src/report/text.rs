@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anstyle::{AnsiColor, Style};
 use humantime::{format_rfc3339_millis, format_rfc3339_seconds};
 
-use super::{Comparison, Draft, Matches, Report, Totals, style::*};
+use super::{BaselineComparison, Draft, Matches, Report, Totals, style::*};
 use crate::{
     guard::Action,
     observe::{Finding, printable},
@@ -79,7 +79,7 @@ fn write_rule(findings: &[&Finding], out: &mut dyn Write) -> io::Result<()> {
 }
 
 fn write_comparison(
-    comparison: &Comparison,
+    comparison: &BaselineComparison,
     new: &[Finding],
     out: &mut dyn Write,
 ) -> io::Result<()> {

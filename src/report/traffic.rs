@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use bstr::ByteSlice;
 
 use super::{
-    Distinct, Period, PolicyChange, Server, Totals,
+    Distinct, Period, PolicyChange, ProxiedServer, Totals,
+    counts::{BoundedMap, ranked},
     expiry::{RecentWrites, ShapeUse},
     input::Record,
     suggest,
-    table::{Table, ranked},
 };
 use crate::{
     command::Spec,
@@ -23,11 +23,11 @@ const SERVERS: usize = 1_000;
 
 pub struct TrafficTally {
     pub totals: Totals,
-    commands: Table<u64>,
-    senders: Table<(Sender, Volume)>,
-    shapes: Table<(ShapeUse, Volume)>,
-    exceptions: Table<u64>,
-    servers: BTreeSet<Server>,
+    commands: BoundedMap<u64>,
+    senders: BoundedMap<(Sender, Volume)>,
+    shapes: BoundedMap<(ShapeUse, Volume)>,
+    exceptions: BoundedMap<u64>,
+    servers: BTreeSet<ProxiedServer>,
     folder: ShapeFolder,
     recent_writes: RecentWrites,
     /// False for a log of level `findings`, which lacks the EXPIRE that may have followed a write.
@@ -47,13 +47,13 @@ impl TrafficTally {
     pub fn new() -> Self {
         Self {
             totals: Totals::default(),
-            commands: Table::new(|&count| count),
-            senders: Table::new(|(_, volume)| volume.weight()),
+            commands: BoundedMap::new(|&count| count),
+            senders: BoundedMap::new(|(_, volume)| volume.weight()),
             // A queue that was dropped could be offered a TTL, so queues are dropped last.
-            shapes: Table::new(
+            shapes: BoundedMap::new(
                 |(used, volume)| if used.must_stay { u64::MAX } else { volume.weight() },
             ),
-            exceptions: Table::new(|&count| count),
+            exceptions: BoundedMap::new(|&count| count),
             servers: BTreeSet::new(),
             folder: ShapeFolder::default(),
             recent_writes: RecentWrites::default(),
@@ -119,7 +119,7 @@ impl TrafficTally {
         if self.servers.len() < SERVERS {
             let [instance, upstream] = [&record.instance, &record.upstream]
                 .map(|text| text.as_deref().unwrap_or_default().into());
-            self.servers.insert(Server {
+            self.servers.insert(ProxiedServer {
                 instance,
                 endpoint: record.endpoint.as_deref().map(Into::into),
                 upstream,

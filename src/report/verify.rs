@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::{
     Period,
-    input::{Arrival, Event, LogReader, MonitorLine, Place, Record, Sequence},
+    input::{Event, LogReader, MonitorLine, Place, Record, Sequence, SequenceStep},
     style::{BAD, BOLD, CAUTION, GOOD, counted},
 };
 use crate::{
@@ -181,14 +181,18 @@ impl Chain {
         let arrival = self.sequence.add(record, number, place);
         match arrival {
             _ if record.instance.is_none() => self.sequence = Sequence::default(),
-            Arrival::Late => problems.add(format!("Record {number} at {place} is out of order.")),
-            Arrival::Repeated => problems.add(format!("Record {number} appears again at {place}.")),
-            Arrival::First => record
+            SequenceStep::Late => {
+                problems.add(format!("Record {number} at {place} is out of order."))
+            }
+            SequenceStep::Repeated => {
+                problems.add(format!("Record {number} appears again at {place}."))
+            }
+            SequenceStep::First => record
                 .instance
                 .as_deref()
                 .unwrap_or_default()
                 .clone_into(&mut self.summary.instance),
-            Arrival::Next | Arrival::AfterHole => {}
+            SequenceStep::Next | SequenceStep::AfterHole => {}
         }
         if record.event == Event::Gap && record.lost > 0 {
             self.note(format!(
@@ -208,7 +212,7 @@ impl Chain {
             is_at_stop: self.has_stopped,
         });
         batch.records += 1;
-        batch.is_disordered |= !matches!(arrival, Arrival::First | Arrival::Next);
+        batch.is_disordered |= !matches!(arrival, SequenceStep::First | SequenceStep::Next);
         batch.is_at_stop |= record.event == Event::Stop;
     }
 

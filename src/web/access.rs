@@ -15,14 +15,14 @@ use subtle::ConstantTimeEq;
 use crate::config::HttpConfig;
 
 #[derive(Clone)]
-pub enum Access {
+pub enum HttpAccess {
     Token(SecretString),
     /// Only this machine can connect, but a web page could reach it from a browser by DNS rebinding.
     LocalHost,
     Nobody,
 }
 
-impl Access {
+impl HttpAccess {
     pub fn new(config: HttpConfig) -> Self {
         match config.token {
             Some(token) => Self::Token(token),
@@ -32,20 +32,20 @@ impl Access {
     }
 }
 
-pub async fn check(State(access): State<Access>, request: Request, next: Next) -> Response {
+pub async fn check(State(access): State<HttpAccess>, request: Request, next: Next) -> Response {
     let headers = request.headers();
     let text = |name| headers.get(name).map(|value| value.as_bytes());
     match access {
-        Access::Token(token) if !text(header::AUTHORIZATION).is_some_and(has_token(&token)) => {
+        HttpAccess::Token(token) if !text(header::AUTHORIZATION).is_some_and(has_token(&token)) => {
             // A Basic challenge would open the browser's login dialog on each refresh of the page.
             let scheme = if headers.contains_key("x-requested-with") { "Bearer" } else { "Basic" };
             let challenge = [(header::WWW_AUTHENTICATE, format!(r#"{scheme} realm="respguard""#))];
             (StatusCode::UNAUTHORIZED, challenge, NEEDS_TOKEN).into_response()
         }
-        Access::LocalHost if !text(header::HOST).is_some_and(names_this_machine) => {
+        HttpAccess::LocalHost if !text(header::HOST).is_some_and(names_this_machine) => {
             (StatusCode::FORBIDDEN, FOREIGN_HOST).into_response()
         }
-        Access::Nobody => (StatusCode::FORBIDDEN, NO_TOKEN_SET).into_response(),
+        HttpAccess::Nobody => (StatusCode::FORBIDDEN, NO_TOKEN_SET).into_response(),
         _ => next.run(request).await,
     }
 }

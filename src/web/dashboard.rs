@@ -7,13 +7,13 @@ use askama::Template;
 use super::{
     api::{EndpointView, PolicyView, RuleView, Snapshot, Status, TtlView},
     chart::Chart,
-    filter::{Filter, Form},
+    filter::{FindingFilter, Form},
     rankings,
     shapes::ShapeCard,
 };
 use crate::{
     guard::Action,
-    report::page::{self, BarList, FindingList, Summary, View, format},
+    report::page::{self, BarList, FindingList, ListStyle, Summary, format},
 };
 
 pub const SCRIPT: &str = include_str!("../../templates/live.js");
@@ -35,7 +35,7 @@ pub struct Dashboard<'a> {
 }
 
 impl<'a> Dashboard<'a> {
-    pub fn new(snapshot: &'a Snapshot, filter: &'a Filter, now: SystemTime) -> Self {
+    pub fn new(snapshot: &'a Snapshot, filter: &'a FindingFilter, now: SystemTime) -> Self {
         let Snapshot { status, findings, traffic, policy } = snapshot;
         // The page is sent every two seconds, so it holds all findings of only one rule at a time.
         let (open_rows, rows) = match (filter.is_empty(), filter.rule.is_empty()) {
@@ -53,7 +53,7 @@ impl<'a> Dashboard<'a> {
             findings: FindingList::new(
                 "findings",
                 passing,
-                View { now: Some(now), open_rows, rows },
+                ListStyle { now: Some(now), open_rows, rows },
             ),
             shapes: ShapeCard::new(traffic),
             charts: [Chart::throughput(&traffic.history), Chart::latency(&traffic.history)],

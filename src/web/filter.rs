@@ -11,7 +11,7 @@ use crate::{
 
 /// Passes a finding if every field that is not empty matches.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Filter {
+pub struct FindingFilter {
     /// Words that must all occur in the finding, in any case.
     search: String,
     service: String,
@@ -25,7 +25,7 @@ pub struct Filter {
 #[derive(Template)]
 #[template(path = "filter.html")]
 pub struct Form<'a> {
-    filter: &'a Filter,
+    filter: &'a FindingFilter,
     menus: Vec<Menu<'a>>,
     shown: usize,
     all: u64,
@@ -37,7 +37,7 @@ struct Menu<'a> {
     options: BTreeSet<String>,
 }
 
-impl Filter {
+impl FindingFilter {
     pub fn parse(query: Option<&str>) -> Self {
         let mut filter = Self::default();
         for (name, value) in form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {

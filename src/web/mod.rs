@@ -30,7 +30,8 @@ use axum::{
 use tokio::net::TcpListener;
 
 use self::{
-    access::Access, api::Snapshot, dashboard::Dashboard, filter::Filter, prometheus::Metrics,
+    access::HttpAccess, api::Snapshot, dashboard::Dashboard, filter::FindingFilter,
+    prometheus::Metrics,
 };
 use crate::{config::HttpConfig, report::page};
 
@@ -54,7 +55,7 @@ pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) 
         .route("/api/traffic", get(traffic))
         .route("/api/policy", get(policy))
         .fallback((StatusCode::NOT_FOUND, "Try /, /api/, /metrics, /healthz or /readyz.\n"))
-        .layer(middleware::from_fn_with_state(Access::new(config), access::check))
+        .layer(middleware::from_fn_with_state(HttpAccess::new(config), access::check))
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(readiness))
         .route("/readyz/{endpoint}", get(readiness))
@@ -77,13 +78,13 @@ const HEADERS: [(HeaderName, &str); 4] = [
 ];
 
 async fn front_page(State(sources): Shared, RawQuery(query): RawQuery) -> impl IntoResponse {
-    let (filter, now) = (Filter::parse(query.as_deref()), SystemTime::now());
+    let (filter, now) = (FindingFilter::parse(query.as_deref()), SystemTime::now());
     let html = Dashboard::new(&Snapshot::of(&sources, now), &filter, now).render();
     html.map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 async fn findings(State(sources): Shared, RawQuery(query): RawQuery) -> impl IntoResponse {
-    let filter = Filter::parse(query.as_deref());
+    let filter = FindingFilter::parse(query.as_deref());
     let mut findings = sources.telemetry.findings.snapshot();
     findings.retain(|finding| filter.passes(finding));
     Json(findings)

@@ -16,7 +16,7 @@ use foldhash::HashMap;
 use indicatif::ProgressBar;
 use tempfile::SpooledTempFile;
 
-use super::filter::Filter;
+use super::filter::CopyFilter;
 use crate::undo::{self, Damage, Entry, Reader, Record};
 
 /// This much of the undo files makes one partition, of at most 400,000 copies.
@@ -53,7 +53,7 @@ pub(super) struct UndoFile {
 
 /// Orders copies by age. Within a millisecond, the order of writing decides.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
+struct CopyPosition {
     time: i64,
     file: u32,
     record: u32,
@@ -66,7 +66,7 @@ struct Partitions(Vec<BufWriter<SpooledTempFile>>);
 /// `paths` are undo folders or single files.
 pub fn choose(
     paths: &[PathBuf],
-    filter: &Filter,
+    filter: &CopyFilter,
     prefer: Prefer,
     progress: &ProgressBar,
     mut damaged: impl FnMut(&Path, Damage),
@@ -88,7 +88,7 @@ pub fn choose(
                     continue;
                 }
             };
-            let place = Place { time: record.time, file, record: index };
+            let place = CopyPosition { time: record.time, file, record: index };
             index += 1;
             if !filter.passes_apart_from_endpoint(&record) {
                 continue;
@@ -117,10 +117,10 @@ impl Chosen {
         let length = list.stream_position()?;
         list.rewind()?;
         let mut list = BufReader::new(list).take(length);
-        let mut keys = HashMap::<KeyHash, (Place, bool)>::default();
+        let mut keys = HashMap::<KeyHash, (CopyPosition, bool)>::default();
         while list.limit() > 0 {
-            let (hash, place) = (read_array(&mut list)?, Place::read(&mut list)?);
-            let keep_better = |(best, has_several): &mut (Place, bool)| {
+            let (hash, place) = (read_array(&mut list)?, CopyPosition::read(&mut list)?);
+            let keep_better = |(best, has_several): &mut (CopyPosition, bool)| {
                 *best = if prefer == Prefer::Oldest { place.min(*best) } else { place.max(*best) };
                 *has_several = true;
             };
@@ -157,7 +157,11 @@ impl Partitions {
         Self((0..count).map(partition).collect())
     }
 
-    fn add(&mut self, hash: KeyHash, Place { time, file, record }: Place) -> io::Result<()> {
+    fn add(
+        &mut self,
+        hash: KeyHash,
+        CopyPosition { time, file, record }: CopyPosition,
+    ) -> io::Result<()> {
         let partition = usize::from(u16::from_le_bytes([hash[0], hash[1]])) % self.0.len();
         [&hash[..], &time.to_le_bytes(), &file.to_le_bytes(), &record.to_le_bytes()]
             .iter()
@@ -165,7 +169,7 @@ impl Partitions {
     }
 }
 
-impl Place {
+impl CopyPosition {
     fn read(list: &mut impl Read) -> io::Result<Self> {
         Ok(Self {
             time: i64::from_le_bytes(read_array(list)?),

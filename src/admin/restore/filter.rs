@@ -8,7 +8,7 @@ use crate::{guard::Glob, report::any_of, undo::Record};
 
 /// Passes a copy if every field that is set has a value that matches.
 #[derive(Debug, Default, Clone)]
-pub struct Filter {
+pub struct CopyFilter {
     /// Only this endpoint's copies belong on the servers. Empty is the unnamed endpoint.
     pub endpoint: String,
     /// In Unix milliseconds.
@@ -22,7 +22,7 @@ pub struct Filter {
     pub services: Vec<String>,
 }
 
-impl Filter {
+impl CopyFilter {
     pub(super) fn passes_apart_from_endpoint(&self, record: &Record) -> bool {
         self.since.is_none_or(|since| record.time >= since)
             && self.until.is_none_or(|until| record.time <= until)

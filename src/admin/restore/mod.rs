@@ -4,19 +4,19 @@
 //! sends those copies to the servers in batches.
 
 mod choose;
+mod destination;
 mod filter;
-mod target;
 
 pub use choose::{Chosen, Prefer, choose};
-pub use filter::Filter;
-pub use target::{Mode, Outcome};
+pub use destination::{Outcome, RestoreMode};
+pub use filter::CopyFilter;
 
 use std::time::SystemTime;
 
 use anyhow::Context;
 use indicatif::ProgressBar;
 
-use self::target::{PendingKey, Target};
+use self::destination::{Destination, PendingKey};
 use super::Servers;
 use crate::{
     audit::unix_millis,
@@ -33,11 +33,11 @@ const LEAST_TTL_MILLIS: i64 = 1000;
 pub async fn restore(
     chosen: &Chosen,
     servers: Servers,
-    mode: Mode,
+    mode: RestoreMode,
     progress: &ProgressBar,
     mut report: impl FnMut(&Record, &Outcome),
 ) -> anyhow::Result<()> {
-    let mut target = Target::new(servers, mode);
+    let mut destination = Destination::new(servers, mode);
     let mut send = async |batch: &mut Vec<u8>| {
         let now = unix_millis(SystemTime::now());
         let has_expired =
@@ -48,7 +48,7 @@ pub async fn restore(
                 outcome: has_expired(record).then_some(Outcome::Expired),
             })
             .collect();
-        let result = target.send(&mut copies).await;
+        let result = destination.send(&mut copies).await;
         for PendingKey { record, outcome } in &copies {
             outcome.iter().for_each(|outcome| report(record, outcome));
         }

@@ -10,8 +10,8 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use indicatif::ProgressBar;
 
-use self::walk::Walk;
-use super::{Servers, connection::Connection};
+use self::walk::ServerScan;
+use super::{Servers, connection::AdminConnection};
 use crate::report::scan::{Gap, Tally};
 
 /// How many databases a server has by default.
@@ -52,7 +52,7 @@ pub async fn scan(
     for (node, databases) in nodes.into_iter().enumerate() {
         let result = async {
             let databases = databases?;
-            let mut walk = Walk::new(servers.connect(node).await?, options);
+            let mut walk = ServerScan::new(servers.connect(node).await?, options);
             for (db, _) in databases {
                 walk.run(db, tally, progress).await?;
             }
@@ -69,7 +69,7 @@ pub async fn scan(
 
 /// The databases that hold keys, or may.
 async fn databases(
-    connection: &mut Connection,
+    connection: &mut AdminConnection,
     only: Option<u32>,
     tally: &mut Tally,
 ) -> anyhow::Result<Vec<Database>> {
@@ -100,7 +100,7 @@ async fn databases(
 
 /// The inner error is the server's refusal of SELECT.
 async fn size_of_database(
-    connection: &mut Connection,
+    connection: &mut AdminConnection,
     db: u32,
 ) -> anyhow::Result<Result<Option<u64>, String>> {
     if let Err(refusal) = connection.select(db).await? {

@@ -11,8 +11,8 @@ use indicatif::ProgressBar;
 
 use super::Options;
 use crate::{
-    admin::connection::{Connection, Replies, error_text},
-    report::scan::{Expiry, Gap, Key, Tally},
+    admin::connection::{AdminConnection, PipelineReplies, error_text},
+    report::scan::{Gap, KeyExpiry, ScannedKey, Tally},
     resp::Reply,
     session::Pace,
 };
@@ -21,8 +21,8 @@ use crate::{
 const EXPIRE_SCRIPT: &[u8] =
     b"return redis.call('pttl', KEYS[1]) == -1 and redis.call('pexpire', KEYS[1], ARGV[1]) or 0";
 
-pub struct Walk<'a> {
-    connection: Connection,
+pub struct ServerScan<'a> {
+    connection: AdminConnection,
     options: &'a Options<'a>,
     pace: Pace,
     sent_at: Instant,
@@ -30,8 +30,8 @@ pub struct Walk<'a> {
     has_expire_nx: bool,
 }
 
-impl<'a> Walk<'a> {
-    pub fn new(connection: Connection, options: &'a Options<'a>) -> Self {
+impl<'a> ServerScan<'a> {
+    pub fn new(connection: AdminConnection, options: &'a Options<'a>) -> Self {
         let (pace, sent_at) = (Pace::default(), Instant::now());
         Self { connection, options, pace, sent_at, may_measure: true, has_expire_nx: true }
     }
@@ -80,7 +80,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Asks for the next page, and about the keys of this one. Returns whether this is the last.
-    async fn send_step(&mut self, page: &Replies) -> anyhow::Result<bool> {
+    async fn send_step(&mut self, page: &PipelineReplies) -> anyhow::Result<bool> {
         let (cursor, names) = read_page(page)?;
         if cursor != b"0" {
             self.push_scan(cursor);
@@ -101,7 +101,7 @@ impl<'a> Walk<'a> {
         self.connection.send().await
     }
 
-    async fn receive(&mut self, count: u32) -> io::Result<Replies> {
+    async fn receive(&mut self, count: u32) -> io::Result<PipelineReplies> {
         let replies = self.connection.receive().await?;
         self.pace.record(count, self.sent_at.elapsed());
         Ok(replies)
@@ -118,7 +118,7 @@ impl<'a> Walk<'a> {
         names: Reply<'k>,
         mut replies: impl Iterator<Item = Reply<'k>>,
         tally: &mut Tally,
-    ) -> anyhow::Result<Vec<Key<'k>>> {
+    ) -> anyhow::Result<Vec<ScannedKey<'k>>> {
         let (db, was_measured) = (self.connection.db(), self.may_measure);
         let mut next = || replies.next().context("a reply is missing");
         let mut keys = Vec::new();
@@ -136,18 +136,24 @@ impl<'a> Walk<'a> {
             let expiry = match ttl.integer() {
                 _ if kind == Some(b"none") => continue,
                 Some(-2) => continue,
-                Some(-1) => self.options.plan.covering(db, name).map_or(Expiry::None, Expiry::Due),
-                Some(millis) => Expiry::In(millis),
-                None => Expiry::Unknown,
+                Some(-1) => {
+                    self.options.plan.covering(db, name).map_or(KeyExpiry::None, KeyExpiry::Due)
+                }
+                Some(millis) => KeyExpiry::In(millis),
+                None => KeyExpiry::Unknown,
             };
             let bytes = size.and_then(|size| size.integer()).map(|bytes| bytes as u64);
-            keys.push(Key { db, name, kind, expiry, bytes });
+            keys.push(ScannedKey { db, name, kind, expiry, bytes });
         }
         Ok(keys)
     }
 
     /// The server checks again that a key has no expiry, since the app may have set one meanwhile.
-    async fn attach_ttls(&mut self, keys: &mut [Key<'_>], tally: &mut Tally) -> anyhow::Result<()> {
+    async fn attach_ttls(
+        &mut self,
+        keys: &mut [ScannedKey<'_>],
+        tally: &mut Tally,
+    ) -> anyhow::Result<()> {
         let mut replies = self.send_expiries(keys).await?;
         let lacks_nx = replies.first().bytes().starts_with(b"-ERR wrong number of arguments");
         if self.has_expire_nx && lacks_nx {
@@ -157,17 +163,17 @@ impl<'a> Walk<'a> {
         let due = keys.iter_mut().filter_map(|key| Some((key.expiry.due_policy()?, key)));
         for ((policy, key), reply) in due.zip(replies.iter()) {
             match reply.integer() {
-                Some(1) => key.expiry = Expiry::Attached(policy),
-                Some(_) => key.expiry = Expiry::In(0),
+                Some(1) => key.expiry = KeyExpiry::Attached(policy),
+                Some(_) => key.expiry = KeyExpiry::In(0),
                 None => tally.add_failed_expiry(|| error_text(reply)),
             }
         }
         Ok(())
     }
 
-    async fn send_expiries(&mut self, keys: &[Key<'_>]) -> io::Result<Replies> {
+    async fn send_expiries(&mut self, keys: &[ScannedKey<'_>]) -> io::Result<PipelineReplies> {
         let mut digits = itoa::Buffer::new();
-        for Key { name, expiry, .. } in keys {
+        for ScannedKey { name, expiry, .. } in keys {
             let Some(policy) = expiry.due_policy() else { continue };
             let millis = digits.format(self.options.plan.draw_millis(policy)).as_bytes();
             match self.has_expire_nx {
@@ -180,7 +186,7 @@ impl<'a> Walk<'a> {
 }
 
 /// Splits the first reply, which is to SCAN, into the cursor and the array of names.
-fn read_page(replies: &Replies) -> anyhow::Result<(&[u8], Reply<'_>)> {
+fn read_page(replies: &PipelineReplies) -> anyhow::Result<(&[u8], Reply<'_>)> {
     let reply = replies.first();
     ensure!(!reply.is_error(), "{}", error_text(reply));
     let mut parts = reply.elements();

@@ -32,7 +32,7 @@ pub(super) const REFRESHES_PER_SECOND: u32 = 32;
 #[derive(Debug, Default)]
 pub struct Findings {
     hasher: RandomState,
-    table: Mutex<Table>,
+    table: Mutex<FindingTable>,
 }
 
 /// What the verdicts are counted by. The configuration bounds the number of kinds.
@@ -46,7 +46,7 @@ pub struct VerdictKind {
 }
 
 #[derive(Debug, Default)]
-struct Table {
+struct FindingTable {
     rules: HashMap<Arc<str>, RuleTable>,
     /// The findings of evicted rules.
     other_rules: Others,
@@ -153,7 +153,7 @@ impl Findings {
     }
 }
 
-impl Table {
+impl FindingTable {
     fn entries(&mut self) -> impl Iterator<Item = &mut Entry> {
         let rules = self.rules.values_mut();
         let entries = rules.flat_map(|it| it.entries.values_mut().chain(it.others.values_mut()));

@@ -13,7 +13,7 @@ use crate::{
 
 /// Where a shape's writes get their expiry from. The three shares add up to 1.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-pub struct Coverage {
+pub struct TtlCoverage {
     pub app: f64,
     pub policy: f64,
     pub none: f64,
@@ -115,7 +115,7 @@ impl Writes {
     }
 
     /// `None` if every key that was checked is gone.
-    pub fn coverage(&self) -> Option<Coverage> {
+    pub fn coverage(&self) -> Option<TtlCoverage> {
         // Without a check, each write is taken to need an EXPIRE of its own.
         let matched = self.expires.min(self.untimed.all);
         let (by_app, untimed_none) =
@@ -128,7 +128,7 @@ impl Writes {
         let app = self.timed + by_app + overridden + only_expires * self.expires;
         let (policy, none) = (by_policy - overridden, untimed_none + policy_none);
         let sum = app + policy + none;
-        (sum > 0.0).then(|| Coverage {
+        (sum > 0.0).then(|| TtlCoverage {
             app: app / sum,
             policy: policy / sum,
             none: none / sum,

@@ -6,7 +6,7 @@ mod pacing;
 mod ranking;
 mod samples;
 
-pub use coverage::Coverage;
+pub use coverage::TtlCoverage;
 pub use history::{Point, SPAN, STEP};
 pub use ranking::Ranked;
 pub use samples::{ByBytes, HotKey, KeyShape, Shape, TtlCheck};

@@ -7,7 +7,7 @@ use redis_protocol::resp2::types::OwnedFrame;
 use serde::Serialize;
 
 use super::{
-    coverage::{Coverage, Write, Writes},
+    coverage::{TtlCoverage, Write, Writes},
     pacing::{self, Pacing},
     ranking::{LISTED, Ranked, Ranking},
 };
@@ -43,7 +43,7 @@ pub struct KeyShape {
     /// About how many writes the last ten minutes had.
     pub writes: u64,
     /// `None` if nothing was written, or if the keys were gone when they were checked.
-    pub ttl: Option<Coverage>,
+    pub ttl: Option<TtlCoverage>,
 }
 
 /// Senders and key shapes, ranked by their bytes in about the last hour.

@@ -11,7 +11,7 @@ pub use monitor_line::MonitorLine;
 pub use order::sort_oldest_first;
 pub use parts::Parts;
 pub use record::{Event, Key, Record, Text};
-pub use sequence::{Arrival, Sequence};
+pub use sequence::{Sequence, SequenceStep};
 
 use std::{
     fmt,
@@ -34,7 +34,7 @@ pub struct Place<'a> {
 
 /// A line that could not be read.
 #[derive(Debug)]
-pub struct Damage<'a> {
+pub struct DamagedLine<'a> {
     pub place: Place<'a>,
     pub cause: String,
 }
@@ -54,7 +54,7 @@ pub trait LogReader {
         &mut self,
         file: &str,
         input: impl Read,
-        mut damaged: impl FnMut(Damage),
+        mut damaged: impl FnMut(DamagedLine),
     ) -> io::Result<u64>
     where
         Self: Sized,
@@ -82,7 +82,7 @@ pub trait LogReader {
                     {
                         records += u64::from(take_line(self, record, place).is_ok());
                     }
-                    damaged(Damage { place, cause });
+                    damaged(DamagedLine { place, cause });
                 }
             }
             if is_last {

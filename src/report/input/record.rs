@@ -51,7 +51,7 @@ pub struct Record<'a> {
     pub verdict: Option<Action>,
     pub rule: Option<Text<'a>>,
     pub enforced: Option<bool>,
-    pub exception: Option<Box<Exception>>,
+    pub exception: Option<Box<RecordedException>>,
     #[serde(default, rename = "in")]
     pub size_in: u64,
     #[serde(default, rename = "out")]
@@ -83,7 +83,7 @@ pub struct Record<'a> {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Exception {
+pub struct RecordedException {
     pub rule: String,
     pub reason: String,
 }

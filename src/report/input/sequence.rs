@@ -22,7 +22,7 @@ struct Range {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Arrival {
+pub enum SequenceStep {
     First,
     Next,
     /// Higher than any number so far, with a hole before it.
@@ -43,31 +43,31 @@ pub struct Hole<'a> {
 
 impl Sequence {
     /// A `gap` record also accounts for the numbers of the records that it declares lost.
-    pub fn add(&mut self, record: &Record, number: u64, place: Place) -> Arrival {
+    pub fn add(&mut self, record: &Record, number: u64, place: Place) -> SequenceStep {
         let lost = if record.event == Event::Gap { record.lost } else { 0 };
         self.add_range(number.saturating_sub(lost), number, place)
     }
 
-    pub fn add_range(&mut self, first: u64, last: u64, place: Place) -> Arrival {
+    pub fn add_range(&mut self, first: u64, last: u64, place: Place) -> SequenceStep {
         let (at, count) =
             (self.ranges.partition_point(|range| range.first <= last), self.ranges.len());
         let arrival = match at.checked_sub(1).map(|before| &mut self.ranges[before]) {
-            Some(before) if last <= before.last => return Arrival::Repeated,
+            Some(before) if last <= before.last => return SequenceStep::Repeated,
             Some(before) if first <= before.last + 1 || count >= MAX_RANGES => {
                 let skipped = first.saturating_sub(before.last + 1);
                 self.unlisted_missing = self.unlisted_missing.saturating_add(skipped);
                 before.last = last;
                 self.join_with_next(at - 1);
-                if skipped == 0 { Arrival::Next } else { Arrival::AfterHole }
+                if skipped == 0 { SequenceStep::Next } else { SequenceStep::AfterHole }
             }
-            None if count > MAX_RANGES => return Arrival::Late,
+            None if count > MAX_RANGES => return SequenceStep::Late,
             _ => {
                 self.ranges.insert(at, Range { first, last, place: place.to_string() });
                 self.join_with_next(at);
-                if count == 0 { Arrival::First } else { Arrival::AfterHole }
+                if count == 0 { SequenceStep::First } else { SequenceStep::AfterHole }
             }
         };
-        if at < count { Arrival::Late } else { arrival }
+        if at < count { SequenceStep::Late } else { arrival }
     }
 
     pub fn first(&self) -> Option<u64> {
@@ -126,9 +126,9 @@ mod tests {
             random.shuffle(&mut numbers);
             let (mut sequence, place) = (Sequence::default(), Place { file: "log", line: 1 });
             for &number in &numbers {
-                assert_ne!(sequence.add_range(number, number, place), Arrival::Repeated);
+                assert_ne!(sequence.add_range(number, number, place), SequenceStep::Repeated);
             }
-            assert_eq!(sequence.add_range(numbers[0], numbers[0], place), Arrival::Repeated);
+            assert_eq!(sequence.add_range(numbers[0], numbers[0], place), SequenceStep::Repeated);
             assert_eq!(sequence.missing(), missing);
             assert!(sequence.holes().all(|hole| !numbers.contains(&hole.first)));
         }

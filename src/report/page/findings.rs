@@ -12,12 +12,12 @@ use crate::observe::Finding;
 pub struct FindingList<'a> {
     id: &'static str,
     groups: Vec<Group<'a>>,
-    view: View,
+    view: ListStyle,
 }
 
 /// How a page lists findings.
 #[derive(Clone, Copy)]
-pub struct View {
+pub struct ListStyle {
     /// The present time on a live page, whose names link to filters. A report shows dates instead.
     pub now: Option<SystemTime>,
     /// How many of a rule's findings show without a click.
@@ -35,7 +35,7 @@ struct Group<'a> {
     omitted: usize,
 }
 
-impl View {
+impl ListStyle {
     pub const REPORT: Self = Self { now: None, open_rows: 5, rows: usize::MAX };
 }
 
@@ -44,7 +44,7 @@ impl<'a> FindingList<'a> {
     pub fn new(
         id: &'static str,
         findings: impl IntoIterator<Item = &'a Finding>,
-        view: View,
+        view: ListStyle,
     ) -> Self {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for finding in findings {

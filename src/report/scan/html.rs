@@ -9,7 +9,7 @@ use crate::report::page::{self, Bar, BarList, ShapeTable, ShapeTableRow, Summary
 
 #[derive(Template)]
 #[template(path = "scan.html")]
-struct Page<'a> {
+struct ScanPage<'a> {
     report: &'a ScanReport,
     summary: Summary,
     shapes: ShapeTable<'a>,
@@ -47,7 +47,7 @@ pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
     let rankings = rankings.into_iter().map(ranking).filter(|list| !list.bars.is_empty());
     let rows = report.shapes.iter().map(shape_row).collect();
     let shapes = ShapeTable { figure_heading: "Memory", bar_heading: "Without expiry", rows };
-    Page { report, summary, shapes, rankings: rankings.collect() }.write_into(out)
+    ScanPage { report, summary, shapes, rankings: rankings.collect() }.write_into(out)
 }
 
 fn shape_row(ShapeRow { shape, types, usage }: &ShapeRow) -> ShapeTableRow<'_> {

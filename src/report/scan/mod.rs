@@ -7,12 +7,12 @@ mod tally;
 mod text;
 
 pub use model::{Gap, PolicyRow, ScanReport, WarningKind};
-pub use tally::{Expiry, Key, Tally};
+pub use tally::{KeyExpiry, ScannedKey, Tally};
 
 use std::io::{self, Write};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
+pub enum ScanFormat {
     Text,
     Json,
     Html,
@@ -20,11 +20,11 @@ pub enum Format {
 
 impl ScanReport {
     /// Text has colours, so give it an `anstream` stream, which strips them off a terminal.
-    pub fn write(&self, format: Format, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write(&self, format: ScanFormat, out: &mut dyn Write) -> io::Result<()> {
         match format {
-            Format::Text => text::write(self, out),
-            Format::Json => super::write_json(self, out),
-            Format::Html => html::write(self, out),
+            ScanFormat::Text => text::write(self, out),
+            ScanFormat::Json => super::write_json(self, out),
+            ScanFormat::Html => html::write(self, out),
         }
     }
 }

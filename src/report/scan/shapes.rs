@@ -6,9 +6,9 @@ use super::model::{ShapeRow, Usage};
 use crate::{
     guard::{ShapeFolder, TtlPolicies},
     report::{
+        counts::{BoundedMap, ranked},
         style::quoted,
         suggest::{ShapeFacts, ttl_config},
-        table::{Table, ranked},
     },
 };
 
@@ -19,13 +19,13 @@ pub struct Shapes {
     folder: ShapeFolder,
     /// A buffer for the key at hand.
     shape: String,
-    shapes: Table<ShapeUse>,
+    shapes: BoundedMap<ShapeTotals>,
     /// The same keys by their first word, which accounts for the shapes that a full table forgets.
-    prefixes: Table<ShapeUse>,
+    prefixes: BoundedMap<ShapeTotals>,
 }
 
 #[derive(Default, Clone)]
-pub struct ShapeUse {
+pub struct ShapeTotals {
     pub usage: Usage,
     pub kinds: Vec<Vec<u8>>,
     /// Keys that have neither an expiry nor a policy that gives them one.
@@ -37,26 +37,26 @@ pub struct ShapeUse {
 
 impl Shapes {
     pub fn new() -> Self {
-        let table = || Table::new(ShapeUse::weight);
+        let table = || BoundedMap::new(ShapeTotals::weight);
         let (folder, shape) = Default::default();
         Self { folder, shape, shapes: table(), prefixes: table() }
     }
 
-    pub fn add(&mut self, key: &[u8], kind: &[u8], used: &ShapeUse) {
+    pub fn add(&mut self, key: &[u8], kind: &[u8], used: &ShapeTotals) {
         self.folder.write_shape(key, &mut self.shape);
         let shape = self.shape.as_bytes();
         for (table, name) in [(&mut self.shapes, shape), (&mut self.prefixes, first_word(shape))] {
-            let entry = table.entry(name, ShapeUse::default);
+            let entry = table.entry(name, ShapeTotals::default);
             entry.merge(used);
             entry.add_kind(kind);
         }
     }
 
     /// Returns all shapes by name, and whether some had to be summed up by their first word.
-    pub fn finish(&self) -> (BTreeMap<String, ShapeUse>, bool) {
+    pub fn finish(&self) -> (BTreeMap<String, ShapeTotals>, bool) {
         let mut forgotten: BTreeMap<_, _> =
             self.prefixes.iter().map(|(prefix, used)| (prefix, used.clone())).collect();
-        let mut shapes = BTreeMap::<_, ShapeUse>::new();
+        let mut shapes = BTreeMap::<_, ShapeTotals>::new();
         // Shapes that were counted before one of their positions was folded are merged here.
         let mut add = |shape: &[u8], used| {
             let shape = self.folder.refold(&String::from_utf8_lossy(shape));
@@ -72,7 +72,7 @@ impl Shapes {
     }
 }
 
-impl ShapeUse {
+impl ShapeTotals {
     pub fn into_row((shape, mut used): (String, Self)) -> ShapeRow {
         used.kinds.sort();
         let types = used.kinds.iter().map(|kind| quoted(kind)).collect();
@@ -112,8 +112,8 @@ fn first_word(shape: &[u8]) -> &[u8] {
     &shape[..shape.windows(2).position(ends_word).map_or(0, |at| at + 2)]
 }
 
-pub fn suggest(shapes: &BTreeMap<String, ShapeUse>, policies: &TtlPolicies) -> String {
-    let facts = |(shape, used): (&String, &ShapeUse)| {
+pub fn suggest(shapes: &BTreeMap<String, ShapeTotals>, policies: &TtlPolicies) -> String {
+    let facts = |(shape, used): (&String, &ShapeTotals)| {
         // Only what is left of each TTL is known, so it may lengthen the default but not shorten it.
         let hours = Some(used.longest_ttl_ms.div_ceil(HOUR_MS)).filter(|&hours| hours > 24);
         ShapeFacts {
@@ -141,12 +141,12 @@ mod tests {
     fn shapes_beyond_the_table_keep_their_totals_and_their_queues() {
         let mut shapes = Shapes::new();
         let usage = Usage { keys: 1, bytes: Some(50), without_expiry: 1 };
-        let used = ShapeUse { usage, without_policy: 1, ..ShapeUse::default() };
+        let used = ShapeTotals { usage, without_policy: 1, ..ShapeTotals::default() };
         let queue = Usage { bytes: Some(1), ..usage };
         shapes.add(
             b"geo:inbox",
             b"list",
-            &ShapeUse { usage: queue, must_stay: true, ..used.clone() },
+            &ShapeTotals { usage: queue, must_stay: true, ..used.clone() },
         );
         let word = |n: usize| ["ba", "de", "ki", "lo", "mu", "na", "pe", "ri", "so", "tu"][n % 10];
         for n in 0..60_000 {

@@ -9,7 +9,7 @@ use clap::ValueEnum;
 
 use super::{
     model::{DatabaseRow, Gap, KeyRow, PolicyRow, ScanReport, Usage, Warning, WarningKind},
-    shapes::{ShapeUse, Shapes, suggest},
+    shapes::{ShapeTotals, Shapes, suggest},
 };
 use crate::{
     config::units::show_size,
@@ -17,17 +17,17 @@ use crate::{
     report::style::{counted, quoted},
 };
 
-pub struct Key<'a> {
+pub struct ScannedKey<'a> {
     pub db: u32,
     pub name: &'a [u8],
     /// The reply to TYPE, unless that was refused.
     pub kind: Option<&'a [u8]>,
-    pub expiry: Expiry,
+    pub expiry: KeyExpiry,
     pub bytes: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Expiry {
+pub enum KeyExpiry {
     /// Milliseconds from now.
     In(i64),
     None,
@@ -80,7 +80,7 @@ impl Tally {
         self.databases.values().map(|usage| usage.keys).sum()
     }
 
-    pub fn add(&mut self, key: &Key) {
+    pub fn add(&mut self, key: &ScannedKey) {
         let lacks_expiry = key.expires() == Some(false);
         let usage = Usage { keys: 1, bytes: key.bytes, without_expiry: lacks_expiry.into() };
         self.databases.entry(key.db).or_default().add(usage);
@@ -88,18 +88,18 @@ impl Tally {
         let is_lock = key.is_lock_without_own_expiry();
         let must_stay = is_lock || key.may_be_a_queue();
         let (without_policy, longest_ttl_ms) = match key.expiry {
-            Expiry::In(millis) => (0, millis as u64),
-            expiry => (u64::from(expiry == Expiry::None), 0),
+            KeyExpiry::In(millis) => (0, millis as u64),
+            expiry => (u64::from(expiry == KeyExpiry::None), 0),
         };
-        let used = ShapeUse {
+        let used = ShapeTotals {
             usage,
             kinds: Vec::new(),
             without_policy,
             longest_ttl_ms,
-            must_stay: must_stay || key.expiry == Expiry::Unknown,
+            must_stay: must_stay || key.expiry == KeyExpiry::Unknown,
         };
         self.shapes.add(key.name, key.kind.unwrap_or(b"?"), &used);
-        if let Expiry::Due(policy) | Expiry::Attached(policy) = key.expiry {
+        if let KeyExpiry::Due(policy) | KeyExpiry::Attached(policy) = key.expiry {
             let row = &mut self.policies[policy];
             *(if lacks_expiry { &mut row.without_expiry } else { &mut row.attached }) += 1;
             row.queues_and_locks += u64::from(must_stay);
@@ -149,7 +149,7 @@ impl Tally {
         let warnings = self.warnings(ttl_config.matches("[[ttl]]").count() as u64);
 
         let distinct_shapes = shapes.len();
-        let mut shapes: Vec<_> = shapes.into_iter().map(ShapeUse::into_row).collect();
+        let mut shapes: Vec<_> = shapes.into_iter().map(ShapeTotals::into_row).collect();
         shapes.sort_by_key(|row| Reverse((row.usage.bytes, row.usage.keys)));
         shapes.truncate(self.limit);
         let (gaps, notices) = self.gaps.into_iter().unzip();
@@ -201,12 +201,12 @@ impl Tally {
     }
 }
 
-impl Key<'_> {
+impl ScannedKey<'_> {
     fn expires(&self) -> Option<bool> {
         match self.expiry {
-            Expiry::In(_) | Expiry::Attached(_) => Some(true),
-            Expiry::None | Expiry::Due(_) => Some(false),
-            Expiry::Unknown => None,
+            KeyExpiry::In(_) | KeyExpiry::Attached(_) => Some(true),
+            KeyExpiry::None | KeyExpiry::Due(_) => Some(false),
+            KeyExpiry::Unknown => None,
         }
     }
 
@@ -226,13 +226,13 @@ impl Key<'_> {
     /// Always false for a key with its own expiry, which no policy would change. The shape must pass
     /// too, since among a million random tokens some spell any short word.
     fn is_named(&self, test: impl Fn(&[u8]) -> bool) -> bool {
-        !matches!(self.expiry, Expiry::In(_))
+        !matches!(self.expiry, KeyExpiry::In(_))
             && test(self.name)
             && test(shape(self.name).as_bytes())
     }
 }
 
-impl Expiry {
+impl KeyExpiry {
     pub fn due_policy(self) -> Option<usize> {
         if let Self::Due(policy) = self { Some(policy) } else { None }
     }
@@ -249,7 +249,7 @@ impl Errors {
     }
 }
 
-fn keep_biggest(rows: &mut BTreeSet<KeyRow>, key: &Key, limit: usize) {
+fn keep_biggest(rows: &mut BTreeSet<KeyRow>, key: &ScannedKey, limit: usize) {
     if rows.len() < limit || rows.first().is_some_and(|smallest| key.bytes > smallest.bytes) {
         let (bytes, db, kind) = (key.bytes, key.db, quoted(key.kind.unwrap_or(b"?")));
         rows.insert(KeyRow { bytes, db, key: quoted(key.name), kind, expires: key.expires() });

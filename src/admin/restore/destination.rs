@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use crate::{
     admin::{
         Servers,
-        connection::{Connection, error_text},
+        connection::{AdminConnection, error_text},
         servers::Redirection,
     },
     resp::Reply,
@@ -17,7 +17,7 @@ use crate::{
 const MAX_REDIRECTIONS: usize = 5;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Mode {
+pub struct RestoreMode {
     /// Without it the servers are only asked which keys exist.
     pub apply: bool,
     pub replace: bool,
@@ -40,10 +40,10 @@ pub struct PendingKey<'a> {
     pub outcome: Option<Outcome>,
 }
 
-pub struct Target {
+pub struct Destination {
     servers: Servers,
-    mode: Mode,
-    connections: BTreeMap<usize, Connection>,
+    mode: RestoreMode,
+    connections: BTreeMap<usize, AdminConnection>,
 }
 
 /// A key's place in the batch, and where it is to be sent next.
@@ -52,8 +52,8 @@ struct Attempt {
     to: Redirection,
 }
 
-impl Target {
-    pub fn new(servers: Servers, mode: Mode) -> Self {
+impl Destination {
+    pub fn new(servers: Servers, mode: RestoreMode) -> Self {
         Self { servers, mode, connections: BTreeMap::new() }
     }
 
@@ -126,8 +126,8 @@ impl Target {
     }
 }
 
-impl Mode {
-    fn push_command(self, record: &Record, connection: &mut Connection) {
+impl RestoreMode {
+    fn push_command(self, record: &Record, connection: &mut AdminConnection) {
         let mut digits = itoa::Buffer::new();
         let expiry = digits.format(record.expires_at.unwrap_or(0)).as_bytes();
         let restore = [b"RESTORE", record.key, expiry, record.payload, b"ABSTTL", b"REPLACE"];

@@ -1,4 +1,4 @@
-//! A map of bounded size, so that a log of any length can be summed up.
+//! Rankings, and a map of bounded size in which a log of any length can be summed up.
 
 use foldhash::fast::RandomState;
 use hashbrown::HashMap;
@@ -17,12 +17,12 @@ pub struct Count {
 }
 
 /// When full, it drops the half of its entries that weigh least.
-pub struct Table<V> {
+pub struct BoundedMap<V> {
     entries: HashMap<Vec<u8>, V, RandomState>,
     weight: fn(&V) -> u64,
 }
 
-impl<V> Table<V> {
+impl<V> BoundedMap<V> {
     pub fn new(weight: fn(&V) -> u64) -> Self {
         Self { entries: HashMap::default(), weight }
     }
@@ -69,7 +69,7 @@ mod tests {
 
     #[test]
     fn heavy_entries_outlast_any_number_of_light_ones() {
-        let mut table = Table::<u64>::new(|&count| count);
+        let mut table = BoundedMap::<u64>::new(|&count| count);
         for light in 0..3 * CAPACITY {
             *table.entry(&light.to_le_bytes(), || 0) += 1;
             *table.entry(b"heavy", || 0) += u64::from(light % 100 == 0);

@@ -6,7 +6,7 @@ use humantime::format_rfc3339_seconds as show_time;
 
 use super::{
     Filter, Period, Totals,
-    input::{Arrival, Event, Place, Record, Sequence},
+    input::{Event, Place, Record, Sequence, SequenceStep},
     style::counted,
 };
 use crate::{config::units::AUDIT_LEVELS, session::AuditLevel};
@@ -18,9 +18,9 @@ const MAX_DOWNTIMES: usize = 1_000;
 const SHOWN: usize = 5;
 
 #[derive(Default)]
-pub struct Coverage {
+pub struct Completeness {
     /// By id. All logs of release 0.1.0 count as one, since their records have none.
-    logs: BTreeMap<String, Log>,
+    logs: BTreeMap<String, LogExtent>,
     /// Of all records, whatever the filter.
     period: Option<Period>,
     downtimes: Vec<Downtime>,
@@ -31,7 +31,7 @@ pub struct Coverage {
 }
 
 #[derive(Default)]
-struct Log {
+struct LogExtent {
     instance: Option<String>,
     sequence: Sequence,
     period: Option<Period>,
@@ -49,21 +49,21 @@ struct Downtime {
     is_crash: bool,
 }
 
-impl Coverage {
+impl Completeness {
     /// Sees every line that holds a record, before long records are joined.
     pub fn add_line(&mut self, record: &Record, place: Place) {
         let (id, time) = (record.log_id(), record.time());
         self.add_time(time);
         if !self.logs.contains_key(id) && self.logs.len() < MAX_LOGS {
             let instance = record.instance.as_deref().map(Into::into);
-            self.logs.insert(id.into(), Log { instance, ..Log::default() });
+            self.logs.insert(id.into(), LogExtent { instance, ..LogExtent::default() });
         }
         let Some(log) = self.logs.get_mut(id) else { return };
         Period::extend(&mut log.period, time);
         let arrival = record.seq.map(|number| log.sequence.add(record, number, place));
-        self.repeated += u64::from(arrival == Some(Arrival::Repeated) && !id.is_empty());
+        self.repeated += u64::from(arrival == Some(SequenceStep::Repeated) && !id.is_empty());
         if let (Event::Start, Some((first, stopped))) = (record.event, log.latest)
-            && matches!(arrival, Some(Arrival::Next))
+            && matches!(arrival, Some(SequenceStep::Next))
             && self.downtimes.len() < MAX_DOWNTIMES
         {
             self.downtimes
@@ -153,7 +153,7 @@ impl Coverage {
     }
 }
 
-impl Log {
+impl LogExtent {
     fn add_level(&mut self, record: &Record) {
         let named =
             record.level.as_deref().or(record.seal.as_ref().map(|seal| seal.level.as_str()));
