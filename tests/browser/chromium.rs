@@ -75,8 +75,12 @@ impl Browser {
         serde_json::from_value(self.evaluate(&texts)).unwrap()
     }
 
+    /// Waits for the element, which may come only with the page's next refresh.
+    #[track_caller]
     pub fn click(&mut self, selector: &str) {
-        self.evaluate(&format!("document.querySelector({}).click()", json!(selector)));
+        let element = format!("document.querySelector({})", json!(selector));
+        self.wait_until(&format!("{element} != null"));
+        self.evaluate(&format!("{element}.click()"));
     }
 
     pub fn resize(&mut self, width: u32) {

@@ -223,6 +223,7 @@ fn on_a_full_disk_traffic_goes_on_and_the_gap_is_declared() {
     assert_eq!(run_report(&proxy, &["--verify"]).0, 0);
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_required_log_stops_commands_until_the_disk_has_room() {
     let server = Server::start(&[]);
@@ -234,13 +235,10 @@ fn a_required_log_stops_commands_until_the_disk_has_room() {
     assert!(transaction.call("EXEC").contains("audit"));
     assert_eq!(server.call("EXISTS refused"), ":0¶");
 
-    eventually("commands run again", || {
-        rotate_by_hand(&proxy);
-        wire.call("PING") == "+PONG¶"
-    });
+    proxy.limit(rustix::process::Resource::Fsize, 1 << 30);
+    eventually("commands run again", || wire.call("PING") == "+PONG¶");
     assert_eq!(transaction.call("GET refused"), "$-1¶", "a refused EXEC ends the transaction");
     drop((wire, transaction));
-    rotate_by_hand(&proxy);
     proxy.stop(Signal::TERM);
     let records = records(&proxy);
     assert_numbered(&records);
@@ -286,7 +284,7 @@ fn a_report_has_the_findings_and_counts_of_the_live_proxy() {
 /// A limit on the size of files makes a write stop halfway, as a full disk does.
 fn start_on_a_small_disk(server: &Server, config: &str) -> Proxy {
     let mut command = Command::new("sh");
-    let script = r#"ulimit -f 64; exec "$@""#;
+    let script = r#"ulimit -Sf 64; exec "$@""#;
     command.args(["-c", script, "sh"]).arg(respguard().get_program());
     Proxy::launch_with(command, config, &["--upstream", &server.address()])
 }

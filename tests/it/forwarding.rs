@@ -267,8 +267,10 @@ fn messages_invalidations_and_monitor_lines_arrive_unasked() {
     server.connect().pipeline(&["PUBLISH news hi", "SET k v", "RPUSH jobs j"]);
     assert_eq!(subscriber.reply(), "*3¶$7¶message¶$4¶news¶$2¶hi¶");
     assert_eq!(cacher.replies(2), [">2¶$10¶invalidate¶*1¶$1¶k¶", "*2¶$4¶jobs¶$1¶j¶"]);
-    // The proxy may have opened a spare connection meanwhile.
-    assert!((0..3).any(|_| monitor.reply().ends_with("\"PUBLISH\" \"news\" \"hi\"¶")));
+    // The proxy may have opened spare connections meanwhile.
+    let is_greeting = |line: &String| line.ends_with("\"HELLO\"¶") || line.ends_with("\"RESET\"¶");
+    let line = std::iter::repeat_with(|| monitor.reply()).find(|line| !is_greeting(line)).unwrap();
+    assert!(line.ends_with("\"PUBLISH\" \"news\" \"hi\"¶"), "{line}");
 }
 
 #[test]

@@ -22,9 +22,10 @@ fn every_key_comes_once_while_the_table_shrinks() {
     fill(&server, "go:", 200_000);
     let mut client = proxy.connect();
     client.send(&["KEYS stay:*"]);
+    eventually("the walk has begun", || server.calls("scan") > 0);
     server.call("EVAL \"for i = 1, 200000 do redis.call('DEL', 'go:' .. i) end\" 0");
     let reply = client.reply();
-    assert!(reply.starts_with("*20000¶"));
+    assert!(reply.starts_with("*20000¶"), "{reply:.200}");
     assert_eq!(names(&reply).into_iter().collect::<HashSet<_>>().len(), 20_000);
     assert!(server.calls("keys") == 0 && server.calls("scan") > 10);
     assert!(proxy.finding("keys").contains("rewrote `KEYS stay:*`"));
@@ -119,8 +120,13 @@ fn a_changed_password_changes_no_answer() {
 
 #[test]
 fn a_full_server_changes_no_answer() {
-    let server = Server::start(&["maxclients 1"]);
-    let proxy = Proxy::start(&server, "", &[]);
+    let (server, proxy) = start("");
+    let mut admin = server.connect();
+    eventually("the proxy's check of the server has come and gone", || {
+        let info = admin.call("INFO everything");
+        info.contains("cmdstat_hello:") && info.contains("connected_clients:1¶")
+    });
+    assert_eq!(admin.call("CONFIG SET maxclients 2"), "+OK¶");
     let mut client = proxy.connect();
     assert_eq!(client.pipeline(&["SET a 1", "KEYS *"])[1], "*1¶$1¶a¶");
     assert_eq!(client.pipeline(&["MULTI", "INCR a", "KEYS a", "EXEC"])[3], "*2¶:2¶*1¶$1¶a¶");

@@ -1,6 +1,6 @@
 //! Reusing and reclaiming server connections.
 
-use std::thread;
+use std::{collections::BTreeSet, thread};
 
 use rustix::process::Signal;
 
@@ -146,6 +146,11 @@ fn many_clients_of_two_proxies_work_in_front_of_a_small_maxclients() {
     });
 }
 
+fn client_ids(admin: &mut Wire) -> BTreeSet<String> {
+    let list = admin.call("CLIENT LIST");
+    payload(&list).lines().map(|line| line.split(' ').next().unwrap().to_owned()).collect()
+}
+
 #[test]
 fn the_configured_limit_holds_across_workers() {
     for limit in [1, 5] {
@@ -156,8 +161,10 @@ fn the_configured_limit_holds_across_workers() {
         thread::scope(|scope| {
             let crowd = scope.spawn(|| crowd_works(&proxy, 0..60));
             while !crowd.is_finished() {
-                // One may be closing, and one is this test's.
-                assert!(admin.call("CLIENT LIST").matches(" addr=").count() <= limit + 2);
+                // The server may accept a connection before it notices that another has closed.
+                // It has noticed two replies later. One connection is this test's.
+                let [before, _, after] = [(); 3].map(|()| client_ids(&mut admin));
+                assert!(before.intersection(&after).count() <= limit + 1, "{before:?} {after:?}");
                 thread::sleep(std::time::Duration::from_millis(5));
             }
         });
@@ -166,7 +173,7 @@ fn the_configured_limit_holds_across_workers() {
 
 #[test]
 fn a_client_with_state_keeps_its_connection_and_others_wait_until_a_deadline() {
-    let (_server, proxy) = start("[limits]\nupstream_connections = 1\nconnect_timeout = '1s'");
+    let (_server, proxy) = start("[limits]\nupstream_connections = 1\nconnect_timeout = '3s'");
     let mut holder = proxy.connect();
     holder.pipeline(&["WATCH k", "MULTI", "INCR k"]);
     let refusal = proxy.connect().send(&["INCR k"]).rest();

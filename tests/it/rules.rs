@@ -22,9 +22,8 @@ fn every_bad_example_fires_its_rule_and_the_offered_exceptions_silence_it() {
     for_every_rule(|rule| {
         let findings_with = |exceptions: &str| {
             let config = format!("{}\n{exceptions}", rule.example_config);
-            Vec::from_iter(
-                findings_of(rule.bad, &config).into_iter().filter(|it| *it.rule == *rule.id),
-            )
+            let findings = findings_of(rule, rule.bad, &config);
+            Vec::from_iter(findings.into_iter().filter(|it| *it.rule == *rule.id))
         };
         let offered = String::from_iter(findings_with("").iter().map(|it| it.allow().unwrap()));
         match findings_with(&offered) {
@@ -37,7 +36,7 @@ fn every_bad_example_fires_its_rule_and_the_offered_exceptions_silence_it() {
 
 #[test]
 fn every_good_example_is_quiet() {
-    for_every_rule(|rule| match findings_of(rule.good, rule.example_config) {
+    for_every_rule(|rule| match findings_of(rule, rule.good, rule.example_config) {
         findings if findings.is_empty() => Ok(()),
         findings => Err(format!("{findings:#?}")),
     });
@@ -45,7 +44,8 @@ fn every_good_example_is_quiet() {
 
 #[test]
 fn ordinary_traffic_makes_the_proxy_ask_the_server_nothing() {
-    let (server, gate) = Gate::start("");
+    // A reply that a busy machine delays would be a reason to read SLOWLOG.
+    let (server, gate) = Gate::start("[rules.slow-command]\nmax_time = '30s'");
     let traffic = "\
         300 times: SET page:{n} html EX 60\n\
         300 times: GET page:{1..600}\n\
@@ -61,6 +61,9 @@ fn ordinary_traffic_makes_the_proxy_ask_the_server_nothing() {
     );
 }
 
+/// Restores the server's default, which the tests otherwise raise.
+const LOG_SLOW_COMMANDS: &str = "CONFIG SET slowlog-log-slower-than 10000";
+
 /// Holds the server for 300 ms, however fast the machine is.
 const SLOW_SCRIPT: &str = "EVAL \"\
     local function now() local t = redis.call('TIME') return t[1] * 1e6 + t[2] end \
@@ -68,7 +71,8 @@ const SLOW_SCRIPT: &str = "EVAL \"\
 
 #[test]
 fn a_slow_command_is_reported_and_those_that_waited_for_it_are_not() {
-    let (_server, gate) = Gate::start("");
+    let (server, gate) = Gate::start("");
+    server.call(LOG_SLOW_COMMANDS);
     let (mut slow, mut other) = (gate.connect(), gate.connect());
     slow.call("CLIENT SETNAME reports");
     other.call("CLIENT SETNAME shop");
@@ -87,7 +91,7 @@ fn a_slow_command_is_reported_and_those_that_waited_for_it_are_not() {
 #[test]
 fn without_the_right_to_read_slowlog_nobody_is_reported() {
     let (server, gate) = Gate::start("");
-    server.call("ACL SETUSER app on >secret ~* +@all -slowlog");
+    server.connect().pipeline(&[LOG_SLOW_COMMANDS, "ACL SETUSER app on >secret ~* +@all -slowlog"]);
     assert_eq!(gate.connect().pipeline(&["AUTH app secret", SLOW_SCRIPT]), ["+OK¶", "$-1¶"]);
     assert_eq!(gate.findings(), []);
     assert!(server.call("ACL LOG").contains("slowlog"));
@@ -201,8 +205,11 @@ fn for_every_rule(check: fn(&Rule) -> Result<(), String>) {
     }
 }
 
-fn findings_of(example: &str, config: &str) -> Vec<Finding> {
+fn findings_of(rule: &Rule, example: &str, config: &str) -> Vec<Finding> {
     let (server, gate) = Gate::start(config);
+    if rule.id == "slow-command" {
+        server.call(LOG_SLOW_COMMANDS);
+    }
     play(example, &server, &gate);
     gate.findings()
 }

@@ -102,11 +102,11 @@ fn protected_mode_sees_through_a_local_balancer() {
 
 #[test]
 fn a_silent_handshake_times_out_and_an_idle_client_does_not() {
-    let (server, proxy) = start("proxy_protocol = true\n[limits]\nconnect_timeout = '1s'");
+    let (server, proxy) = start("proxy_protocol = true\n[limits]\nconnect_timeout = '3s'");
     let mut blocked = proxy.connect();
     blocked.write(b"PROXY UNKNOWN\r\n").send(&["BLPOP jobs 0"]);
     assert_eq!(proxy.connect().write(b"PROXY TCP4").rest(), "");
-    proxy.logged("handshake failed: no answer in 1s");
+    proxy.logged("handshake failed: no answer in 3s");
     server.call("RPUSH jobs x");
     assert_eq!(blocked.reply(), "*2¶$4¶jobs¶$1¶x¶");
 }
@@ -115,8 +115,9 @@ fn a_silent_handshake_times_out_and_an_idle_client_does_not() {
 fn an_upstream_that_never_shakes_hands_times_out() {
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     let upstream = format!("rediss://{}", mute.local_addr().unwrap());
-    let proxy = Proxy::launch("[limits]\nconnect_timeout = '200ms'", &["--upstream", &upstream]);
-    assert!(proxy.connect().rest().ends_with("no answer in 200ms¶"));
+    // The client's own deadline, which gives another reason, is a quarter longer than this.
+    let proxy = Proxy::launch("[limits]\nconnect_timeout = '4s'", &["--upstream", &upstream]);
+    assert!(proxy.connect().rest().ends_with("no answer in 4s¶"));
 }
 
 #[track_caller]

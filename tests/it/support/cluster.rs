@@ -1,9 +1,6 @@
-use std::{
-    net::TcpListener,
-    sync::atomic::{AtomicU16, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use super::{Server, eventually, payload};
+use super::{Server, eventually, payload, process::is_free};
 
 /// A real cluster. The first nodes are its primaries, and share the slots equally.
 pub struct Cluster {
@@ -109,9 +106,7 @@ pub fn free_ports(count: u16) -> String {
     let next = || {
         8000 + ((std::process::id() % 80) as u16 * 13 + TAKEN.fetch_add(1, Relaxed)) % 80 * BLOCK
     };
-    let is_free = |&first: &u16| {
-        (first..first + BLOCK).all(|port| TcpListener::bind(("127.0.0.1", port)).is_ok())
-    };
-    let first = std::iter::repeat_with(next).find(is_free).unwrap();
+    let are_free = |&first: &u16| (first..first + BLOCK).all(is_free);
+    let first = std::iter::repeat_with(next).find(are_free).unwrap();
     format!("{first}-{}", first + count.min(BLOCK) - 1)
 }

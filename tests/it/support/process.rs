@@ -1,12 +1,13 @@
 use std::{
     fs::{self, File},
-    net::TcpListener,
+    net::SocketAddr,
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
+use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 use super::eventually;
@@ -99,6 +100,13 @@ pub fn free_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let next =
         || (12_000 + (std::process::id() * 613 + TAKEN.fetch_add(1, Relaxed)) % 10_000) as u16;
-    let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
     std::iter::repeat_with(next).find(|&port| is_free(port) && is_free(port + 10_000)).unwrap()
+}
+
+/// Binds without listening. A child that another thread is starting holds a copy of the socket for
+/// a moment, and a listening one would keep the port from its server.
+pub(super) fn is_free(port: u16) -> bool {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&SocketAddr::from(([127, 0, 0, 1], port)).into()).is_ok()
 }

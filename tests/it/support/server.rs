@@ -7,6 +7,9 @@ use std::{
 
 use super::{Process, Wire, eventually, free_port};
 
+/// On a busy machine any command can take long enough to be reported as slow.
+const QUIET_SLOWLOG: &str = "slowlog-log-slower-than 30000000";
+
 /// A real Redis or Valkey on loopback.
 pub struct Server {
     process: Process,
@@ -41,7 +44,8 @@ impl Server {
     /// `args` follow the configuration file on the command line.
     pub fn launch(port: u16, config: &[&str], args: &[&str]) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let config = format!("port {port}\nbind 127.0.0.1\n{}\n", config.join("\n"));
+        let config =
+            format!("port {port}\nbind 127.0.0.1\n{QUIET_SLOWLOG}\n{}\n", config.join("\n"));
         fs::write(folder.path().join("redis.conf"), config).unwrap();
         let mut command = Command::new(Self::binary());
         command.arg("./redis.conf").args(if args.is_empty() { &["--save", ""] } else { args });
