@@ -27,7 +27,7 @@ pub struct Verdict {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rewrite {
-    /// TimedReply KEYS by a SCAN walk.
+    /// Answer KEYS by a SCAN walk.
     Walk(WalkLimits),
     /// Append `PX` with this many milliseconds.
     AppendExpiry(u64),

@@ -315,6 +315,12 @@ impl Router {
             .iter()
             .take_while(|(_, since)| cx.now >= *since + LOOKUP_PATIENCE.min(patience));
         for (position, _) in late.copied().filter(is_late).collect::<Vec<_>>() {
+            let member = &mut self.members[position];
+            // A client that has sent nothing waits for no reply, so it has no deadline.
+            if member.has_client() && member.session.batch().is_empty() && !self.pool.is_closed {
+                member.waiting_since = None;
+                continue;
+            }
             let cause = format!(
                 "no connection to the server came free in {}; it is full or silent, or limits.upstream_connections is too low",
                 humantime::format_duration(timeout)

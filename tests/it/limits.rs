@@ -166,12 +166,15 @@ fn an_idle_subscribed_or_blocked_client_has_no_deadline() {
     eventually("the client is blocked", || server.info("blocked_clients") == "1");
     // Past every timer that the proxy has for a connection.
     server.signal(Signal::STOP);
+    // More than the pool has connections for, so that some wait for the stopped server.
+    let mut newcomers = [(); 4].map(|()| proxy.connect());
     thread::sleep(Duration::from_secs(6));
     server.signal(Signal::CONT);
     server.connect().pipeline(&["PUBLISH news hello", "RPUSH jobs a"]);
     assert_eq!(subscriber.reply(), "*3¶$7¶message¶$4¶news¶$5¶hello¶");
     assert_eq!(blocked.reply(), "*2¶$4¶jobs¶$1¶a¶");
     assert_eq!(silent.call("PING"), "+PONG¶");
+    assert!(newcomers.iter_mut().all(|newcomer| newcomer.call("PING") == "+PONG¶"));
 }
 
 #[test]
