@@ -6,7 +6,7 @@ use bytes::BytesMut;
 
 use super::{Context, HIGH_WATER, Session, Until};
 use crate::{
-    guard::ConnectionEvent,
+    guard::{ConnectionEvent, Replies},
     resp::{ProtocolError, encode_error},
 };
 
@@ -135,6 +135,10 @@ impl Session {
     /// Call once a second, from about a second after the client has connected.
     pub fn handle_sweep(&mut self, cx: &mut Context) {
         self.report_long_wait(cx);
+        self.end_if_never_answered(cx.now);
+        if self.client().replies != Replies::Counted && !self.client().in_transaction {
+            self.hand_over_ttls(cx);
+        }
         if !std::mem::replace(&mut self.life.is_established, true) {
             self.report_connection(ConnectionEvent::Established, cx);
         }
@@ -142,6 +146,7 @@ impl Session {
 
     /// Call once, last. Reports the commands whose outcome will never be known.
     pub fn handle_close(&mut self, has_client: bool, cx: &mut Context) {
+        self.discard_if_never_executed(cx);
         self.abandon_commands(cx);
         self.abandon_ttls(has_client, cx);
         if has_client {

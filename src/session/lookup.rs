@@ -1,10 +1,16 @@
 //! Internal commands whose replies the session needs before it can take a request.
 //!
 //! A look-up runs in turn on the client's own connection, which stays logged in when a password
-//! changes. Inside a transaction, or while replies are off, it runs in a second session with the
-//! client's login. If that fails too, a transaction is discarded, and queued again afterwards.
+//! changes. If the client has turned replies off, they are turned on around it. Inside a transaction,
+//! or once replies are uncounted, it runs in a second session with the client's login. If that fails
+//! too, a transaction is discarded, and queued again afterwards.
 
-use std::{collections::VecDeque, rc::Rc, sync::Arc, time::Instant};
+use std::{
+    collections::VecDeque,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::BytesMut;
 
@@ -15,9 +21,11 @@ use super::{
     state::{NextCommand, ReplyMode},
 };
 use crate::{
-    guard::{Client, Script},
-    resp::{Reply, encoded},
+    guard::{Client, Replies, Script},
+    resp::{Reply, encode_request, encoded},
 };
+
+const UNANSWERED_AFTER: Duration = Duration::from_secs(60);
 
 /// What has been found out for the request at the start of the input.
 #[derive(Default)]
@@ -172,7 +180,7 @@ impl Session {
             Topic::ReplyMode | Topic::Durability => Err(self.run_lookup(lookup, cx)),
             // The check of the right to KEYS ends with DISCARD, which would clear a WATCH.
             Topic::KeysRight if self.state.is_watching => self.look_up_elsewhere(lookup, cx),
-            _ if self.can_send_internal() && lookup.db == self.client().db => {
+            _ if self.would_run_at_once() && lookup.db == self.client().db => {
                 Err(self.run_lookup(lookup, cx))
             }
             _ => self.look_up_elsewhere(lookup, cx),
@@ -186,8 +194,16 @@ impl Session {
 
     /// Whether an internal command that is sent now runs at once, is answered, and disturbs nothing.
     pub(super) fn can_send_internal(&self) -> bool {
-        (self.state.reply_mode(), self.state.next_command) == (ReplyMode::On, NextCommand::Plain)
-            && !(self.client().in_transaction || self.state.is_subscriber())
+        self.state.reply_mode() == ReplyMode::On && self.would_run_at_once()
+    }
+
+    /// A server that is busy with a script refuses to turn replies on, and cannot say so.
+    pub(super) fn end_if_never_answered(&mut self, now: Instant) {
+        let is_late =
+            self.in_flight.front().is_some_and(|head| now > head.sent_at + UNANSWERED_AFTER);
+        if is_late && self.client().replies == Replies::Off {
+            self.end("the server did not answer a look-up");
+        }
     }
 
     pub(super) fn handle_lookup_reply(&mut self, reply: &Reply, cx: &mut Context) {
@@ -209,6 +225,12 @@ impl Session {
             0 => preparation.done.push(Rc::new(lookup)),
             _ => preparation.running = Some(lookup),
         }
+    }
+
+    fn would_run_at_once(&self) -> bool {
+        self.client().replies != Replies::Uncounted
+            && self.state.next_command == NextCommand::Plain
+            && !(self.client().in_transaction || self.state.is_subscriber())
     }
 
     /// A TTL policy must never make a transaction fail, so it does not take the risk.
@@ -248,12 +270,19 @@ impl Session {
     }
 
     fn send_step(&mut self, lookup: &mut Lookup, cx: &Context) {
+        let silence = self.state.reply_mode().silencing_word();
+        if silence.is_some() {
+            self.send_ignored(&[b"CLIENT", b"REPLY", b"ON"], cx);
+        }
         for request in lookup.steps.pop_front().into_iter().flat_map(|(_, step)| step) {
             if lookup.follows_asking {
                 self.send_ignored(&[b"ASKING"], cx);
             }
             self.send_internal(Pending::internal(Internal::Lookup, cx.now), &request);
             lookup.due += 1;
+        }
+        if let Some(word) = silence {
+            encode_request(&mut self.batch.bytes, [&b"CLIENT"[..], b"REPLY", word]);
         }
         self.batch.needs_write_lane = lookup.topic == Topic::Durability;
         self.batch.is_exclusive |= lookup.topic == Topic::KeysRight;

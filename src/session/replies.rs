@@ -89,7 +89,7 @@ impl Session {
     pub(super) fn stop_counting(&mut self, cx: &mut Context) {
         self.state.set_reply_mode(ReplyMode::Uncounted);
         self.abandon_commands(cx);
-        self.abandon_ttls(true, cx);
+        self.abandon_sent_ttls(cx);
         self.held_from = None;
     }
 
@@ -100,7 +100,7 @@ impl Session {
             self.report(&pending, &request, None, cx);
             if let Some(request) = reader.reread(&request) {
                 let command = Command { spec: pending.spec, request };
-                self.attach_if_written(&command, &pending, cx);
+                self.note_ttls(&command, &pending, None, cx);
                 self.state.forget_what_may_change(&command);
             } else if let Some(check) = pending.notes.and_then(|notes| notes.check) {
                 check.conclude(None, cx.observer);
@@ -277,7 +277,7 @@ impl Session {
         if let Some(command) = reader.reread(&request).map(|request| Command { spec, request }) {
             self.state.learn(&command, reply);
             self.durability.learn(&command, reply);
-            replacement = self.note_ttls(&command, &pending, reply, cx);
+            replacement = self.note_ttls(&command, &pending, Some(reply), cx);
             if matches!(spec.role, Role::Auth | Role::Hello)
                 && let Some((user, _)) = command.hello().login
             {

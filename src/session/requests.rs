@@ -216,6 +216,7 @@ impl Session {
         if is_answered {
             self.in_flight.push(&command, pending);
         } else {
+            self.note_ttls(&command, &pending, None, cx);
             self.report(&pending, command.bytes(), None, cx);
         }
     }
@@ -273,7 +274,7 @@ impl Session {
             // Services, exceptions and findings go by the client's name.
             Role::SetName => true,
             Role::Script(ScriptRole::LoadLibrary | ScriptRole::DropLibraries) => true,
-            Role::ReplyMode => self.transaction.is_open(),
+            Role::ReplyMode => self.transaction.is_open() || self.has_ttls_due(),
             Role::Exec | Role::Discard => self.client().db.is_none(),
             _ => false,
         };

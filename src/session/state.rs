@@ -261,6 +261,15 @@ impl Default for ClientState {
 }
 
 impl ReplyMode {
+    /// The argument of CLIENT REPLY, if this mode keeps the server from answering.
+    pub(super) fn silencing_word(self) -> Option<&'static [u8]> {
+        match self {
+            Self::Skip => Some(b"SKIP"),
+            Self::Off => Some(b"OFF"),
+            Self::On | Self::Uncounted | Self::Raw => None,
+        }
+    }
+
     pub(super) fn asked_by(command: &Command) -> Option<Self> {
         if command.spec.role != Role::ReplyMode || command.arg_count() != 3 {
             return None;

@@ -114,7 +114,7 @@ impl Session {
         } else {
             open.has_failed |= reply.is_error();
             if matches!(role, Role::Discard | Role::Reset) && !reply.is_error() {
-                self.abort_transaction(b"-DISCARDED\r\n", cx);
+                self.abort_transaction(Some(b"-DISCARDED\r\n"), cx);
             }
             return false;
         }
@@ -124,9 +124,17 @@ impl Session {
     /// A refused EXEC ends the transaction, and any other refusal makes EXEC abort.
     pub(super) fn handle_refused_in_transaction(&mut self, role: Role, cx: &mut Context) {
         match &mut self.transaction {
-            _ if role == Role::Exec => self.abort_transaction(b"-EXECABORT\r\n", cx),
+            _ if role == Role::Exec => self.abort_transaction(Some(b"-EXECABORT\r\n"), cx),
             Transaction::Open(open) => open.has_failed = true,
             _ => {}
+        }
+    }
+
+    /// The server drops the open transaction of a connection that closes.
+    pub(super) fn discard_if_never_executed(&mut self, cx: &mut Context) {
+        let may_run = self.in_flight.iter().any(|pending| pending.spec.role == Role::Exec);
+        if self.transaction.is_open() && !may_run {
+            self.abort_transaction(None, cx);
         }
     }
 
@@ -140,7 +148,7 @@ impl Session {
 
     fn handle_exec(&mut self, reply: &Reply, cx: &mut Context) {
         let Some(length) = reply.array_length() else {
-            self.abort_transaction(b"-EXECABORT\r\n", cx);
+            self.abort_transaction(Some(b"-EXECABORT\r\n"), cx);
             return self.answer(reply, cx);
         };
         self.output.extend_from_slice(reply.bytes());
@@ -151,12 +159,12 @@ impl Session {
         if is_countable { self.finish_exec_if_complete(cx) } else { self.stop_counting(cx) }
     }
 
-    /// Ends a transaction whose commands will not run, and reports them with this error.
-    fn abort_transaction(&mut self, error: &[u8], cx: &mut Context) {
+    /// Ends a transaction whose commands will not run, and reports them with this error, if any.
+    fn abort_transaction(&mut self, error: Option<&[u8]>, cx: &mut Context) {
         let mut queued = self.leave_transaction();
         while let Some((pending, request)) = queued.pop() {
             pending.ttl().into_iter().for_each(|note| note.give_back(cx));
-            self.report(&pending, &request, Some(&Reply::new(error)), cx);
+            self.report(&pending, &request, error.map(Reply::new).as_ref(), cx);
         }
     }
 

@@ -176,6 +176,8 @@ impl Router {
         for position in settled.map(|(position, _)| position).collect::<Vec<_>>() {
             self.members[position].session.handle_sweep(cx);
             self.sweep_lease(position, cx);
+            self.jobs.extend(cx.worker.jobs.drain(..));
+            self.changed.extend(self.members[position].session.ending().map(|_| position));
         }
     }
 

@@ -22,6 +22,8 @@ struct Network {
     received: BTreeMap<usize, String>,
     closed: Vec<usize>,
     lanes_answer: bool,
+    /// A write that ends with this command gets no reply.
+    ignored: Option<&'static str>,
 }
 
 impl Network {
@@ -34,6 +36,7 @@ impl Network {
             policy: Source::default().parse(config).unwrap().policy,
             shared: Shared::new(Limits::default(), AuditLevel::Off, None),
             lanes_answer: true,
+            ignored: None,
             worker,
             now,
             sent,
@@ -123,7 +126,10 @@ impl Network {
                         {
                             let replies = answer(&bytes, sent);
                             let is_lane = sent.iter().any(|line| line.ends_with("respguard-lane"));
-                            if !replies.is_empty() && (self.lanes_answer || !is_lane) {
+                            let is_ignored = sent.last().map(String::as_str) == self.ignored;
+                            if !(replies.is_empty() || is_ignored)
+                                && (self.lanes_answer || !is_lane)
+                            {
                                 router.handle_input(peer, replies.as_bytes(), cx);
                             }
                         }
@@ -306,6 +312,21 @@ fn a_client_waits_for_a_connection_that_cannot_be_reclaimed_and_is_then_told() {
     network.wait(6000);
     assert!(network.take_received(other).starts_with("-ERR respguard[upstream]: no connection"));
     assert_eq!(network.closed, [other]);
+}
+
+#[test]
+fn a_counter_that_comes_back_while_its_ttl_is_checked_still_gets_one() {
+    let mut network = Network::new("[[ttl]]\nprefix = 'c:'\nttl = '1h'", None);
+    let [first, second] = [network.connect(), network.connect()];
+    network.call(first, "INCR c:k");
+    network.ignored = Some("PTTL c:k");
+    network.wait(600);
+    let checker = Peer::Server(network.carrier_of("PTTL c:k"));
+    network.ignored = None;
+    network.call(second, "INCR c:k");
+    network.run(|router, cx| router.handle_input(checker, b":-2\r\n", cx));
+    (0..2).for_each(|_| network.wait(600));
+    assert!(network.sent.values().flatten().any(|line| line == "PEXPIRE c:k 3600000 NX"));
 }
 
 /// Replies take the fast path only between samples, which become rare after a few hundred commands.

@@ -2,6 +2,7 @@
 
 mod grace;
 mod ownership;
+mod unanswered;
 
 use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
@@ -256,11 +257,10 @@ fn a_ttl_that_cannot_be_attached_is_a_finding_and_the_write_stands() {
         ["+OK¶", ":1¶", "+OK¶"]
     );
     proxy.logged("could not be attached: the server answered NOPERM");
-    proxy
-        .connect()
-        .send(&["CLIENT REPLY OFF", "APPEND c:j 1", "SET c:t v", "CLIENT REPLY ON"])
-        .reply();
-    proxy.logged("replies are off");
+    let unseen_select =
+        ["CLIENT REPLY OFF", "SELECT 0", "APPEND c:j 1", "SET c:t v", "CLIENT REPLY ON"];
+    proxy.connect().send(&unseen_select).reply();
+    proxy.logged("user or database is not known");
     assert_eq!(
         ["c:k", "c:s", "c:j", "c:t"].map(|key| ttl(&server, key) > 0),
         [false, true, false, true]

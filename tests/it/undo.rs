@@ -72,6 +72,20 @@ fn a_write_in_the_same_pipeline_is_in_the_copy() {
 }
 
 #[test]
+fn a_write_without_a_reply_is_in_the_copy() {
+    let (_server, proxy) = start(UNDO);
+    let mut client = proxy.connect();
+    client.send(&["CLIENT REPLY OFF"]);
+    for n in 0..10 {
+        // Another connection's look-up would overtake these.
+        client.send(&["INCR backlog"; 5000]).send(&[format!("SET s:{n} v"), format!("DEL s:{n}")]);
+    }
+    client.send(&["CLIENT REPLY ON", "SET s:10 v", "CLIENT REPLY SKIP", "DEL s:10", "DBSIZE"]);
+    assert_eq!(client.replies(3), ["+OK¶", "+OK¶", ":1¶"]);
+    assert_eq!(restored(&proxy).call("DBSIZE"), ":11¶");
+}
+
+#[test]
 fn a_delete_whose_copy_cannot_be_made_is_refused_with_the_reason() {
     let server =
         Server::start(&["user narrow on >pw ~* +del +multi +exec", "user app on >pw ~* +@all"]);

@@ -47,7 +47,10 @@ impl Check for MissingTtl {
         let attaches = cx.policy.attaches_ttls() && cx.is_enforced();
         // The app's own EXPIRE may follow, and must find the key as the app left it.
         let waits = client.in_transaction || policy.is_some_and(|policy| !policy.grace.is_zero());
-        let may_append = command.name() == "SET" && (!waits || client.replies != Replies::Counted);
+        // Where no reply shows the write, another connection with the same login follows it up.
+        let can_follow_up =
+            client.replies == Replies::Counted || (client.user.is_some() && client.db.is_some());
+        let may_append = command.name() == "SET" && !(waits && can_follow_up);
         if names_no_expiry && (cx.action() == Action::Block || !attaches) {
             cx.flag(Some(key), "the write names no expiry");
         } else if !attaches {
@@ -55,11 +58,11 @@ impl Check for MissingTtl {
         } else if let Some(policy) = policy.filter(|_| names_no_expiry && may_append) {
             cx.flag(Some(key), policy.attached());
             cx.rewrite(Rewrite::AppendExpiry(policy.draw_millis()));
-        } else if client.replies == Replies::Counted {
+        } else if can_follow_up {
             cx.rewrite(Rewrite::AttachExpiry);
         } else {
             let detail =
-                "no TTL could be attached, since this connection's replies are off or uncounted";
+                "no TTL could be attached, since this connection's user or database is not known";
             cx.flag_as(Action::Warn, Some(key), detail);
         }
     }

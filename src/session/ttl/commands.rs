@@ -17,6 +17,9 @@ use crate::{
     },
 };
 
+/// How long an app has to give a counter its own expiry.
+pub(super) const LEAST_GRACE: Duration = Duration::from_secs(1);
+
 /// Past this, a worker attaches TTLs without a grace period.
 const MAX_JOB_BYTES: usize = 32 << 20;
 
@@ -78,6 +81,13 @@ impl PendingTtl {
         cx.worker.jobs.push(job);
     }
 
+    /// Has the TTL attached after `grace`, unless the app sees to the key first.
+    pub(super) fn start_grace(self, grace: Duration, cx: &mut Context) {
+        let delayed_to = cx.unix_millis(cx.now + grace);
+        cx.shared.ttls.update(self.id(), cx.now, |known| known.status = Status::Due(delayed_to));
+        Self { step: Step::Check { delayed_to }, ..self }.delay(cx.now + grace / 2, cx);
+    }
+
     pub fn report_failure(&self, cause: impl fmt::Display, cx: &mut Context) {
         let is_leaving = matches!(self.step, Step::Inspect(_) | Step::Detach);
         let verb = if is_leaving { "left behind" } else { "attached" };
@@ -98,15 +108,20 @@ impl PendingTtl {
 impl Session {
     /// Does nothing if the app has seen to the key meanwhile.
     pub(in crate::session) fn send_delayed_ttl(&mut self, ttl: PendingTtl, cx: &mut Context) {
-        let is_superseded = match (&ttl.step, cx.shared.ttls.get(ttl.id(), cx.now).status) {
-            (_, Status::Unknown) => false,
-            (
-                &Step::Check { delayed_to } | &Step::Attach { delayed_to: Some(delayed_to) },
-                status,
-            ) => status != Status::Due(delayed_to),
-            _ => false,
+        let (Step::Check { delayed_to } | Step::Attach { delayed_to: Some(delayed_to) }) = ttl.step
+        else {
+            return self.send_ttl(ttl, cx);
         };
-        if !is_superseded {
+        let is_current = cx.shared.ttls.update(ttl.id(), cx.now, |known| {
+            let is_current =
+                [Status::Due(delayed_to), Status::Checking(delayed_to), Status::Unknown]
+                    .contains(&known.status);
+            if is_current && matches!(ttl.step, Step::Check { .. }) {
+                known.status = Status::Checking(delayed_to);
+            }
+            is_current
+        });
+        if is_current {
             self.send_ttl(ttl, cx);
         }
     }
@@ -119,7 +134,6 @@ impl Session {
                 let policy = cx.policy.ttls.covering(Some(ttl.db), &ttl.key);
                 let Some(policy) = policy.filter(|_| cx.policy.attaches_ttls()) else { return };
                 let millis = policy.draw_millis();
-
                 ttl.step = Step::Attaching { millis, delayed_to };
                 ("PEXPIRE", millis)
             }
@@ -168,12 +182,17 @@ impl Session {
                 return PendingTtl { step, ..ttl }.delay(cx.now + wait, cx);
             }
             (&Step::Check { delayed_to }, Some(millis)) => {
-                let status = if millis >= 0 { Status::Expires(now) } else { Status::Settled };
-                return memory.update(id, cx.now, |known| {
-                    if known.status == Status::Due(delayed_to) {
-                        known.status = status;
+                let was_written = memory.update(id, cx.now, |known| {
+                    if known.status == Status::Checking(delayed_to) {
+                        known.status =
+                            if millis >= 0 { Status::Expires(now) } else { Status::Settled };
                     }
+                    known.status == Status::Due(delayed_to)
                 });
+                if was_written {
+                    ttl.start_grace(LEAST_GRACE, cx);
+                }
+                return;
             }
             (&Step::Attaching { delayed_to, .. }, None)
                 if reply.bytes().starts_with(b"-ERR wrong number of arguments for 'pexpire'") =>
@@ -204,7 +223,7 @@ impl Session {
             }
             (Step::Attach { .. } | Step::Attaching { .. }, Some(_)) => {
                 return memory.update(id, cx.now, |known| match known.status {
-                    Status::Due(at) if at > now => {}
+                    Status::Due(at) | Status::Checking(at) if at > now => {}
                     _ => known.status = Status::Expires(now),
                 });
             }

@@ -44,6 +44,8 @@ pub enum Status {
     Expires(i64),
     /// The key gets the policy's TTL at this time, unless it has one by then.
     Due(i64),
+    /// The same, while PTTL is under way and the key has not been written since that was sent.
+    Checking(i64),
     /// The app has deleted the key or made it permanent.
     Settled,
 }

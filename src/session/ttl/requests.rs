@@ -2,7 +2,10 @@
 
 use bytes::BytesMut;
 
-use super::memory::{Deadline, Owner, RIGHT_AFTER_MILLIS, Status};
+use super::{
+    MAX_BATCH,
+    memory::{Deadline, Owner, RIGHT_AFTER_MILLIS, Status},
+};
 use crate::{
     command::{Change, Command, Condition, Effect, ExpireCondition, Role},
     guard::{Action, Replies, Rewrite, Script, TtlPolicy, fingerprint, rules},
@@ -15,9 +18,6 @@ use crate::{
     },
 };
 
-/// A batch of tracked commands ends at this size.
-const MAX_BATCH: usize = 4096;
-
 /// What the reply to a tracked command is read with.
 #[derive(Debug, Default)]
 pub struct TtlNote {
@@ -25,12 +25,15 @@ pub struct TtlNote {
     pub(super) attaches: bool,
     /// It was sent with this TTL of the policy's appended.
     pub(super) appended: Option<u64>,
-    pub(super) is_counter: bool,
+    /// They get it only after a grace period, whatever their policy says.
+    pub(super) needs_grace: bool,
     pub(super) is_quiet: bool,
     pub(super) follows_asking: bool,
     /// Its key has the policy's TTL, and it is to act as on a key with none.
     pub(super) claim: Option<Claim>,
-    /// For a script that may rename: the expiries of its keys that may be a policy's.
+    /// It is a script that may rename or copy a key.
+    pub(super) may_rename: bool,
+    /// For such a script: the expiries of its keys that may be a policy's.
     pub(super) carried: Vec<Deadline>,
 }
 
@@ -102,8 +105,7 @@ impl Session {
         prepared: &mut Prepared,
         cx: &mut Context,
     ) -> Result<(), NotYet> {
-        let is_counted = self.client().replies == Replies::Counted;
-        if !(may_concern(command, cx) && is_counted && self.is_enforced(cx)) {
+        if !(may_concern(command, cx) && self.is_enforced(cx)) {
             return Ok(());
         } else if reads_ttl(command) {
             self.report_if_just_attached(command, cx);
@@ -112,7 +114,8 @@ impl Session {
         let script = prepared.notes.script.as_deref();
         let mut note = TtlNote {
             attaches: prepared.rewrite == Some(Rewrite::AttachExpiry),
-            is_counter: command.spec.is_counter()
+            needs_grace: command.spec.is_counter()
+                || self.client().replies != Replies::Counted
                 || script.is_some_and(|code| counts(code, command)),
             is_quiet: prepared
                 .notes
@@ -132,7 +135,8 @@ impl Session {
         if !is_tracked || script.is_some_and(|script| !script.may_write(*command)) {
             return Ok(());
         }
-        if script.is_some_and(|script| may_rename(script, command)) {
+        note.may_rename = script.is_some_and(|script| may_rename(script, command));
+        if note.may_rename {
             note.carried = self.expiries_that_may_be_carried(command, cx)?;
         }
         note.claim = self.claim_policys_expiry(command, cx)?;
@@ -163,9 +167,14 @@ impl Session {
             command.for_each_change(None, |key, change| match change {
                 Change::Updated => {}
                 Change::Received { source_remains: false, .. } => {
-                    ttls.changed.extend(command.keys().map(|key| fingerprint(db, key)))
+                    let source = command.arg(1).unwrap_or_default();
+                    let earlier = ttls.changed.insert(fingerprint(db, source), None);
+                    // RENAMENX and MOVE may leave their destination as it is.
+                    let origin = earlier.unwrap_or_else(|| Some(source.into()));
+                    let origin = origin.filter(|_| command.name() == "RENAME");
+                    ttls.changed.insert(fingerprint(db, key), origin);
                 }
-                _ => _ = ttls.changed.insert(fingerprint(db, key)),
+                _ => _ = ttls.changed.insert(fingerprint(db, key), None),
             });
         }
     }
@@ -179,13 +188,17 @@ impl Session {
         let condition = command.expire_condition();
         let depends = condition.is_some() || command.spec.effect == Effect::Persists;
         let Some(key) = command.first_key().filter(|_| depends) else { return Ok(None) };
-        let (id, ttls) = (fingerprint(self.db_of_next_command(), key), self.ttls.as_deref());
-        let is_changed = ttls.is_some_and(|ttls| ttls.changed.contains(&id));
-        if is_changed && self.client().in_transaction {
-            return Ok(None);
-        } else if is_changed || ttls.is_some_and(|ttls| ttls.may_attach_unseen) {
+        let (db, ttls) = (self.db_of_next_command(), self.ttls.as_deref());
+        let change = ttls.and_then(|ttls| ttls.changed.get(&fingerprint(db, key))).cloned();
+        let key = match (&change, self.client().in_transaction) {
+            (Some(None), true) => return Ok(None),
+            (Some(Some(origin)), true) => origin,
+            _ => key,
+        };
+        if change.is_some() || ttls.is_some_and(|ttls| ttls.may_attach_unseen) {
             self.wait_until_idle()?;
         }
+        let id = fingerprint(db, key);
         let Some(deadline) = cx.shared.ttls.get(id, cx.now).deadline_set_by(Owner::Policy) else {
             return Ok(None);
         };

@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    commands::{Inspection, PendingTtl, Step},
+    UNANSWERED_RUNS_WITHIN,
+    commands::{Inspection, LEAST_GRACE, PendingTtl, Step},
     memory::{Deadline, Known, Owner, Status},
     requests::{TtlNote, longest},
 };
@@ -13,9 +14,6 @@ use crate::{
     resp::Reply,
     session::{Context, Session, in_flight::Pending},
 };
-
-/// How long an app has to give a counter its own expiry.
-const COUNTER_GRACE: Duration = Duration::from_secs(1);
 
 /// For this long, a key that has had an expiry and has not been created anew is taken to have one.
 const TRUSTED_MILLIS: i64 = 30_000;
@@ -33,29 +31,43 @@ struct Written<'a> {
 }
 
 impl Session {
-    /// Returns the reply that the client should get instead.
+    /// With no `reply`, the command is taken to succeed. Returns the reply that the client should
+    /// get instead.
     #[inline]
     pub(in crate::session) fn note_ttls(
         &mut self,
         command: &Command,
         pending: &Pending,
-        reply: &Reply,
+        reply: Option<&Reply>,
         cx: &mut Context,
     ) -> Option<Vec<u8>> {
         let (note, current_db, policies) = (pending.ttl()?, self.state.db?, &cx.policy.ttls);
-        if reply.is_error() {
+        let has_failed = reply.is_some_and(Reply::is_error);
+        if has_failed {
             note.give_back(cx);
         }
         let now = cx.unix_millis(cx.now);
-        command.for_each_change(Some(reply), |key, change| {
+        let ran_by = now + reply.map_or(UNANSWERED_RUNS_WITHIN.as_millis() as i64, |_| 0);
+        let passed_on = note.may_rename.then(|| self.inspection_due(command, current_db)).flatten();
+        command.for_each_change(reply, |key, change| {
             let db =
                 if let Change::Received { db: Some(db), .. } = change { db } else { current_db };
             let (id, policy) = (fingerprint(Some(db), key), policies.covering(Some(db), key));
             let (written, memory) =
                 (Written { command, note, db, key, id, policy, now }, &cx.shared.ttls);
-            let deadline = |millis| Deadline::after(millis, (cx.unix_millis(pending.sent_at), now));
+            let deadline =
+                |millis| Deadline::after(millis, (cx.unix_millis(pending.sent_at), ran_by));
             match (change, note.appended) {
-                (Change::Updated, _) => self.attach(&written, existed(command, reply), false, cx),
+                (Change::Updated, _) => {
+                    let existed = reply.is_some_and(|reply| existed(command, reply));
+                    self.attach(&written, existed, false, cx)
+                }
+                (Change::Unclear, _)
+                    if policy.is_none()
+                        && let Some(inspection) = &passed_on =>
+                {
+                    self.make_due(&written, Step::Inspect(inspection.clone()))
+                }
                 (Change::Unclear, _) if policy.is_none() && !note.carried.is_empty() => {
                     let inspection = Inspection::Among(note.carried.clone());
                     self.make_due(&written, Step::Inspect(inspection))
@@ -102,27 +114,16 @@ impl Session {
         }
         // To the app the key had no TTL, so its PERSIST removed none.
         let hides_removal = note.claim.is_some() && command.spec.effect == Effect::Persists;
-        (hides_removal && !reply.is_error()).then(|| b":0\r\n".into())
+        (hides_removal && !has_failed).then(|| b":0\r\n".into())
     }
 
-    /// For a command whose outcome will never be known.
-    pub(in crate::session) fn attach_if_written(
-        &mut self,
-        command: &Command,
-        pending: &Pending,
-        cx: &mut Context,
-    ) {
-        let (Some(note), Some(db), policies) = (pending.ttl(), self.state.db, &cx.policy.ttls)
-        else {
-            return;
-        };
-        let now = cx.unix_millis(cx.now);
-        command.for_each_change(None, |key, change| {
-            if matches!(change, Change::Updated | Change::Replaced | Change::Unclear) {
-                let (id, policy) = (fingerprint(Some(db), key), policies.covering(Some(db), key));
-                self.attach(&Written { command, note, db, key, id, policy, now }, false, false, cx);
-            }
-        });
+    /// Set if one of the command's keys may hold a policy's TTL that has not been dropped yet.
+    fn inspection_due(&self, command: &Command, db: u32) -> Option<Inspection> {
+        let due = &self.ttls.as_ref()?.due;
+        command.keys().find_map(|key| match &due.get(&fingerprint(Some(db), key))?.step {
+            Step::Inspect(inspection) => Some(inspection.clone()),
+            _ => None,
+        })
     }
 
     /// The key has the value and the expiry of the command's first key.
@@ -155,7 +156,12 @@ impl Session {
         memory.keys.insert(written.id, Known { status: Status::Unknown, ..known }, cx.now);
         match inspection {
             Some(inspection) => self.make_due(written, Step::Inspect(inspection)),
-            None => self.attach(written, false, matches!(known.status, Status::Due(_)), cx),
+            None => self.attach(
+                written,
+                false,
+                matches!(known.status, Status::Due(_) | Status::Checking(_)),
+                cx,
+            ),
         }
     }
 
@@ -163,8 +169,8 @@ impl Session {
     #[inline]
     fn attach(&mut self, written: &Written, existed: bool, was_delayed: bool, cx: &mut Context) {
         let Some(policy) = written.policy.filter(|_| written.note.attaches) else { return };
-        let is_counter = written.note.is_counter || was_delayed;
-        let grace = policy.grace.max(if is_counter { COUNTER_GRACE } else { Duration::ZERO });
+        let needs_grace = written.note.needs_grace || was_delayed;
+        let grace = policy.grace.max(if needs_grace { LEAST_GRACE } else { Duration::ZERO });
         let (now, memory) = (written.now, &cx.shared.ttls);
         match memory.get(written.id, cx.now).status {
             Status::Expires(at) if existed && now - at < TRUSTED_MILLIS => {}
@@ -172,11 +178,12 @@ impl Session {
                 self.make_due(written, Step::Attach { delayed_to: None })
             }
             Status::Due(at) if at > now => {}
+            // The check may have run before this write, which may have created the key anew.
+            Status::Checking(at) if at > now => {
+                memory.update(written.id, cx.now, |known| known.status = Status::Due(at))
+            }
             _ => {
-                let at = now + grace.as_millis() as i64;
-                memory.update(written.id, cx.now, |known| known.status = Status::Due(at));
-                self.pending_ttl(written, Step::Check { delayed_to: at })
-                    .delay(cx.now + grace / 2, cx);
+                self.pending_ttl(written, Step::Attach { delayed_to: None }).start_grace(grace, cx)
             }
         }
     }

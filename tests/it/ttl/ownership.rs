@@ -45,6 +45,7 @@ fn a_policys_ttl_never_leaves_its_prefix() {
         &["COPY c:d kept"],
         &["MULTI", "RENAME c:d between", "RENAME between kept", "EXEC"],
         &[&format!("EVAL {script} 2 c:d kept")],
+        &["MULTI", "RENAME c:d between", &format!("EVAL {script} 2 between kept"), "EXEC"],
         &[&format!("EVALSHA {} 2 c:d kept", payload(&unseen))],
     ] {
         for proxy in [&first, &second] {
@@ -54,6 +55,19 @@ fn a_policys_ttl_never_leaves_its_prefix() {
         }
     }
     assert!(second.finding("ttl-escaped").contains("so that was dropped"));
+}
+
+#[test]
+fn a_condition_behind_a_rename_in_a_transaction_does_not_see_the_policys_ttl() {
+    let (server, proxy) = start(POLICY);
+    let conditions = [("EXPIRE kept 90 NX", ":1¶", 90), ("EXPIRE kept 90 XX", ":0¶", -1)];
+    let conditions = conditions.into_iter().filter(|_| server.is_at_least(7, 0));
+    for (line, reply, seconds) in conditions.chain([("PERSIST kept", ":0¶", -1)]) {
+        proxy.connect().pipeline(&["DEL kept", "SET c:d v"]);
+        let lines = ["MULTI", "RENAME c:d between", "RENAME between kept", line, "EXEC"];
+        assert!(proxy.connect().pipeline(&lines)[4].ends_with(reply), "{line}");
+        assert!((seconds - 30..=seconds).contains(&ttl(&server, "kept")), "{line}");
+    }
 }
 
 #[test]
@@ -80,6 +94,16 @@ fn an_expiry_that_is_known_to_be_the_apps_goes_along() {
     first.connect().pipeline(&["SET c:d v", "SET other v EX 600"]);
     second.call("EVAL \"redis.call('RENAME', KEYS[1], KEYS[2])\" 3 c:d kept other");
     assert!(ttl(&server, "kept") == -1 && ttl(&server, "other") > 500);
+}
+
+#[test]
+fn a_transaction_that_its_client_abandons_changes_no_expiry() {
+    let (server, mut proxy) = start(POLICY);
+    server.connect().pipeline(&["SET c:d v", "SET kept v EX 600", "HSET c:permanent f v"]);
+    proxy.connect().pipeline(&["MULTI", "RENAME c:d kept", "HSET c:permanent f w"]);
+    // A stop waits for every TTL that is due.
+    proxy.stop(rustix::process::Signal::TERM);
+    assert!(ttl(&server, "kept") > 500 && ttl(&server, "c:permanent") == -1);
 }
 
 #[test]

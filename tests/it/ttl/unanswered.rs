@@ -1,0 +1,64 @@
+//! Writes whose replies the client has turned off, or the proxy cannot count.
+
+use super::{POLICY, POLICYS, ttl};
+use crate::support::*;
+
+/// MULTI without a reply makes the connection uncounted.
+const WAYS_TO_SILENCE: [&[&str]; 2] =
+    [&["CLIENT REPLY OFF"], &["CLIENT REPLY OFF", "MULTI", "EXEC"]];
+
+#[test]
+fn every_write_gets_its_ttl_and_the_apps_own_choice_stands() {
+    for silence in WAYS_TO_SILENCE {
+        let (server, proxy) = start(POLICY);
+        let mut client = proxy.connect();
+        client.send(silence).send(&[
+            "HSET c:kept f v",
+            "PERSIST c:kept",
+            "HSET c:own f v",
+            "EXPIRE c:own 90000",
+            "SET c:string v",
+            "HSET c:hash f v",
+        ]);
+        eventually("the hash has its TTL", || POLICYS.contains(&ttl(&server, "c:hash")));
+        assert!(POLICYS.contains(&ttl(&server, "c:string")));
+        assert!(ttl(&server, "c:kept") == -1 && ttl(&server, "c:own") > 89_000);
+    }
+}
+
+#[test]
+fn a_policys_ttl_never_leaves_its_prefix() {
+    let renames = ["RENAME c:a between", "RENAME between kept", "RENAME c:b own", "EXPIRE own 900"];
+    for silence in WAYS_TO_SILENCE {
+        for leaves in [false, true] {
+            let (server, proxy) = start(POLICY);
+            let mut client = proxy.connect();
+            client.pipeline(&["SET c:a v", "SET c:b v"]);
+            client.send(silence).send(&renames);
+            let _client = (!leaves).then_some(client);
+            eventually("the TTL is dropped", || ttl(&server, "kept") == -1);
+            eventually("the app's is set", || (800..=900).contains(&ttl(&server, "own")));
+        }
+    }
+    let (_server, proxy) = start(POLICY);
+    for lines in [
+        &["CLIENT REPLY SKIP", "RENAME c:a kept", "PING"][..],
+        &["CLIENT REPLY OFF", "RENAME c:a kept", "CLIENT REPLY ON"],
+    ] {
+        proxy.call("SET c:a v");
+        assert_eq!(proxy.connect().send(lines).send(&["TTL kept"]).replies(2)[1], ":-1¶");
+    }
+}
+
+#[test]
+fn a_condition_does_not_see_the_policys_ttl() {
+    let (server, proxy) = start(POLICY);
+    for lines in [
+        &["CLIENT REPLY OFF", "SET c:k v", "EXPIRE c:k 90000 NX", "CLIENT REPLY ON"][..],
+        &["SET c:k v", "CLIENT REPLY SKIP", "EXPIRE c:k 90000 NX"],
+    ] {
+        let replies = proxy.connect().send(lines).send(&["ECHO end"]).replies(2);
+        assert_eq!(replies, ["+OK¶", "$3¶end¶"]);
+        assert!(ttl(&server, "c:k") > 89_000, "{lines:?}");
+    }
+}
