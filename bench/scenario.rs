@@ -77,6 +77,8 @@ fn patterns() -> Vec<Scenario> {
     vec![
         steady("lone-client", lone, ALL),
         steady("mix", Traffic::of(Operation::Mix), ALL),
+        steady("mix-16", Traffic { depth: 16, ..Traffic::of(Operation::Mix) }, ALL),
+        steady("set-ex-16", Traffic { depth: 16, ..Traffic::of(Operation::SetExpiring) }, ALL),
         steady("many-get", Traffic { clients: 2_000, ..GET }, ALL),
         steady("many-set", Traffic { clients: 2_000, ..SET }, ALL),
         scenario(

@@ -34,7 +34,7 @@ pub fn all() -> Vec<Target> {
     let mut targets = Vec::new();
     let leads = [
         (&["get-1", "set-1", "mix"][..], 1.15),
-        (&["get-16", "set-16"], 2.0),
+        (&["get-16", "set-16", "mix-16", "set-ex-16"], 2.0),
         (&["get-128", "set-128"], 3.0),
         (&["many-get", "many-set", "script", "large-get", "large-set"], 1.1),
         (&["reconnect"], 1.0),

@@ -30,6 +30,7 @@ pub struct Traffic {
 pub enum Operation {
     Get,
     Set,
+    SetExpiring,
     Mix,
     Hset,
     /// INCRBY 0, so that the reply is known.
@@ -97,6 +98,10 @@ impl Traffic {
         let (key, value) = (&key(number), &self.value(number));
         match self.operation {
             Operation::Set => batch.push(&["SET", key, value], "+OK\r\n"),
+            Operation::SetExpiring => {
+                let seconds = &(3600 + number % 600).to_string();
+                batch.push(&["SET", key, value, "EX", seconds], "+OK\r\n");
+            }
             Operation::Mix if turn % 10 == 9 => batch.push(&["SET", key, value], "+OK\r\n"),
             Operation::Get | Operation::Mix => batch.push(&["GET", key], &bulk(value)),
             Operation::Hset => batch.push(&["HSET", key, "field", value], ":0\r\n"),
@@ -134,6 +139,7 @@ impl fmt::Display for Traffic {
         match self.operation {
             Operation::Get => write!(out, "GET"),
             Operation::Set => write!(out, "SET"),
+            Operation::SetExpiring => write!(out, "SET with EX"),
             Operation::Mix => write!(out, "Nine GETs to one SET"),
             Operation::Hset => write!(out, "HSET"),
             Operation::Count => write!(out, "INCRBY"),

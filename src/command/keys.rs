@@ -34,6 +34,7 @@ impl<'a> Command<'a> {
     }
 
     /// The positions of the keys, in ascending order.
+    #[inline]
     pub fn key_positions(&self) -> impl Iterator<Item = usize> + use<> {
         let count = self.arg_count();
         let counted = |at: usize, step: usize| {

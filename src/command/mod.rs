@@ -65,6 +65,7 @@ impl<'a> Command<'a> {
     }
 
     /// Whether the argument is this option, compared as Redis does: in any case, up to a NUL.
+    #[inline]
     pub fn is_option(&self, index: usize, option: &str) -> bool {
         self.arg(index).is_some_and(|arg| {
             arg.split_at_checked(option.len()).is_some_and(|(word, rest)| {

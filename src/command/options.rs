@@ -83,6 +83,16 @@ impl<'a> Command<'a> {
         }
     }
 
+    /// Whether this is a SET with only EX or PX, and a number too short to be a Unix time. Most
+    /// writes to a cache are, and few rules have anything to say of them.
+    #[inline]
+    pub fn is_usual_set(&self) -> bool {
+        self.arg_count() == 5
+            && self.name() == "SET"
+            && matches!(self.arg(3), Some([b'E' | b'e' | b'P' | b'p', b'X' | b'x']))
+            && self.arg(4).is_some_and(|number| number.len() < 10)
+    }
+
     /// The expiry that the command asks for, whichever way it spells that.
     pub fn expiry(&self) -> Expiry {
         let expiry = match (self.spec.effect, self.name()) {
@@ -247,6 +257,8 @@ impl<'a> Command<'a> {
     }
 
     fn expiry_option(&self, at: usize) -> Option<Expiry> {
+        // This spares NX, XX and GET the comparisons.
+        self.arg(at)?.first().filter(|&letter| matches!(letter | 0x20, b'e' | b'p' | b'k'))?;
         let is = |option| self.is_option(at, option);
         match () {
             () if is("EX") => self.time(at + 1, 1000, Expiry::In),

@@ -9,7 +9,9 @@ use crate::command::{Command, Role, Spec};
 #[derive(Debug)]
 pub struct Hooks {
     /// Those that block come first, so that no rule reports a rewrite that a refusal then prevents.
-    pub request: Vec<(usize, RequestSize)>,
+    request: Vec<(usize, RequestSize)>,
+    /// The same, without those whose trigger is [`Trigger::UnusualSet`].
+    usual_set: Vec<(usize, RequestSize)>,
     pub call: Vec<usize>,
     pub reply: Vec<usize>,
     pub sample: Vec<usize>,
@@ -51,6 +53,7 @@ impl Hooks {
     ) -> Self {
         let mut hooks = Self {
             request: Vec::new(),
+            usual_set: Vec::new(),
             call: Vec::new(),
             reply: Vec::new(),
             sample: Vec::new(),
@@ -76,9 +79,16 @@ impl Hooks {
                 }
             }
         }
-        hooks.request.sort_by_key(|&(index, _)| rules[index].action != Action::Block);
+        for list in [&mut hooks.request, &mut hooks.usual_set] {
+            list.sort_by_key(|&(index, _)| rules[index].action != Action::Block);
+        }
         hooks.reply.dedup();
         hooks
+    }
+
+    #[inline]
+    pub fn rules_for_request(&self, command: &Command) -> &[(usize, RequestSize)] {
+        if command.is_usual_set() { &self.usual_set } else { &self.request }
     }
 
     /// Makes every script concern the policy, if any rule wants to see a call.
@@ -94,6 +104,11 @@ impl Hooks {
         match trigger {
             Trigger::Request | Trigger::RequestUnderTtl => return self.add_request(rule, 0, 0),
             Trigger::LargeRequest { bytes, args } => return self.add_request(rule, bytes, args),
+            Trigger::UnusualSet => {
+                self.add_request(rule, usize::MAX, 4);
+                self.usual_set.pop();
+                return;
+            }
             Trigger::Call => {
                 self.smallest_request = RequestSize::ANY;
                 return self.call.push(rule);
@@ -114,6 +129,7 @@ impl Hooks {
 
     fn add_request(&mut self, rule: usize, bytes: usize, args: usize) {
         self.request.push((rule, RequestSize { bytes, args }));
+        self.usual_set.push((rule, RequestSize { bytes, args }));
         let least = self.smallest_request;
         self.smallest_request =
             RequestSize { bytes: least.bytes.min(bytes), args: least.args.min(args) };

@@ -17,6 +17,28 @@ pub struct Plan {
     pub watch_reply: bool,
 }
 
+impl Plan {
+    /// Whether the command is to be sent as it is.
+    #[inline]
+    pub fn keeps_request(&self) -> bool {
+        self.refusal.is_none() && matches!(self.rewrite, None | Some(Rewrite::AttachExpiry))
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        matches!(
+            self,
+            Self {
+                refusal: None,
+                rewrite: None,
+                verdict: None,
+                exception: None,
+                watch_reply: false
+            }
+        )
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Verdict {
     pub rule: Arc<str>,

@@ -147,20 +147,31 @@ impl Policy {
 
     pub fn judge_request(&self, input: &RuleInput, sink: &mut dyn FindingSink) -> Plan {
         let mut plan = Plan::default();
-        for call in input.calls() {
-            for &rule in &self.hooks[call.spec.id].call {
-                self.run(rule, input, &mut plan, sink, |check, cx| check.call(cx, &call));
+        self.add_to_plan(input, &mut plan, sink);
+        plan
+    }
+
+    /// Like [`judge_request`](Self::judge_request). No rule runs if the plan has a refusal.
+    pub fn add_to_plan(&self, input: &RuleInput, plan: &mut Plan, sink: &mut dyn FindingSink) {
+        let hooks = &self.hooks[input.command.spec.id];
+        if input.script.is_some() || !hooks.call.is_empty() {
+            for call in input.calls() {
+                for &rule in &self.hooks[call.spec.id].call {
+                    self.run(rule, input, plan, sink, |check, cx| check.call(cx, &call));
+                }
             }
         }
-        let hooks = &self.hooks[input.command.spec.id];
-        let listed = hooks.request.iter().filter(|(_, size)| size.is_reached_by(&input.command));
-        let listed = listed.map(|&(rule, _)| rule);
         // A `[[rule]]` never rewrites, so it can go before the others.
-        let indexed = hooks.has_indexed_rules.then(|| self.team_index.candidates(input));
-        for rule in indexed.into_iter().flatten().chain(listed) {
-            self.run(rule, input, &mut plan, sink, |check, cx| check.request(cx));
+        if hooks.has_indexed_rules {
+            for rule in self.team_index.candidates(input) {
+                self.run(rule, input, plan, sink, |check, cx| check.request(cx));
+            }
         }
-        plan
+        for (rule, size) in hooks.rules_for_request(&input.command) {
+            if size.is_reached_by(&input.command) {
+                self.run(*rule, input, plan, sink, |check, cx| check.request(cx));
+            }
+        }
     }
 
     /// Whether any rule wants to see this reply, though none asked to watch it.

@@ -88,6 +88,8 @@ pub enum Trigger {
     RequestUnderTtl,
     /// [`Check::request`], from this many bytes or this many arguments, the name included.
     LargeRequest { bytes: usize, args: usize },
+    /// [`Check::request`], for a SET with options that is not [usual](crate::command::Command::is_usual_set).
+    UnusualSet,
     /// [`Check::reply`], if [`RuleContext::watch_reply`] was called.
     Watched,
     /// [`Check::reply`], if the reply is nil.

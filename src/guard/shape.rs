@@ -127,7 +127,10 @@ fn placeholder(segment: &[u8]) -> Option<&'static str> {
 
 /// Keeps the words before a segment's first id, and those of its [`suffix`].
 fn write_segment(segment: &[u8], out: &mut String) {
-    if let Some(placeholder) = placeholder(segment) {
+    // Most segments are one plain word, which needs none of the steps below.
+    if segment.iter().all(u8::is_ascii_lowercase) && is_word(segment, segment) {
+        return out.extend(segment.iter().copied().map(char::from));
+    } else if let Some(placeholder) = placeholder(segment) {
         return out.push_str(placeholder);
     }
     let (mut after_number, mut rest) = (false, segment);

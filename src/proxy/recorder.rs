@@ -35,6 +35,8 @@ pub struct Outputs {
 pub struct Recorder {
     outputs: Arc<Outputs>,
     audit: Option<Producer>,
+    /// The time of this batch's findings, read when the first is made.
+    time: Option<SystemTime>,
     /// Waiting for the worker to run them.
     pub checks: Vec<DeferredCheck>,
 }
@@ -48,7 +50,7 @@ impl Outputs {
 
     pub fn recorder(self: &Arc<Self>) -> Recorder {
         let audit = self.audit.as_ref().map(|audit| audit.producer());
-        Recorder { outputs: self.clone(), audit, checks: Vec::new() }
+        Recorder { outputs: self.clone(), audit, time: None, checks: Vec::new() }
     }
 
     /// Brings the audit log's counts of findings up to date.
@@ -84,6 +86,7 @@ impl Recorder {
 
     #[inline]
     pub fn begin_batch(&mut self) {
+        self.time = None;
         self.with_audit(|audit| audit.set_time(SystemTime::now()));
     }
 
@@ -111,8 +114,8 @@ impl Recorder {
 
 impl FindingSink for Recorder {
     fn occurrence(&mut self, occurrence: &Occurrence) {
-        let mut due = None;
-        self.outputs.telemetry.findings.record(occurrence, SystemTime::now(), |finding| {
+        let (time, mut due) = (*self.time.get_or_insert_with(SystemTime::now), None);
+        self.outputs.telemetry.findings.record(occurrence, time, |finding| {
             due = (finding.count == 10u64.pow(finding.count.ilog10())).then(|| finding.clone());
         });
         due.iter().filter(|finding| self.outputs.may_log(finding)).for_each(log);

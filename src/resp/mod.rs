@@ -16,11 +16,16 @@ pub use scanner::{Garbled, ReplyScanner, flat_frame};
 
 /// Reads an integer as strictly as Redis does: no sign but `-`, no padding, no overflow.
 pub fn parse_integer(text: &[u8]) -> Option<i64> {
-    match text {
-        [b'0'] => Some(0),
-        [b'1'..=b'9', ..] | [b'-', b'1'..=b'9', ..] => str::from_utf8(text).ok()?.parse().ok(),
-        _ => None,
-    }
+    let (sign, digits) = match text {
+        [b'0'] => return Some(0),
+        [b'1'..=b'9', ..] => (1, text),
+        [b'-', b'1'..=b'9', ..] => (-1, &text[1..]),
+        _ => return None,
+    };
+    digits.iter().try_fold(0i64, |number, digit| {
+        let digit = digit.is_ascii_digit().then(|| i64::from(digit - b'0'))?;
+        number.checked_mul(10)?.checked_add(sign * digit)
+    })
 }
 
 /// Reads a length in its usual spelling from `at` to its CRLF, and returns where the line ends.

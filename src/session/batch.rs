@@ -14,10 +14,10 @@ pub struct Batch {
     pub bytes: BytesMut,
     /// How many replies it asks for. Exact unless the batch is exclusive.
     pub replies: usize,
-    pub has_reads: bool,
+    has_reads: bool,
     pub has_writes: bool,
     /// Some reply has no known bound.
-    pub is_unbounded: bool,
+    is_unbounded: bool,
     /// It needs a connection that no other client uses.
     pub is_exclusive: bool,
     /// It is a login, which some servers leave unanswered if it fails behind another command.
@@ -31,6 +31,13 @@ impl Batch {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty()
+    }
+
+    /// Whether large replies could hold up others on a lane. Reads count only beside writes, since
+    /// the other batches on a lane for writes cannot be sent again.
+    #[inline]
+    pub fn must_prove_small(&self) -> bool {
+        self.is_unbounded || (self.has_reads && self.has_writes)
     }
 
     /// Counts a command whose bytes are added apart.
@@ -67,8 +74,7 @@ impl Session {
     pub fn may_share(&self, cx: &Context) -> bool {
         let batch = &self.batch;
         let is_allowed = match batch.has_writes {
-            // A large read would delay other clients' writes, which cannot be sent again.
-            true => cx.policy.share == Share::All && !batch.has_reads && !self.has_waited(),
+            true => cx.policy.share == Share::All && !self.has_waited(),
             false => cx.policy.share >= Share::Reads,
         };
         is_allowed

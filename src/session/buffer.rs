@@ -17,12 +17,21 @@ pub fn consume(buffer: &mut BytesMut, count: usize) {
     }
 }
 
-/// Appends `bytes`, with room to spare if the buffer is new.
+/// Appends `bytes`, with room to spare.
 #[inline]
 pub fn append(buffer: &mut BytesMut, bytes: &[u8]) {
-    const LEAST: usize = 512;
-    if buffer.capacity() == 0 && !bytes.is_empty() {
-        *buffer = BytesMut::with_capacity(bytes.len().max(LEAST));
-    }
+    reserve(buffer, bytes.len());
     buffer.extend_from_slice(bytes);
+}
+
+/// Grows a small buffer in large steps, since it is allocated anew for each pipeline.
+#[inline]
+pub fn reserve(buffer: &mut BytesMut, more: usize) {
+    const LEAST: usize = 512;
+    const SMALL: usize = 4096;
+    if buffer.capacity() == 0 && more > 0 {
+        *buffer = BytesMut::with_capacity(more.max(LEAST));
+    } else if buffer.capacity() - buffer.len() < more {
+        buffer.reserve(more.max(SMALL.saturating_sub(buffer.len())));
+    }
 }

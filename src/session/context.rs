@@ -9,8 +9,8 @@ use std::{
 };
 
 use super::{
-    AuditLevel, Counters, Job, Observer, Task, UndoRules, reporting::Sampler, ttl::TtlMemory,
-    walk::Turns,
+    AuditLevel, Counters, Job, Observer, Task, UndoRules, notes::Notes, reporting::Sampler,
+    ttl::TtlMemory, walk::Turns,
 };
 use crate::{
     command::{LearnedCommands, Spec},
@@ -85,9 +85,10 @@ pub struct WorkerState {
     /// A reply has shown that the server is a replica, so a new client may be meant for another.
     pub met_replica: bool,
     pub(super) sampler: Sampler,
+    pub(super) empty_notes: Option<Box<Notes>>,
     pub(super) request_reader: RequestReader,
     /// Reads a command again when its reply has come.
-    pub(super) journal_reader: RequestReader,
+    pub(super) journal_reader: Option<Box<RequestReader>>,
     /// When a WAIT was last allowed to block a lane.
     pub(super) lane_blocked_at: Option<Instant>,
 }
@@ -126,7 +127,7 @@ impl WorkerState {
     pub fn handle_tick(&mut self) {
         self.sampler.relax();
         self.request_reader.trim();
-        self.journal_reader.trim();
+        self.journal_reader = None;
     }
 }
 

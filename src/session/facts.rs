@@ -31,6 +31,7 @@ impl Session {
 
     /// Whether this is a CLIENT REPLY OFF or SKIP that takes effect. Its success has no reply, so
     /// CLIENT REPLY ON is tried first.
+    #[inline]
     pub(super) fn will_silence(
         &mut self,
         command: &Command,
@@ -49,40 +50,36 @@ impl Session {
 
     /// Gives a command that the table lacks the name, keys and access that the server reports.
     #[inline]
-    pub(super) fn describe<'a>(
+    pub(super) fn describe(
         &mut self,
-        command: Command<'a>,
+        command: &mut Command,
         cx: &mut Context,
-    ) -> Result<Command<'a>, NotYet> {
-        let Some(name) = LearnedCommands::name_to_ask(&command) else { return Ok(command) };
-        if let Some(command) = cx.shared.commands.get(command) {
-            return Ok(command);
-        }
+    ) -> Result<(), NotYet> {
+        let Some(name) = LearnedCommands::name_to_ask(command) else { return Ok(()) };
         let id = fingerprint_of(name);
-        if cx.shared.absent_commands.get(id, cx.now).is_some()
-            || self.was_denied(Topic::Command, cx)
-        {
-            return Ok(command);
-        }
-        let lookup =
-            self.look_up(Topic::Command, cx, |lookup| lookup.ask(&[b"COMMAND", b"INFO", name]))?;
-        if let Some(info) = lookup.reply(0) {
-            self.note_denial(Topic::Command, &info, cx);
-            if cx.shared.commands.learn(name, &info) == Described::Absent {
-                cx.shared.absent_commands.insert(id, (), cx.now);
+        let needs_asking = cx.shared.commands.get(*command).is_none()
+            && cx.shared.absent_commands.get(id, cx.now).is_none()
+            && !self.was_denied(Topic::Command, cx);
+        if needs_asking {
+            let lookup = self
+                .look_up(Topic::Command, cx, |lookup| lookup.ask(&[b"COMMAND", b"INFO", name]))?;
+            if let Some(info) = lookup.reply(0) {
+                self.note_denial(Topic::Command, &info, cx);
+                if cx.shared.commands.learn(name, &info) == Described::Absent {
+                    cx.shared.absent_commands.insert(id, (), cx.now);
+                }
             }
         }
-        Ok(cx.shared.commands.get(command).unwrap_or(command))
+        *command = cx.shared.commands.get(*command).unwrap_or(*command);
+        Ok(())
     }
 
-    #[inline]
     pub(super) fn script_of(
         &mut self,
         command: &Command,
         cx: &mut Context,
     ) -> Result<Code, NotYet> {
-        let source = ScriptSource::of(command).filter(|_| cx.policy.concerns_request(command));
-        let Some(source) = source else { return Ok(Ok(None)) };
+        let Some(source) = ScriptSource::of(command) else { return Ok(Ok(None)) };
         let analysed = self.preparation.as_ref().and_then(|kept| kept.analysed.clone());
         if let Some(script @ Some(_)) = analysed {
             return Ok(Ok(script));

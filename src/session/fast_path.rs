@@ -1,18 +1,18 @@
-//! The path of most traffic: runs of commands and replies that nobody needs to look at are copied
-//! in one piece. It does nothing that the general path would not do one by one.
+//! The path of most traffic: a run of commands that go out as they came, or of simple replies, is
+//! copied in one piece. It does nothing that the general path would not do one by one.
 
 use std::time::Instant;
 
 use super::{
-    AuditLevel, Context, Session, buffer,
+    Context, Session, buffer,
     in_flight::{Handling, KEPT_WHOLE, Pending},
-    reporting::ALWAYS_SAMPLED,
+    notes::Notes,
     state::{NextCommand, ReplyMode},
     transaction::Transaction,
     ttl, undo,
 };
 use crate::{
-    command::{Command, Role},
+    command::{Command, Role, ScriptRole},
     guard::TimedReply,
     resp::{Reply, flat_frame},
 };
@@ -29,8 +29,12 @@ impl Session {
 
     /// Its bytes must follow by [`send_run`](Self::send_run) before anything else is sent.
     #[inline(always)]
-    pub(super) fn join_run(&mut self, command: &Command, now: Instant) {
-        self.in_flight.push_ahead_of_bytes(Pending::new(command, Handling::Relay, now));
+    pub(super) fn join_run(&mut self, command: &Command, notes: Option<Box<Notes>>, now: Instant) {
+        let handling =
+            notes.as_ref().map_or(Handling::Relay, |notes| self.handling_of(command, notes));
+        let mut pending = Pending::new(command, handling, now);
+        pending.notes = notes;
+        self.in_flight.push_ahead_of_bytes(pending);
         self.batch.count(command.spec);
     }
 
@@ -51,34 +55,31 @@ impl Session {
         cx: &mut Context,
     ) -> (usize, usize) {
         let is_ordinary = matches!(self.transaction, Transaction::None)
-            && !(self.state.is_subscriber() || self.frame.has_begun())
-            && cx.shared.audit < AuditLevel::All;
+            && !(self.state.is_subscriber() || self.frame.has_begun());
         let Some(first) = self.in_flight.front().filter(|_| is_ordinary) else { return (0, 0) };
         let (sent_at, latency) = (first.sent_at, cx.now.saturating_duration_since(first.sent_at));
-        let (mut count, mut length) = (0, 0);
-        for pending in self.in_flight.iter().take(most.min(cx.worker.sampler.undrawn())) {
-            let is_plain = pending.handling == Handling::Relay
-                && pending.notes.as_ref().is_none_or(|notes| notes.is_only_script())
+        let (mut in_flight, mut count, mut length) = (std::mem::take(&mut self.in_flight), 0, 0);
+        for (pending, request) in in_flight.commands().take(most) {
+            let is_relayed = matches!(pending.handling, Handling::Relay | Handling::Track)
                 && !pending.may_block
                 && pending.sent_at == sent_at;
-            let size = if is_plain { flat_frame(&bytes[length..]) } else { None };
-            let Some(size) = size.filter(|&size| size.max(pending.size as usize) < ALWAYS_SAMPLED)
-            else {
+            let Some(size) = is_relayed.then(|| flat_frame(&bytes[length..])).flatten() else {
                 break;
             };
-            let timed = TimedReply { reply: Reply::new(&bytes[length..length + size]), latency };
-            if cx.policy.concerns_reply(pending.spec, &timed)
-                || cx.shared.audit.covers(pending.spec.access, false)
-            {
-                break;
+            let reply = Reply::new(&bytes[length..length + size]);
+            if pending.handling == Handling::Track {
+                self.reread(pending, request, cx, |session, command, cx| {
+                    session.note_ttls(command, pending, Some(&reply), cx)
+                });
             }
+            self.report_answered(pending, request, &TimedReply { reply, latency }, cx);
             (count, length) = (count + 1, length + size);
         }
+        in_flight.discard(count);
+        self.in_flight = in_flight;
         if count > 0 {
             buffer::append(&mut self.output, &bytes[..length]);
-            self.in_flight.discard(count);
             self.state.is_logged_in = true;
-            cx.worker.sampler.pass_over(count);
             cx.worker.counters.bytes_out += length as u64;
             cx.worker.counters.count_latency(latency, count as u32);
         }
@@ -86,12 +87,18 @@ impl Session {
     }
 }
 
-/// Whether the command goes out as it came, and leaves nothing to remember but itself.
+/// Whether the command changes nothing about its connection, and is sent without delay.
 #[inline(always)]
-pub(super) fn takes_fast_path(command: &Command, cx: &Context) -> bool {
-    matches!(command.spec.role, Role::Short | Role::Plain)
-        && command.bytes().len() <= KEPT_WHOLE
-        && !cx.policy.concerns_request(command)
-        && !ttl::may_concern(command, cx)
+pub(super) fn fits_in_run(command: &Command, cx: &Context) -> bool {
+    use ScriptRole::{CallFunction, Eval, EvalSha};
+    matches!(
+        command.spec.role,
+        Role::Short | Role::Plain | Role::Script(Eval | EvalSha | CallFunction)
+    ) && command.bytes().len() <= KEPT_WHOLE
         && !undo::may_concern(command, cx)
+}
+
+#[inline(always)]
+pub(super) fn needs_judging(command: &Command, cx: &Context) -> bool {
+    cx.policy.concerns_request(command) || ttl::may_concern(command, cx)
 }

@@ -1,13 +1,12 @@
 //! The commands that await a reply, in order.
 
-use std::{collections::VecDeque, sync::Arc, time::Instant};
+use std::{collections::VecDeque, time::Instant};
 
 use bytes::BytesMut;
 
-use super::{buffer, ttl::TtlNote};
+use super::{buffer, notes::Notes, ttl::TtlNote};
 use crate::{
     command::{Command, Role, Spec, UNKNOWN},
-    guard::{DeferredCheck, Script, UsedException, Verdict},
     resp::{encode_bulk, encode_header},
 };
 
@@ -38,7 +37,9 @@ pub struct Pending {
 pub enum Handling {
     /// The reply passes on, and changes nothing.
     Relay,
-    /// The reply may change the client's state, or which keys need a TTL.
+    /// The reply passes on, and shows which keys need a TTL.
+    Track,
+    /// The reply may change the client's state, or be changed itself.
     Inspect,
     /// A marker went in the command's place.
     Refused,
@@ -58,21 +59,6 @@ pub enum Internal {
     Ttl,
     /// The [`Notes::check`].
     Check,
-}
-
-/// What only a few commands carry.
-#[derive(Default)]
-pub struct Notes {
-    pub verdict: Option<Verdict>,
-    pub exception: Option<UsedException>,
-    pub script: Option<Arc<Script>>,
-    pub watch_reply: bool,
-    /// What was sent differs from what the client sent.
-    pub is_rewritten: bool,
-    pub ttl: Option<TtlNote>,
-    /// The most that the numbers in the reply to WAIT or WAITAOF may be.
-    pub durable: Option<Box<[i64]>>,
-    pub check: Option<Box<DeferredCheck>>,
 }
 
 impl Pending {
@@ -103,24 +89,7 @@ impl Pending {
     /// Whether the journal holds exactly what was sent for this command.
     pub fn is_verbatim(&self) -> bool {
         self.size == self.journal_length
-            && self.notes.as_ref().is_none_or(|notes| !notes.is_rewritten)
-    }
-}
-
-impl Notes {
-    #[inline]
-    pub fn boxed_unless_empty(self) -> Option<Box<Self>> {
-        (self.script.is_some() || !self.is_only_script()).then(|| Box::new(self))
-    }
-
-    /// Whether the reply needs no more attention than that of a command without notes.
-    #[inline]
-    pub fn is_only_script(&self) -> bool {
-        self.verdict.is_none()
-            && self.exception.is_none()
-            && self.ttl.is_none()
-            && self.durable.is_none()
-            && !(self.watch_reply || self.is_rewritten)
+            && self.notes.as_ref().is_none_or(|notes| notes.keeps_request())
     }
 }
 
@@ -134,13 +103,13 @@ impl InFlight {
             self.journal_abridged(command);
         }
         let journal_length = (self.journal.len() - start) as u32;
-        self.push_back(Pending { journal_length, ..pending });
+        self.pending.push_back(Pending { journal_length, ..pending });
     }
 
     /// For a command whose bytes, if any, follow by [`push_bytes`](Self::push_bytes).
-    #[inline]
+    #[inline(always)]
     pub fn push_ahead_of_bytes(&mut self, pending: Pending) {
-        self.push_back(Pending { journal_length: pending.size, ..pending });
+        self.pending.push_back(Pending { journal_length: pending.size, ..pending });
     }
 
     #[inline]
@@ -178,10 +147,13 @@ impl InFlight {
         self.pending.iter()
     }
 
-    /// Each request, in order.
-    pub fn requests(&self) -> impl Iterator<Item = &[u8]> {
+    /// Each command with its request, in order.
+    #[inline]
+    pub fn commands(&self) -> impl Iterator<Item = (&Pending, &[u8])> {
         let mut rest = &self.journal[..];
-        self.iter().filter_map(move |pending| rest.split_off(..pending.journal_length as usize))
+        self.iter().map_while(move |pending| {
+            Some((pending, rest.split_off(..pending.journal_length as usize)?))
+        })
     }
 
     #[inline]
@@ -197,7 +169,7 @@ impl InFlight {
     pub fn move_front_to(&mut self, other: &mut Self) {
         if let Some((head, request)) = self.pop() {
             other.push_bytes(&request);
-            other.push_back(head);
+            other.pending.push_back(head);
         }
     }
 
@@ -220,14 +192,13 @@ impl InFlight {
         self.journal.len() + self.pending.len() * size_of::<Pending>()
     }
 
-    /// Grows in large steps, since the queue is allocated anew for each pipeline.
+    /// Makes room for about as many commands as there are in so many bytes of requests. The queue is
+    /// allocated anew for each pipeline, and growing it costs more than the room.
     #[inline]
-    fn push_back(&mut self, pending: Pending) {
-        let length = self.pending.len();
-        if length == self.pending.capacity() {
-            self.pending.reserve_exact(if length < 256 { (length * 15).max(1) } else { length });
+    pub fn expect_requests(&mut self, bytes: usize) {
+        if self.pending.capacity() == 0 {
+            self.pending.reserve_exact(bytes.div_ceil(24).min(256));
         }
-        self.pending.push_back(pending);
     }
 
     fn journal_abridged(&mut self, command: &Command) {

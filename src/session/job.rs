@@ -4,8 +4,9 @@ use std::{rc::Rc, sync::Arc, time::Instant};
 
 use super::{
     Context, KeyCopy, Session,
-    in_flight::{Handling, Internal, Notes, Pending},
+    in_flight::{Handling, Internal, Pending},
     lookup::Lookup,
+    notes::Notes,
     ttl::PendingTtl,
 };
 use crate::{

@@ -17,7 +17,7 @@ use bytes::BytesMut;
 use super::{
     Context, NotYet, Session, Task, TaskResult, Until,
     in_flight::{Internal, Pending},
-    prepared::Prepared,
+    notes::Notes,
     state::{NextCommand, ReplyMode},
 };
 use crate::{
@@ -36,7 +36,7 @@ pub struct Preparation {
     pub(super) analysed: Option<Option<Arc<Script>>>,
     pub(super) saved: Option<Result<(), String>>,
     pub(super) waiting_since: Option<Instant>,
-    pub(super) prepared: Option<Prepared>,
+    pub(super) notes: Option<Box<Notes>>,
 }
 
 /// A request asks about each topic at most once.

@@ -55,6 +55,7 @@ impl Refusals {
 
 impl Session {
     /// The refusals that no rule and no exception has a say in.
+    #[inline]
     pub(super) fn own_refusal(&self, command: &Command, cx: &Context) -> Option<String> {
         let text = match command.spec.role {
             // These only give state up, which a client must always be able to do.
@@ -99,6 +100,7 @@ impl Session {
 pub(super) const FAILING_EXEC: [&[u8]; 2] = [b"EXEC", b"respguard"];
 
 /// The error for a command that is refused under every policy and in every state.
+#[inline]
 pub fn fixed_refusal(command: &Command) -> Option<String> {
     if command.hides_its_name() {
         Some("ERR unknown command, with a NUL byte in its name".into())

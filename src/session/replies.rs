@@ -6,7 +6,7 @@ use bytes::BytesMut;
 
 use super::{
     Context, HIGH_WATER, Session, buffer,
-    in_flight::{Handling, InFlight, Internal},
+    in_flight::{Handling, InFlight, Internal, Pending},
     state::ReplyMode,
     subscriptions::Notice,
     transaction::Transaction,
@@ -106,6 +106,24 @@ impl Session {
                 check.conclude(None, cx.observer);
             }
         }
+    }
+
+    /// Parses the request of a command that was in flight, for `work`.
+    #[inline]
+    pub(super) fn reread<R>(
+        &mut self,
+        pending: &Pending,
+        request: &[u8],
+        cx: &mut Context,
+        work: impl FnOnce(&mut Self, &Command, &mut Context) -> R,
+    ) -> Option<R> {
+        let mut reader = cx.worker.journal_reader.take().unwrap_or_default();
+        let command = reader
+            .reread(request)
+            .map(|request| Command { spec: pending.spec, request: request.sent_as(pending.size) });
+        let result = command.map(|command| work(self, &command, cx));
+        cx.worker.journal_reader = Some(reader);
+        result
     }
 
     /// Takes the next part of a frame. With its last part comes its count of elements.
@@ -273,20 +291,18 @@ impl Session {
     fn inspect(&mut self, reply: &Reply, cx: &mut Context) {
         let Some((pending, request)) = self.awaiting_mut().pop() else { return };
         let (spec, notes) = (pending.spec, pending.notes.as_deref());
-        let (mut reader, mut replacement) = (std::mem::take(&mut cx.worker.journal_reader), None);
-        if let Some(command) = reader.reread(&request).map(|request| Command { spec, request }) {
-            self.state.learn(&command, reply);
-            self.durability.learn(&command, reply);
-            replacement = self.note_ttls(&command, &pending, Some(reply), cx);
+        let learn = |session: &mut Self, command: &Command, cx: &mut Context| {
+            session.state.learn(command, reply);
+            session.durability.learn(command, reply);
             if matches!(spec.role, Role::Auth | Role::Hello)
                 && let Some((user, _)) = command.hello().login
             {
-                cx.policy.identify(&mut self.state.client);
-                cx.observer.login(self.client(), user, !reply.is_error());
+                cx.policy.identify(&mut session.state.client);
+                cx.observer.login(session.client(), user, !reply.is_error());
             }
-        }
-        cx.worker.journal_reader = reader;
-
+            session.note_ttls(command, &pending, Some(reply), cx)
+        };
+        let mut replacement = self.reread(&pending, &request, cx, learn).flatten();
         match (spec.role, notes) {
             _ if reply.is_error() => {}
             (Role::Multi, _) => self.transaction = Transaction::begin(),

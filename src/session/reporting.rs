@@ -9,7 +9,7 @@ use super::{
 use crate::{
     command::Command,
     guard::{Action, Client, Occurrence, Rule, TimedReply, shape},
-    resp::Reply,
+    resp::{Reply, RequestReader},
 };
 
 /// After this long the audit log hears of a command, in case the process dies before its reply.
@@ -17,7 +17,7 @@ const LONG_WAIT: Duration = Duration::from_secs(5);
 
 /// A request or reply of this size is rare enough to be missed by the sampler, and large enough to
 /// matter in the rankings by bytes.
-pub const ALWAYS_SAMPLED: usize = 32 * 1024;
+const ALWAYS_SAMPLED: usize = 32 * 1024;
 
 /// Draws every command while traffic is light, and a few thousand a second when it is heavy.
 #[derive(Debug, Default)]
@@ -47,15 +47,10 @@ impl Sampler {
         Some(weight)
     }
 
-    /// How many commands may go by before the next draw.
+    /// Whether the next command to be answered is drawn.
     #[inline]
-    pub fn undrawn(&self) -> usize {
-        self.until_next as usize
-    }
-
-    #[inline]
-    pub fn pass_over(&mut self, count: usize) {
-        self.until_next -= count as u32;
+    pub fn draws_next(&self) -> bool {
+        self.until_next == 0
     }
 
     pub fn relax(&mut self) {
@@ -79,20 +74,39 @@ impl Session {
         cx: &mut Context,
     ) {
         let latency = cx.now.saturating_duration_since(pending.sent_at);
-        let (mut judged, mut weight) = (false, None);
-        if let Some(&reply) = reply {
-            cx.worker.counters.error_replies += u64::from(reply.is_error());
-            cx.worker.counters.count_latency(latency, u32::from(!pending.may_block));
-            judged = cx.policy.concerns_reply(pending.spec, &TimedReply { reply, latency });
-            let is_large = reply.size.max(pending.size as usize) >= ALWAYS_SAMPLED;
-            weight = if is_large { Some(1) } else { cx.worker.sampler.draw() };
-        }
-        if judged
-            || weight.is_some()
-            || pending.notes.is_some()
-            || cx.shared.audit.covers(pending.spec.access, false)
-        {
-            self.report_in_full(pending, request, reply.copied(), judged, weight, cx);
+        let Some(&reply) = reply else {
+            if is_audited(pending, cx) {
+                self.report_in_full(pending, request, (None, latency), false, None, cx);
+            }
+            return;
+        };
+        cx.worker.counters.error_replies += u64::from(reply.is_error());
+        cx.worker.counters.count_latency(latency, u32::from(!pending.may_block));
+        self.report_answered(pending, request, &TimedReply { reply, latency }, cx);
+    }
+
+    /// Like [`report`](Self::report), for a caller that counts the reply itself.
+    #[inline(always)]
+    pub(super) fn report_answered(
+        &self,
+        pending: &Pending,
+        request: &[u8],
+        timed: &TimedReply,
+        cx: &mut Context,
+    ) {
+        let judged = cx.policy.concerns_reply(pending.spec, timed)
+            || pending.notes.as_ref().is_some_and(|notes| notes.plan.watch_reply);
+        let is_large = timed.reply.size.max(pending.size as usize) >= ALWAYS_SAMPLED;
+        let weight = if is_large { Some(1) } else { cx.worker.sampler.draw() };
+        if judged || weight.is_some() || is_audited(pending, cx) {
+            self.report_in_full(
+                pending,
+                request,
+                (Some(timed.reply), timed.latency),
+                judged,
+                weight,
+                cx,
+            );
         }
     }
 
@@ -102,7 +116,7 @@ impl Session {
         if head.reported_waiting || latency < LONG_WAIT {
             return;
         }
-        if let Some(request) = cx.worker.journal_reader.reread(request) {
+        if let Some(request) = RequestReader::default().reread(request) {
             let exchange = self.exchange(head, Command { spec: head.spec, request }, None, latency);
             if exchange.is_audited(cx.shared.audit) {
                 cx.observer.waiting(&exchange);
@@ -115,27 +129,19 @@ impl Session {
         &self,
         pending: &Pending,
         request: &[u8],
-        reply: Option<Reply>,
+        (reply, latency): (Option<Reply>, Duration),
         judged: bool,
         weight: Option<u32>,
         cx: &mut Context,
     ) {
-        let notes = pending.notes.as_deref();
-        let judged = judged || notes.is_some_and(|notes| notes.watch_reply);
-        let is_noted =
-            notes.is_some_and(|notes| notes.verdict.is_some() || notes.exception.is_some());
-        if !(judged || weight.is_some() || cx.shared.audit.covers(pending.spec.access, is_noted)) {
-            return;
-        }
-        let mut reader = std::mem::take(&mut cx.worker.journal_reader);
+        let mut reader = cx.worker.journal_reader.take().unwrap_or_default();
         if let Some(request) = reader.reread(request) {
             let command = Command { spec: pending.spec, request: request.sent_as(pending.size) };
-            let latency = cx.now.saturating_duration_since(pending.sent_at);
             let mut exchange = self.exchange(pending, command, reply, latency);
             let late_plan;
             if let Some(reply) = reply.filter(|_| pending.handling != Handling::Refused) {
-                let input =
-                    self.rule_input(command, notes.map_or(&None, |notes| &notes.script), cx);
+                let script = pending.notes.as_ref().and_then(|notes| notes.script.as_deref());
+                let input = self.rule_input(&command, script, cx);
                 // A walk takes long by design, and holds the server for none of that time.
                 let latency =
                     if pending.handling == Handling::Walk { Duration::ZERO } else { latency };
@@ -156,7 +162,7 @@ impl Session {
                 cx.observer.command(&exchange);
             }
         }
-        cx.worker.journal_reader = reader;
+        cx.worker.journal_reader = Some(reader);
     }
 
     /// Reports a finding of a built-in rule that only the session is in a position to make.
@@ -182,15 +188,21 @@ impl Session {
         reply: Option<Reply<'a>>,
         latency: Duration,
     ) -> Exchange<'a> {
-        let verdict = pending.notes.as_ref().and_then(|notes| notes.verdict.as_ref());
+        let verdict = pending.notes.as_ref().and_then(|notes| notes.plan.verdict.as_ref());
         Exchange {
             command,
             client: self.client(),
             size: pending.size as usize,
             verdict,
-            exception: pending.notes.as_ref().and_then(|notes| notes.exception.as_ref()),
+            exception: pending.notes.as_ref().and_then(|notes| notes.plan.exception.as_ref()),
             reply,
             latency,
         }
     }
+}
+
+#[inline(always)]
+fn is_audited(pending: &Pending, cx: &Context) -> bool {
+    let has_verdict = pending.notes.as_ref().is_some_and(|notes| notes.has_verdict());
+    cx.shared.audit.covers(pending.spec.access, has_verdict)
 }

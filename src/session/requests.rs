@@ -1,17 +1,15 @@
 //! From the client to the server: each request waits its turn, is judged, and joins the batch.
 
-use std::sync::Arc;
-
 use super::{
     Context, HIGH_WATER, NotYet, Session, Until, buffer,
-    fast_path::takes_fast_path,
-    in_flight::{Handling, Internal, Notes, Pending},
-    prepared::Prepared,
+    fast_path::{fits_in_run, needs_judging},
+    in_flight::{Handling, Internal, Pending},
+    notes::Notes,
     state::{NextCommand, ReplyMode},
 };
 use crate::{
     command::{Command, Role, ScriptRole, UNKNOWN},
-    guard::{Plan, Replies, Rewrite, RuleInput, Script, Share},
+    guard::{Replies, Rewrite, RuleInput, Script, Share},
     resp::{ProtocolError, Read, Reply, RequestReader, encode_extended, encode_request, encoded},
 };
 
@@ -57,6 +55,7 @@ impl Session {
             Some(partial) => *partial,
             None => std::mem::take(&mut cx.worker.request_reader),
         };
+        self.in_flight.expect_requests(input.len());
         let (mut run_start, mut taken, mut is_fast) = (0, 0, self.has_fast_path(cx));
         while taken < input.len() && self.pause.is_none() && self.life.takes_requests() {
             if taken > HIGH_WATER {
@@ -65,17 +64,27 @@ impl Session {
             }
             let read = reader.read(&input[taken..], &cx.shared.limits.request);
             if let Ok(Read::Request(request, length)) = read {
-                let command = Command::new(request);
+                let mut command = Command::new(request);
                 let is_verbatim = std::ptr::eq(request.bytes(), &input[taken..taken + length]);
-                if is_fast && is_verbatim && takes_fast_path(&command, cx) {
-                    self.join_run(&command, cx.now);
-                    taken += length;
+                let fits_run = is_fast && is_verbatim && fits_in_run(&command, cx);
+                if fits_run && !needs_judging(&command, cx) {
+                    self.join_run(&command, None, cx.now);
                 } else {
-                    self.send_run(&input[std::mem::replace(&mut run_start, taken)..taken]);
-                    let Ok(()) = self.take(command, cx) else { break };
-                    taken += length;
-                    (run_start, is_fast) = (taken, self.has_fast_path(cx));
+                    if !fits_run {
+                        self.send_run(&input[std::mem::replace(&mut run_start, taken)..taken]);
+                    }
+                    let Ok(notes) = self.prepare(&mut command, cx) else { break };
+                    if fits_run && notes.keeps_request() {
+                        self.join_run(&command, notes.unless_empty(cx.worker), cx.now);
+                    } else {
+                        self.send_run(&input[run_start..taken]);
+                        if let Some(notes) = self.hold_if_protected(&command, notes, cx) {
+                            self.send(&command, notes, cx);
+                        }
+                        (run_start, is_fast) = (taken + length, self.has_fast_path(cx));
+                    }
                 }
+                taken += length;
                 cx.worker.counters.commands[command.spec.id] += 1;
                 self.life.commands += 1;
                 continue;
@@ -102,6 +111,8 @@ impl Session {
         if self.pause.is_none() {
             _ = self.send_held_deletes(cx);
         }
+        // This frees the queue if no request has joined it.
+        self.in_flight.discard(0);
         if !self.life.takes_requests() {
             return input.len();
         } else if reader.is_partial() {
@@ -114,135 +125,128 @@ impl Session {
 
     /// Any step may pause the session, and the command is then taken again from the start. The
     /// preparation keeps the results so far, so that nothing is asked or judged twice.
-    fn take(&mut self, command: Command, cx: &mut Context) -> Result<(), NotYet> {
-        if !self.can_join_held_deletes(&command) {
+    fn prepare(&mut self, command: &mut Command, cx: &mut Context) -> Result<Box<Notes>, NotYet> {
+        if !self.can_join_held_deletes(command) {
             self.send_held_deletes(cx)?;
         }
-        let command = self.describe(command, cx)?;
-        if self.must_go_alone(&command) || self.ttls_come_first(&command) {
+        self.describe(command, cx)?;
+        if self.must_go_alone(command) || self.ttls_come_first(command) {
             self.wait_until_idle()?;
         }
-        let mut prepared = match self.preparation.as_mut().and_then(|kept| kept.prepared.take()) {
-            Some(prepared) => prepared,
+        let mut notes = match self.preparation.as_mut().and_then(|kept| kept.notes.take()) {
+            Some(notes) => notes,
             None => self.judge(command, cx)?,
         };
-        if let Err(paused) = self.complete(&command, &mut prepared, cx) {
-            self.preparation.get_or_insert_default().prepared = Some(prepared);
+        if let Err(paused) = self.complete(command, &mut notes, cx) {
+            self.preparation.get_or_insert_default().notes = Some(notes);
             return Err(paused);
         }
         self.preparation = None;
-        if let Some(prepared) = self.hold_if_protected(&command, prepared, cx) {
-            self.send(command, prepared, cx);
-        }
-        Ok(())
+        Ok(notes)
     }
 
-    fn judge(&mut self, command: Command, cx: &mut Context) -> Result<Prepared, NotYet> {
+    fn judge(&mut self, command: &Command, cx: &mut Context) -> Result<Box<Notes>, NotYet> {
         let ends_counting = matches!(command.spec.role, Role::Unanswered | Role::Replication);
         let is_let_in = self.state.is_logged_in
-            || ((ends_counting || cx.policy.needs_login(&command)) && self.confirm_login(cx)?);
+            || ((ends_counting || cx.policy.needs_login(command)) && self.confirm_login(cx)?);
         let client = &mut self.state.client;
         client.may_lack_login = !is_let_in && client.replies == Replies::Counted;
-        let silences = self.will_silence(&command, cx)?;
-        let script = self.script_of(&command, cx)?;
-        let db_size = self.db_size_for(&command, cx)?;
-
-        let (script, refusal) = match script {
-            Ok(script) => (script, self.own_refusal(&command, cx)),
-            Err(refusal) => (None, Some(refusal)),
-        };
-        let plan = match refusal {
-            Some(_) => Plan { refusal, ..Plan::default() },
-            None => {
-                let input = RuleInput { db_size, ..self.rule_input(command, &script, cx) };
-                cx.policy.judge_request(&input, cx.observer)
+        let mut notes = cx.worker.empty_notes.take().unwrap_or_default();
+        notes.silences = self.will_silence(command, cx)?;
+        if matches!(command.spec.role, Role::Script(_)) && cx.policy.concerns_request(command) {
+            match self.script_of(command, cx)? {
+                Ok(script) => notes.script = script,
+                Err(refusal) => notes.plan.refusal = Some(refusal),
             }
-        };
-        let Plan { refusal, rewrite, verdict, exception, watch_reply } = plan;
-        let notes = Notes { verdict, exception, script, watch_reply, ..Notes::default() };
-        Ok(Prepared { refusal, rewrite, notes, silences })
+        }
+        let db_size = self.db_size_for(command, cx)?;
+        if notes.plan.refusal.is_none()
+            && let Some(refusal) = self.own_refusal(command, cx)
+        {
+            notes.plan.refusal = Some(refusal);
+        }
+        let Notes { plan, script, .. } = &mut *notes;
+        let input = RuleInput { db_size, ..self.rule_input(command, script.as_deref(), cx) };
+        cx.policy.add_to_plan(&input, plan, cx.observer);
+        Ok(notes)
     }
 
+    #[inline]
     pub(super) fn rule_input<'a>(
         &'a self,
-        command: Command<'a>,
-        script: &'a Option<Arc<Script>>,
+        command: &Command<'a>,
+        script: Option<&'a Script>,
         cx: &Context,
     ) -> RuleInput<'a> {
-        let (client, script) = (self.client(), script.as_deref());
-        RuleInput { command, client, now: cx.now, script, db_size: None }
+        RuleInput { command: *command, client: self.client(), now: cx.now, script, db_size: None }
     }
 
     /// Finds out what carrying out the plan depends on.
     fn complete(
         &mut self,
         command: &Command,
-        prepared: &mut Prepared,
+        notes: &mut Notes,
         cx: &mut Context,
     ) -> Result<(), NotYet> {
-        match prepared.rewrite {
-            _ if prepared.refusal.is_some() => Ok(()),
-            Some(Rewrite::Walk(limits)) => self.prepare_walk(command, limits, prepared, cx),
-            _ if command.spec.role == Role::Wait => self.prepare_wait(command, prepared, cx),
-            _ => self.prepare_ttl(command, prepared, cx),
+        match notes.plan.rewrite {
+            _ if notes.plan.refusal.is_some() => Ok(()),
+            Some(Rewrite::Walk(limits)) => self.prepare_walk(command, limits, notes, cx),
+            _ if command.spec.role == Role::Wait => self.prepare_wait(command, notes, cx),
+            _ => self.prepare_ttl(command, notes, cx),
         }
     }
 
-    pub(super) fn send(&mut self, command: Command, prepared: Prepared, cx: &mut Context) {
-        let Prepared { refusal, rewrite, mut notes, silences } = prepared;
+    pub(super) fn send(&mut self, command: &Command, mut notes: Box<Notes>, cx: &mut Context) {
         let mut is_answered = self.client().replies == Replies::Counted;
         self.batch.is_exclusive |= self.state.next_command != NextCommand::Plain;
-        let handling = match (refusal, rewrite) {
-            (Some(refusal), _) => self.send_refusal(&command, refusal, cx),
-            (_, Some(Rewrite::Walk(limits))) => self.begin_walk(&command, limits, cx),
+        let handling = match (notes.plan.refusal.take(), &notes.plan.rewrite) {
+            (Some(refusal), _) => self.send_refusal(command, refusal, cx),
+            (_, &Some(Rewrite::Walk(limits))) => self.begin_walk(command, limits, cx),
             _ if command.spec.role == Role::Quit && self.can_quit_alone(cx) => {
-                let (pending, ok) = (Pending::new(&command, Handling::Relay, cx.now), b"+OK\r\n");
+                let (pending, ok) = (Pending::new(command, Handling::Relay, cx.now), b"+OK\r\n");
                 self.output.extend_from_slice(ok);
                 self.report(&pending, command.bytes(), Some(&Reply::new(ok)), cx);
                 return self.life.stop_input(None);
             }
             _ => {
-                notes.is_rewritten = self.encode(&command, rewrite, &notes);
+                self.encode(command, &notes);
                 self.batch.count(command.spec);
-                let is_silent = silences || self.is_silent(&command);
-                self.expect(&command, is_silent, cx);
+                let is_silent = notes.silences || self.is_silent(command);
+                self.expect(command, is_silent, cx);
                 is_answered = !is_silent && self.client().replies != Replies::Uncounted;
-                self.handling_of(&command, &notes)
+                self.handling_of(command, &notes)
             }
         };
-        let mut pending = Pending::new(&command, handling, cx.now);
+        let mut pending = Pending::new(command, handling, cx.now);
         pending.may_block = command.may_block() && handling != Handling::Refused;
-        pending.notes = notes.boxed_unless_empty();
+        pending.notes = notes.unless_empty(cx.worker);
         if is_answered {
-            self.in_flight.push(&command, pending);
+            self.in_flight.push(command, pending);
         } else {
-            self.note_ttls(&command, &pending, None, cx);
+            self.note_ttls(command, &pending, None, cx);
             self.report(&pending, command.bytes(), None, cx);
         }
     }
 
-    /// Returns whether what is sent differs from the command.
-    fn encode(&mut self, command: &Command, rewrite: Option<Rewrite>, notes: &Notes) -> bool {
+    fn encode(&mut self, command: &Command, notes: &Notes) {
         let (out, mut digits) = (&mut self.batch.bytes, itoa::Buffer::new());
         let with_argument = |at, new| {
             command.args().enumerate().map(move |(index, old)| if index == at { new } else { old })
         };
-        match rewrite {
-            Some(Rewrite::AppendExpiry(millis)) => {
-                out.reserve(command.bytes().len() + 64);
+        match (&notes.plan.rewrite, &notes.ttl) {
+            (&Some(Rewrite::AppendExpiry(millis)), _) => {
+                buffer::reserve(out, command.bytes().len() + 64);
                 encode_extended(out, command, &[b"PX", digits.format(millis).as_bytes()]);
             }
-            Some(Rewrite::Rename(name)) => encode_request(out, with_argument(0, name.as_bytes())),
-            Some(Rewrite::SetNumber { at, number }) => {
+            (Some(Rewrite::Rename(name)), _) => {
+                encode_request(out, with_argument(0, name.as_bytes()))
+            }
+            (&Some(Rewrite::SetNumber { at, number }), _) => {
                 encode_request(out, with_argument(at, digits.format(number).as_bytes()))
             }
-            _ if notes.ttl.as_ref().is_some_and(|note| note.encode_override(command, out)) => {}
-            _ => {
-                buffer::append(out, command.bytes());
-                return false;
-            }
+            (_, Some(note)) if note.overrides() => note.encode_override(command, out),
+            _ => buffer::append(out, command.bytes()),
         }
-        true
     }
 
     /// Prepares for what a command that has just been sent will do to the client's state.
@@ -285,17 +289,24 @@ impl Session {
         }
     }
 
-    fn handling_of(&self, command: &Command, notes: &Notes) -> Handling {
+    #[inline]
+    pub(super) fn handling_of(&self, command: &Command, notes: &Notes) -> Handling {
         match command.spec.role {
             Role::Subscribe(_) | Role::Unsubscribe(_) => {
                 Handling::Confirmations(command.arg_count() as u32 - 1)
             }
-            _ if notes.ttl.is_some() || notes.durable.is_some() => Handling::Inspect,
-            _ if self.durability.awaits_certain_write() => Handling::Inspect,
+            _ if notes.durable.is_some() || self.durability.awaits_certain_write() => {
+                Handling::Inspect
+            }
             Role::Identifies => Handling::Inspect,
-            Role::Blocking | Role::Wait => Handling::Relay,
-            role if role.is_self_contained() => Handling::Relay,
-            _ => Handling::Inspect,
+            role if !(role.is_self_contained() || matches!(role, Role::Blocking | Role::Wait)) => {
+                Handling::Inspect
+            }
+            _ => match &notes.ttl {
+                Some(note) if note.has_claim() => Handling::Inspect,
+                Some(_) => Handling::Track,
+                None => Handling::Relay,
+            },
         }
     }
 

@@ -52,7 +52,7 @@ impl Transaction {
     pub fn requeueable(&self) -> Option<impl Iterator<Item = &[u8]>> {
         let Self::Open(open) = self else { return None };
         let is_exact = !open.has_failed && open.queued.iter().all(|queued| queued.is_verbatim());
-        is_exact.then(|| open.queued.requests())
+        is_exact.then(|| open.queued.commands().map(|(_, request)| request))
     }
 
     /// The keys to which a queued RENAME or MOVE takes a value.
@@ -66,13 +66,13 @@ impl Transaction {
             };
             Some(RequestReader::default().reread(request)?.arg(position)?.to_vec())
         };
-        open.queued.iter().zip(open.queued.requests()).filter_map(destination).collect()
+        open.queued.commands().filter_map(destination).collect()
     }
 
     /// The database that the last queued SELECT names.
     pub fn selected_db(&self) -> Option<u32> {
         let Self::Open(open) = self else { return None };
-        let commands = open.queued.iter().zip(open.queued.requests());
+        let commands = open.queued.commands();
         let (_, select) = commands.filter(|(queued, _)| queued.spec.role == Role::Select).last()?;
         parse_integer(RequestReader::default().reread(select)?.arg(1)?)?.try_into().ok()
     }

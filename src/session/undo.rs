@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytes::BytesMut;
 
-use super::{Context, NotYet, Session, Task, lookup::Topic, prepared::Prepared};
+use super::{Context, NotYet, Session, Task, lookup::Topic, notes::Notes};
 use crate::{
     command::{Command, Effect, Spec},
     guard::{Glob, Replies},
@@ -55,7 +55,7 @@ pub struct HeldDeletes {
 struct Held {
     spec: &'static Spec,
     request: BytesMut,
-    prepared: Prepared,
+    notes: Box<Notes>,
     /// The error for the client, if one of the command's keys cannot be copied.
     failure: Option<String>,
 }
@@ -103,25 +103,25 @@ pub fn may_concern(command: &Command, cx: &Context) -> bool {
 }
 
 impl Session {
-    /// Returns the plan if the command can be sent at once.
+    /// Returns the notes if the command can be sent at once.
     #[inline]
     pub(super) fn hold_if_protected(
         &mut self,
         command: &Command,
-        prepared: Prepared,
+        notes: Box<Notes>,
         cx: &Context,
-    ) -> Option<Prepared> {
-        let may_delete = cx.shared.undo.is_some() && prepared.refusal.is_none();
+    ) -> Option<Box<Notes>> {
+        let may_delete = cx.shared.undo.is_some() && notes.plan.refusal.is_none();
         let keys = if may_delete { protected_keys(command, cx) } else { Vec::new() };
         if keys.is_empty() && self.deletes.is_none() {
-            return Some(prepared);
+            return Some(notes);
         }
         let db = command.destination_db().or(self.db_of_next_command());
         let held = self.deletes.get_or_insert_default();
         held.db = db;
         held.keys.extend(keys.into_iter().map(|key| (held.commands.len(), key.into())));
         let (spec, request) = (command.spec, command.bytes().into());
-        held.commands.push(Held { spec, request, prepared, failure: None });
+        held.commands.push(Held { spec, request, notes, failure: None });
         held.bytes += command.bytes().len() * 2;
         None
     }
@@ -150,11 +150,12 @@ impl Session {
             self.preparation = None;
         }
         let mut reader = RequestReader::default();
-        for Held { spec, request, mut prepared, failure } in held.commands {
+        for Held { spec, request, mut notes, failure } in held.commands {
             // In observe mode the command runs without its copy.
-            prepared.refusal = prepared.refusal.or(failure.filter(|_| self.is_enforced(cx)));
+            notes.plan.refusal =
+                notes.plan.refusal.take().or(failure.filter(|_| self.is_enforced(cx)));
             if let Some(request) = reader.reread(&request) {
-                self.send(Command { spec, request }, prepared, cx);
+                self.send(&Command { spec, request }, notes, cx);
             }
         }
         self.pause.map_or(Ok(()), |_| Err(NotYet))

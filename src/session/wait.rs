@@ -11,9 +11,8 @@ use bytes::BytesMut;
 
 use super::{
     Context, NotYet, Session, Shared, Until,
-    in_flight::Notes,
     lookup::{Lookup, Topic},
-    prepared::Prepared,
+    notes::Notes,
 };
 use crate::{
     command::{Change, Command, Effect, Success},
@@ -95,7 +94,7 @@ impl Session {
     pub(super) fn prepare_wait(
         &mut self,
         command: &Command,
-        prepared: &mut Prepared,
+        notes: &mut Notes,
         cx: &mut Context,
     ) -> Result<(), NotYet> {
         let numbers = command.args().skip(1).map(parse_integer);
@@ -115,7 +114,7 @@ impl Session {
         }
         self.wait_until_idle()?;
         if self.durability.is_unknown || self.client().replies != Replies::Counted {
-            prepared.refusal = Some(UNKNOWN_DURABILITY.into());
+            notes.plan.refusal = Some(UNKNOWN_DURABILITY.into());
             return Ok(());
         } else if !self.batch.is_empty() {
             // Commands whose replies are off must not go on the lane with it.
@@ -124,7 +123,7 @@ impl Session {
         let reply = self.ask_lane(command, cx)?;
         let Some(reply) = reply.reply(0).filter(|reply| !reply.is_error()) else {
             // The server gives the client's own command the same error. If not, nothing is promised.
-            prepared.notes.durable = Some(vec![0; wanted.len()].into());
+            notes.durable = Some(vec![0; wanted.len()].into());
             return Ok(());
         };
         let durable = counts(&reply);
@@ -138,9 +137,9 @@ impl Session {
             return Err(self.pause(Until::Time(cx.now + POLL_PERIOD)));
         } else if timeout > 0 || !is_enough {
             let number = if is_enough { time_left.max(1) } else { 1 };
-            prepared.rewrite = Some(Rewrite::SetNumber { at: numbers.len(), number });
+            notes.plan.rewrite = Some(Rewrite::SetNumber { at: numbers.len(), number });
         }
-        prepared.notes.durable = Some(durable);
+        notes.durable = Some(durable);
         Ok(())
     }
 

@@ -16,7 +16,7 @@ use super::{
     Context, NotYet, Pace, Session, Until,
     in_flight::Handling,
     lookup::{After, Topic},
-    prepared::Prepared,
+    notes::Notes,
     refusal::FAILING_EXEC,
 };
 use crate::{
@@ -63,12 +63,12 @@ impl Session {
         &mut self,
         command: &Command,
         limits: WalkLimits,
-        prepared: &mut Prepared,
+        notes: &mut Notes,
         cx: &mut Context,
     ) -> Result<(), NotYet> {
         let pattern = command.arg(1).unwrap_or_default();
         if self.state.is_subscriber() {
-            prepared.rewrite = None;
+            notes.plan.rewrite = None;
             return Ok(());
         }
         let trial = self.look_up(Topic::KeysRight, cx, |lookup| {
@@ -79,16 +79,16 @@ impl Session {
         match (code(0), code(1)) {
             // The server will refuse KEYS itself, in its own words.
             (Some(Some(b"NOAUTH")), _) | (_, Some(Some(b"NOPERM" | b"ERR"))) => {
-                prepared.rewrite = None
+                notes.plan.rewrite = None
             }
             (_, Some(_)) => {}
             _ if self.db_size(cx)?.is_some_and(|size| size <= limits.small_database) => {
-                prepared.rewrite = None
+                notes.plan.rewrite = None
             }
             _ => {
                 let cause = "only MULTI can show whether this user may run KEYS, and it could not be \
                     used; the database is large or of unknown size, so use SCAN";
-                prepared.refusal = Some(format!("NOPERM respguard[keys]: {cause}"));
+                notes.plan.refusal = Some(format!("NOPERM respguard[keys]: {cause}"));
                 self.report_failed_walk(pattern, &cause, cx);
             }
         }

@@ -1,8 +1,8 @@
 //! Lanes: connections that carry the small batches of many clients with the same profile.
 //!
 //! The server spends far more on a socket read and write than on a command, so a lane pays as soon
-//! as several clients are busy. Reads and writes take separate lanes. A read that a lane does not
-//! answer is sent again on the client's own connection; a write never is.
+//! as several clients are busy. Batches that only read have lanes of their own, and are sent again
+//! on the client's own connection if the lane does not answer. A batch with a write never is.
 
 use std::{
     collections::VecDeque,
@@ -20,7 +20,7 @@ use super::{
 use crate::{
     guard::LANE_NAME,
     resp::Garbled,
-    session::{Context, HIGH_WATER, Profile},
+    session::{Batch, Context, HIGH_WATER, Profile},
 };
 
 /// A larger batch gains nothing from merging, and would delay the lane's other clients.
@@ -31,8 +31,8 @@ const MAX_BYTES: usize = 32 * 1024;
 const LARGE_REPLIES: usize = 64 * 1024;
 const CREDIT_AFTER_LARGE_REPLIES: i8 = -64;
 
-/// Commands whose replies have no known bound take a lane after this many batches with small ones.
-const CREDIT_FOR_UNBOUNDED: i8 = 8;
+/// A batch that must prove small takes a lane after this many like it have had small replies.
+const CREDIT_TO_PROVE_SMALL: i8 = 16;
 
 /// A lane opens after this many batches that each came from another client than the one before.
 const DEMAND_TO_OPEN: u32 = 32;
@@ -93,11 +93,13 @@ impl Lanes {
 }
 
 impl Member {
-    /// Call before each batch, when the replies to the one before have come.
+    /// Call for each batch that takes the member's own connection.
     #[inline]
-    pub fn judge_replies(&mut self) {
+    pub fn update_credit(&mut self, batch: &Batch) {
         if std::mem::take(&mut self.reply_bytes) > LARGE_REPLIES {
             self.credit = CREDIT_AFTER_LARGE_REPLIES;
+        } else if self.credit < 0 || batch.must_prove_small() {
+            self.credit = self.credit.saturating_add(1);
         }
     }
 
@@ -106,7 +108,7 @@ impl Member {
         let batch = self.session.batch();
         let is_small = batch.replies <= MAX_COMMANDS && batch.bytes.len() <= MAX_BYTES;
         let has_small_replies = self.credit
-            >= if batch.is_unbounded { CREDIT_FOR_UNBOUNDED } else { 0 }
+            >= if batch.must_prove_small() { CREDIT_TO_PROVE_SMALL } else { 0 }
             && self.reply_bytes <= LARGE_REPLIES;
         let may_skip_lease = match &self.lease {
             Lease::New => false,

@@ -224,12 +224,11 @@ impl Router {
         let batch = member.session.take_batch();
         held.wrote_at = batch.has_writes.then_some(cx.now).or(held.wrote_at);
         (held.before, connection.used_at) = (None, cx.now);
-        connection.send_requests(batch.bytes);
         (member.lease_due_at, member.has_shared_since_lease) =
             (cx.now + self.capacity.keepalive(), false);
         member.server = connection.server;
-        member.judge_replies();
-        member.credit = member.credit.saturating_add(1);
+        member.update_credit(&batch);
+        connection.send_requests(batch.bytes);
         true
     }
 

@@ -194,6 +194,16 @@ fn only_small_batches_of_reads_or_of_writes_take_a_lane() {
 }
 
 #[test]
+fn reads_join_the_lane_for_writes_only_while_such_pipelines_have_small_replies() {
+    let mut network = Network::busy("");
+    let first_shared =
+        |network: &mut Network| (0..200).position(|_| network.takes_lane("SET k v;GET k"));
+    assert_eq!(first_shared(&mut network), Some(16));
+    network.call(0, "SET k v;GET large");
+    assert_eq!(first_shared(&mut network), Some(81));
+}
+
+#[test]
 fn state_that_a_lane_lacks_keeps_a_client_off_it() {
     for command in ["WATCH k", "MULTI", "CLIENT TRACKING ON", "SELECT 1", "GET large"] {
         let mut network = Network::busy("");

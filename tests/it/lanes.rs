@@ -90,8 +90,12 @@ fn a_password_set_while_lanes_are_open_keeps_new_clients_out() {
 fn a_revoked_permission_applies_at_once() {
     let server = Server::start(&["user app on >a ~* +@all"]);
     let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
-    let [mut client, _other] = busy_pair(&proxy, &mut admin, "AUTH app a", "GET k");
-    assert!(lanes(&mut admin)[0].contains("user=app"));
+    let mut pair = busy_pair(&proxy, &mut admin, "AUTH app a", "GET k");
+    eventually("the lane has the user", || {
+        (0..50).for_each(|turn| _ = pair[turn % 2].call("GET k"));
+        lanes(&mut admin).iter().any(|lane| lane.contains("user=app"))
+    });
+    let client = &mut pair[0];
     admin.call("ACL SETUSER app -get");
     assert!(client.call("GET k").starts_with("-NOPERM"));
     admin.call("ACL DELUSER app");

@@ -213,10 +213,12 @@ fn a_required_log_refuses_until_the_disk_recovers_and_loses_nothing() {
     assert_eq!(numbers(&config.path), (1..=13).collect::<Vec<_>>());
 }
 
+#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_slow_disk_holds_workers_back_and_drops_nothing() {
     let (_folder, config) = scratch();
-    assert!(std::process::Command::new("mkfifo").arg(&config.path).status().unwrap().success());
+    // A child process would briefly hold the locks of the other tests' files.
+    rustix::fs::mkfifoat(rustix::fs::CWD, &config.path, rustix::fs::Mode::RWXU).unwrap();
     let path = config.path.clone();
     let reader = thread::spawn(|| fs::File::open(path).unwrap());
     let audit = Audit::open(&config).unwrap();

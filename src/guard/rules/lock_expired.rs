@@ -64,7 +64,7 @@ impl Check for LockExpired {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match (spec.name, spec.effect) {
             ("SET", _) => {
-                vec![Trigger::LargeRequest { bytes: usize::MAX, args: 6 }, Trigger::Watched]
+                vec![Trigger::UnusualSet, Trigger::Watched]
             }
             ("DELEX" | "DELIFEQ", _) | (_, Effect::Expires | Effect::Opaque) => {
                 vec![Trigger::Request, Trigger::Watched]

@@ -25,7 +25,7 @@ struct NxWithoutExpiry;
 impl Check for NxWithoutExpiry {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match spec.name {
-            "SET" => vec![Trigger::LargeRequest { bytes: usize::MAX, args: 4 }],
+            "SET" => vec![Trigger::UnusualSet],
             name => Trigger::Request.only_if(matches!(name, "SETNX" | "MSETNX" | "MSETEX")),
         }
     }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use crate::{
-    command::{Command, Condition, Effect, Spec},
+    command::{Condition, Effect, Spec},
     guard::*,
 };
 
@@ -31,7 +31,7 @@ struct UnsafeUnlock {
 impl Check for UnsafeUnlock {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match (spec.name, spec.effect) {
-            ("SET", _) => vec![Trigger::LargeRequest { bytes: usize::MAX, args: 4 }],
+            ("SET", _) => vec![Trigger::UnusualSet],
             ("SETNX", _) | (_, Effect::Deletes(_) | Effect::Opaque) => vec![Trigger::Request],
             _ => Vec::new(),
         }
@@ -41,7 +41,7 @@ impl Check for UnsafeUnlock {
     fn request(&self, cx: &mut RuleContext) {
         let RuleInput { command, client, now, .. } = **cx;
         let sets = command.spec.effect == Effect::Sets;
-        if sets && !sets_if_absent(&command) {
+        if sets && command.set_options().is_none_or(|set| set.condition != Condition::IfAbsent) {
             return;
         }
         // A script that releases a lock names it first; a queue's scripts name a dozen other keys.
@@ -59,12 +59,6 @@ impl Check for UnsafeUnlock {
             }
         }
     }
-}
-
-/// Looking for NX first avoids parsing the options of most SETs.
-fn sets_if_absent(command: &Command) -> bool {
-    (command.arg_count() == 3 || command.has_option(3, "NX"))
-        && command.set_options().is_some_and(|set| set.condition == Condition::IfAbsent)
 }
 
 #[cfg(test)]

@@ -13,13 +13,13 @@ use crate::{
     session::{
         Context, NotYet, Session, Until,
         lookup::{Lookup, Topic},
-        prepared::Prepared,
+        notes::Notes,
         state::NextCommand,
     },
 };
 
 /// What the reply to a tracked command is read with.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct TtlNote {
     /// Keys that it writes are to get their policy's TTL.
     pub(super) attaches: bool,
@@ -46,11 +46,22 @@ pub(super) struct Claim {
 }
 
 impl TtlNote {
-    /// Returns whether the command is sent in another form.
-    pub fn encode_override(&self, command: &Command, out: &mut BytesMut) -> bool {
+    /// Whether the command is to act as if its key did not have the policy's TTL.
+    #[inline]
+    pub fn has_claim(&self) -> bool {
+        self.claim.is_some()
+    }
+
+    /// Whether the command is sent in another form for that.
+    #[inline]
+    pub fn overrides(&self) -> bool {
+        self.claim.is_some_and(|claim| claim.condition.is_some())
+    }
+
+    pub fn encode_override(&self, command: &Command, out: &mut BytesMut) {
         let args = command.args().enumerate();
         match self.claim.and_then(|claim| claim.condition) {
-            None => return false,
+            None => {}
             Some(ExpireCondition::AppliesToPermanentKey) => {
                 let is_condition = |at| at > 1 && command.is_any_option(at, &["NX", "LT", "ENX"]);
                 encode_request(out, args.filter(|&(at, _)| !is_condition(at)).map(|(_, arg)| arg))
@@ -60,7 +71,6 @@ impl TtlNote {
                 encode_request(out, args.take(2).map(|(_, arg)| arg).chain([&b"0"[..], b"GT"]))
             }
         }
-        true
     }
 
     /// The command did not run, so the TTL that it was to replace is still the policy's.
@@ -102,7 +112,7 @@ impl Session {
     pub(in crate::session) fn prepare_ttl(
         &mut self,
         command: &Command,
-        prepared: &mut Prepared,
+        notes: &mut Notes,
         cx: &mut Context,
     ) -> Result<(), NotYet> {
         if !(may_concern(command, cx) && self.is_enforced(cx)) {
@@ -111,37 +121,38 @@ impl Session {
             self.report_if_just_attached(command, cx);
             return Ok(());
         }
-        let script = prepared.notes.script.as_deref();
-        let mut note = TtlNote {
-            attaches: prepared.rewrite == Some(Rewrite::AttachExpiry),
+        let (script, plan) = (notes.script.as_deref(), &notes.plan);
+        let is_tracked =
+            matches!(plan.rewrite, Some(Rewrite::AttachExpiry | Rewrite::AppendExpiry(_)))
+                || self.ttls.as_ref().is_some_and(|ttls| ttls.tracks_all)
+                || command.keys().any(|key| cx.policy.ttls.may_cover(key));
+        if !is_tracked || script.is_some_and(|script| !script.may_write(*command)) {
+            return Ok(());
+        }
+        let may_rename = script.is_some_and(|script| may_rename(script, command));
+        let carried =
+            if may_rename { self.expiries_that_may_be_carried(command, cx)? } else { Vec::new() };
+        let claim = self.claim_policys_expiry(command, cx)?;
+        let note = notes.ttl.insert(TtlNote {
+            attaches: plan.rewrite == Some(Rewrite::AttachExpiry),
+            appended: if let Some(Rewrite::AppendExpiry(millis)) = plan.rewrite {
+                Some(millis)
+            } else {
+                None
+            },
             needs_grace: command.spec.is_counter()
                 || self.client().replies != Replies::Counted
                 || script.is_some_and(|code| counts(code, command)),
-            is_quiet: prepared
-                .notes
+            is_quiet: plan
                 .exception
                 .as_ref()
                 .is_some_and(|used| *used.rule == *rules::MISSING_TTL.id),
             follows_asking: self.state.next_command == NextCommand::Asking,
-            ..TtlNote::default()
-        };
-        if let Some(Rewrite::AppendExpiry(millis)) = prepared.rewrite {
-            note.appended = Some(millis);
-        }
-        let is_tracked = note.attaches
-            || note.appended.is_some()
-            || self.ttls.as_ref().is_some_and(|ttls| ttls.tracks_all)
-            || command.keys().any(|key| cx.policy.ttls.may_cover(key));
-        if !is_tracked || script.is_some_and(|script| !script.may_write(*command)) {
-            return Ok(());
-        }
-        note.may_rename = script.is_some_and(|script| may_rename(script, command));
-        if note.may_rename {
-            note.carried = self.expiries_that_may_be_carried(command, cx)?;
-        }
-        note.claim = self.claim_policys_expiry(command, cx)?;
-        self.track(command, &note);
-        prepared.notes.ttl = Some(note);
+            claim,
+            may_rename,
+            carried,
+        });
+        self.track(command, note);
         Ok(())
     }
 
@@ -158,12 +169,13 @@ impl Session {
             // Later commands must find the new key as they would without a policy.
             self.pause = Some(Until::Idle);
         }
-        let leaves_expiry =
+        let leaves_expiry = || {
             command.set_options().is_some_and(|set| set.condition == Condition::IfAbsent)
                 || note.claim.is_some_and(|claim| {
                     claim.condition == Some(ExpireCondition::SkipsPermanentKey)
-                });
-        if in_transaction && !leaves_expiry {
+                })
+        };
+        if in_transaction && !leaves_expiry() {
             command.for_each_change(None, |key, change| match change {
                 Change::Updated => {}
                 Change::Received { source_remains: false, .. } => {

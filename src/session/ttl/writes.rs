@@ -105,7 +105,9 @@ impl Session {
                         }
                     };
                     memory.keys.insert(id, Known::expiring(Owner::App, deadline, now), cx.now);
-                    memory.count_expiry(Owner::App, db, key, cx.now);
+                    if cx.worker.sampler.draws_next() {
+                        memory.count_expiry(Owner::App, db, key, cx.now);
+                    }
                 }
             }
         });

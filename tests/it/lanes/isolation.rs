@@ -142,13 +142,17 @@ fn a_pause_of_writes_holds_up_no_read() {
 
 #[test]
 fn a_client_that_is_busy_on_a_lane_outlives_the_servers_timeout_but_not_a_kill() {
-    let server = Server::start(&["timeout 1"]);
-    let proxy = Proxy::start(&server, "", &[]);
+    let (server, proxy) = start("");
     let mut pair = busy_pair(&proxy, &mut server.connect(), "SELECT 1", "GET k");
     pair[0].call("SET k v");
-    eventually("the server has closed the clients' own connections", || {
+    server.call("CONFIG SET timeout 3");
+    let asked = || server.calls("config") + server.calls("config|get");
+    let before = asked();
+    // Once the proxy knows the timeout, it may keep the other client's connection open.
+    eventually("the server has closed a client's own connection", || {
+        let has_asked = asked() > before;
         (0..50).for_each(|turn| assert_eq!(pair[turn % 2].call("GET k"), "$1¶v¶"));
-        server.calls("config") + server.calls("config|get") >= 2
+        has_asked
     });
 
     let (server, proxy) = start("");
@@ -160,7 +164,11 @@ fn a_client_that_is_busy_on_a_lane_outlives_the_servers_timeout_but_not_a_kill()
         idle_one = admin
             .call("CLIENT LIST")
             .lines()
-            .find(|line| line.contains("name=busy") && line.contains(" idle=2 "))
+            .find(|line| {
+                line.contains("name=busy")
+                    && !line.contains(" idle=0 ")
+                    && !line.contains(" idle=1 ")
+            })
             .map(str::to_owned);
         idle_one.is_some()
     });
