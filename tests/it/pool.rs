@@ -1,6 +1,6 @@
 //! Reusing and reclaiming server connections.
 
-use std::{collections::BTreeSet, thread};
+use std::{collections::BTreeSet, thread, time::Instant};
 
 use rustix::process::Signal;
 
@@ -26,13 +26,16 @@ fn a_connection_for_each_request_costs_the_server_none() {
     let server = Server::start(&["requirepass pw"]);
     let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
     admin.call("AUTH pw");
+    let start = Instant::now();
     for turn in 1..=300 {
         let end = if turn % 2 == 0 { "QUIT" } else { "SELECT 1" };
         let mut client = proxy.connect();
         assert_eq!(client.pipeline(&["AUTH pw", "SELECT 3", "INCR n"])[2], format!(":{turn}¶"));
         assert_eq!(client.send(&[end]).half_close().rest(), "+OK¶");
     }
-    assert!(received(&mut admin) < 15);
+    // The pool replaces its connections as they age.
+    let opened = received(&mut admin);
+    assert!(opened < 15 + start.elapsed().as_secs() / 3, "{opened} in {:?}", start.elapsed());
 }
 
 #[test]
