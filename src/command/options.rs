@@ -83,14 +83,16 @@ impl<'a> Command<'a> {
         }
     }
 
-    /// Whether this is a SET with only EX or PX, and a number too short to be a Unix time. Most
-    /// writes to a cache are, and few rules have anything to say of them.
+    /// Whether this is a SET with only EX or PX, a SETEX or a PSETEX, whose number is too short to be
+    /// a Unix time. Most writes to a cache are, and few rules have anything to say of them.
     #[inline]
     pub fn is_usual_set(&self) -> bool {
-        self.arg_count() == 5
-            && self.name() == "SET"
-            && matches!(self.arg(3), Some([b'E' | b'e' | b'P' | b'p', b'X' | b'x']))
-            && self.arg(4).is_some_and(|number| number.len() < 10)
+        let number = match (self.arg_count(), self.name()) {
+            (5, "SET") if self.is_any_option(3, &["EX", "PX"]) => self.arg(4),
+            (4, "SETEX" | "PSETEX") => self.arg(2),
+            _ => None,
+        };
+        number.is_some_and(|number| number.len() < 10)
     }
 
     /// The expiry that the command asks for, whichever way it spells that.
@@ -174,6 +176,7 @@ impl<'a> Command<'a> {
         (from..self.arg_count()).any(|at| self.is_option(at, option))
     }
 
+    #[inline]
     pub fn is_any_option(&self, index: usize, options: &[&str]) -> bool {
         options.iter().any(|option| self.is_option(index, option))
     }

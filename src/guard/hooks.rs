@@ -8,10 +8,9 @@ use crate::command::{Command, Role, Spec};
 /// The rules that concern one command, and the least that it takes to trigger any of them.
 #[derive(Debug)]
 pub struct Hooks {
-    /// Those that block come first, so that no rule reports a rewrite that a refusal then prevents.
-    request: Vec<(usize, RequestSize)>,
-    /// The same, without those whose trigger is [`Trigger::UnusualSet`].
-    usual_set: Vec<(usize, RequestSize)>,
+    pub request: RequestHooks,
+    /// The same for a usual SET whose key is not sampled; see [`Trigger::SetOptions`].
+    pub usual_set: RequestHooks,
     pub call: Vec<usize>,
     pub reply: Vec<usize>,
     pub sample: Vec<usize>,
@@ -20,12 +19,18 @@ pub struct Hooks {
     pub has_indexed_rules: bool,
     /// A rule counts this command against an allowance.
     pub is_counted: bool,
-    pub smallest_request: RequestSize,
     pub reply_bytes: usize,
     pub reply_elements: u64,
     pub latency: Duration,
     pub misses: bool,
     pub errors: bool,
+}
+
+#[derive(Debug)]
+pub struct RequestHooks {
+    /// Those that block come first, so that no rule reports a rewrite that a refusal then prevents.
+    pub rules: Vec<(usize, RequestSize)>,
+    pub smallest: RequestSize,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -43,6 +48,17 @@ impl RequestSize {
     }
 }
 
+impl RequestHooks {
+    const NONE: Self =
+        Self { rules: Vec::new(), smallest: RequestSize { bytes: usize::MAX, args: usize::MAX } };
+
+    fn add(&mut self, rule: usize, bytes: usize, args: usize) {
+        self.rules.push((rule, RequestSize { bytes, args }));
+        let least = self.smallest;
+        self.smallest = RequestSize { bytes: least.bytes.min(bytes), args: least.args.min(args) };
+    }
+}
+
 impl Hooks {
     /// `is_indexed` says which of the rules the policy finds through its index.
     pub fn compile(
@@ -52,15 +68,14 @@ impl Hooks {
         is_indexed: impl Fn(usize) -> bool,
     ) -> Self {
         let mut hooks = Self {
-            request: Vec::new(),
-            usual_set: Vec::new(),
+            request: RequestHooks::NONE,
+            usual_set: RequestHooks::NONE,
             call: Vec::new(),
             reply: Vec::new(),
             sample: Vec::new(),
             connection: Vec::new(),
             has_indexed_rules: false,
             is_counted: false,
-            smallest_request: RequestSize { bytes: usize::MAX, args: usize::MAX },
             reply_bytes: usize::MAX,
             reply_elements: u64::MAX,
             latency: Duration::MAX,
@@ -73,29 +88,24 @@ impl Hooks {
                 hooks.is_counted |= trigger == Trigger::Request && rule.check.counts_commands();
                 if is_indexed(index) {
                     hooks.has_indexed_rules = true;
-                    hooks.smallest_request = RequestSize::ANY;
+                    hooks.judge_every_request();
                 } else if trigger != Trigger::RequestUnderTtl || !ttls.is_empty() {
                     hooks.add(index, trigger);
                 }
             }
         }
         for list in [&mut hooks.request, &mut hooks.usual_set] {
-            list.sort_by_key(|&(index, _)| rules[index].action != Action::Block);
+            list.rules.sort_by_key(|&(index, _)| rules[index].action != Action::Block);
         }
         hooks.reply.dedup();
         hooks
-    }
-
-    #[inline]
-    pub fn rules_for_request(&self, command: &Command) -> &[(usize, RequestSize)] {
-        if command.is_usual_set() { &self.usual_set } else { &self.request }
     }
 
     /// Makes every script concern the policy, if any rule wants to see a call.
     pub fn watch_scripts(all: &mut [Self], specs: &[Spec]) {
         if all.iter().any(|hooks| !hooks.call.is_empty()) {
             for spec in specs.iter().filter(|spec| matches!(spec.role, Role::Script(_))) {
-                all[spec.id].smallest_request = RequestSize::ANY;
+                all[spec.id].judge_every_request();
             }
         }
     }
@@ -104,13 +114,9 @@ impl Hooks {
         match trigger {
             Trigger::Request | Trigger::RequestUnderTtl => return self.add_request(rule, 0, 0),
             Trigger::LargeRequest { bytes, args } => return self.add_request(rule, bytes, args),
-            Trigger::UnusualSet => {
-                self.add_request(rule, usize::MAX, 4);
-                self.usual_set.pop();
-                return;
-            }
+            Trigger::SetOptions => return self.request.add(rule, usize::MAX, 4),
             Trigger::Call => {
-                self.smallest_request = RequestSize::ANY;
+                self.judge_every_request();
                 return self.call.push(rule);
             }
             Trigger::Sample => return self.sample.push(rule),
@@ -128,10 +134,11 @@ impl Hooks {
     }
 
     fn add_request(&mut self, rule: usize, bytes: usize, args: usize) {
-        self.request.push((rule, RequestSize { bytes, args }));
-        self.usual_set.push((rule, RequestSize { bytes, args }));
-        let least = self.smallest_request;
-        self.smallest_request =
-            RequestSize { bytes: least.bytes.min(bytes), args: least.args.min(args) };
+        self.request.add(rule, bytes, args);
+        self.usual_set.add(rule, bytes, args);
+    }
+
+    fn judge_every_request(&mut self) {
+        (self.request.smallest, self.usual_set.smallest) = (RequestSize::ANY, RequestSize::ANY);
     }
 }

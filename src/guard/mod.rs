@@ -12,6 +12,7 @@ mod finding;
 mod glob;
 mod growth;
 mod hooks;
+mod key_sample;
 mod matcher;
 mod matcher_index;
 mod origin;

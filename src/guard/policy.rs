@@ -9,8 +9,11 @@ use foldhash::{HashMap, HashSet};
 
 use super::{
     Action, ActiveRule, Check, Client, ConnectionEvent, ExceptionUses, FindingSink, Mode, Plan,
-    Rule, RuleContext, RuleInput, Service, TimedReply, TtlPolicies, WallClock, hooks::Hooks,
-    matcher_index::MatcherIndex, rules, service,
+    Rule, RuleContext, RuleInput, Service, TimedReply, TtlPolicies, WallClock,
+    hooks::{Hooks, RequestHooks},
+    key_sample::KeySample,
+    matcher_index::MatcherIndex,
+    rules, service,
 };
 use crate::command::{COMMANDS, Command, Spec};
 
@@ -23,6 +26,7 @@ pub struct Policy {
     pub hash: String,
     /// Tells when an exception ends, and whether an absolute expiry has passed.
     pub clock: WallClock,
+    pub(super) key_sample: KeySample,
     rules: Vec<ActiveRule>,
     hooks: Vec<Hooks>,
     team_index: MatcherIndex,
@@ -60,6 +64,7 @@ impl Policy {
             ttls,
             hash: String::new(),
             clock: WallClock::default(),
+            key_sample: KeySample::default(),
             rules,
             hooks,
             team_index,
@@ -142,7 +147,8 @@ impl Policy {
     /// Whether any rule wants to see this request. For most traffic none does.
     #[inline]
     pub fn concerns_request(&self, command: &Command) -> bool {
-        self.hooks[command.spec.id].smallest_request.is_reached_by(command)
+        self.hooks[command.spec.id].request.smallest.is_reached_by(command)
+            && self.request_hooks(command).smallest.is_reached_by(command)
     }
 
     pub fn judge_request(&self, input: &RuleInput, sink: &mut dyn FindingSink) -> Plan {
@@ -167,7 +173,7 @@ impl Policy {
                 self.run(rule, input, plan, sink, |check, cx| check.request(cx));
             }
         }
-        for (rule, size) in hooks.rules_for_request(&input.command) {
+        for (rule, size) in &self.request_hooks(&input.command).rules {
             if size.is_reached_by(&input.command) {
                 self.run(*rule, input, plan, sink, |check, cx| check.request(cx));
             }
@@ -202,6 +208,7 @@ impl Policy {
         weight: u32,
         sink: &mut dyn FindingSink,
     ) {
+        self.key_sample.follow_traffic(weight, input.now);
         let due = self.hooks[input.command.spec.id].sample.iter().copied();
         self.run_each(due, input, sink, |check, cx| check.sample(cx, answer, weight));
     }
@@ -217,6 +224,13 @@ impl Policy {
         let input = RuleInput { command, client, now, script: None, db_size: None };
         let due = self.hooks[command.spec.id].connection.iter().copied();
         self.run_each(due, &input, sink, |check, cx| check.connection(cx, event));
+    }
+
+    #[inline]
+    fn request_hooks(&self, command: &Command) -> &RequestHooks {
+        let hooks = &self.hooks[command.spec.id];
+        let is_sampled = || command.arg(1).is_some_and(|key| self.key_sample.includes(key));
+        if command.is_usual_set() && !is_sampled() { &hooks.usual_set } else { &hooks.request }
     }
 
     fn run_each(

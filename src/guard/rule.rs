@@ -88,8 +88,9 @@ pub enum Trigger {
     RequestUnderTtl,
     /// [`Check::request`], from this many bytes or this many arguments, the name included.
     LargeRequest { bytes: usize, args: usize },
-    /// [`Check::request`], for a SET with options that is not [usual](crate::command::Command::is_usual_set).
-    UnusualSet,
+    /// [`Check::request`], for a SET or the like with four or more words. In heavy traffic, one that is
+    /// [usual](crate::command::Command::is_usual_set) counts only for a sample of the keys.
+    SetOptions,
     /// [`Check::reply`], if [`RuleContext::watch_reply`] was called.
     Watched,
     /// [`Check::reply`], if the reply is nil.

@@ -1,8 +1,5 @@
 use std::{
-    sync::{
-        OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -34,8 +31,6 @@ SET page:home html EX 60",
         Box::new(CacheStampede {
             min_clients: settings.number(&MIN_CLIENTS).clamp(2, 100) as u32,
             window,
-            start: OnceLock::new(),
-            followed: AtomicU64::new(ALL_KEYS),
             last_misses: (0..16_384).map(|_| AtomicU64::new(0)).collect(),
             misses_by_key: RecentMap::new(4096, window),
         })
@@ -53,9 +48,6 @@ const WINDOW: Setting = Setting {
     about: "The longest from the first miss to the last write",
 };
 
-const ALL_KEYS: u64 = u64::MAX;
-/// From this weight of a sample, traffic is heavy.
-const HEAVY: u32 = 32;
 /// The low bits of a last miss: the connection's [`client_bit`], and whether another missed before it.
 const CLIENT_BIT: u64 = 0x7f;
 const CONTENDED: u64 = 0x80;
@@ -64,9 +56,6 @@ const KEY: u64 = !(CLIENT_BIT | CONTENDED);
 struct CacheStampede {
     min_clients: u32,
     window: Duration,
-    start: OnceLock<Instant>,
-    /// Which eighth of the keys is followed, or [`ALL_KEYS`].
-    followed: AtomicU64,
     /// The latest miss of some keys. Only a key that a second connection misses costs a lock.
     last_misses: Box<[AtomicU64]>,
     misses_by_key: RecentMap<Misses>,
@@ -83,8 +72,8 @@ impl Check for CacheStampede {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match spec.name {
             "GET" | "GETEX" => vec![Trigger::Miss, Trigger::Sample],
-            "SET" => vec![Trigger::LargeRequest { bytes: usize::MAX, args: 4 }, Trigger::Sample],
-            name => Trigger::Request.only_if(matches!(name, "SETEX" | "PSETEX")),
+            "SET" => vec![Trigger::SetOptions, Trigger::Sample],
+            name => Trigger::SetOptions.only_if(matches!(name, "SETEX" | "PSETEX")),
         }
     }
 
@@ -140,12 +129,7 @@ impl Check for CacheStampede {
         });
     }
 
-    fn sample(&self, cx: &mut RuleContext, _: &TimedReply, weight: u32) {
-        let elapsed = cx.now.saturating_duration_since(*self.start.get_or_init(|| cx.now));
-        let followed = if weight < HEAVY { ALL_KEYS } else { elapsed.as_secs() / 10 % 8 };
-        if self.followed.load(Relaxed) != followed {
-            self.followed.store(followed, Relaxed);
-        }
+    fn sample(&self, cx: &mut RuleContext, _: &TimedReply, _weight: u32) {
         if cx.command.name() == "SET" && cx.command.arg_count() == 3 {
             self.request(cx);
         }
@@ -156,10 +140,9 @@ impl CacheStampede {
     /// The key's fingerprint and its place among the last misses, if it is followed at present.
     #[inline]
     fn follow(&self, cx: &RuleContext) -> Option<(u64, &AtomicU64)> {
-        let key = fingerprint(cx.client.db, cx.command.first_key()?);
-        let followed = self.followed.load(Relaxed);
-        (followed == ALL_KEYS || followed == key >> 61)
-            .then(|| (key, &self.last_misses[key as usize & (self.last_misses.len() - 1)]))
+        let key = cx.command.first_key().filter(|key| cx.policy.key_sample.includes(key))?;
+        let key = fingerprint(cx.client.db, key);
+        Some((key, &self.last_misses[key as usize & (self.last_misses.len() - 1)]))
     }
 
     fn is_over(&self, misses: &Misses, now: Instant) -> bool {

@@ -31,8 +31,8 @@ struct ExpiryUnit;
 impl Check for ExpiryUnit {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match (spec.name, spec.effect) {
-            ("SET", _) => vec![Trigger::LargeRequest { bytes: usize::MAX, args: 5 }],
-            ("SETEX" | "PSETEX" | "MSETEX", _)
+            ("SET" | "SETEX" | "PSETEX", _) => vec![Trigger::SetOptions],
+            ("MSETEX", _)
             | ("HEXPIRE" | "HPEXPIRE" | "HEXPIREAT" | "HPEXPIREAT" | "HGETEX" | "HSETEX", _)
             | (_, Effect::Expires | Effect::MayExpire | Effect::Restores) => vec![Trigger::Request],
             _ => Vec::new(),
@@ -40,15 +40,7 @@ impl Check for ExpiryUnit {
     }
 
     fn request(&self, cx: &mut RuleContext) {
-        // Most traffic here is `SET key value EX 300`, where a Unix time would have ten digits.
         let command = cx.command;
-        let is_short = |time: &[u8]| time.len() < 10;
-        if command.arg_count() == 5
-            && command.is_option(3, "EX")
-            && command.arg(4).is_some_and(is_short)
-        {
-            return;
-        }
         let (key, year_of) = (command.first_key(), |seconds| 1970 + seconds / (YEAR + DAY / 4));
         let (expiry, subject) = match command.expiry() {
             Expiry::Unnamed => (command.field_expiry(), "field"),

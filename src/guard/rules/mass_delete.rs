@@ -85,7 +85,7 @@ impl Check for MassDelete {
             }
             Effect::Expires | Effect::MayExpire => vec![Trigger::Request, Trigger::Watched],
             Effect::Sets if matches!(spec.name, "SET" | "MSETEX") => {
-                vec![Trigger::LargeRequest { bytes: usize::MAX, args: 5 }, Trigger::Watched]
+                vec![Trigger::SetOptions, Trigger::Watched]
             }
             _ if matches!(spec.role, Role::Script(_)) => vec![Trigger::Request, Trigger::Watched],
             _ => Trigger::Request.only_if(lists_keys(spec)),

@@ -25,7 +25,7 @@ struct NxWithoutExpiry;
 impl Check for NxWithoutExpiry {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match spec.name {
-            "SET" => vec![Trigger::UnusualSet],
+            "SET" => vec![Trigger::SetOptions],
             name => Trigger::Request.only_if(matches!(name, "SETNX" | "MSETNX" | "MSETEX")),
         }
     }

@@ -22,7 +22,8 @@ pub static RULE: Rule = Rule {
     fix: "Repeat the expiry or add KEEPTTL in each SET, and keep lasting keys under a prefix of their own, with ttl = \"none\".",
     details: "\
 A SET that names no expiry removes the one that the key had. Outside `[[ttl]]` prefixes, the rule remembers \
-the latest keys that a SET gave an expiry, and compares a sample of the plain SETs with them. Once `min_keys` of \
+the latest keys that a SET gave an expiry, and compares a sample of the plain SETs with them. Under heavy traffic \
+it remembers an eighth of the keys at a time. Once `min_keys` of \
 one shape have lost their expiry, it waits three seconds and asks the server for the latest one's TTL. That \
 finding is always a warning: `block` refuses only PERSIST and GETEX PERSIST.",
     example_config: "[[ttl]]\nprefix = \"cache:\"\nttl = \"5m\"",
@@ -65,10 +66,8 @@ struct TtlRemoved {
 impl Check for TtlRemoved {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match (spec.name, spec.effect) {
-            ("SET", _) => {
-                vec![Trigger::LargeRequest { bytes: usize::MAX, args: 5 }, Trigger::Sample]
-            }
-            ("SETEX" | "PSETEX", _) => vec![Trigger::Request],
+            ("SET", _) => vec![Trigger::SetOptions, Trigger::Sample],
+            ("SETEX" | "PSETEX", _) => vec![Trigger::SetOptions],
             (_, Effect::Sets) => vec![Trigger::Sample],
             (_, effect) => Trigger::RequestUnderTtl
                 .only_if(matches!(effect, Effect::Persists | Effect::MayExpire)),

@@ -31,7 +31,7 @@ struct UnsafeUnlock {
 impl Check for UnsafeUnlock {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match (spec.name, spec.effect) {
-            ("SET", _) => vec![Trigger::UnusualSet],
+            ("SET", _) => vec![Trigger::SetOptions],
             ("SETNX", _) | (_, Effect::Deletes(_) | Effect::Opaque) => vec![Trigger::Request],
             _ => Vec::new(),
         }
