@@ -17,7 +17,7 @@ const LEAD_TIME: Duration = Duration::from_secs(1);
 /// Reads DBSIZE twice whenever an origin has deleted another `max_keys` within `period`.
 pub struct Shrinkage {
     limits: Limits,
-    states: Arc<RecentMap<State>>,
+    states: Arc<RecentMap<Nodes>>,
 }
 
 #[derive(Clone, Copy)]
@@ -36,9 +36,15 @@ pub struct Deleted {
     pub is_certain: bool,
 }
 
-/// One origin's deletions in one database.
+/// One origin's deletions in one database, on each node where it has lately deleted keys.
+#[derive(Default)]
+struct Nodes(Vec<State>);
+
+/// The deletions on one node.
 #[derive(Default)]
 struct State {
+    node: u64,
+    last_deletion: Option<Instant>,
     /// The deletions that no check has covered yet.
     unchecked: Window,
     /// Those of them that are certain, and at most [`LEAD_TIME`] old.
@@ -68,19 +74,23 @@ struct Loss {
 
 impl Shrinkage {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, states: Arc::new(RecentMap::new(4096, limits.period.max(CHECK_TIME * 10))) }
+        Self { limits, states: Arc::new(RecentMap::new(4096, limits.memory())) }
     }
 
     pub fn add(&self, cx: &mut RuleContext, key: &[u8], deleted: Deleted) {
         let (client, limits, now) = (cx.client, self.limits, cx.now);
-        let id = fingerprint_of((Origin::fingerprint(client), client.db, client.node));
-        if !self.states.upsert(id, now, |state| state.add(deleted, limits, now)) {
+        let (id, node) = (fingerprint_of((Origin::fingerprint(client), client.db)), client.node);
+        let begins = self.states.upsert(id, now, |nodes| {
+            let (state, limits) = nodes.get(node, limits, now);
+            state.add(deleted, limits, now)
+        });
+        if !begins {
             return;
         }
         let states = self.states.clone();
         cx.confirm_later(Some(key), Duration::ZERO, &[b"DBSIZE"], move |reply, _| {
-            states.modify(id, now, |state| {
-                if let Some(check) = &mut state.check {
+            states.modify(id, now, |nodes| {
+                if let Some(check) = &mut nodes.get(node, limits, now).0.check {
                     check.size_before = size(reply).map(|size| size + check.certain);
                 }
             });
@@ -88,8 +98,35 @@ impl Shrinkage {
         });
         let (states, end) = (self.states.clone(), now + CHECK_TIME);
         cx.confirm_later(Some(key), CHECK_TIME, &[b"DBSIZE"], move |reply, _| {
-            states.upsert(id, end, |state| state.conclude(size(reply), limits, end))
+            states.upsert(id, end, |nodes| {
+                let (state, limits) = nodes.get(node, limits, end);
+                state.conclude(size(reply), limits, end)
+            })
         });
+    }
+}
+
+impl Limits {
+    /// How long deletions are remembered.
+    fn memory(self) -> Duration {
+        self.period.max(CHECK_TIME * 10)
+    }
+}
+
+impl Nodes {
+    /// The node's state and its part of the limits. A cluster spreads keys evenly, so each node
+    /// gets an equal part of `max_keys`.
+    #[inline]
+    fn get(&mut self, node: u64, mut limits: Limits, now: Instant) -> (&mut State, Limits) {
+        let is_recent = |last| now < last + limits.memory();
+        self.0.retain(|state| state.node == node || state.last_deletion.is_some_and(is_recent));
+        let at = self.0.iter().position(|state| state.node == node).unwrap_or_else(|| {
+            self.0.reserve_exact(1);
+            self.0.push(State { node, ..State::default() });
+            self.0.len() - 1
+        });
+        limits.max_keys /= self.0.len() as u64;
+        (&mut self.0[at], limits)
     }
 }
 
@@ -97,6 +134,7 @@ impl State {
     /// Returns whether a check begins.
     #[inline]
     fn add(&mut self, deleted: Deleted, limits: Limits, now: Instant) -> bool {
+        self.last_deletion = Some(now);
         let certain = if deleted.is_certain { deleted.keys } else { 0 };
         if let Some(check) = self.check.as_mut().filter(|check| now < check.deadline) {
             check.deleted += deleted.keys;

@@ -25,7 +25,8 @@ a script that deletes. A sender is a service, or else an address and a user, acr
 With `warn`, a sender that goes over `max_keys` makes the rule read DBSIZE twice, three seconds apart. It reports \
 if the database has lost more than `max_keys` and at least `min_share`, or if DBSIZE fails. So it is quiet about \
 invalidation that new keys make up for, and about clearing a small cache. It also ignores keys that are named like a \
-queue's jobs, unless the sender has just used SCAN or KEYS. On a cluster it judges each node by itself.
+queue's jobs, unless the sender has just used SCAN or KEYS. On a cluster it reads the size of each node, and divides \
+`max_keys` among the nodes on which the sender deletes.
 
 With `block`, `max_keys` is a hard limit in every stretch of its period, for all nodes of a cluster together, and a command that would exceed it is \
 refused whole. Keys that turn out not to exist do not count. A script's declared keys count once in a period, and \

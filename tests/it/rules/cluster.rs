@@ -57,6 +57,15 @@ fn a_warning_measures_the_node_that_lost_the_keys() {
 }
 
 #[test]
+fn a_deletion_that_is_spread_over_the_nodes_is_reported_once_it_is_over_the_limit() {
+    for (keys, findings) in [(60, 1), (30, 0)] {
+        let (_cluster, gate) = start("warn", keys);
+        assert_eq!(TAGS.map(|tag| delete(&gate, tag, keys)), [keys; 3]);
+        assert_eq!(gate.details("mass-delete").len().min(1), findings, "{keys}");
+    }
+}
+
+#[test]
 fn a_script_that_is_redirected_has_deleted_nothing() {
     let (cluster, gate) = start("warn", 150);
     let keys = String::from_iter((0..150).map(|n| format!(" page:{}:{n}", TAGS[2])));
