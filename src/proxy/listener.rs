@@ -4,7 +4,7 @@ use std::{
     fs, io,
     net::{IpAddr, SocketAddr, ToSocketAddrs},
     os::{
-        fd::{AsRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
         unix::{fs::FileTypeExt, net::UnixStream},
     },
     path::Path,
@@ -16,6 +16,7 @@ use mio::{
     net::{TcpListener, UnixListener},
     unix::SourceFd,
 };
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::stream::set_tcp_options;
@@ -62,11 +63,12 @@ impl Listener {
     }
 
     pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
-        let descriptor = match &self.socket {
-            ListeningSocket::Tcp(listener, _) => listener.as_raw_fd(),
-            ListeningSocket::Unix(listener) => listener.as_raw_fd(),
-        };
-        registry.register(&mut SourceFd(&descriptor), token, Interest::READABLE)
+        registry.register(&mut SourceFd(&self.as_fd().as_raw_fd()), token, Interest::READABLE)
+    }
+
+    /// Costs much less than an `accept` that finds nothing, for which Linux allocates a socket.
+    pub fn may_have_more(&self) -> bool {
+        poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
     }
 
     pub fn accept(&self) -> io::Result<Accepted> {
@@ -84,6 +86,15 @@ impl Listener {
                 Accepted { socket: listener.accept()?.0.into(), peer: None, local: None }
             }
         })
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match &self.socket {
+            ListeningSocket::Tcp(listener, _) => listener.as_fd(),
+            ListeningSocket::Unix(listener) => listener.as_fd(),
+        }
     }
 }
 

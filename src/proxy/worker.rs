@@ -281,6 +281,9 @@ impl Worker {
                     return self.ports[position].1 = true;
                 }
             }
+            if !port.listener.may_have_more() {
+                return;
+            }
         }
         self.io.unread.push(Source::Port(position));
     }

@@ -11,8 +11,9 @@ use bytes::BytesMut;
 use secrecy::ExposeSecret;
 
 use crate::{
+    command::{Command, Role},
     guard::fingerprint_of,
-    resp::{Garbled, Reply, ReplyScanner, encoded, parse_integer},
+    resp::{Garbled, Reply, ReplyScanner, RequestReader, encoded, parse_integer},
     session::Profile,
 };
 
@@ -83,6 +84,8 @@ pub enum Step {
     DropLibrary,
     /// Part of a profile.
     Replay,
+    /// A new client's AUTH, or the SELECT behind it, in place of RESET.
+    LogInAgain,
     /// INFO server.
     Identify,
     /// INFO clients.
@@ -172,6 +175,30 @@ impl Connection {
         self.continue_setup();
     }
 
+    /// Whether a login and a database are all that RESET would undo, and `auth` gives the same login.
+    pub fn has_only_login(&self, auth: &[u8]) -> bool {
+        let Profile { login: Some(login), resp3: false, name: None, .. } = &self.profile else {
+            return false;
+        };
+        let mut reader = RequestReader::default();
+        let auth = reader.reread(auth).filter(|request| request.bytes() == auth).map(Command::new);
+        let auth = auth.filter(|auth| auth.spec.role == Role::Auth && auth.arg_count() <= 3);
+        !self.has_library()
+            && auth.and_then(|auth| auth.hello().login)
+                == Some((&login.user, login.password.expose_secret()))
+    }
+
+    /// Saves a round trip, since a login cannot follow RESET in the same write. The server still
+    /// checks the password, and the connection is closed if it refuses.
+    pub fn log_in_again(&mut self, auth: &[u8]) {
+        self.output.extend_from_slice(auth);
+        self.awaited.push_back(Awaited::Setup(Step::LogInAgain));
+        self.setup = Setup::Awaiting;
+        if std::mem::take(&mut self.profile.db) != 0 {
+            self.send(Step::LogInAgain, &[b"SELECT", b"0"]);
+        }
+    }
+
     /// Takes a departed client's name out of the server's CLIENT LIST.
     pub fn drop_labels(&mut self) {
         if self.profile.name.is_some() || self.has_library() {
@@ -218,7 +245,7 @@ impl Connection {
             Step::TryReset if needs_login => self.reset = Reset::Checked,
             Step::TryReset if reply.is_error() => self.reset = Reset::Never,
             Step::Reset => return needs_login || !reply.is_error(),
-            Step::Replay | Step::DropLibrary => return !reply.is_error(),
+            Step::Replay | Step::LogInAgain | Step::DropLibrary => return !reply.is_error(),
             Step::Identify => {
                 let run_id = reply.info_field("run_id");
                 self.server =

@@ -43,9 +43,14 @@ impl Router {
             _ => member.session.state().profile(),
         };
         connection.holder = Holder::Member(position);
-        connection.prepare(profile, member.joined_at);
+        let first_batch = &member.session.batch().bytes;
         if member.origin == Origin::Remote && connection.is_local {
+            connection.prepare(profile, member.joined_at);
             connection.require(Step::RequirePassword, &[b"HELLO"]);
+        } else if matches!(before, Lease::New) && connection.has_only_login(first_batch) {
+            connection.log_in_again(first_batch);
+        } else {
+            connection.prepare(profile, member.joined_at);
         }
         let before = Some(Box::new(before));
         (member.lease, member.waiting_since) =
@@ -54,6 +59,17 @@ impl Router {
         // Only now, so that RESET and the first command go out in one write.
         self.send_on_lease(position, cx);
         self.actions.push_back(Action::Write(Peer::Server(lease)));
+        self.changed.push_back(position);
+    }
+
+    /// The server has accepted the AUTH that is the member's whole batch.
+    pub(super) fn handle_logged_in_again(&mut self, position: usize, cx: &mut Context) {
+        let member = &mut self.members[position];
+        if let Lease::Held(held) = &mut member.lease {
+            (held.before, member.server) = (None, self.connections[held.connection].server);
+        }
+        member.session.take_batch();
+        _ = member.session.handle_replies(b"+OK\r\n", &mut 1, cx);
         self.changed.push_back(position);
     }
 

@@ -180,6 +180,9 @@ impl Router {
         }
         match holder {
             Holder::Greeting if is_ready => self.handle_accepted(position, cx),
+            Holder::Member(lessee) if step == Step::LogInAgain && is_ready => {
+                self.handle_logged_in_again(lessee, cx)
+            }
             Holder::Member(lessee) => {
                 let member = &mut self.members[lessee];
                 if step == Step::RequirePassword {

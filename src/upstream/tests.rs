@@ -290,6 +290,26 @@ fn a_connection_is_reset_between_clients_and_given_each_ones_state() {
 }
 
 #[test]
+fn only_the_same_login_takes_a_connection_without_a_reset() {
+    for (earlier, login, expected) in [
+        ("SELECT 3", "AUTH app secret", &["AUTH app secret", "SELECT 0"][..]),
+        ("GET k", "AUTH app secret", &["AUTH app secret"]),
+        ("GET k", "AUTH app other", &["RESET", "AUTH app other"]),
+        ("HELLO 3", "AUTH app secret", &["RESET", "AUTH app secret"]),
+        ("GET k", "HELLO 2", &["RESET", "HELLO 2"]),
+    ] {
+        let mut network = Network::new("", Some(1));
+        let first = network.connect();
+        network.call(first, &format!("AUTH app secret;{earlier}"));
+        network.run(|router, cx| router.handle_input(Peer::Client(first), &[], cx));
+        network.sent.values_mut().for_each(Vec::clear);
+        let second = network.connect();
+        assert_eq!(network.call(second, login), "+OK¶");
+        assert_eq!(network.sent[&0], expected);
+    }
+}
+
+#[test]
 fn a_client_that_has_sent_nothing_gives_its_connection_up() {
     let mut network = Network::new("", Some(1));
     let silent = network.connect();

@@ -95,6 +95,24 @@ fn a_new_password_keeps_the_next_client_out() {
 }
 
 #[test]
+fn the_same_login_again_is_checked_again_and_starts_in_database_zero() {
+    let server = Server::start(&["requirepass admin", "user ann on >pw ~* +@all"]);
+    let (proxy, mut admin) =
+        (Proxy::start(&server, "[limits]\nupstream_connections = 1", &[]), server.connect());
+    admin.pipeline(&["AUTH admin", "SET k 0"]);
+    for (change, expected) in
+        [("on", "+OK¶$1¶0¶"), ("-select", "+OK¶$1¶0¶"), ("resetpass >new", "-WRONGPASS")]
+    {
+        admin.call("ACL SETUSER ann +select");
+        visit(&proxy, &["AUTH ann pw", "SELECT 1", "SET k 1"]);
+        admin.call(&format!("ACL SETUSER ann {change}"));
+        let replies = visit(&proxy, &["AUTH ann pw", "GET k"]);
+        assert!(replies.starts_with(expected), "{change}: {replies}");
+        assert_eq!(replies.contains("-NOAUTH"), expected == "-WRONGPASS");
+    }
+}
+
+#[test]
 fn a_server_without_reset_gets_a_new_connection_for_each_client() {
     let server = Server::start(&["rename-command RESET \"\""]);
     let proxy = Proxy::start(&server, "[limits]\nupstream_connections = 1", &[]);

@@ -116,7 +116,7 @@ fuzz_target!(|scenario: Scenario| {
         assert_eq!(link.received.last(), direct.peer.output.last());
         assert_eq!(ran, asked);
         assert!(audited == direct.commands || !scenario.audits);
-        if scenario.attaches_ttls && !(direct.peer.is_uncounted || direct.peer.was_silent) {
+        if scenario.attaches_ttls && !direct.peer.is_uncounted {
             for ((_, key), entry) in &store.keys {
                 let is_covered = key.starts_with("cache:") && owner(key) == client;
                 assert!(entry.expires || !is_covered, "{key} has no TTL");

@@ -39,7 +39,6 @@ pub struct Peer {
     pub output: Vec<u8>,
     /// Something has happened after which the proxy cannot match replies to commands.
     pub is_uncounted: bool,
-    pub was_silent: bool,
     /// The `offset` at each WAIT.
     pub waits: Vec<usize>,
     /// How many writes there had been after this connection's last one.
@@ -82,7 +81,6 @@ impl Peer {
             self.dispatch(&name, words, store);
         }
         self.skips = std::mem::take(&mut self.skips_next);
-        self.was_silent |= self.is_silent();
     }
 
     fn dispatch(&mut self, name: &str, words: Words, store: &mut Store) {
