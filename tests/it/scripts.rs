@@ -165,7 +165,8 @@ fn junk_holds_up_only_its_sender() {
         wire
     };
     let mut senders: Vec<_> = (0..8).map(junk).collect();
-    assert!(senders[0].reply().starts_with("-ERR Error compiling"));
+    eventually("one piece has been analysed", || server.calls("eval") > 0);
     assert!(is_refused(&proxy.call(&format!("EVAL {WIPE} 0"))));
     assert!(server.calls("eval") < 8);
+    assert!(senders[0].reply().starts_with("-ERR Error compiling"));
 }
