@@ -63,7 +63,8 @@ fn the_dashboard_updates_live_and_keeps_markup_as_text() {
 fn the_dashboard_follows_the_colour_scheme_and_fits_a_phone() {
     let (_server, proxy) = start_with_http("");
     misbehave(&proxy);
-    proxy.connect().pipeline(&["GET storefront:catalogue:product:recommendations:weekly:7"; 9]);
+    // Enough for the key to stay hot while the browser waits for its turn to start.
+    proxy.connect().pipeline(&["GET storefront:catalogue:product:recommendations:weekly:7"; 99]);
     proxy.connect().pipeline(&[&format!("CLIENT SETNAME {}", "w".repeat(200)), "FLUSHDB"]);
     let mut browser = Browser::open(&format!("http://{}/", proxy.http_address()));
     browser.wait_for("#clients", "www");

@@ -7,6 +7,7 @@ use std::{
     process::{Child, Command},
 };
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -24,6 +25,9 @@ pub struct Browser {
 
 impl Browser {
     pub fn open(url: &str) -> Self {
+        // Several that start at once on a small machine can each take longer than a test waits.
+        static STARTING: Mutex<()> = Mutex::new(());
+        let _turn = STARTING.lock();
         let (profile, (ours, theirs)) = (tempfile::tempdir().unwrap(), UnixStream::pair().unwrap());
         ours.set_read_timeout(Some(PATIENCE)).unwrap();
         // Chromium wants the channel on descriptors 3 and 4.

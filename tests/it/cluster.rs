@@ -37,8 +37,8 @@ fn a_reshard_and_two_failovers_under_a_real_client() {
         let stop = SetOnDrop(done);
         let all_progress = || {
             for answered in &answered {
-                let goal = answered.load(Relaxed) + 50;
-                eventually("each client gets on", || answered.load(Relaxed) > goal);
+                let goal = answered.load(Relaxed) + 51;
+                counts_up_to(goal, "each client gets on", || answered.load(Relaxed));
             }
         };
         all_progress();
@@ -272,7 +272,7 @@ fn count(
     let protocol = if key == KEYS[2] { ProtocolVersion::RESP3 } else { ProtocolVersion::RESP2 };
     let client = ClusterClient::builder([format!("redis://app:secret@{seed}")]);
     let client = client.use_protocol(protocol).min_retry_wait(10).max_retry_wait(100);
-    let client = client.retries(10).build().unwrap();
+    let client = client.retries(10).connection_timeout(PATIENCE).build().unwrap();
     let mut connection = client.get_connection().unwrap();
     let (mut last, mut has_slipped) = (0, false);
     while !done.load(Relaxed) {

@@ -36,7 +36,7 @@ fn a_failover_under_load_mixes_up_nothing() {
         let all_progress = || {
             for answered in &answered {
                 let goal = answered.load(Relaxed) + 200;
-                eventually("each client gets on", || answered.load(Relaxed) > goal);
+                counts_up_to(goal, "each client gets on", || answered.load(Relaxed));
             }
         };
         all_progress();

@@ -66,8 +66,8 @@ fn keys_deleted_through_a_cluster_return_to_their_nodes() {
     let cluster = Cluster::start(3, &[]);
     let config = format!("{UNDO}[cluster]\nports = '{}'\n", free_ports(50));
     let proxy = Proxy::start(&cluster.nodes[0], &config, &[]);
-    let client = redis::cluster::ClusterClient::new([format!("redis://{}", proxy.address)]);
-    let mut client = client.unwrap().get_connection().unwrap();
+    let client = redis::cluster::ClusterClient::builder([format!("redis://{}", proxy.address)]);
+    let mut client = client.connection_timeout(PATIENCE).build().unwrap().get_connection().unwrap();
     for n in 0..200 {
         redis::cmd("SET").arg(n).arg("v").exec(&mut client).unwrap();
         redis::cmd("DEL").arg(n).exec(&mut client).unwrap();

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Wire, eventually};
+use super::{Wire, counts_up_to};
 
 const CLIENTS: usize = 6;
 
@@ -47,9 +47,9 @@ impl Load {
         let goals: Vec<_> =
             self.clients.iter().map(|(rounds, _)| rounds.load(Relaxed) + 20).collect();
         for ((rounds, thread), goal) in self.clients.iter().zip(goals) {
-            eventually("every client is served", || {
+            counts_up_to(goal, "every client is served", || {
                 assert!(!thread.is_finished(), "a client got a wrong reply");
-                rounds.load(Relaxed) >= goal
+                rounds.load(Relaxed)
             });
         }
     }

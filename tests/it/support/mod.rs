@@ -54,6 +54,18 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Waits until `count` reaches `goal`. Only a count that stands still runs out of patience.
+#[track_caller]
+pub fn counts_up_to(goal: u64, what: &str, mut count: impl FnMut() -> u64) {
+    loop {
+        let reached = count();
+        if reached >= goal {
+            return;
+        }
+        eventually(what, || count() > reached);
+    }
+}
+
 /// Tells a test's threads to stop, also when the test fails.
 pub struct SetOnDrop<'a>(pub &'a AtomicBool);
 
