@@ -100,7 +100,8 @@ fn measure(stage: &Stage, mut load: impl Load, duration: Duration) -> Result<Sam
 /// A policy that attaches nothing is fast, so its figures count only if it was at work.
 fn confirm_expiries(stage: &mut Stage, contender: Contender, traffic: Traffic) -> Result<()> {
     let covered = matches!(contender, Contender::OnePolicy | Contender::ThousandPolicies);
-    let expected = covered && traffic.operation != Operation::Get;
+    let expected = (covered && traffic.operation != Operation::Get)
+        || traffic.operation == Operation::SetExpiring;
     let keyspace: String = redis::cmd("INFO").arg("keyspace").query(&mut stage.admin)?;
     let attached = !keyspace.contains(",expires=0,");
     ensure!(attached == expected, "expiries expected: {expected}; the server has {keyspace:?}");

@@ -60,7 +60,7 @@ impl AdminConnection {
     }
 
     pub fn push(&mut self, words: &[&[u8]]) {
-        encode_request(&mut self.requests, words.iter().copied());
+        encode_request(&mut self.requests, words);
         self.awaited += 1;
     }
 

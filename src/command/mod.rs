@@ -106,9 +106,7 @@ pub struct CommandBuf {
 impl CommandBuf {
     /// No words make a command whose name is empty.
     pub fn new<W: AsRef<[u8]>>(words: &[W]) -> Self {
-        let mut bytes = BytesMut::new();
-        let filler = words.is_empty().then_some(&b""[..]);
-        resp::encode_request(&mut bytes, words.iter().map(AsRef::as_ref).chain(filler));
+        let bytes = if words.is_empty() { resp::encoded(&[""]) } else { resp::encoded(words) };
         Self { bytes, reader: RequestReader::default() }
     }
 

@@ -100,7 +100,7 @@ impl InternalConnection {
 
     async fn exchange(&mut self, words: &[&[u8]]) -> io::Result<BytesMut> {
         let mut bytes = BytesMut::new();
-        encode_request(&mut bytes, words.iter().copied());
+        encode_request(&mut bytes, words);
         self.send(&mut bytes).await?;
         self.receive(1, &mut bytes, &mut Vec::new()).await?;
         Ok(bytes)

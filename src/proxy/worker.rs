@@ -8,7 +8,7 @@ use std::{
 
 use arc_swap::{ArcSwap, Cache};
 use bytes::BytesMut;
-use mio::{Events, Poll};
+use mio::{Events, Poll, event::Event};
 use slab::Slab;
 
 use super::{
@@ -26,7 +26,7 @@ use crate::{
     guard::{Client, Policy, fingerprint_of},
     resp::encode_error,
     session::{Context, TaskResult, WorkerState},
-    upstream::{Router, Settings},
+    upstream::{Peer, Router, Settings},
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -141,24 +141,12 @@ impl Worker {
         self.io.waits_for_audit =
             self.env.outputs.audit.as_ref().is_some_and(|audit| audit.is_behind());
         let unread = std::mem::take(&mut self.io.unread);
-        for event in events {
-            match Source::of(event.token()) {
-                Source::Peer(server, peer) => self
-                    .with_server(server, |server, io, cx| server.handle_event(peer, event, io, cx)),
-                Source::Port(port) => self.accept(port),
-                Source::Closing(position) => self.io.closing.handle_event(
-                    position,
-                    event,
-                    &self.io.registry,
-                    &mut self.io.buffer,
-                ),
-                Source::Mailbox => self
-                    .mailbox
-                    .take_all()
-                    .into_iter()
-                    .for_each(|message| self.handle_message(message)),
-            }
-        }
+        // Requests go out first, so that the server works on them while replies are relayed.
+        let is_reply =
+            |event: &&Event| matches!(Source::of(event.token()), Source::Peer(_, Peer::Server(_)));
+        events.iter().filter(|event| !is_reply(event)).for_each(|event| self.handle_event(event));
+        self.flush();
+        events.iter().filter(is_reply).for_each(|event| self.handle_event(event));
         for source in unread {
             match source {
                 Source::Peer(server, peer) => {
@@ -170,7 +158,26 @@ impl Worker {
         }
     }
 
-    /// Writes each lane once, with all that this turn has put on it.
+    #[inline]
+    fn handle_event(&mut self, event: &Event) {
+        match Source::of(event.token()) {
+            Source::Peer(server, peer) => {
+                self.with_server(server, |server, io, cx| server.handle_event(peer, event, io, cx))
+            }
+            Source::Port(port) => self.accept(port),
+            Source::Closing(position) => self.io.closing.handle_event(
+                position,
+                event,
+                &self.io.registry,
+                &mut self.io.buffer,
+            ),
+            Source::Mailbox => {
+                self.mailbox.take_all().into_iter().for_each(|message| self.handle_message(message))
+            }
+        }
+    }
+
+    /// Writes each lane once, with all that has been put on it.
     #[inline]
     fn flush(&mut self) {
         while let Some(position) = self.touched.pop() {

@@ -1,23 +1,24 @@
 //! Writes canonical RESP.
 
 use bytes::{BufMut, BytesMut};
-use redis_protocol::resp2::{encode::extend_encode_borrowed, types::BorrowedFrame};
 
 use super::Request;
 
-/// Appends a request made of `args`.
-pub fn encode_request<'a>(out: &mut BytesMut, args: impl IntoIterator<Item = &'a [u8]>) {
-    let args: Vec<_> = args.into_iter().map(BorrowedFrame::BulkString).collect();
-    extend_encode_borrowed(out, &BorrowedFrame::Array(&args), false)
-        .expect("the encoder grows the buffer to fit");
+/// Appends a request made of `words`.
+pub fn encode_request(
+    out: &mut BytesMut,
+    words: impl IntoIterator<Item: AsRef<[u8]>, IntoIter: Clone>,
+) {
+    let words = words.into_iter();
+    out.reserve(words.clone().map(|word| word.as_ref().len() + 16).sum());
+    encode_header(out, b'*', words.clone().count());
+    words.for_each(|word| encode_bulk(out, word.as_ref()));
 }
 
 /// A request made of `words`.
 pub fn encoded(words: &[impl AsRef<[u8]>]) -> BytesMut {
-    let words = words.iter().map(AsRef::as_ref);
-    let mut out = BytesMut::with_capacity(words.clone().map(|word| word.len() + 16).sum());
-    encode_header(&mut out, b'*', words.len());
-    words.for_each(|word| encode_bulk(&mut out, word));
+    let mut out = BytesMut::new();
+    encode_request(&mut out, words);
     out
 }
 

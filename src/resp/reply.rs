@@ -43,6 +43,7 @@ impl<'a> Reply<'a> {
     }
 
     /// An error's first word, such as `WRONGTYPE`.
+    #[inline]
     pub fn error_code(&self) -> Option<&'a [u8]> {
         self.line(b"-")?.split(|&byte| byte == b' ').next()
     }
@@ -116,6 +117,7 @@ impl<'a> Reply<'a> {
     }
 
     /// The first line without its type byte, if that is one of `kinds`.
+    #[inline]
     fn line(&self, kinds: &[u8]) -> Option<&'a [u8]> {
         let (kind, rest) = self.bytes.split_first()?;
         kinds.contains(kind).then(|| rest.split(|&byte| byte == b'\r').next())?

@@ -48,7 +48,7 @@ impl<'a> Request<'a> {
         self.args.get(index).map(|span| &self.bytes[span.start as usize..span.end as usize])
     }
 
-    pub fn args(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    pub fn args(&self) -> impl Iterator<Item = &'a [u8]> + Clone + use<'a> {
         let request = *self;
         (0..self.arg_count()).filter_map(move |index| request.arg(index))
     }
@@ -313,7 +313,7 @@ impl RequestReader {
     #[cold]
     fn canonicalize<'a, 'b>(
         &'a mut self,
-        args: impl Iterator<Item = &'b [u8]>,
+        args: impl Iterator<Item = &'b [u8]> + Clone,
         length: usize,
     ) -> Result<Read<'a>, ProtocolError> {
         self.canonical.clear();

@@ -9,10 +9,7 @@ use super::{
     notes::Notes,
     ttl::PendingTtl,
 };
-use crate::{
-    guard::{Client, DeferredCheck, Script},
-    resp::encoded,
-};
+use crate::guard::{Client, DeferredCheck, Script};
 
 /// The session takes no request until it has the [`TaskResult`].
 pub enum Task {
@@ -108,11 +105,11 @@ impl Session {
     pub fn run(&mut self, job: Job, cx: &mut Context) {
         cx.worker.job_bytes -= job.bytes();
         match job.work {
-            Work::Check(check) => {
-                let request = encoded(&check.command);
+            Work::Check(mut check) => {
+                let words = std::mem::take(&mut check.command);
                 let mut pending = Pending::internal(Internal::Check, cx.now);
                 pending.notes = Some(Box::new(Notes { check: Some(check), ..Notes::default() }));
-                self.send_internal(pending, &request);
+                self.send_internal(pending, &words);
             }
             Work::Ttl(ttl) => self.send_delayed_ttl(ttl, cx),
         }

@@ -7,6 +7,7 @@
 
 use std::{
     collections::VecDeque,
+    ops::Range,
     rc::Rc,
     sync::Arc,
     time::{Duration, Instant},
@@ -21,8 +22,9 @@ use super::{
     state::{NextCommand, ReplyMode},
 };
 use crate::{
+    command::Command,
     guard::{Client, Replies, Script},
-    resp::{Reply, encode_request, encoded},
+    resp::{Reply, RequestReader, encode_request},
 };
 
 const UNANSWERED_AFTER: Duration = Duration::from_secs(60);
@@ -57,10 +59,12 @@ pub enum Topic {
 pub struct Lookup {
     topic: Topic,
     /// Each step is sent once the one before is answered.
-    steps: VecDeque<(After, Vec<BytesMut>)>,
+    steps: VecDeque<(After, BytesMut)>,
     due: usize,
     db: Option<u32>,
-    replies: Vec<BytesMut>,
+    replies: Vec<u8>,
+    /// Where each reply stands in `replies`.
+    spans: Vec<Range<usize>>,
     follows_asking: bool,
     /// It runs between a DISCARD and a MULTI of its own.
     requeues: bool,
@@ -84,7 +88,7 @@ impl Topic {
 
 impl Lookup {
     pub fn ask(mut self, words: &[&[u8]]) -> Self {
-        self.steps.back_mut().into_iter().for_each(|(_, step)| step.push(encoded(words)));
+        self.steps.back_mut().into_iter().for_each(|(_, step)| encode_request(step, words));
         self
     }
 
@@ -93,20 +97,21 @@ impl Lookup {
     }
 
     pub fn then(mut self, after: After) -> Self {
-        self.steps.push_back((after, Vec::new()));
+        self.steps.push_back((after, BytesMut::new()));
         self
     }
 
     /// The reply to a command, by its position. `None` if it could not be asked.
     pub fn reply(&self, position: usize) -> Option<Reply<'_>> {
-        self.replies.get(position + usize::from(self.requeues)).map(|reply| Reply::new(reply))
+        let span = self.spans.get(position + usize::from(self.requeues))?;
+        Some(Reply::new(&self.replies[span.clone()]))
     }
 }
 
 impl Preparation {
     pub fn bytes(&self) -> usize {
         let lookups = self.done.iter().map(Rc::as_ref).chain(&self.running);
-        lookups.flat_map(|lookup| &lookup.replies).map(BytesMut::len).sum()
+        lookups.map(|lookup| lookup.replies.len()).sum()
     }
 
     pub(super) fn forget(&mut self, topic: Topic) {
@@ -128,7 +133,7 @@ impl Session {
     /// For a session that was made for a [`Task::LookUp`], once it has ended.
     pub fn take_result(&mut self) -> Option<TaskResult> {
         let Preparation { running, mut done, .. } = *self.preparation.take()?;
-        let unfinished = running.map(|lookup| Lookup { replies: Vec::new(), ..lookup });
+        let unfinished = running.map(|lookup| Lookup { spans: Vec::new(), ..lookup });
         done.pop().or(unfinished.map(Rc::new)).map(TaskResult::LookedUp)
     }
 
@@ -159,10 +164,11 @@ impl Session {
         }
         let lookup = Lookup {
             topic,
-            steps: [(After::Success, Vec::new())].into(),
+            steps: [(After::Success, BytesMut::new())].into(),
             due: 0,
             db: self.db_of_next_command(),
             replies: Vec::new(),
+            spans: Vec::new(),
             follows_asking: self.state.next_command == NextCommand::Asking,
             requeues: done.is_some(),
             asked_at: cx.now,
@@ -172,7 +178,7 @@ impl Session {
             let lookup = build(lookup.ask(&[b"DISCARD"]).then(After::Success));
             let mut lookup = lookup.ask(&[b"MULTI"]);
             let queued = self.transaction.requeueable().into_iter().flatten();
-            lookup.steps.push_back((After::Success, queued.map(BytesMut::from).collect()));
+            lookup.steps.push_back((After::Success, queued.flatten().collect()));
             return Err(self.run_lookup(lookup, cx));
         }
         let lookup = build(lookup);
@@ -207,16 +213,18 @@ impl Session {
     }
 
     pub(super) fn handle_lookup_reply(&mut self, reply: &Reply, cx: &mut Context) {
-        let Some(mut lookup) = self.preparation.as_mut().and_then(|kept| kept.running.take())
-        else {
-            return;
-        };
-        lookup.replies.push(reply.bytes().into());
-        (lookup.due, lookup.answered_at) = (lookup.due - 1, cx.now);
+        let Some(Preparation { running, .. }) = self.preparation.as_deref_mut() else { return };
+        if let Some(Lookup { replies, spans, due, .. }) = running {
+            spans.push(replies.len()..replies.len() + reply.bytes().len());
+            replies.extend_from_slice(reply.bytes());
+            *due -= 1;
+        }
+        let Some(mut lookup) = running.take_if(|lookup| lookup.due == 0) else { return };
+        lookup.answered_at = cx.now;
         let outcome = if reply.is_error() { After::Error } else { After::Success };
-        if lookup.due == 0 && lookup.steps.front().is_some_and(|&(after, _)| after == outcome) {
+        if lookup.steps.front().is_some_and(|&(after, _)| after == outcome) {
             self.send_step(&mut lookup, cx);
-        } else if lookup.due == 0 && lookup.requeues && lookup.steps.len() == 1 {
+        } else if lookup.requeues && lookup.steps.len() == 1 {
             // The client believes that its commands are being queued, and they would run at once.
             self.end("its transaction could not be restored");
         }
@@ -235,7 +243,7 @@ impl Session {
 
     /// A TTL policy must never make a transaction fail, so it does not take the risk.
     fn should_requeue_for(&self, failed: &Lookup) -> bool {
-        failed.replies.is_empty()
+        failed.spans.is_empty()
             && !(failed.requeues || failed.topic == Topic::Ttls || self.state.is_watching)
             && self.state.next_command == NextCommand::Plain
             && (failed.db == self.state.db || failed.topic.is_about_server())
@@ -274,12 +282,14 @@ impl Session {
         if silence.is_some() {
             self.send_ignored(&[b"CLIENT", b"REPLY", b"ON"], cx);
         }
-        for request in lookup.steps.pop_front().into_iter().flat_map(|(_, step)| step) {
+        let step = lookup.steps.pop_front().map(|(_, step)| step).unwrap_or_default();
+        let (mut reader, mut rest) = (RequestReader::default(), &step[..]);
+        while let Some(request) = reader.reread(rest) {
             if lookup.follows_asking {
                 self.send_ignored(&[b"ASKING"], cx);
             }
-            self.send_internal(Pending::internal(Internal::Lookup, cx.now), &request);
-            lookup.due += 1;
+            self.send_parsed(Pending::internal(Internal::Lookup, cx.now), &Command::new(request));
+            (rest, lookup.due) = (&rest[request.bytes().len()..], lookup.due + 1);
         }
         if let Some(word) = silence {
             encode_request(&mut self.batch.bytes, [&b"CLIENT"[..], b"REPLY", word]);

@@ -8,9 +8,9 @@ use super::{
     state::{NextCommand, ReplyMode},
 };
 use crate::{
-    command::{Command, Role, ScriptRole, UNKNOWN},
+    command::{Command, CommandBuf, Role, ScriptRole},
     guard::{Replies, Rewrite, RuleInput, Script, Share},
-    resp::{ProtocolError, Read, Reply, RequestReader, encode_extended, encode_request, encoded},
+    resp::{ProtocolError, Read, Reply, RequestReader, encode_extended, encode_request},
 };
 
 impl Session {
@@ -37,11 +37,13 @@ impl Session {
     }
 
     /// Adds one of the proxy's own commands to the batch.
-    pub(super) fn send_internal(&mut self, pending: Pending, request: &[u8]) {
-        let mut reader = RequestReader::default();
-        self.batch
-            .count(reader.reread(request).map_or(UNKNOWN, |request| Command::new(request).spec));
-        buffer::append(&mut self.batch.bytes, request);
+    pub(super) fn send_internal(&mut self, pending: Pending, words: &[impl AsRef<[u8]>]) {
+        self.send_parsed(pending, &CommandBuf::new(words).command());
+    }
+
+    pub(super) fn send_parsed(&mut self, pending: Pending, command: &Command) {
+        self.batch.count(command.spec);
+        buffer::append(&mut self.batch.bytes, command.bytes());
         self.in_flight.push_ahead_of_bytes(pending);
     }
 
@@ -367,6 +369,6 @@ impl Session {
 
     pub(super) fn send_ignored(&mut self, words: &[&[u8]], cx: &Context) {
         let pending = Pending::internal(Internal::Nobody, cx.now);
-        self.send_internal(pending, &encoded(words));
+        self.send_internal(pending, words);
     }
 }

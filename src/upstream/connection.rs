@@ -13,7 +13,7 @@ use secrecy::ExposeSecret;
 use crate::{
     command::{Command, Role},
     guard::fingerprint_of,
-    resp::{Garbled, Reply, ReplyScanner, RequestReader, encoded, parse_integer},
+    resp::{Garbled, Reply, ReplyScanner, RequestReader, encode_request, parse_integer},
     session::Profile,
 };
 
@@ -208,7 +208,7 @@ impl Connection {
     }
 
     pub fn send(&mut self, step: Step, words: &[&[u8]]) {
-        self.output.extend_from_slice(&encoded(words));
+        encode_request(&mut self.output, words);
         self.awaited.push_back(Awaited::Setup(step));
     }
 

@@ -104,6 +104,8 @@ impl Router {
         // After a failed write the server's last replies may still be there to read.
         match write(&connection.output) {
             Some(sent) if sent < connection.output.len() => connection.output.advance(sent),
+            // Lanes are few, and each would allocate a large buffer again in the next turn.
+            _ if matches!(connection.holder, Holder::Lane { .. }) => connection.output.clear(),
             _ => connection.output = BytesMut::new(),
         }
         if let Holder::Member(lessee) = connection.holder {

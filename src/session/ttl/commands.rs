@@ -9,7 +9,7 @@ use std::{
 use super::memory::{Deadline, Known, Owner, RIGHT_AFTER_MILLIS, Status};
 use crate::{
     guard::{Action, Client, Rule, fingerprint, rules},
-    resp::{Reply, encoded},
+    resp::Reply,
     session::{
         Context, Job, Session,
         in_flight::{Internal, Pending},
@@ -141,27 +141,17 @@ impl Session {
         let (mut digits, mut db_digits) = (itoa::Buffer::new(), itoa::Buffer::new());
         let (name, millis, key) = (name.as_bytes(), digits.format(millis).as_bytes(), &*ttl.key);
         let is_here = Some(ttl.db) == self.state.db;
-        let request = match ttl.step {
+        let words: &[&[u8]] = match ttl.step {
             Step::Attaching { .. } if is_here && !cx.shared.lacks_expire_options.load(Relaxed) => {
-                encoded(&[name, key, millis, b"NX"])
+                &[name, key, millis, b"NX"]
             }
-            Step::Check { .. } | Step::Inspect(_) | Step::Detach if is_here => {
-                encoded(&[name, key])
-            }
-            _ => encoded(&[
-                b"EVAL",
-                SCRIPT,
-                b"1",
-                key,
-                db_digits.format(ttl.db).as_bytes(),
-                name,
-                millis,
-            ]),
+            Step::Check { .. } | Step::Inspect(_) | Step::Detach if is_here => &[name, key],
+            _ => &[b"EVAL", SCRIPT, b"1", key, db_digits.format(ttl.db).as_bytes(), name, millis],
         };
         if ttl.follows_asking {
             self.send_ignored(&[b"ASKING"], cx);
         }
-        self.send_internal(Pending::internal(Internal::Ttl, cx.now), &request);
+        self.send_internal(Pending::internal(Internal::Ttl, cx.now), words);
         self.ttls.get_or_insert_default().sent.push_back(ttl);
     }
 
