@@ -18,6 +18,8 @@ pub struct Script {
     /// For a function, that of its library. `None` for a function that was never seen.
     pub sha: Option<Sha>,
     pub analysis: Analysis,
+    /// It may fail with an error whose text it chooses, which Redis may send as several replies.
+    pub may_raise: bool,
     /// The row of each of the analysis's calls whose name is in the source.
     literal_calls: Vec<Option<&'static Spec>>,
     pub(super) functions: Vec<(ScriptName, Arc<Script>)>,
@@ -73,7 +75,7 @@ impl Script {
     /// Stands for code that could be neither seen nor read back.
     pub fn unseen(name: &ScriptName) -> Self {
         let sha = if let ScriptName::Sha(sha) = name { Some(*sha) } else { None };
-        Self::new(sha, Analysis { unchecked: Some(Self::UNSEEN), ..Analysis::default() })
+        Self::new(sha, Analysis { unchecked: Some(Self::UNSEEN), ..Analysis::default() }, true)
     }
 
     pub fn is_unseen(&self) -> bool {
@@ -114,13 +116,14 @@ impl Script {
             .any(|(_, called)| called.is_some_and(|called| called.role == Role::Select))
     }
 
-    pub(super) fn new(sha: Option<Sha>, mut analysis: Analysis) -> Self {
+    pub(super) fn new(sha: Option<Sha>, mut analysis: Analysis, may_raise: bool) -> Self {
+        let may_raise = may_raise || analysis.unchecked.is_some();
         let function = |(name, analysis): (String, _)| {
-            (ScriptName::function(name.as_bytes()), Arc::new(Self::new(sha, analysis)))
+            (ScriptName::function(name.as_bytes()), Arc::new(Self::new(sha, analysis, may_raise)))
         };
         let functions = std::mem::take(&mut analysis.functions).into_iter().map(function).collect();
         let literal_calls = analysis.calls.iter().map(|call| resolve(call, None)).collect();
-        Self { sha, analysis, literal_calls, functions }
+        Self { sha, analysis, may_raise, literal_calls, functions }
     }
 
     pub(super) fn weight(&self) -> u64 {

@@ -44,6 +44,25 @@ pub fn is_large(source: &[u8]) -> bool {
         || words.filter(|word| !word[0].is_ascii_whitespace()).count() > MAX_TOKENS
 }
 
+/// Whether the source could put a line break into the text of an error: it names a function that raises
+/// a given text or that reaches one, or it spells a carriage return. Comments count too.
+pub fn may_raise(source: &[u8]) -> bool {
+    const NAMES: [&[u8]; 9] = [
+        b"error",
+        b"assert",
+        b"_G",
+        b"getfenv",
+        b"setfenv",
+        b"load",
+        b"loadstring",
+        b"collectgarbage",
+        b"debug",
+    ];
+    let mut words = source.split(|&byte| !(byte.is_ascii_alphanumeric() || byte == b'_'));
+    words.any(|word| NAMES.contains(&word))
+        || source.windows(2).any(|pair| matches!(pair, [b'\\', b'r' | b'0'..=b'9']))
+}
+
 /// What a script, or one function of a library, does. Holds no policy, so it can be cached by SHA.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Analysis {

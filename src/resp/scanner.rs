@@ -19,7 +19,10 @@ pub struct ReplyScanner {
 enum Step {
     #[default]
     Kind,
-    Text,
+    /// Only CRLF ends it, since a script's error can hold a bare line feed.
+    Text {
+        after_cr: bool,
+    },
     Number {
         kind: u8,
         number: u64,
@@ -45,7 +48,7 @@ impl ReplyScanner {
 
     /// Makes the next frame end with its first line, so that an array's elements come as frames.
     pub fn stop_after_header(&mut self) {
-        (self.missing, self.values, self.step) = (1, 0, Step::Text);
+        (self.missing, self.values, self.step) = (1, 0, Step::Text { after_cr: false });
     }
 
     /// How many values the frame holds at any depth, apart from itself.
@@ -69,10 +72,14 @@ impl ReplyScanner {
                         1
                     }
                 }
-                Step::Text => {
-                    let Some(end) = memchr::memchr(b'\n', rest) else { return Ok(None) };
+                Step::Text { after_cr: true } if byte == b'\n' => {
                     self.end_value();
-                    end + 1
+                    1
+                }
+                Step::Text { after_cr } => {
+                    let cr = memchr::memchr(b'\r', rest);
+                    *after_cr = cr.is_some();
+                    cr.map_or(rest.len(), |cr| cr + 1)
                 }
                 Step::Number { kind, number, nil } => {
                     match byte {
@@ -125,7 +132,7 @@ impl ReplyScanner {
 impl Step {
     fn after(kind: u8) -> Result<Self, Garbled> {
         match kind {
-            b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => Ok(Self::Text),
+            b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => Ok(Self::Text { after_cr: false }),
             b'$' | b'=' | b'!' | b'*' | b'~' | b'%' | b'|' | b'>' => {
                 Ok(Self::Number { kind, number: 0, nil: false })
             }

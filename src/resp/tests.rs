@@ -87,6 +87,7 @@ fn resp3_frames_end_where_they_should() {
         "*2\r\n_\r\n>2\r\n$10\r\ninvalidate\r\n*1\r\n$2\r\nex\r\n_\r\n",
         ">1\r\n*-1\r\n",
         "%0\r\n",
+        "-ERR one\n+two\r\r\n",
         &deep,
     ];
     for frame in frames {

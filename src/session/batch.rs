@@ -5,7 +5,7 @@ use bytes::BytesMut;
 use super::{Context, Session, buffer};
 use crate::{
     command::{Access, Keys, Role, ScriptRole, Spec},
-    guard::Share,
+    guard::{Script, Share},
     resp::RequestReader,
 };
 
@@ -42,7 +42,7 @@ impl Batch {
 
     /// Counts a command whose bytes are added apart.
     #[inline]
-    pub(super) fn count(&mut self, spec: &Spec) {
+    pub(super) fn count(&mut self, spec: &Spec, script: Option<&Script>) {
         self.replies += 1;
         self.has_reads |= spec.access == Access::Read;
         self.has_writes |= spec.access == Access::Write;
@@ -55,7 +55,10 @@ impl Batch {
                 self.is_unbounded = true;
                 self.is_exclusive |= spec.keys == Keys::Migrate;
             }
-            Role::Script(ScriptRole::Eval | ScriptRole::EvalSha | ScriptRole::CallFunction) => {
+            // An error of the script's own could reach other clients as their replies.
+            Role::Script(ScriptRole::Eval | ScriptRole::EvalSha | ScriptRole::CallFunction)
+                if script.is_some_and(|script| !script.may_raise) =>
+            {
                 self.is_unbounded = true
             }
             role => (self.is_exclusive, self.has_wait) = (true, role == Role::Wait),

@@ -32,10 +32,10 @@ impl Session {
     pub(super) fn join_run(&mut self, command: &Command, notes: Option<Box<Notes>>, now: Instant) {
         let handling =
             notes.as_ref().map_or(Handling::Relay, |notes| self.handling_of(command, notes));
+        self.batch.count(command.spec, notes.as_ref().and_then(|notes| notes.script.as_deref()));
         let mut pending = Pending::new(command, handling, now);
         pending.notes = notes;
         self.in_flight.push_ahead_of_bytes(pending);
-        self.batch.count(command.spec);
     }
 
     #[inline]

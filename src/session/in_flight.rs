@@ -57,6 +57,7 @@ pub enum Internal {
     Nobody,
     Lookup,
     Ttl,
+    Framing,
     /// The [`Notes::check`].
     Check,
 }

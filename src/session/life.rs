@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 
-use super::{Context, HIGH_WATER, Session, Until};
+use super::{Context, HIGH_WATER, Session, Until, state::Framing};
 use crate::{
     guard::{ConnectionEvent, Replies},
     resp::{ProtocolError, encode_error},
@@ -136,7 +136,7 @@ impl Session {
     pub fn handle_sweep(&mut self, cx: &mut Context) {
         self.report_long_wait(cx);
         self.end_if_never_answered(cx.now);
-        if self.client().replies != Replies::Counted && !self.client().in_transaction {
+        if self.client().replies == Replies::Uncounted && !self.client().in_transaction {
             self.hand_over_ttls(cx);
         }
         if !std::mem::replace(&mut self.life.is_established, true) {
@@ -224,9 +224,10 @@ impl Session {
         self.input.is_empty() && !self.client().in_transaction && self.blocked_since().is_none()
     }
 
-    /// Set if the next reply depends on another client, and so may never come.
+    /// Set if the next reply may never come, as when it depends on another client.
     fn blocked_since(&self) -> Option<Instant> {
         let head = self.in_flight.front()?;
-        (head.may_block && !self.transaction.is_open()).then_some(head.sent_at)
+        let is_blocked = head.may_block && !self.transaction.is_open();
+        (is_blocked || self.state.framing != Framing::Sound).then_some(head.sent_at)
     }
 }

@@ -203,12 +203,24 @@ impl Session {
         self.state.reply_mode() == ReplyMode::On && self.would_run_at_once()
     }
 
+    /// Has the server answer the internal commands of `send`, even if the client has turned replies off.
+    pub(super) fn with_replies_on(
+        &mut self,
+        cx: &mut Context,
+        send: impl FnOnce(&mut Self, &mut Context),
+    ) {
+        let Some(silence) = self.state.reply_mode().silencing_word() else { return send(self, cx) };
+        self.send_ignored(&[b"CLIENT", b"REPLY", b"ON"], cx);
+        send(self, cx);
+        encode_request(&mut self.batch.bytes, [&b"CLIENT"[..], b"REPLY", silence]);
+    }
+
     /// A server that is busy with a script refuses to turn replies on, and cannot say so.
     pub(super) fn end_if_never_answered(&mut self, now: Instant) {
         let is_late =
             self.in_flight.front().is_some_and(|head| now > head.sent_at + UNANSWERED_AFTER);
         if is_late && self.client().replies == Replies::Off {
-            self.end("the server did not answer a look-up");
+            self.end("the server did not answer an internal command");
         }
     }
 
@@ -271,29 +283,27 @@ impl Session {
         self.client().db.or_else(|| self.transaction.selected_db())
     }
 
-    fn run_lookup(&mut self, mut lookup: Lookup, cx: &Context) -> NotYet {
+    fn run_lookup(&mut self, mut lookup: Lookup, cx: &mut Context) -> NotYet {
         self.send_step(&mut lookup, cx);
         self.preparation.get_or_insert_default().running = Some(lookup);
         self.pause(Until::Idle)
     }
 
-    fn send_step(&mut self, lookup: &mut Lookup, cx: &Context) {
-        let silence = self.state.reply_mode().silencing_word();
-        if silence.is_some() {
-            self.send_ignored(&[b"CLIENT", b"REPLY", b"ON"], cx);
-        }
+    fn send_step(&mut self, lookup: &mut Lookup, cx: &mut Context) {
         let step = lookup.steps.pop_front().map(|(_, step)| step).unwrap_or_default();
-        let (mut reader, mut rest) = (RequestReader::default(), &step[..]);
-        while let Some(request) = reader.reread(rest) {
-            if lookup.follows_asking {
-                self.send_ignored(&[b"ASKING"], cx);
+        self.with_replies_on(cx, |session, cx| {
+            let (mut reader, mut rest) = (RequestReader::default(), &step[..]);
+            while let Some(request) = reader.reread(rest) {
+                if lookup.follows_asking {
+                    session.send_ignored(&[b"ASKING"], cx);
+                }
+                session.send_parsed(
+                    Pending::internal(Internal::Lookup, cx.now),
+                    &Command::new(request),
+                );
+                (rest, lookup.due) = (&rest[request.bytes().len()..], lookup.due + 1);
             }
-            self.send_parsed(Pending::internal(Internal::Lookup, cx.now), &Command::new(request));
-            (rest, lookup.due) = (&rest[request.bytes().len()..], lookup.due + 1);
-        }
-        if let Some(word) = silence {
-            encode_request(&mut self.batch.bytes, [&b"CLIENT"[..], b"REPLY", word]);
-        }
+        });
         self.batch.needs_write_lane = lookup.topic == Topic::Durability;
         self.batch.is_exclusive |= lookup.topic == Topic::KeysRight;
     }

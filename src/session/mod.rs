@@ -15,6 +15,7 @@ mod buffer;
 mod context;
 mod facts;
 mod fast_path;
+mod framing;
 mod in_flight;
 mod job;
 mod life;
@@ -123,6 +124,7 @@ impl Session {
         if self.in_flight.is_empty() {
             self.settle_ttls(cx);
             self.state.correct_forecast(self.transaction.is_open());
+            self.check_framing(cx);
         }
         let is_over = match self.pause {
             Some(Until::Idle) => self.is_idle(),
@@ -191,7 +193,11 @@ impl Session {
     }
 
     fn wait_until_idle(&mut self) -> Result<(), NotYet> {
-        if self.is_idle() { Ok(()) } else { Err(self.pause(Until::Idle)) }
+        if self.is_idle() && !self.has_unsent_ttls() {
+            Ok(())
+        } else {
+            Err(self.pause(Until::Idle))
+        }
     }
 
     fn pause(&mut self, until: Until) -> NotYet {

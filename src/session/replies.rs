@@ -183,6 +183,8 @@ impl Session {
     fn handle_partial(&mut self, piece: &[u8], elements: Option<u64>, cx: &mut Context) {
         if !self.frame.has_begun() {
             self.frame.streams = self.may_stream(piece[0]);
+            // A client may have to write the rest of its pipeline before it reads this reply.
+            self.state.is_logged_in |= self.frame.streams && !self.is_idle();
         }
         self.frame.size += piece.len();
         let room =
@@ -304,7 +306,7 @@ impl Session {
         };
         let mut replacement = self.reread(&pending, &request, cx, learn).flatten();
         match (spec.role, notes) {
-            _ if reply.is_error() => {}
+            _ if reply.is_error() => self.doubt_framing_after_error(spec),
             (Role::Multi, _) => self.transaction = Transaction::begin(),
             (Role::Wait, Some(notes)) => replacement = super::wait::limit_reply(reply, notes),
             (Role::Topology, _) if let Some(addresses) = &self.addresses => {
@@ -333,6 +335,7 @@ impl Session {
             Internal::Nobody => {}
             Internal::Lookup => self.handle_lookup_reply(reply, cx),
             Internal::Ttl => self.handle_ttl_reply(reply, sent_at, cx),
+            Internal::Framing => self.handle_framing_reply(reply),
             Internal::Check => check
                 .into_iter()
                 .for_each(|check| check.conclude(Some(&reply.decode()), cx.observer)),

@@ -42,7 +42,7 @@ impl Session {
     }
 
     pub(super) fn send_parsed(&mut self, pending: Pending, command: &Command) {
-        self.batch.count(command.spec);
+        self.batch.count(command.spec, None);
         buffer::append(&mut self.batch.bytes, command.bytes());
         self.in_flight.push_ahead_of_bytes(pending);
     }
@@ -212,7 +212,7 @@ impl Session {
             }
             _ => {
                 self.encode(command, &notes);
-                self.batch.count(command.spec);
+                self.batch.count(command.spec, notes.script.as_deref());
                 let is_silent = notes.silences || self.is_silent(command);
                 self.expect(command, is_silent, cx);
                 is_answered = !is_silent && self.client().replies != Replies::Uncounted;
@@ -262,6 +262,15 @@ impl Session {
             }
             _ => self.state.use_up_skip(),
         }
+        // No reply will show what such a command did, so the cautious outcome is assumed.
+        match role {
+            _ if !is_silent && self.client().replies != Replies::Uncounted => {}
+            Role::Watch => self.state.is_watching = true,
+            Role::Script(ScriptRole::LoadLibrary | ScriptRole::DropLibraries) => {
+                cx.shared.scripts.forget_functions()
+            }
+            _ => {}
+        }
         // The server answers anything with NOAUTH until the client has logged in.
         let ends_counting =
             matches!(role, Role::Unanswered | Role::Replication) && !self.client().may_lack_login;
@@ -280,7 +289,7 @@ impl Session {
             // Services, exceptions and findings go by the client's name.
             Role::SetName => true,
             Role::Script(ScriptRole::LoadLibrary | ScriptRole::DropLibraries) => true,
-            Role::ReplyMode => self.transaction.is_open() || self.has_ttls_due(),
+            Role::ReplyMode => self.transaction.is_open(),
             Role::Exec | Role::Discard => self.client().db.is_none(),
             _ => false,
         };

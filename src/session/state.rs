@@ -26,6 +26,7 @@ pub struct ClientState {
     /// The connection has state that cannot be replayed, or other clients can refer to it.
     pub(super) is_pinned: bool,
     pub(super) subscriptions: Subscriptions,
+    pub(super) framing: Framing,
     pub(super) next_command: NextCommand,
     reply_mode: ReplyMode,
     library_version: Option<Arc<str>>,
@@ -65,6 +66,16 @@ pub(super) enum NextCommand {
     Flagged,
 }
 
+/// Whether each frame from the server is known to answer the command that it is taken for.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Framing {
+    #[default]
+    Sound,
+    InDoubt,
+    /// A command that no server knows has been sent. Its name ends with this number.
+    Checking(u32),
+}
+
 impl ClientState {
     pub fn new(client: Client) -> Self {
         Self {
@@ -75,6 +86,7 @@ impl ClientState {
             is_watching: false,
             is_pinned: false,
             subscriptions: Subscriptions::default(),
+            framing: Framing::Sound,
             next_command: NextCommand::Plain,
             reply_mode: ReplyMode::On,
             library_version: None,
@@ -181,6 +193,7 @@ impl ClientState {
     pub(super) fn is_replayable(&self) -> bool {
         !(self.is_pinned || self.is_watching || self.subscriptions.any())
             && (self.reply_mode, self.next_command) == (ReplyMode::On, NextCommand::Plain)
+            && self.framing == Framing::Sound
             && self.client.user.is_some()
     }
 

@@ -158,6 +158,7 @@ impl Session {
                 self.send(&Command { spec, request }, notes, cx);
             }
         }
+        self.pause_if_ttl_may_move();
         self.pause.map_or(Ok(()), |_| Err(NotYet))
     }
 

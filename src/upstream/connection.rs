@@ -30,6 +30,8 @@ pub struct Connection {
     pub profile: Profile,
     pub reset: Reset,
     pub server: ServerId,
+    /// Whether the server may close it for large replies. `None` until that has been asked.
+    pub may_limit_output: Option<bool>,
     /// The server is on this host.
     pub is_local: bool,
     pub is_half_closed: bool,
@@ -70,6 +72,8 @@ pub struct LaneBatch {
     pub due: usize,
     /// The requests, if they only read and so may be sent again.
     pub reads: Option<BytesMut>,
+    /// It may keep the server busy for long.
+    pub may_be_slow: bool,
 }
 
 /// An internal command that belongs to the connection and to no session.
@@ -88,6 +92,8 @@ pub enum Step {
     LogInAgain,
     /// INFO server.
     Identify,
+    /// CONFIG GET client-output-buffer-limit.
+    OutputLimit,
     /// INFO clients.
     Survey,
     /// CONFIG GET timeout, for a client whose last connection was closed after being idle this long.
@@ -136,6 +142,7 @@ impl Connection {
             profile: Profile::default(),
             reset: Reset::Checked,
             server: ServerId::NotAsked,
+            may_limit_output: None,
             is_local: false,
             is_half_closed: false,
             used_at: now,
@@ -244,12 +251,17 @@ impl Connection {
             }
             Step::TryReset if needs_login => self.reset = Reset::Checked,
             Step::TryReset if reply.is_error() => self.reset = Reset::Never,
-            Step::Reset => return needs_login || !reply.is_error(),
+            Step::Reset => return needs_login || reply.bytes() == b"+RESET\r\n",
             Step::Replay | Step::LogInAgain | Step::DropLibrary => return !reply.is_error(),
             Step::Identify => {
                 let run_id = reply.info_field("run_id");
                 self.server =
                     run_id.map_or(ServerId::Unknown, |id| ServerId::Known(fingerprint_of(id)));
+            }
+            Step::OutputLimit => {
+                let limits = reply.elements().nth(1).and_then(|limits| limits.bulk());
+                self.may_limit_output =
+                    Some(!limits.is_some_and(|limits| limits.starts_with(b"normal 0 0 ")));
             }
             Step::RequirePassword => return needs_login,
             Step::ExplainClose(idle) => {

@@ -166,6 +166,7 @@ impl Router {
             member.write_lane = Some(lane);
             member.session.handle_writes_on_lane();
         }
+        let may_be_slow = batch.must_prove_small();
         let reads = (!(batch.has_writes || batch.needs_write_lane)).then_some(batch.bytes);
         let (replies, due) = (batch.replies, batch.replies);
         connection.awaited.push_back(Awaited::Batch(LaneBatch {
@@ -173,6 +174,7 @@ impl Router {
             replies,
             due,
             reads,
+            may_be_slow,
         }));
         (member.lane, member.reply_bytes, member.has_shared_since_lease) = (Some(lane), 0, true);
         cx.worker.counters.shared_commands += replies as u64;
@@ -290,9 +292,17 @@ impl Router {
                 Some(Awaited::Batch(head)) if !writes && silence > STALLED_AFTER => {
                     // Half a reply cannot be taken back, and a slow reader is no fault of the lane.
                     let member = &self.members[head.member];
-                    match member.session.is_mid_reply() || !member.wants_replies() {
-                        true => self.move_reads_off(lane, 1),
-                        false => self.close_connection(lane, cx),
+                    let keeps_head = member.session.is_mid_reply() || !member.wants_replies();
+                    // A slow command may be the cause, and would hold the server a second time.
+                    let is_slow = |awaited: &Awaited| matches!(awaited, Awaited::Batch(batch) if batch.may_be_slow);
+                    let last_slow = connection
+                        .awaited
+                        .iter()
+                        .rposition(is_slow)
+                        .filter(|_| silence < RETRY_AFTER);
+                    match last_slow.or(keeps_head.then_some(0)) {
+                        Some(last_kept) => self.move_reads_off(lane, last_kept + 1),
+                        None => self.close_connection(lane, cx),
                     }
                 }
                 Some(Awaited::Setup(_)) if !is_needed && silence > RETRY_AFTER => {
@@ -335,6 +345,14 @@ impl Router {
                 return None;
             }
             _ => {}
+        }
+        // The server's limit on output would close the lane on other clients' writes.
+        if writes
+            && member.session.batch().must_prove_small()
+            && connection.may_limit_output != Some(false)
+        {
+            self.ask_output_limit(lane);
+            return None;
         }
         let has_room = connection.output.len() < MAX_UNSENT;
         (is_same_server && has_room && !is_bound && !self.close_if_restarted(position))
@@ -394,6 +412,15 @@ impl Router {
         self.actions.push_back(Action::Write(Peer::Server(lane)));
     }
 
+    fn ask_output_limit(&mut self, lane: usize) {
+        let connection = &mut self.connections[lane];
+        if connection.may_limit_output.is_none() {
+            connection.may_limit_output = Some(true);
+            connection.send(Step::OutputLimit, &[b"CONFIG", b"GET", b"client-output-buffer-limit"]);
+            self.actions.push_back(Action::Write(Peer::Server(lane)));
+        }
+    }
+
     /// Retires a read lane, and sends all but its first `kept` batches again.
     #[cold]
     fn move_reads_off(&mut self, lane: usize, kept: usize) {
@@ -404,7 +431,7 @@ impl Router {
 
     fn give_up_batches(&mut self, awaited: VecDeque<Awaited>) {
         for awaited in awaited {
-            let Awaited::Batch(LaneBatch { member: position, replies, due, reads }) = awaited
+            let Awaited::Batch(LaneBatch { member: position, replies, due, reads, .. }) = awaited
             else {
                 continue;
             };

@@ -152,6 +152,9 @@ fn answer(mut bytes: &[u8], sent: &mut Vec<String>) -> String {
             "HELLO" => "*2\r\n$7\r\nversion\r\n$1\r\n8\r\n".into(),
             "RESET" => "+RESET\r\n".into(),
             "GET large" => format!("$99999\r\n{}\r\n", "v".repeat(99_999)),
+            "CONFIG GET client-output-buffer-limit" => {
+                "*2\r\n+name\r\n$12\r\nnormal 0 0 0\r\n".into()
+            }
             "INFO server" => "$10\r\nrun_id:1\r\n\r\n".into(),
             _ if line.starts_with("WAIT") => ":1\r\n".into(),
             _ => "+OK\r\n".to_owned(),
@@ -198,7 +201,7 @@ fn reads_join_the_lane_for_writes_only_while_such_pipelines_have_small_replies()
     let mut network = Network::busy("");
     let first_shared =
         |network: &mut Network| (0..200).position(|_| network.takes_lane("SET k v;GET k"));
-    assert_eq!(first_shared(&mut network), Some(16));
+    assert_eq!(first_shared(&mut network), Some(17));
     network.call(0, "SET k v;GET large");
     assert_eq!(first_shared(&mut network), Some(81));
 }

@@ -226,6 +226,24 @@ fn a_client_may_write_everything_before_it_reads() {
 }
 
 #[test]
+fn so_may_a_new_client_whose_first_reply_is_large() {
+    let (server, proxy) = start("");
+    server.call("SETRANGE big 19999999 x");
+    let (mut client, set) = (proxy.connect(), format!("SET k {}", "v".repeat(100_000)));
+    client.send(&["GET big", "DEL k"]).write(&encode(&[set]).repeat(200));
+    assert!((0..202).all(|_| client.frame().is_some()));
+}
+
+#[test]
+fn a_watch_without_a_reply_outlasts_keys() {
+    let (server, proxy) = start("");
+    let mut client = proxy.connect();
+    assert_eq!(client.send(&["CLIENT REPLY SKIP", "WATCH w", "KEYS none*"]).reply(), "*0¶");
+    server.call("SET w theirs");
+    assert_eq!(client.pipeline(&["MULTI", "SET w mine", "EXEC"])[2], "*-1¶");
+}
+
+#[test]
 fn a_large_binary_value_comes_back_whole() {
     let (_server, proxy) = start("");
     let mut value = vec![0; 20 << 20];

@@ -69,6 +69,29 @@ fn the_next_client_finds_nothing_of_the_last() {
 }
 
 #[test]
+fn replies_that_a_scripts_error_has_pushed_back_reach_no_later_client() {
+    let server = Server::start(&["requirepass admin", "user ann on >pw ~* +@all"]);
+    let proxy = Proxy::start(&server, "[limits]\nupstream_connections = 1", &[]);
+    server.connect().pipeline(&["AUTH admin", "SET secret anns"]);
+    let raise = "EVAL \"error(ARGV[1])\" 0 \"x\\r\\n-y\\r\\n-z\"";
+    for rest in [&["GET secret"][..], &["BLPOP none 0.2", "GET secret"]] {
+        let mut ann = proxy.connect();
+        ann.call("AUTH ann pw");
+        ann.send(&[&[raise], rest].concat()).replies(1 + rest.len());
+        drop(ann);
+        assert!(visit(&proxy, &["PING"]).starts_with("-NOAUTH"));
+    }
+}
+
+#[test]
+fn an_ordinary_error_of_a_script_does_not_tie_its_client_to_a_connection() {
+    let (_server, proxy) = start("[limits]\nupstream_connections = 1");
+    let mut first = proxy.connect();
+    assert!(first.call(&format!("EVALSHA {} 0", "f".repeat(40))).starts_with("-NOSCRIPT"));
+    assert_eq!([proxy.call("PING"), first.call("PING")], ["+PONG¶"; 2]);
+}
+
+#[test]
 fn a_connection_that_others_can_refer_to_is_not_reused() {
     let (_server, proxy) = start("[limits]\nupstream_connections = 1");
     assert_ne!(visit(&proxy, &["CLIENT ID"]), visit(&proxy, &["CLIENT ID"]));

@@ -86,6 +86,13 @@ fn a_write_without_a_reply_is_in_the_copy() {
 }
 
 #[test]
+fn a_rename_that_waits_for_its_copy_still_leaves_a_policys_ttl_behind_in_time() {
+    let (_server, proxy) = start(&format!("[[ttl]]\nprefix = 'c:'\nttl = '1h'\n{UNDO}"));
+    proxy.call("SET c:k v");
+    assert_eq!(proxy.connect().pipeline(&["RENAME c:k s:k", "TTL s:k"]), ["+OK¶", ":-1¶"]);
+}
+
+#[test]
 fn a_delete_whose_copy_cannot_be_made_is_refused_with_the_reason() {
     let server =
         Server::start(&["user narrow on >pw ~* +del +multi +exec", "user app on >pw ~* +@all"]);

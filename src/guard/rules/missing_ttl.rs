@@ -49,7 +49,7 @@ impl Check for MissingTtl {
         let waits = client.in_transaction || policy.is_some_and(|policy| !policy.grace.is_zero());
         // Where no reply shows the write, another connection with the same login follows it up.
         let can_follow_up =
-            client.replies == Replies::Counted || (client.user.is_some() && client.db.is_some());
+            client.replies != Replies::Uncounted || (client.user.is_some() && client.db.is_some());
         let may_append = command.name() == "SET" && !(waits && can_follow_up);
         if names_no_expiry && (cx.action() == Action::Block || !attaches) {
             cx.flag(Some(key), "the write names no expiry");

@@ -40,6 +40,8 @@ pub struct PendingTtl {
     pub(super) attaches: bool,
     /// An exception asks for the TTL without the finding.
     pub(super) is_quiet: bool,
+    /// How many more times to look for a key that does not exist.
+    pub(super) checks_left: u8,
     pub(super) step: Step,
 }
 
@@ -112,17 +114,20 @@ impl Session {
         else {
             return self.send_ttl(ttl, cx);
         };
-        let is_current = cx.shared.ttls.update(ttl.id(), cx.now, |known| {
-            let is_current =
-                [Status::Due(delayed_to), Status::Checking(delayed_to), Status::Unknown]
-                    .contains(&known.status);
-            if is_current && matches!(ttl.step, Step::Check { .. }) {
-                known.status = Status::Checking(delayed_to);
+        let is_check = matches!(ttl.step, Step::Check { .. });
+        match cx.shared.ttls.get(ttl.id(), cx.now).status {
+            Status::Expires(_) | Status::Permanent => {}
+            Status::Due(at) | Status::Checking(at) if at != delayed_to => {}
+            // The key may have come back a moment ago, through another proxy.
+            Status::Unsure if !is_check => ttl.start_grace(LEAST_GRACE, cx),
+            _ => {
+                if is_check {
+                    cx.shared.ttls.update(ttl.id(), cx.now, |known| {
+                        known.status = Status::Checking(delayed_to)
+                    });
+                }
+                self.send_ttl(ttl, cx)
             }
-            is_current
-        });
-        if is_current {
-            self.send_ttl(ttl, cx);
         }
     }
 
@@ -172,15 +177,18 @@ impl Session {
                 return PendingTtl { step, ..ttl }.delay(cx.now + wait, cx);
             }
             (&Step::Check { delayed_to }, Some(millis)) => {
-                let was_written = memory.update(id, cx.now, |known| {
-                    if known.status == Status::Checking(delayed_to) {
+                let checks_again = memory.update(id, cx.now, |known| {
+                    let is_unwritten = known.status == Status::Checking(delayed_to);
+                    if is_unwritten {
                         known.status =
-                            if millis >= 0 { Status::Expires(now) } else { Status::Settled };
+                            if millis >= 0 { Status::Expires(now) } else { Status::Unsure };
                     }
                     known.status == Status::Due(delayed_to)
+                        || (is_unwritten && millis < 0 && ttl.checks_left > 0)
                 });
-                if was_written {
-                    ttl.start_grace(LEAST_GRACE, cx);
+                if checks_again {
+                    let checks_left = ttl.checks_left.saturating_sub(1);
+                    PendingTtl { checks_left, ..ttl }.start_grace(LEAST_GRACE, cx);
                 }
                 return;
             }

@@ -46,8 +46,11 @@ pub enum Status {
     Due(i64),
     /// The same, while PTTL is under way and the key has not been written since that was sent.
     Checking(i64),
-    /// The app has deleted the key or made it permanent.
-    Settled,
+    /// The key may be gone. Another client's later write may have been answered first, so a TTL
+    /// that is due is not dropped without asking the server.
+    Unsure,
+    /// The app has made the key permanent.
+    Permanent,
 }
 
 /// When a key expires. The server reads its clock somewhere between a request and its reply.

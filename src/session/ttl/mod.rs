@@ -2,7 +2,7 @@
 //!
 //! The reply to a write shows which keys may now lack a TTL. Replies are held back until one batch
 //! of internal commands has attached it. A counter's TTL is delayed instead, so that the app can
-//! set its own first, and so is that of a write without a reply. Where it is not known whose expiry a key has, the key is kept.
+//! set its own first, and so is that of a write on an uncounted connection. Where it is not known whose expiry a key has, the key is kept.
 
 mod commands;
 mod memory;
@@ -50,15 +50,20 @@ impl Session {
     /// Whether internal commands wait to be sent on this session's connection, or to be answered.
     #[inline]
     pub(super) fn has_ttls_due(&self) -> bool {
-        let has_unsent = self.ttls.as_ref().is_some_and(|ttls| !ttls.due.is_empty());
-        self.held_from.is_some() || (has_unsent && self.client().replies == Replies::Counted)
+        self.held_from.is_some() || self.has_unsent_ttls()
+    }
+
+    #[inline]
+    pub(super) fn has_unsent_ttls(&self) -> bool {
+        self.ttls.as_ref().is_some_and(|ttls| !ttls.due.is_empty())
+            && self.client().replies != Replies::Uncounted
     }
 
     /// Call when nothing is in flight. Sends what is due, or else releases the replies.
     #[inline]
     pub(super) fn settle_ttls(&mut self, cx: &mut Context) {
         let Some(ttls) = self.ttls.as_mut().filter(|_| self.life.has_not_ended()) else { return };
-        if self.state.client.replies != Replies::Counted {
+        if self.state.client.replies == Replies::Uncounted {
             // What is due stays for a while, since the client's next commands may change it.
             if ttls.tracked >= MAX_BATCH {
                 self.hand_over_ttls(cx);
@@ -66,9 +71,8 @@ impl Session {
             return self.held_from = None;
         }
         if !ttls.due.is_empty() {
-            for (_, ttl) in std::mem::take(&mut ttls.due) {
-                self.send_ttl(ttl, cx);
-            }
+            let due = std::mem::take(&mut ttls.due).into_values();
+            self.with_replies_on(cx, |session, cx| due.for_each(|ttl| session.send_ttl(ttl, cx)));
         }
         if self.in_flight.is_empty() {
             self.held_from = None;

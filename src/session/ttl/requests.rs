@@ -141,7 +141,7 @@ impl Session {
                 None
             },
             needs_grace: command.spec.is_counter()
-                || self.client().replies != Replies::Counted
+                || self.client().replies == Replies::Uncounted
                 || script.is_some_and(|code| counts(code, command)),
             is_quiet: plan
                 .exception
@@ -153,7 +153,15 @@ impl Session {
             carried,
         });
         self.track(command, note);
+        self.pause_if_ttl_may_move();
         Ok(())
+    }
+
+    /// After a rename, later commands must find the new key as they would without a policy.
+    pub(in crate::session) fn pause_if_ttl_may_move(&mut self) {
+        if self.ttls.as_ref().is_some_and(|ttls| ttls.tracks_all) && !self.client().in_transaction {
+            self.pause = Some(Until::Idle);
+        }
     }
 
     fn track(&mut self, command: &Command, note: &TtlNote) {
@@ -165,10 +173,6 @@ impl Session {
         ttls.tracked += 1;
         ttls.may_attach_unseen |= note.appended.is_some();
         ttls.tracks_all |= carries;
-        if carries && !in_transaction {
-            // Later commands must find the new key as they would without a policy.
-            self.pause = Some(Until::Idle);
-        }
         let leaves_expiry = || {
             command.set_options().is_some_and(|set| set.condition == Condition::IfAbsent)
                 || note.claim.is_some_and(|claim| {

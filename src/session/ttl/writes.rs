@@ -18,6 +18,9 @@ use crate::{
 /// For this long, a key that has had an expiry and has not been created anew is taken to have one.
 const TRUSTED_MILLIS: i64 = 30_000;
 
+/// A write without a reply may still be waiting in the server, so its key is looked for this often.
+const CHECKS_OF_UNANSWERED: u8 = 20;
+
 /// One key that a tracked command changed.
 struct Written<'a> {
     command: &'a Command<'a>,
@@ -26,6 +29,7 @@ struct Written<'a> {
     key: &'a [u8],
     id: u64,
     policy: Option<&'a TtlPolicy>,
+    is_answered: bool,
     /// In milliseconds since the Unix epoch.
     now: i64,
 }
@@ -53,10 +57,19 @@ impl Session {
             let db =
                 if let Change::Received { db: Some(db), .. } = change { db } else { current_db };
             let (id, policy) = (fingerprint(Some(db), key), policies.covering(Some(db), key));
-            let (written, memory) =
-                (Written { command, note, db, key, id, policy, now }, &cx.shared.ttls);
+            let (written, memory) = (
+                Written { command, note, db, key, id, policy, is_answered: reply.is_some(), now },
+                &cx.shared.ttls,
+            );
             let deadline =
                 |millis| Deadline::after(millis, (cx.unix_millis(pending.sent_at), ran_by));
+            let expiring = |owner, deadline: Deadline| {
+                let is_sure = reply.is_some() && deadline.earliest > now;
+                Known {
+                    expiry: Some((owner, deadline)),
+                    status: if is_sure { Status::Expires(now) } else { Status::Unsure },
+                }
+            };
             match (change, note.appended) {
                 (Change::Updated, _) => {
                     let existed = reply.is_some_and(|reply| existed(command, reply));
@@ -80,7 +93,7 @@ impl Session {
                     self.cancel(id);
                     memory.keys.insert(
                         id,
-                        Known::expiring(Owner::Policy, deadline(millis as i64), now),
+                        expiring(Owner::Policy, deadline(millis as i64)),
                         cx.now,
                     );
                     memory.count_expiry(Owner::Policy, db, key, cx.now);
@@ -96,15 +109,16 @@ impl Session {
                         _ if policy.is_none() => return,
                         Expiry::In(millis) => deadline(millis),
                         Expiry::At(at) => Deadline::after(0, (at, at)),
-                        _ => {
-                            return memory.keys.insert(
-                                id,
-                                Known { expiry: None, status: Status::Settled },
-                                cx.now,
-                            );
+                        expiry => {
+                            let status = if expiry == Expiry::Persist {
+                                Status::Permanent
+                            } else {
+                                Status::Unsure
+                            };
+                            return memory.keys.insert(id, Known { expiry: None, status }, cx.now);
                         }
                     };
-                    memory.keys.insert(id, Known::expiring(Owner::App, deadline, now), cx.now);
+                    memory.keys.insert(id, expiring(Owner::App, deadline), cx.now);
                     if cx.worker.sampler.draws_next() {
                         memory.count_expiry(Owner::App, db, key, cx.now);
                     }
@@ -152,7 +166,7 @@ impl Session {
         inspection.take_if(|_| memory.is_apps_shape(source_db, source, cx.now));
         if !source_remains {
             self.cancel(source_id);
-            memory.keys.insert(source_id, Known { expiry: None, status: Status::Settled }, cx.now);
+            memory.keys.insert(source_id, Known { expiry: None, status: Status::Unsure }, cx.now);
         }
         self.cancel(written.id);
         memory.keys.insert(written.id, Known { status: Status::Unknown, ..known }, cx.now);
@@ -210,6 +224,7 @@ impl Session {
             follows_asking: written.note.follows_asking,
             attaches: written.note.attaches,
             is_quiet: written.note.is_quiet,
+            checks_left: if written.is_answered { 0 } else { CHECKS_OF_UNANSWERED },
             step,
         }
     }

@@ -8,7 +8,10 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
+    time::Duration,
 };
+
+use rustix::process::Signal;
 
 use super::{busy_pair, lanes};
 use crate::support::*;
@@ -62,6 +65,53 @@ fn the_servers_output_limit_closes_only_the_client_that_passes_it() {
             assert!(!is_whole || server.info("server_name") == "valkey");
         }
     });
+}
+
+#[test]
+fn a_pipeline_with_reads_shares_with_writes_only_if_the_server_has_no_output_limit() {
+    for (limit, is_shared) in [("0", true), ("16mb", false)] {
+        let server = Server::start(&[&format!("client-output-buffer-limit normal {limit} 0 0")]);
+        let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+        let mut pair = busy_pair(&proxy, &mut admin, "PING", "SET k v");
+        let mut carries_reads = || {
+            (0..100).for_each(|turn| _ = pair[turn % 2].pipeline(&["SET k v", "STRLEN k"]));
+            lanes(&mut admin).iter().any(|lane| lane.contains("cmd=strlen"))
+        };
+        match is_shared {
+            true => eventually("a lane carries them", carries_reads),
+            false => assert!(!(0..5).any(|_| carries_reads())),
+        }
+    }
+}
+
+#[test]
+fn an_error_with_line_breaks_reaches_only_the_caller_of_its_script() {
+    let script = "EVAL \"if ARGV[1] ~= 'ok' then error(ARGV[1]) end\" 0";
+    let (server, proxy) = start("");
+    beside_others(&server, &proxy, || {
+        for _ in 0..5 {
+            let mut caller = sharing_client(&proxy);
+            (0..30).for_each(|_| assert_eq!(caller.call(&format!("{script} ok")), "$-1¶"));
+            assert!(caller.call(&format!("{script} \"a\\nb\"")).starts_with('-'));
+            assert_eq!(caller.call("ECHO next"), "$4¶next¶");
+            assert!(caller.call(&format!("{script} \"a\\r\\n:1\\r\\n:2\"")).starts_with('-'));
+        }
+    });
+}
+
+#[test]
+fn a_slow_read_runs_once() {
+    let (server, proxy) = start("");
+    let mut admin = server.connect();
+    admin.call("RPUSH list 2 1");
+    let [mut client, _other] = busy_pair(&proxy, &mut admin, "PING", "LRANGE list 0 -1");
+    let before = server.calls("lrange");
+    server.signal(Signal::STOP);
+    client.send(&["LRANGE list 0 -1"]);
+    thread::sleep(Duration::from_secs(1));
+    server.signal(Signal::CONT);
+    assert_eq!(client.reply(), "*2¶$1¶2¶$1¶1¶");
+    assert_eq!(server.calls("lrange"), before + 1);
 }
 
 #[test]

@@ -142,3 +142,16 @@ fn large_replies_behind_a_write_pass_no_limit() {
     assert!((0..20).all(|_| client.frame().unwrap().len() > 1_000_000));
     gets_policys_ttl(&server, "c:k");
 }
+
+#[test]
+fn a_counter_gets_its_ttl_though_an_earlier_delete_is_answered_later() {
+    let (server, proxy) = start(POLICY);
+    server.connect().pipeline(&["SETRANGE big 999999 x", "SET c:n 5"]);
+    let mut slow = proxy.connect();
+    slow.call("PING");
+    slow.send(&[&["GET big"; 30][..], &["DEL c:n"]].concat());
+    eventually("the counter is deleted", || server.call("EXISTS c:n") == ":0¶");
+    assert_eq!(proxy.call("INCR c:n"), ":1¶");
+    assert!((0..31).all(|_| slow.frame().is_some()));
+    super::gets_policys_ttl(&server, "c:n");
+}

@@ -62,3 +62,28 @@ fn a_condition_does_not_see_the_policys_ttl() {
         assert!(ttl(&server, "c:k") > 89_000, "{lines:?}");
     }
 }
+
+#[test]
+fn a_write_that_waits_in_the_server_still_gets_its_ttl() {
+    for silence in WAYS_TO_SILENCE {
+        let (server, proxy) = start(POLICY);
+        let mut client = proxy.connect();
+        client.send(silence).send(&[
+            "BLPOP none 1.5",
+            "HSET c:hash f v",
+            "INCR c:count",
+            "SET c:count 5 NX",
+        ]);
+        ["c:hash", "c:count"].iter().for_each(|key| super::gets_policys_ttl(&server, key));
+    }
+}
+
+#[test]
+fn with_replies_off_the_policys_ttl_is_dropped_before_the_next_command() {
+    let (server, proxy) = start(POLICY);
+    let mut client = proxy.connect();
+    client.call("SET c:a v");
+    client.send(&["CLIENT REPLY OFF", "RENAME c:a kept", "SET done 1"]);
+    eventually("the commands have run", || server.call("EXISTS done") == ":1¶");
+    assert_eq!(ttl(&server, "kept"), -1);
+}
