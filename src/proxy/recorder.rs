@@ -5,12 +5,13 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use super::throttle::Throttle;
 use crate::{
     audit::{Audit, Producer},
     guard::{
         Client, DeferredCheck, FindingSink, Occurrence, RecentMap, fingerprint, fingerprint_of,
     },
-    observe::{Finding, Telemetry},
+    observe::{Finding, Sender, Telemetry},
     session::{Counters, Exchange, Observer},
 };
 
@@ -30,6 +31,7 @@ pub struct Outputs {
     users: RecentMap<()>,
     /// When each rule's, and each sender's, current log window began, and its lines since.
     logged: RecentMap<(Instant, u32)>,
+    warnings: Throttle,
 }
 
 pub struct Recorder {
@@ -45,7 +47,13 @@ impl Outputs {
     pub fn new(audit: Option<Arc<Audit>>) -> Arc<Self> {
         let users = RecentMap::new(4096, Duration::from_hours(24 * 30));
         let logged = RecentMap::new(4096, LOG_WINDOW);
-        Arc::new(Self { telemetry: Telemetry::default(), audit, users, logged })
+        Arc::new(Self {
+            telemetry: Telemetry::default(),
+            audit,
+            users,
+            logged,
+            warnings: Throttle::default(),
+        })
     }
 
     pub fn recorder(self: &Arc<Self>) -> Recorder {
@@ -156,6 +164,13 @@ impl Observer for Recorder {
         }
         let is_user = user == b"default" || users.get(id, now).is_some();
         self.with_audit(|audit| audit.login(client, is_user.then_some(user), accepted));
+    }
+
+    fn copy_failed(&mut self, client: &Client, cause: &str) {
+        let sender = Sender::from(client);
+        self.outputs
+            .warnings
+            .warn(format_args!("undo cannot copy a key that {sender} deletes: {cause}"));
     }
 }
 

@@ -21,6 +21,9 @@ pub trait Observer: FindingSink {
 
     /// Redis has answered a login as `user`. `client` is the client afterwards.
     fn login(&mut self, client: &Client, user: &[u8], accepted: bool);
+
+    /// The undo store has no copy of a key that this client is deleting. `cause` names no key.
+    fn copy_failed(&mut self, client: &Client, cause: &str);
 }
 
 /// A command and what came of it.
@@ -87,6 +90,8 @@ pub struct Counters {
     pub connections_reclaimed: u64,
     /// Keys that were copied to the undo store.
     pub keys_saved: u64,
+    /// Commands for which that failed.
+    pub copies_failed: u64,
     pub ttls_attached: u64,
     pub ttls_failed: u64,
     pub walks_finished: u64,
@@ -106,6 +111,7 @@ impl Default for Counters {
             shared_commands: 0,
             connections_reclaimed: 0,
             keys_saved: 0,
+            copies_failed: 0,
             ttls_attached: 0,
             ttls_failed: 0,
             walks_finished: 0,

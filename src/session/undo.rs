@@ -3,14 +3,14 @@
 //! Such a command is held, together with the plain deletes right behind it. Their keys are measured
 //! and dumped a part at a time, and the commands are sent once the store has every copy.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 use bytes::BytesMut;
 
 use super::{Context, NotYet, Session, Task, lookup::Topic, notes::Notes};
 use crate::{
     command::{Command, Effect, Spec},
-    guard::{Glob, Replies},
+    guard::{Glob, Replies, TimedReply},
     resp::{Reply, RequestReader},
 };
 
@@ -56,8 +56,14 @@ struct Held {
     spec: &'static Spec,
     request: BytesMut,
     notes: Box<Notes>,
-    /// The error for the client, if one of the command's keys cannot be copied.
-    failure: Option<String>,
+    failure: Option<Failure>,
+}
+
+/// Why one of a command's keys has no copy.
+enum Failure {
+    Copy(String),
+    /// The command would get this redirection or error too, and the client acts on it.
+    Server(String),
 }
 
 impl HeldDeletes {
@@ -70,11 +76,7 @@ impl HeldDeletes {
     }
 
     fn fail(&mut self, key: usize, cause: &str) {
-        self.command_of(key).failure.get_or_insert_with(|| {
-            format!(
-                "ERR respguard[undo]: nothing was deleted, since a key cannot be copied: {cause}"
-            )
-        });
+        self.command_of(key).failure.get_or_insert_with(|| Failure::Copy(cause.into()));
     }
 
     /// Returns the reply to a look-up of this key, unless that failed.
@@ -88,8 +90,9 @@ impl HeldDeletes {
             Some((_, Some(b"ERR"))) => {
                 self.fail(key, "the server refuses MEMORY USAGE, DUMP or PTTL")
             }
-            // The command would get the same redirection or error, and the client acts on it.
-            Some((error, _)) => _ = self.command_of(key).failure.get_or_insert(error.error_text()),
+            Some((error, _)) => {
+                _ = self.command_of(key).failure.get_or_insert(Failure::Server(error.error_text()))
+            }
         }
         None
     }
@@ -151,15 +154,40 @@ impl Session {
         }
         let mut reader = RequestReader::default();
         for Held { spec, request, mut notes, failure } in held.commands {
-            // In observe mode the command runs without its copy.
-            notes.plan.refusal =
-                notes.plan.refusal.take().or(failure.filter(|_| self.is_enforced(cx)));
-            if let Some(request) = reader.reread(&request) {
-                self.send(&Command { spec, request }, notes, cx);
+            let Some(request) = reader.reread(&request) else { continue };
+            let command = Command { spec, request };
+            if let Some(failure) = failure.filter(|_| notes.plan.refusal.is_none()) {
+                notes.plan.refusal = self.handle_failed_copy(&command, failure, cx);
             }
+            self.send(&command, notes, cx);
         }
         self.pause_if_ttl_may_move();
         self.pause.map_or(Ok(()), |_| Err(NotYet))
+    }
+
+    /// Returns the error for the client. In observe mode the command runs without its copy.
+    fn handle_failed_copy(
+        &self,
+        command: &Command,
+        failure: Failure,
+        cx: &mut Context,
+    ) -> Option<String> {
+        let error = match failure {
+            Failure::Server(error) => error,
+            Failure::Copy(cause) => {
+                cx.worker.counters.copies_failed += 1;
+                cx.observer.copy_failed(self.client(), &cause);
+                format!(
+                    "ERR respguard[undo]: nothing was deleted, since a key cannot be copied: {cause}"
+                )
+            }
+        };
+        self.is_enforced(cx).then(|| {
+            // A rule that has counted the keys as deleted must learn that they are not.
+            let failed = TimedReply { reply: Reply::new(b"-ERR\r\n"), latency: Duration::ZERO };
+            cx.policy.judge_reply(&self.rule_input(command, None, cx), &failed, cx.observer);
+            error
+        })
     }
 
     fn save_part(&mut self, held: &mut HeldDeletes, cx: &mut Context) -> Result<(), NotYet> {

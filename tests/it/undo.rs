@@ -101,6 +101,7 @@ fn a_delete_whose_copy_cannot_be_made_is_refused_with_the_reason() {
     let replies = proxy.connect().pipeline(&["DEL s:a s:big", "DEL s:b"]);
     assert!(replies[0].starts_with("-ERR respguard[undo]") && replies[0].contains("max_key"));
     assert_eq!(replies[1], ":1¶");
+    proxy.logged("undo cannot copy a key that");
     assert!(proxy.connect().pipeline(&["MULTI", "DEL s:big", "EXEC"])[2].starts_with("-EXECABORT"));
 
     let replies = proxy.connect().pipeline(&["MULTI", "RENAME s:a s:new", "DEL s:new", "EXEC"]);
@@ -126,4 +127,14 @@ fn a_full_store_refuses_deletes_unless_the_proxy_only_observes() {
         server.call("SETRANGE s:k 30000 x");
         assert!(proxy.call("DEL s:k").starts_with(reply), "{mode}");
     }
+}
+
+#[test]
+fn a_delete_that_undo_refuses_uses_none_of_the_senders_budget() {
+    let (server, proxy) =
+        start(&format!("[rules.mass-delete]\naction = 'block'\nmax_keys = '3/min'\n{UNDO}"));
+    server.connect().pipeline(&["SETRANGE s:big 99999 x", "SET other 1"]);
+    let mut client = proxy.connect();
+    (0..5).for_each(|_| assert!(client.call("DEL s:big").starts_with("-ERR respguard[undo]")));
+    assert_eq!(client.call("DEL other"), ":1¶");
 }

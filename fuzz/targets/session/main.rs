@@ -200,6 +200,7 @@ impl Observer for Auditor {
     fn waiting(&mut self, _: &Exchange) {}
     fn sample(&mut self, _: &Exchange, _: u32) {}
     fn login(&mut self, _: &Client, _: &[u8], _: bool) {}
+    fn copy_failed(&mut self, _: &Client, _: &str) {}
 }
 
 impl FindingSink for Auditor {

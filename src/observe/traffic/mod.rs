@@ -145,6 +145,7 @@ fn add(totals: &mut Counters, counters: &Counters) {
     totals.ttls_failed += counters.ttls_failed;
     totals.connections_reclaimed += counters.connections_reclaimed;
     totals.keys_saved += counters.keys_saved;
+    totals.copies_failed += counters.copies_failed;
     totals.walks_finished += counters.walks_finished;
     totals.walks_failed += counters.walks_failed;
 }
