@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     command::{Access, COMMANDS, Command},
-    guard::{Client, FindingSink, UsedException, Verdict},
+    guard::{Client, FindingSink, Script, UsedException, Verdict},
     resp::Reply,
 };
 
@@ -31,6 +31,8 @@ pub trait Observer: FindingSink {
 pub struct Exchange<'a> {
     /// As the client sent it. Keys are whole; long values have been cut short.
     pub command: Command<'a>,
+    /// The script that it runs or loads, if a rule needed to know.
+    pub script: Option<&'a Script>,
     pub client: &'a Client,
     /// The request's length in bytes.
     pub size: usize,

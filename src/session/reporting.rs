@@ -140,8 +140,7 @@ impl Session {
             let mut exchange = self.exchange(pending, command, reply, latency);
             let late_plan;
             if let Some(reply) = reply.filter(|_| pending.handling != Handling::Refused) {
-                let script = pending.notes.as_ref().and_then(|notes| notes.script.as_deref());
-                let input = self.rule_input(&command, script, cx);
+                let input = self.rule_input(&command, exchange.script, cx);
                 // A walk takes long by design, and holds the server for none of that time.
                 let latency =
                     if pending.handling == Handling::Walk { Duration::ZERO } else { latency };
@@ -191,6 +190,7 @@ impl Session {
         let verdict = pending.notes.as_ref().and_then(|notes| notes.plan.verdict.as_ref());
         Exchange {
             command,
+            script: pending.notes.as_ref().and_then(|notes| notes.script.as_deref()),
             client: self.client(),
             size: pending.size as usize,
             verdict,

@@ -280,6 +280,7 @@ fn send(producer: &mut Producer, client: &Client, words: &[impl AsRef<[u8]>], re
     let reply = reply.map(|reply| Reply::new(reply.as_bytes()));
     producer.command(&Exchange {
         command,
+        script: None,
         client,
         size,
         verdict: None,

@@ -34,6 +34,7 @@ fn sample_from(
     let verdict = Verdict { rule: "missing-ttl".into(), action: Action::Rewrite, enforced: true };
     let exchange = Exchange {
         exception: None,
+        script: None,
         command: command.command(),
         client,
         size: line.len(),
