@@ -169,6 +169,7 @@ fn a_user_with_few_rights_is_told_what_is_missing_and_passes_no_check_on_it() {
     run("no-memory", &["--fail-on", "big-key"]).says(1, &[]);
     run("no-memory", &["--apply"]).says(1, &["250 keys could not be given a TTL", "NOPERM"]);
     run("no-select", &[]).says(0, &["1,004 keys", "Other databases were not scanned"]);
+    run("cache-only", &[]).says(0, &["25% of those examined without expiry", "  ?  ?  "]);
     run("cache-only", &["--apply"]).says(0, &["304 keys could not be examined", "250 keys under"]);
     run("cache-only", &["--fail-on", "lock-without-expiry"]).says(1, &[]);
     run("no-scan", &[]).says(1, &["error: the scan of", "NOPERM"]);

@@ -55,6 +55,8 @@ pub struct Usage {
     /// By MEMORY USAGE; `None` if no key could be measured.
     pub bytes: Option<u64>,
     pub without_expiry: u64,
+    /// Keys whose expiry the server would not tell.
+    pub expiry_unknown: u64,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -150,15 +152,20 @@ impl Usage {
     pub(super) fn add(&mut self, other: Self) {
         self.keys += other.keys;
         self.without_expiry += other.without_expiry;
+        self.expiry_unknown += other.expiry_unknown;
         self.bytes = other.bytes.map(|bytes| bytes + self.bytes.unwrap_or(0)).or(self.bytes);
     }
 
+    /// Among the keys whose expiry is known.
     pub(super) fn share_without_expiry(&self) -> f64 {
-        self.without_expiry as f64 / self.keys.max(1) as f64
+        self.without_expiry as f64 / self.keys.saturating_sub(self.expiry_unknown).max(1) as f64
     }
 
     pub(super) fn percent_without_expiry(&self) -> String {
-        percent(self.share_without_expiry())
+        match self.expiry_unknown >= self.keys.max(1) {
+            true => "?".into(),
+            false => percent(self.share_without_expiry()),
+        }
     }
 
     pub(super) fn size(&self) -> String {

@@ -92,10 +92,11 @@ impl ShapeTotals {
     }
 
     fn subtract(&mut self, part: &Self) {
-        let Usage { keys, bytes, without_expiry } = &mut self.usage;
+        let Usage { keys, bytes, without_expiry, expiry_unknown } = &mut self.usage;
         *keys = keys.saturating_sub(part.usage.keys);
         *bytes = bytes.map(|bytes| bytes.saturating_sub(part.usage.bytes.unwrap_or(0)));
         *without_expiry = without_expiry.saturating_sub(part.usage.without_expiry);
+        *expiry_unknown = expiry_unknown.saturating_sub(part.usage.expiry_unknown);
         self.without_policy = self.without_policy.saturating_sub(part.without_policy);
     }
 
@@ -140,7 +141,7 @@ mod tests {
     #[test]
     fn shapes_beyond_the_table_keep_their_totals_and_their_queues() {
         let mut shapes = Shapes::new();
-        let usage = Usage { keys: 1, bytes: Some(50), without_expiry: 1 };
+        let usage = Usage { keys: 1, bytes: Some(50), without_expiry: 1, expiry_unknown: 0 };
         let used = ShapeTotals { usage, without_policy: 1, ..ShapeTotals::default() };
         let queue = Usage { bytes: Some(1), ..usage };
         shapes.add(

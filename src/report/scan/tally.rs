@@ -82,7 +82,12 @@ impl Tally {
 
     pub fn add(&mut self, key: &ScannedKey) {
         let lacks_expiry = key.expires() == Some(false);
-        let usage = Usage { keys: 1, bytes: key.bytes, without_expiry: lacks_expiry.into() };
+        let usage = Usage {
+            keys: 1,
+            bytes: key.bytes,
+            without_expiry: lacks_expiry.into(),
+            expiry_unknown: key.expires().is_none().into(),
+        };
         self.databases.entry(key.db).or_default().add(usage);
 
         let is_lock = key.is_lock_without_own_expiry();

@@ -11,7 +11,8 @@ use crate::{
 pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
     let share = report.total.percent_without_expiry();
     let (headline, place) = (report.headline(), report.place());
-    writeln!(out, "{BOLD}{headline}{BOLD:#} on {place}, {share} without expiry")?;
+    let of = if report.total.expiry_unknown > 0 { " of those examined" } else { "" };
+    writeln!(out, "{BOLD}{headline}{BOLD:#} on {place}, {share}{of} without expiry")?;
     for notice in &report.notices {
         writeln!(out, "{CAUTION}{notice}{CAUTION:#}")?;
     }
