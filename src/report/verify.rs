@@ -69,6 +69,9 @@ struct Chain {
     wrong_keys: BTreeSet<Option<String>>,
     /// Records without a seal have been reported, and no seal has come since.
     is_unsealed: bool,
+    /// The lines of batches that lack records or have them out of order. They are reported last,
+    /// since only the end of the log shows which records are missing.
+    disordered: Vec<String>,
 }
 
 /// The records since the last seal.
@@ -94,6 +97,9 @@ impl Verifier {
         for mut chain in self.logs.into_values() {
             chain.drop_unsealed(&mut self.problems);
             chain.sequence.describe_holes().for_each(|hole| self.problems.add(hole));
+            for lines in &chain.disordered {
+                self.problems.add(format!("So the records in {lines} cannot be verified."));
+            }
             if chain.summary.last_hash.is_none() {
                 continue;
             } else if !chain.has_stopped {
@@ -250,10 +256,11 @@ impl Chain {
                 }
             ));
         } else if !seal.matches(key, &batch.lines, text) {
-            problems.add(match batch.is_disordered {
-                true => format!("So the records in {lines} cannot be verified."),
-                false => format!("A record in {lines} was edited: the seal does not match."),
-            });
+            if !batch.is_disordered {
+                problems.add(format!("A record in {lines} was edited: the seal does not match."));
+            } else if self.disordered.len() < MAX_PROBLEMS {
+                self.disordered.push(lines);
+            }
         } else if previous.is_some() && previous != seal.prev && !batch.is_disordered {
             problems.add(format!("The chain breaks at {lines}: the batch before it was replaced."));
         } else {

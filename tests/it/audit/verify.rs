@@ -38,7 +38,8 @@ fn an_edit_a_removal_and_a_reordering_are_named_with_their_place() {
             .contains("at audit.jsonl.2:102 is out of order")
     );
     let removed = "301 records are missing before audit.jsonl.2:101";
-    assert!(verify_after(&|lines| _ = lines.drain(100..401)).contains(removed));
+    let output = verify_after(&|lines| _ = lines.drain(100..401));
+    assert!(output.starts_with(&format!("Problem: {removed}")), "{output}");
     assert!(run_report(&proxy, &[]).1.starts_with(&format!("Incomplete: {removed}")));
     assert!(verify_after(&Vec::clear).contains("records are missing before audit.jsonl.1:1:"));
 }
