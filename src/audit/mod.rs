@@ -13,6 +13,7 @@ mod resume;
 mod rotation;
 mod seal;
 mod split;
+mod undeclared;
 mod writer;
 
 pub use producer::{Producer, ttl_millis, unix_millis};
@@ -20,6 +21,7 @@ pub use resume::log_id;
 pub use rotation::oldest_record;
 pub use seal::{FORMAT_VERSION, MAX_BATCH_BYTES, Seal, SealKey};
 pub use split::MAX_LINE;
+pub use undeclared::may_use_undeclared_keys;
 
 use std::{
     io,

@@ -10,6 +10,7 @@ use super::{
     line::Line,
     queue::{BUFFER_BYTES, Queue},
     split::{LongRecord, MAX_RECORD},
+    undeclared::{UndeclaredKeys, may_use_undeclared_keys},
 };
 use crate::{
     command::{Command, Effect, Expiry, Keys, Role},
@@ -133,28 +134,44 @@ impl Producer {
         write_request(&mut line, exchange, self.unix_millis);
         outcome(&mut line, exchange);
         line.number("us", exchange.latency.as_micros() as u64);
+        if may_use_undeclared_keys(command.spec) {
+            let undeclared = UndeclaredKeys::of(exchange, self.shape.is_some());
+            undeclared.write(&mut line);
+            if !undeclared.keys.is_empty() {
+                self.records.drain(keys);
+                return self.rewrite_with_long_list(start, event, exchange, &undeclared.keys);
+            }
+        }
         if line.0.len() + 2 > start + MAX_RECORD || arguments::are_recorded(command.spec) {
             self.records.drain(keys);
-            return self.rewrite_with_long_list(start, event, exchange);
+            return self.rewrite_with_long_list(start, event, exchange, &[]);
         }
         self.end();
     }
 
     /// Replaces the unfinished record at `start`, which has no list, with as many as its list needs.
     #[cold]
-    fn rewrite_with_long_list(&mut self, start: usize, event: &str, exchange: &Exchange) {
+    fn rewrite_with_long_list(
+        &mut self,
+        start: usize,
+        event: &str,
+        exchange: &Exchange,
+        undeclared: &[&[u8]],
+    ) {
         let fields_start = start + self.time_field.len() + r#","event":"""#.len() + event.len();
         let fields = self.records.split_off(fields_start);
         self.records.truncate(start);
         let record = |list| LongRecord { time: &self.time_field, event, fields: &fields, list };
         let (command, out) = (&exchange.command, &mut self.records);
+        let count = command.keys().count() + undeclared.len();
+        let keys = command.keys().chain(undeclared.iter().copied());
         if arguments::are_recorded(command.spec) {
             let args = arguments::allowed(exchange, self.shape.is_some());
             record("args").write(args.iter(), args.len(), out);
         } else if self.shape.is_some() {
-            record("shapes").write(command.keys().map(shape), command.keys().count(), out);
+            record("shapes").write(keys.map(shape), count, out);
         } else {
-            record("keys").write(command.keys(), command.keys().count(), out);
+            record("keys").write(keys, count, out);
         }
         self.flush_if_full();
     }

@@ -6,7 +6,7 @@ use encoding_rs_io::DecodeReaderBytes;
 use serde::Deserialize;
 
 use super::{BaselineComparison, Report, style::grouped};
-use crate::{guard::PLACEHOLDERS, observe::Finding};
+use crate::observe::Finding;
 
 /// The findings of an earlier report in JSON.
 #[derive(Debug, Clone)]
@@ -72,22 +72,21 @@ impl Baseline {
     }
 }
 
-/// What stays the same from run to run. Addresses, client names, databases and counts do not.
-fn cause(finding: &Finding) -> [Option<&str>; 5] {
-    let Finding { rule, command, script, sender, .. } = finding;
-    [Some(rule), Some(command), script.as_deref(), sender.service.as_deref(), sender.named_user()]
+/// What stays the same from run to run. Addresses, client names and counts do not.
+fn cause(finding: &Finding) -> ([Option<&str>; 5], Option<u32>) {
+    let Finding { rule, command, db, script, sender, .. } = finding;
+    let (service, user) = (sender.service.as_deref(), sender.named_user());
+    ([Some(rule), Some(command), script.as_deref(), service, user], *db)
 }
 
-/// Whether two shapes differ only in one later segment, where one of them has a placeholder. A
-/// random id sometimes reads like a word, and then stays in the shape.
+/// Whether two shapes differ only in one later segment, where one of them has `{id}`. A word
+/// stays in the shape until its position has taken many, and so does a random id that reads like one.
 fn are_alike(a: &str, b: &str) -> bool {
     const SEPARATORS: [char; 2] = [':', '/'];
     let (a, b) = (a.split(SEPARATORS), b.split(SEPARATORS));
     let mut differences = a.clone().zip(b.clone()).enumerate().filter(|(_, (a, b))| a != b);
     a.count() == b.count()
-        && differences.next().is_some_and(|(at, (a, b))| {
-            at > 0 && (PLACEHOLDERS.contains(&a) || PLACEHOLDERS.contains(&b))
-        })
+        && differences.next().is_some_and(|(at, (a, b))| at > 0 && (a == "{id}" || b == "{id}"))
         && differences.next().is_none()
 }
 

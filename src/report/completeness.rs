@@ -28,6 +28,8 @@ pub struct Completeness {
     has_shapes: bool,
     /// Some command's record lacks keys that no later record holds.
     lacks_keys: bool,
+    /// How many commands may have used a wanted key that their record lacks, and the first one's place.
+    undeclared: Option<(u64, String)>,
 }
 
 #[derive(Default)]
@@ -82,6 +84,11 @@ impl Completeness {
         }
     }
 
+    pub fn add_undeclared_use(&mut self, record: &Record, place: Place) {
+        self.undeclared.get_or_insert_with(|| (0, format!("{} at {place}", record.command()))).0 +=
+            1;
+    }
+
     pub fn add_time(&mut self, time: SystemTime) {
         Period::extend(&mut self.period, time);
     }
@@ -110,6 +117,12 @@ impl Completeness {
         ] {
             notices.extend((count > 0).then(|| format!("{} {fate}.", counted(count, noun))));
         }
+        notices.extend(self.undeclared.as_ref().map(|(count, first)| {
+            let commands = counted(*count, "other command");
+            format!(
+                "{commands} may have used such a key without declaring it. The first is {first}."
+            )
+        }));
         if !filter.keys.is_empty() {
             let shapes =
                 "The log holds key shapes, so it cannot tell one key from others of its shape.";

@@ -36,10 +36,6 @@ impl<V> BoundedMap<V> {
         self.entries.entry_ref(&key[..key.len().min(MAX_KEY)]).or_insert_with(new)
     }
 
-    pub fn contains(&self, key: &[u8]) -> bool {
-        self.entries.contains_key(key)
-    }
-
     /// Each key as text, with the number that `count` takes from its value.
     pub fn counts(&self, count: fn(&V) -> u64) -> impl Iterator<Item = (String, u64)> {
         self.iter().map(move |(key, value)| (String::from_utf8_lossy(key).into(), count(value)))

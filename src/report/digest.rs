@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use super::{
     Filter, Report,
     completeness::Completeness,
+    databases::DatabaseUse,
     draft::DraftJudge,
     filter::spec_of,
     input::{Event, LogReader, MonitorLine, Parts, Place, Record},
@@ -13,6 +14,7 @@ use super::{
     traffic::TrafficTally,
 };
 use crate::{
+    config::Mistake,
     guard::{Policy, ShapeFolder},
     observe::{Finding, FindingKey},
     session::AuditLevel,
@@ -35,12 +37,17 @@ struct Sums {
     completeness: Completeness,
     listing: Option<Listing>,
     draft: Option<DraftJudge>,
+    databases: DatabaseUse,
+    /// Those of the filter that no record has had so far.
+    unknown_names: Vec<(String, Mistake)>,
 }
 
 impl Digest {
     /// `policy` judges MONITOR captures. With a `limit`, the commands that pass `filter` are listed.
     pub fn new(policy: Policy, filter: Filter, limit: Option<usize>) -> Self {
         let sums = Sums {
+            unknown_names: filter.unknown_names(),
+            databases: DatabaseUse::new(),
             filter,
             findings: HashMap::default(),
             traffic: TrafficTally::new(),
@@ -58,19 +65,21 @@ impl Digest {
 
     pub fn finish(mut self) -> Report {
         self.parts.finish(|record, place| self.sums.add(record, place));
+        let sums = &mut self.sums;
+        let db_notice = sums.databases.narrow(&mut sums.findings, &sums.filter);
         self.capture.findings().into_iter().for_each(|finding| self.sums.add_finding(finding));
         self.sums.fold_findings();
-        let Sums { filter, mut findings, traffic, completeness, listing, draft } = self.sums;
-        // Most findings do not name a database, so they count if such a command ran in it.
-        findings
-            .retain(|_, finding| filter.dbs.is_empty() || traffic.has_command(&finding.command));
+        let Sums { filter, findings, traffic, completeness, listing, draft, unknown_names, .. } =
+            self.sums;
         // A search hides the EXPIRE or the pop that the rankings and their advice depend on.
         let mut traffic = traffic.finish(&self.capture.policy.ttls, !filter.is_search());
         traffic.missing_records = completeness.missing_records();
         let matches = listing.map(Listing::finish);
         let found_nothing = matches.as_ref().is_some_and(|matches| matches.total == 0);
+        let typos = unknown_names.iter().map(|(_, mistake)| format!("No record has the {mistake}"));
+        let notices = completeness.notices(&filter, &traffic, found_nothing);
         Report {
-            notices: completeness.notices(&filter, &traffic, found_nothing),
+            notices: typos.chain(notices).chain(db_notice).collect(),
             filter: filter.describe(),
             traffic: Some(traffic),
             matches,
@@ -129,6 +138,7 @@ impl Sums {
             false => AuditLevel::All,
         };
         self.completeness.add_command(record, needs);
+        self.databases.add(record, spec, &self.filter);
         if self.add_command(record, place)
             && let (Some(draft), Event::Command) = (&mut self.draft, record.event)
         {
@@ -139,7 +149,14 @@ impl Sums {
     /// Returns whether the command passes the filter.
     fn add_command(&mut self, record: &Record, place: Place) -> bool {
         let spec = spec_of(record.command());
+        self.note_names([record.cmd.as_deref(), record.rule.as_deref(), record.excepted_rule()]);
         if !self.filter.passes(record, spec) {
+            if record.event != Event::Waiting
+                && record.may_lack_keys(spec)
+                && self.filter.passes_apart_from_keys(record, spec)
+            {
+                self.completeness.add_undeclared_use(record, place);
+            }
             return false;
         }
         if let Some(listing) = &mut self.listing {
@@ -149,6 +166,10 @@ impl Sums {
             self.traffic.count(record, spec);
         }
         true
+    }
+
+    fn note_names<const N: usize>(&mut self, names: [Option<&str>; N]) {
+        self.unknown_names.retain(|(unknown, _)| !names.contains(&Some(unknown)));
     }
 
     /// The proxy merges findings when a position of their shape folds, but it has recorded some before.
@@ -167,6 +188,7 @@ impl Sums {
     }
 
     fn add_finding(&mut self, mut finding: Finding) {
+        self.note_names([Some(&finding.rule)]);
         if self.findings.len() >= MAX_FINDINGS && !self.findings.contains_key(&finding.key()) {
             finding = finding.for_all_others();
         }

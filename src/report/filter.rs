@@ -6,8 +6,9 @@ use ipnet::IpNet;
 
 use super::{Period, input::Record, style::quoted};
 use crate::{
-    command::{self, Effect, Spec},
-    guard::{Glob, PLACEHOLDERS, shape},
+    command::{self, COMMANDS, Effect, Spec},
+    config::Mistake,
+    guard::{Glob, PLACEHOLDERS, rules, shape},
     observe::{Finding, payload::may_return_value},
 };
 
@@ -87,6 +88,23 @@ impl Filter {
         Some(flags.concat().join(" ")).filter(|text| !text.is_empty())
     }
 
+    /// The rules and commands that are not built in. Each is mistyped, unless a record names it.
+    pub(super) fn unknown_names(&self) -> Vec<(String, Mistake)> {
+        let rules = self.rules.iter().filter(|id| rules::find(id).is_none()).map(|id| {
+            (id.clone(), Mistake::unknown("rule", id, rules::ALL.iter().map(|rule| rule.id)))
+        });
+        let commands = self.commands.iter().filter_map(|filter| match filter {
+            CommandFilter::Named(name)
+                if !COMMANDS.iter().any(|spec| filter.passes(spec.name, spec, None)) =>
+            {
+                let names = COMMANDS.iter().map(|spec| spec.name);
+                Some((name.clone(), Mistake::unknown("command", name, names)))
+            }
+            _ => None,
+        });
+        rules.chain(commands).collect()
+    }
+
     pub(super) fn overlaps(&self, period: Period) -> bool {
         self.since.is_none_or(|since| period.last >= since)
             && self.until.is_none_or(|until| period.first <= until)
@@ -110,19 +128,28 @@ impl Filter {
     }
 
     pub(super) fn passes(&self, record: &Record, spec: &Spec) -> bool {
-        let names_key = || self.wanted_keys(record).next().is_some();
+        self.passes_apart_from_keys(record, spec)
+            && (self.keys.is_empty()
+                || spec.damage().is_some()
+                || self.wanted_keys(record).next().is_some()
+                || self.wants_prefix(record))
+    }
+
+    pub(super) fn passes_apart_from_keys(&self, record: &Record, spec: &Spec) -> bool {
         let (rule, excepted) = (record.rule.as_deref(), record.excepted_rule());
-        let reaches_every_db = matches!(spec.name, "FLUSHALL" | "SWAPDB");
         self.passes_time(record.time())
             && is_among(&self.services, record.service.as_deref())
             && is_among(&self.endpoints, record.endpoint.as_deref())
             && is_among(&self.users, record.user.as_deref())
             && self.passes_client(record.name.as_deref())
             && (self.addresses.is_empty() || record.ip().is_some_and(|ip| self.passes_address(ip)))
-            && any_of(&self.dbs, |&db| reaches_every_db || record.db == Some(db))
+            && self.passes_db(record, spec)
             && (is_among(&self.rules, rule) || is_among(&self.rules, excepted))
             && any_of(&self.commands, |filter| filter.passes(record.command(), spec, Some(record)))
-            && (self.keys.is_empty() || spec.damage().is_some() || names_key())
+    }
+
+    pub(super) fn passes_db(&self, record: &Record, spec: &Spec) -> bool {
+        any_of(&self.dbs, |&db| record.db == Some(db) || reaches_every_db(spec))
     }
 
     pub(super) fn passes_finding(&self, finding: &Finding) -> bool {
@@ -160,7 +187,17 @@ impl Filter {
         })
     }
 
-    fn passes_time(&self, time: SystemTime) -> bool {
+    /// SORT only reads the keys that its patterns name.
+    fn wants_prefix(&self, record: &Record) -> bool {
+        let is_wanted =
+            |prefix: &[u8]| self.keys.iter().any(|key| key.glob.may_match_after(prefix));
+        record.prefixes.iter().any(|prefix| is_wanted(prefix))
+            && any_of(&self.commands, |filter| {
+                matches!(filter, CommandFilter::Reads | CommandFilter::Named(_))
+            })
+    }
+
+    pub(super) fn passes_time(&self, time: SystemTime) -> bool {
         self.overlaps(Period { first: time, last: time })
     }
 
@@ -250,6 +287,10 @@ impl fmt::Display for Pattern {
 
 pub(super) fn spec_of(name: &str) -> &'static Spec {
     command::find(name).unwrap_or(command::UNKNOWN)
+}
+
+pub(super) fn reaches_every_db(spec: &Spec) -> bool {
+    matches!(spec.name, "FLUSHALL" | "SWAPDB")
 }
 
 fn is_among(wanted: &[String], value: Option<&str>) -> bool {

@@ -47,6 +47,8 @@ impl Listing {
             };
         }
         let keys: Vec<_> = filter.wanted_keys(record).take(SHOWN_KEYS).map(quoted).collect();
+        let args = record.args.iter().take(SHOWN_ARGS).map(|word| quoted(word));
+        let patterns = record.prefixes.iter().map(|prefix| quoted(&[prefix, &b"*"[..]].concat()));
         let found = Match {
             time: record.time(),
             source: source.to_string(),
@@ -56,7 +58,7 @@ impl Listing {
             command: record.command().into(),
             more_keys: record.keys_or_shapes().len() - keys.len(),
             keys,
-            args: record.args.iter().take(SHOWN_ARGS).map(|word| quoted(word)).collect(),
+            args: args.chain(patterns).collect(),
             outcome: outcome(record),
             exception: record
                 .exception

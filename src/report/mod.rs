@@ -3,6 +3,7 @@
 mod baseline;
 mod completeness;
 mod counts;
+mod databases;
 mod digest;
 mod draft;
 mod expiry;

@@ -162,6 +162,9 @@ fn record<'a>(
         lib: text(&client.library),
         db: client.db,
         keys: command.keys().map(|key| Key(key.into())).collect(),
+        prefixes: command.sort_prefixes().map(|prefix| Key(prefix.into())).collect(),
+        // A capture has a line for each call of a script.
+        all_keys: true,
         ttl_ms: ttl_millis(expiry, unix_millis(time)),
         keepttl: expiry == Expiry::Keep,
         ..Record::of_command(time, name)

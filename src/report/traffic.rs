@@ -7,7 +7,7 @@ use bstr::ByteSlice;
 use super::{
     Distinct, Period, PolicyChange, ProxiedServer, Totals,
     counts::{BoundedMap, ranked},
-    expiry::{RecentWrites, ShapeUse},
+    expiry::{KeyExpiries, RecentWrites, ShapeUse},
     input::Record,
     suggest,
 };
@@ -30,6 +30,7 @@ pub struct TrafficTally {
     servers: BTreeSet<ProxiedServer>,
     folder: ShapeFolder,
     recent_writes: RecentWrites,
+    key_expiries: KeyExpiries,
     /// False for a log of level `findings`, which lacks the EXPIRE that may have followed a write.
     has_plain_commands: bool,
     shape: String,
@@ -57,6 +58,7 @@ impl TrafficTally {
             servers: BTreeSet::new(),
             folder: ShapeFolder::default(),
             recent_writes: RecentWrites::default(),
+            key_expiries: KeyExpiries::default(),
             has_plain_commands: false,
             shape: String::new(),
             identity: Vec::new(),
@@ -91,7 +93,7 @@ impl TrafficTally {
                 self.shape = self.folder.learn(&key.to_str_lossy());
             }
             let (used, total) = self.shapes.entry(self.shape.as_bytes(), Default::default);
-            used.note(record, spec, position);
+            used.note(record, spec, position, &mut self.key_expiries);
             used.needs_grace |= self.recent_writes.is_ttl_query_after_write(record, spec, key);
             total.add(Volume {
                 commands: 1,
@@ -125,10 +127,6 @@ impl TrafficTally {
                 upstream,
             });
         }
-    }
-
-    pub fn has_command(&self, name: &str) -> bool {
-        self.commands.contains(name.as_bytes())
     }
 
     /// `policies` are those that the configuration has already.

@@ -146,6 +146,25 @@ fn it_says_first_when_the_log_cannot_answer() {
 }
 
 #[test]
+fn a_name_that_is_neither_built_in_nor_in_the_log_is_pointed_out() {
+    let log = LOG.replace("HGET", "JSON.GET").replace("nx-without-expiry", "our-rule");
+    let typos = |args: &[&str]| {
+        let output = String::from_utf8(run(&log, args).stdout).unwrap();
+        let prefix = "Incomplete: No record has the unknown ";
+        output.lines().filter_map(|line| line.strip_prefix(prefix)).collect::<String>()
+    };
+    assert_eq!(typos(&["--rule", "flsh"]), "rule `flsh`; did you mean `flush`?");
+    assert_eq!(typos(&["--command", "get,dell"]), "command `DELL`; did you mean `DEL`?");
+    assert_eq!(typos(&["--command", "json.get,acl,lpush", "--rule", "our-rule,keys"]), "");
+}
+
+#[test]
+fn the_proxys_own_log_is_said_to_hold_no_records() {
+    let output = run("2027-01-02T09:00:00Z  INFO listening on 0.0.0.0:6380\n", &[]);
+    assert!(String::from_utf8(output.stderr).unwrap().contains("it holds no audit record"));
+}
+
+#[test]
 fn a_baseline_hides_only_what_it_knows() {
     let known = tempfile::NamedTempFile::new().unwrap();
     fs::write(&known, run(CAPTURE, &["--format", "json"]).stdout).unwrap();
@@ -155,9 +174,12 @@ fn a_baseline_hides_only_what_it_knows() {
         .replace("checkout", "pytest")
         .replace("lock:17", "lock:cafe");
     let changed = CAPTURE.replace("flushdb", "ping").replace("lock:18", "mutex:18");
-    for (capture, code, summary) in
-        [(elsewhere, 0, "0 new, 6 known, 0 fixed.\n"), (changed, 1, "1 new, 4 known, 1 fixed.\n")]
-    {
+    let other_db = CAPTURE.replace("[2 unix", "[0 unix");
+    for (capture, code, summary) in [
+        (elsewhere, 0, "0 new, 6 known, 0 fixed.\n"),
+        (other_db, 1, "1 new, 4 known, 1 fixed.\n"),
+        (changed, 1, "1 new, 4 known, 1 fixed.\n"),
+    ] {
         let output = run(capture, &args);
         assert_eq!(output.status.code(), Some(code));
         assert!(String::from_utf8(output.stdout).unwrap().ends_with(summary));

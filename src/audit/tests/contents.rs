@@ -44,6 +44,44 @@ fn server_changes_show_their_arguments_and_never_a_secret() {
 }
 
 #[test]
+fn an_argument_that_lacks_the_form_of_its_position_is_hidden() {
+    const BLOCKED: Option<&str> = Some("-NOPERM\r\n");
+    let cases = [
+        ("ACL|SETUSER|u|~app:* +@read >pw|&* >pw|+get >pw|~a,>pw|~a#b", "u ? ? ? ? ~a#b"),
+        ("ACL|SETUSER|app on >pw ~*|~*,#5e884898da28047151d0", "? ?"),
+        ("ACL|DELUSER|app pw|u:pw@host|app:read|ann@example.com", "? ? app:read ann@example.com"),
+        ("CONFIG|SET|maxmemory|1gb requirepass 1234|masteruser|u pw", "maxmemory ? masteruser ?"),
+        ("CONFIG|SET|maxmemory-policy noeviction requirepass pw|x", "? ?"),
+        ("CONFIG|SET|save|900 1|bind|* -::1|dir|/data", "save 900 1 bind * -::1 dir /data"),
+        ("REPLICAOF|redis://u:pw@host|1", "? 1"),
+        ("REPLICAOF|host|6379|1234", "host 6379 ?"),
+        ("REPLICAOF|pw", "?"),
+        ("FAILOVER|TO|u:pw@host|6379|TIMEOUT|50|1234", "TO ? 6379 TIMEOUT 50 ?"),
+        (
+            "CLIENT|KILL|USER|app pw|ADDR|pw|LADDR|[::1]:6379|ID|7",
+            "USER ? ADDR ? LADDR [::1]:6379 ID 7",
+        ),
+        ("CLUSTER|FORGET|pw", "?"),
+        ("SHUTDOWN|NOSAVE|1234", "NOSAVE ?"),
+        ("MODULE|LOAD|/m.so password pw", "?"),
+    ];
+    for reply in [BLOCKED, Some("+OK\r\n"), None] {
+        for (line, expected) in cases {
+            assert_eq!(recorded_args(line, reply), expected, "{line} {reply:?}");
+        }
+    }
+    assert_eq!(
+        recorded_args("CONFIG|SET|maxmemory|pw|maxmemory|1GB|appendonly|no", BLOCKED),
+        "maxmemory ? maxmemory 1GB appendonly no"
+    );
+}
+
+fn recorded_args(line: &str, reply: Option<&str>) -> String {
+    let mut command = CommandBuf::new(&line.split('|').collect::<Vec<_>>());
+    arguments::allowed(&exchange(command.command(), &Client::new(1, None), reply), false).join(" ")
+}
+
+#[test]
 fn no_line_is_too_long_and_no_key_is_lost() {
     let mut random = fastrand::Rng::with_seed(17);
     let pieces: [&[u8]; 5] = [b"k", b"\x01", b"\xff", "é".as_bytes(), "\u{e0001}".as_bytes()];

@@ -274,20 +274,17 @@ fn write_log(config: &AuditConfig, traffic: impl FnOnce(&mut Producer, &Client))
 }
 
 fn send(producer: &mut Producer, client: &Client, words: &[impl AsRef<[u8]>], reply: Option<&str>) {
-    let mut buffer = CommandBuf::new(words);
-    let command = buffer.command();
+    producer.command(&exchange(CommandBuf::new(words).command(), client, reply));
+}
+
+fn exchange<'a>(
+    command: crate::command::Command<'a>,
+    client: &'a Client,
+    reply: Option<&'a str>,
+) -> Exchange<'a> {
     let (size, latency) = (command.bytes().len(), Duration::from_micros(90));
     let reply = reply.map(|reply| Reply::new(reply.as_bytes()));
-    producer.command(&Exchange {
-        command,
-        script: None,
-        client,
-        size,
-        verdict: None,
-        exception: None,
-        reply,
-        latency,
-    });
+    Exchange { command, script: None, client, size, verdict: None, exception: None, reply, latency }
 }
 
 fn pings(producer: &mut Producer, count: usize) {

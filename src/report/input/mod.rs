@@ -89,8 +89,11 @@ pub trait LogReader {
                 break;
             }
         }
-        let unknown =
-            has_other_lines.then(|| "it is neither an audit log nor a MONITOR capture".into());
+        let unknown = has_other_lines.then(|| {
+            "it holds no audit record and no line of MONITOR; the proxy writes records only to the \
+             path of --audit or [audit], and not to stderr"
+                .into()
+        });
         match first_damage.or(unknown).filter(|_| records == 0) {
             Some(cause) => Err(io::Error::new(io::ErrorKind::InvalidData, cause)),
             None => Ok(records),

@@ -14,7 +14,8 @@ use serde::{
 };
 
 use crate::{
-    audit::{FORMAT_VERSION, Seal, log_id},
+    audit::{FORMAT_VERSION, Seal, log_id, may_use_undeclared_keys},
+    command::{Role, Spec},
     guard::Action,
     observe::{Finding, Sender, payload::EMPTY_REPLY, rfc3339},
 };
@@ -43,6 +44,10 @@ pub struct Record<'a> {
     pub shapes: Vec<Key<'a>>,
     #[serde(default)]
     pub keys_omitted: u64,
+    #[serde(default)]
+    pub prefixes: Vec<Key<'a>>,
+    #[serde(default)]
+    pub all_keys: bool,
     #[serde(default)]
     pub args: Vec<Key<'a>>,
     pub ttl_ms: Option<i64>,
@@ -204,6 +209,18 @@ impl<'a> Record<'a> {
 
     pub fn keys_or_shapes(&self) -> &[Key<'a>] {
         if self.shapes.is_empty() { &self.keys } else { &self.shapes }
+    }
+
+    /// Whether the command may have used keys that the record does not name.
+    pub fn may_lack_keys(&self, spec: &Spec) -> bool {
+        if may_use_undeclared_keys(spec) {
+            // A script that ends in an error may have run some of its calls.
+            let never_ran = self.rule_that(Action::Block).is_some()
+                || matches!(self.outcome.as_deref(), Some("NOSCRIPT" | "NOAUTH" | "MOVED"));
+            !self.all_keys && !never_ran
+        } else {
+            spec.role == Role::Unknown && self.keys_or_shapes().is_empty() && !self.failed()
+        }
     }
 
     pub fn failed(&self) -> bool {

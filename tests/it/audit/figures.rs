@@ -34,3 +34,50 @@ fn both_count_only_the_bytes_that_store_or_return_data() {
         assert!((bytes * 98 / 100..=bytes).contains(&shown), "{list}: {shown} of {bytes}");
     }
 }
+
+#[test]
+fn a_database_has_only_its_own_findings() {
+    let (_server, mut proxy) = start(AUDIT);
+    proxy.connect().pipeline(&[
+        "SETNX lock:1 a",
+        "SETNX lock:2 a",
+        "SETNX mutex:1 a",
+        "SELECT 4",
+        "SETNX lock:3 a",
+        "SET lock:4 a NX EX 9",
+        "SELECT 0",
+        "SET lock:5 a NX",
+        "SELECT 5",
+        "SET lock:6 a",
+    ]);
+    proxy.stop(Signal::TERM);
+    let found = |db: &str| {
+        let report = search(&proxy, &["--db", db]);
+        let row = |found: &Value| json!([found["command"], found["shape"], found["count"]]);
+        report["findings"].as_array().unwrap().iter().map(row).collect::<Value>()
+    };
+    assert_eq!(found("4"), json!([["SETNX", "lock:{id}", 1]]));
+    assert_eq!(
+        found("0"),
+        json!([["SETNX", "lock:{id}", 2], ["SET", "lock:{id}", 1], ["SETNX", "mutex:{id}", 1]])
+    );
+    assert_eq!(run_report(&proxy, &["--db", "5"]).0, 0);
+}
+
+#[test]
+fn an_expiry_covers_the_updates_of_its_own_key_only() {
+    let (_server, mut proxy) = start(AUDIT);
+    let mut commands = Vec::new();
+    for number in 0..340 {
+        commands.extend(["cart", "user"].map(|name| format!("HSET {name}:{number} a 1")));
+        commands.extend((number % 85 == 0).then(|| format!("EXPIRE cart:{number} 900")));
+        commands.push(format!("EXPIRE user:{number} 900"));
+        commands.push(format!("HSET user:{number} b 1"));
+    }
+    commands.extend(["HSET user:999 a 1", "DEL user:999"].map(String::from));
+    proxy.connect().pipeline(&commands);
+    proxy.stop(Signal::TERM);
+    let traffic = &report(&proxy)["traffic"];
+    assert_eq!(traffic["without_expiry"], json!([{"name": "cart:{id}", "count": 336}]));
+    assert!(traffic["ttl_config"].as_str().unwrap().contains("prefix = \"cart:\"\nttl = \"15m\""));
+}

@@ -70,6 +70,52 @@ fn it_tells_who_read_a_key() {
 }
 
 #[test]
+fn it_finds_reads_of_keys_that_a_command_does_not_declare() {
+    for keys in ["full", "shape"] {
+        let (server, mut proxy) = start(&format!("{AUDIT}keys = '{keys}'"));
+        server.connect().pipeline(&["SET card:1 v", "RPUSH l 1"]);
+        proxy.connect().pipeline(&[
+            "EVAL \"return redis.call('get', ARGV[1])\" 1 other card:1 hunter",
+            "EVAL \"return redis.call('get', 'card:1')\" 0",
+            "EVAL \"return redis.call('get', KEYS[1])\" 1 other card:1",
+            "SORT l GET card:* STORE to",
+            "SORT l BY weight:77:*",
+        ]);
+        proxy.stop(Signal::TERM);
+        let reads = ["--key", "card:1", "--command", "@read"];
+        assert_eq!(commands_found(&proxy, &reads), ["EVAL", "EVAL", "SORT"]);
+        assert_eq!(
+            commands_found(&proxy, &["--key", "card:1", "--command", "@delete"]),
+            ["EVAL"; 2]
+        );
+        let (_, output) = run_report(&proxy, &reads);
+        assert!(
+            output.contains("SORT card:*") && !output.contains("without declaring"),
+            "{output}"
+        );
+        let log = fs::read_to_string(proxy.path("audit.jsonl")).unwrap();
+        assert_eq!((log.contains("hunter"), log.contains("weight:77")), (false, keys == "full"));
+    }
+}
+
+#[test]
+fn it_says_first_which_scripts_may_have_read_a_key_and_records_no_value_of_theirs() {
+    let (_server, mut proxy) = start(AUDIT);
+    proxy.connect().pipeline(&[
+        "EVAL \"return redis.call('get', 'card:' .. ARGV[1])\" 0 1",
+        "EVAL \"return redis.call('mget', KEYS[1], ARGV[1])\" 1 k card:1",
+        "EVAL \"return redis.call('set', ARGV[1], ARGV[2])\" 1 k hunter",
+        "EVAL \"if #KEYS == 0 then redis.call('get', ARGV[1]) else redis.call('set', KEYS[1], ARGV[1]) end\" 1 k hunter",
+        &format!("EVAL \"return redis.call('get', ARGV[1])\" 0 card:{}", "1".repeat(3000)),
+    ]);
+    proxy.stop(Signal::TERM);
+    let (_, output) = run_report(&proxy, &["--key", "card:1", "--command", "@read"]);
+    let notices = output.split("\n\n").next().unwrap();
+    assert!(notices.contains("5 other commands may have used such a key"), "{output}");
+    assert!(!fs::read_to_string(proxy.path("audit.jsonl")).unwrap().contains("hunter"));
+}
+
+#[test]
 fn a_long_delete_is_found_and_totalled_from_lines_that_rsyslog_keeps_whole() {
     let (server, mut proxy) = start(AUDIT);
     let keys: Vec<_> = (0..8000).map(|number| format!("session:{number}")).collect();
