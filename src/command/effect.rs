@@ -19,6 +19,7 @@ pub enum Change {
 
 impl<'a> Command<'a> {
     /// Calls `visit` for each key that the command changed. With no reply, it assumes success.
+    #[inline]
     pub fn for_each_change(&self, reply: Option<&Reply>, mut visit: impl FnMut(&'a [u8], Change)) {
         if self.spec.effect != Effect::Opaque && reply.is_some_and(Reply::is_error) {
             return;

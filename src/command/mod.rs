@@ -55,6 +55,7 @@ impl<'a> Command<'a> {
     }
 
     /// Whether the name or subcommand holds a NUL. Redis may run `FLUSHALL\0x` as FLUSHALL.
+    #[inline]
     pub fn hides_its_name(&self) -> bool {
         let words = match self.spec.role {
             Role::Unknown => 1,

@@ -193,12 +193,11 @@ impl InFlight {
         self.journal.len() + self.pending.len() * size_of::<Pending>()
     }
 
-    /// Makes room for about as many commands as there are in so many bytes of requests. The queue is
-    /// allocated anew for each pipeline, and growing it costs more than the room.
+    /// The queue is allocated anew for each pipeline, and growing it costs more than some spare room.
     #[inline]
-    pub fn expect_requests(&mut self, bytes: usize) {
+    pub fn expect_requests(&mut self, about: usize) {
         if self.pending.capacity() == 0 {
-            self.pending.reserve_exact(bytes.div_ceil(24).min(256));
+            self.pending.reserve_exact((about + about / 4).min(256));
         }
     }
 

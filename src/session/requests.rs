@@ -57,7 +57,6 @@ impl Session {
             Some(partial) => *partial,
             None => std::mem::take(&mut cx.worker.request_reader),
         };
-        self.in_flight.expect_requests(input.len());
         let (mut run_start, mut taken, mut is_fast) = (0, 0, self.has_fast_path(cx));
         while taken < input.len() && self.pause.is_none() && self.life.takes_requests() {
             if taken > HIGH_WATER {
@@ -66,6 +65,9 @@ impl Session {
             }
             let read = reader.read(&input[taken..], &cx.shared.limits.request);
             if let Ok(Read::Request(request, length)) = read {
+                if taken == 0 {
+                    self.in_flight.expect_requests(input.len() / length);
+                }
                 let mut command = Command::new(request);
                 let is_verbatim = std::ptr::eq(request.bytes(), &input[taken..taken + length]);
                 let fits_run = is_fast && is_verbatim && fits_in_run(&command, cx);
