@@ -31,7 +31,7 @@ pub enum Message {
     Dialed {
         server: usize,
         connection: usize,
-        outcome: Result<(Socket, bool), String>,
+        outcome: io::Result<(Socket, bool)>,
     },
     Analysed {
         server: usize,

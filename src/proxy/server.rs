@@ -1,6 +1,9 @@
 //! Moves bytes between one server's router and the sockets of its clients and connections.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{
+    io::{self, ErrorKind},
+    sync::atomic::Ordering::Relaxed,
+};
 
 use mio::{Registry, event::Event};
 
@@ -67,7 +70,7 @@ impl Server {
     pub fn handle_dialed(
         &mut self,
         connection: usize,
-        outcome: Result<(Socket, bool), String>,
+        outcome: io::Result<(Socket, bool)>,
         io: &mut Io,
         cx: &mut Context,
     ) {
@@ -84,7 +87,14 @@ impl Server {
                 self.router.handle_connected(connection, is_local, cx);
                 self.register(Peer::Server(connection), io, cx);
             }
-            Err(cause) => self.router.handle_connect_failure(connection, cause, cx),
+            Err(error) => {
+                let cause = format!("cannot reach {}: {error}", self.tasks.upstream.address);
+                let was_dropped = matches!(
+                    error.kind(),
+                    ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+                );
+                self.router.handle_connect_failure(connection, cause, was_dropped, cx)
+            }
         }
     }
 

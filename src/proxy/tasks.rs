@@ -42,8 +42,6 @@ impl Tasks {
             let dialed = endpoint.dialer.dial(&upstream).await;
             let outcome =
                 dialed.and_then(|(stream, peer)| Ok((stream.into_socket()?, is_local(peer))));
-            let outcome =
-                outcome.map_err(|error| format!("cannot reach {}: {error}", upstream.address));
             mailbox.send(Message::Dialed { server, connection, outcome });
         });
     }

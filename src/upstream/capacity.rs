@@ -35,6 +35,8 @@ struct State {
     accepted: usize,
     /// What leaves the server some room under its `maxclients`, and until when that holds.
     learned: Option<(usize, Instant)>,
+    /// When the server last refused a connection beside others that it had accepted.
+    refused_at: Option<Instant>,
     full_until: Option<Instant>,
     /// How many connections were accepted when the server was last asked how full it is, and when.
     surveyed: (usize, Option<Instant>),
@@ -61,6 +63,7 @@ impl Capacity {
             open: 0,
             accepted: 0,
             learned: None,
+            refused_at: None,
             full_until: None,
             surveyed: (0, None),
             no_survey_until: None,
@@ -98,17 +101,24 @@ impl Capacity {
         let state = &mut *self.state.lock();
         (state.open, state.accepted) = (state.open - 1, state.accepted - usize::from(was_accepted));
         state.surveyed.0 = state.surveyed.0.min(state.accepted);
-        self.epoch.fetch_add(u32::from(is_lost && state.accepted == 0), Relaxed);
+        if is_lost && state.accepted == 0 {
+            // A server that is going down hangs up on new connections too, and is not full.
+            (state.learned, state.refused_at, state.full_until) = (None, None, None);
+            self.epoch.fetch_add(1, Relaxed);
+        }
     }
 
-    /// The server has reached `maxclients`. Returns whether the proxy has any connection to share.
+    /// The server has refused a connection. Returns whether waiting for one makes sense, which it
+    /// does if the proxy holds any, or lately did.
     pub(super) fn handle_full(&self, now: Instant) -> bool {
         let state = &mut *self.state.lock();
         if state.accepted > 0 {
             state.learned = Some(((state.accepted * 9 / 10).max(1), now + LEARNED_FOR));
-            state.full_until = Some(now + BACK_OFF);
+            state.refused_at = Some(now);
         }
-        state.accepted > 0
+        let was_full = state.refused_at.is_some_and(|at| now < at + LEARNED_FOR);
+        state.full_until = was_full.then_some(now + BACK_OFF);
+        was_full
     }
 
     /// Whether the caller should ask the server how full it is.

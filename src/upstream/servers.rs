@@ -29,10 +29,20 @@ impl Router {
         }
     }
 
-    pub fn handle_connect_failure(&mut self, position: usize, cause: String, cx: &mut Context) {
-        self.remove_connection(position, true, cx);
-        let error = format!("ERR respguard[upstream]: {cause}");
-        self.fail_first_waiter(self.settings.explains_outage.then_some(&error), cause);
+    /// With `was_dropped`, the server hung up in the TLS handshake, as it does at `maxclients`.
+    pub fn handle_connect_failure(
+        &mut self,
+        position: usize,
+        cause: String,
+        was_dropped: bool,
+        cx: &mut Context,
+    ) {
+        let is_full = was_dropped && self.capacity.handle_full(cx.now);
+        self.remove_connection(position, !is_full, cx);
+        if !is_full {
+            let error = format!("ERR respguard[upstream]: {cause}");
+            self.fail_first_waiter(self.settings.explains_outage.then_some(&error), cause);
+        }
         self.serve_waiters(cx);
     }
 
@@ -83,8 +93,11 @@ impl Router {
 
     pub(super) fn handle_server_eof(&mut self, position: usize, cx: &mut Context) {
         let Some(connection) = self.connections.get(position) else { return };
-        let is_lost = !connection.is_half_closed;
-        if connection.holder == Holder::Greeting {
+        let is_new = connection.holder == Holder::Greeting;
+        // A reset can destroy the error that says so.
+        let is_full = is_new && self.capacity.handle_full(cx.now);
+        let is_lost = !(connection.is_half_closed || is_full);
+        if is_new && !is_full {
             self.fail_first_waiter(
                 None,
                 "the server closed a new connection without a word".into(),

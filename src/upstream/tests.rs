@@ -338,6 +338,18 @@ fn the_room_that_is_left_to_others_is_used_when_nothing_can_be_reclaimed() {
 }
 
 #[test]
+fn a_full_server_is_waited_for_though_another_proxy_has_just_taken_the_last_connection() {
+    let (capacity, now) = (Capacity::new(None, 1), Instant::now());
+    assert!(!capacity.handle_full(now));
+    assert!(capacity.try_open(0, capacity::Need::Spare, now));
+    capacity.handle_accepted();
+    assert!(capacity.handle_full(now));
+    capacity.handle_closed(true, false);
+    assert!(capacity.handle_full(now + Duration::from_secs(1)));
+    assert!(!capacity.handle_full(now + Duration::from_secs(60)));
+}
+
+#[test]
 fn a_client_waits_for_a_connection_that_cannot_be_reclaimed_and_is_then_told() {
     let mut network = Network::new("", Some(1));
     let [watcher, other] = [network.connect(), network.connect()];

@@ -220,10 +220,10 @@ fn hundreds_of_clients_each_get_their_own_replies_while_lanes_are_killed() {
         thread::scope(|scope| {
             let crowds = [1, 2, 3].map(|seed| scope.spawn(move || crowd(seed)));
             let (_stop, mut admin, mut killed) = (SetOnDrop(&over), server.connect(), 0);
-            eventually("enough lanes have been killed", || {
-                killed += kill_lanes(&mut admin, "");
+            counts_up_to(20, "a lane is killed", || {
                 thread::sleep(std::time::Duration::from_millis(20));
-                killed >= 20 || crowds.iter().any(|crowd| crowd.is_finished())
+                killed += kill_lanes(&mut admin, "") as u64;
+                if crowds.iter().any(|crowd| crowd.is_finished()) { 20 } else { killed }
             });
         });
     }

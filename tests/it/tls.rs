@@ -38,6 +38,20 @@ fn the_upstreams_name_and_chain_are_verified() {
 }
 
 #[test]
+fn a_full_server_that_hangs_up_in_the_handshake_turns_no_client_away() {
+    let ca = Authority::new("ca");
+    let (_server, port) = tls_server(&ca, &["tls-auth-clients no", "maxclients 8"]);
+    let config = format!("[limits]\nconnect_timeout = '30s'\n[tls]\nupstream_ca = {:?}", ca.path());
+    let proxy = Proxy::launch(&config, &["--upstream", &format!("rediss://localhost:{port}")]);
+    let mut clients = Vec::new();
+    for count in 1..=40 {
+        clients.push(proxy.connect());
+        assert_eq!(clients[count - 1].call("INCR n"), format!(":{count}¶"));
+    }
+    assert!(clients.iter_mut().all(|client| client.call("GET n") == "$2¶40¶"));
+}
+
+#[test]
 fn the_upstream_can_require_a_certificate() {
     let ca = Authority::new("ca");
     let (server, port) = tls_server(&ca, &[]);
