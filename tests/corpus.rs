@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use respguard::lua::{Analysis, LoopKind, Word, analyse};
+use respguard::lua::{Analysis, KeySource, LoopKind, Word, analyse};
 
 /// A library, the file or folder that holds its scripts, and how many the pinned version has.
 const LIBRARIES: &[(&str, &str, usize)] = &[
@@ -38,7 +38,16 @@ fn real_scripts_are_read_in_full_and_rarely_flagged() {
                 !commands(&analysis).any(|name| name.starts_with(b"FLUSH")),
                 "{file} would be blocked"
             );
-            assert_eq!(analysis.pattern_deletes, [], "{file} would be a mass deletion");
+            for found in &analysis.key_uses {
+                let is_bulk = match &found.keys {
+                    KeySource::Matching(_) => true,
+                    // `mass-delete` takes this one for a queue's own clean-up.
+                    KeySource::ScanPage { .. } => !file.to_string().ends_with("removeJobs-8.js"),
+                    KeySource::Argument { word, .. } => *word == Word::AnyArgv,
+                    KeySource::SortPattern(_) | KeySource::Other => false,
+                };
+                assert!(!is_bulk, "{file} would be a mass deletion: {found:?}");
+            }
             if is_flagged(&analysis) {
                 println!("flagged: {file}: {:?}", analysis.loops);
                 flagged += 1;

@@ -53,9 +53,13 @@ impl Spec {
 }
 
 impl<'a> Command<'a> {
-    /// [`Spec::may_delete`], or a write whose expiry has passed at this Unix time.
+    /// [`Spec::may_delete`], a write whose expiry has passed at this Unix time, or one with REPLACE.
     pub fn may_delete(&self, unix_millis: i64) -> bool {
-        self.spec.may_delete() || self.expires_at_once(unix_millis)
+        let mut deletes = self.spec.may_delete() || self.expires_at_once(unix_millis);
+        if matches!(self.spec.effect, Effect::Copies | Effect::Restores) {
+            self.for_each_destroyed_key(unix_millis, |_| deletes = true);
+        }
+        deletes
     }
 
     /// What the command does to keys that it does not name.

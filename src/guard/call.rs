@@ -57,7 +57,8 @@ impl<'a> RuleInput<'a> {
             || (self.script_calls().filter(|_| self.runs_script()))
                 .filter_map(|call| call.undeclared_key())
                 .map(Reach::Key)
-                .any(test)
+                .any(&mut test)
+            || (self.runs_script() && self.script_reaches(test))
     }
 }
 

@@ -34,9 +34,16 @@ impl fmt::Display for Example<'_> {
             Condition::Always | Condition::ByValue => {}
         }
         match set.expiry {
-            Expiry::In(millis) if millis % 1000 == 0 => write!(f, " EX {}", millis / 1000),
-            Expiry::In(millis) => write!(f, " PX {millis}"),
-            Expiry::At(millis) => write!(f, " PXAT {millis}"),
+            // The unit stays as it was sent, since it may be what the finding is about.
+            Expiry::In(_) | Expiry::At(_) => {
+                let sent = (3..command.arg_count()).rev().find_map(|at| {
+                    let mut options = ["EX", "PX", "EXAT", "PXAT"].into_iter();
+                    options
+                        .find(|option| command.is_option(at, option))
+                        .zip(command.integer(at + 1))
+                });
+                sent.map_or(Ok(()), |(option, time)| write!(f, " {option} {time}"))
+            }
             Expiry::Keep => f.write_str(" KEEPTTL"),
             Expiry::Unnamed | Expiry::Persist => Ok(()),
         }
@@ -52,6 +59,8 @@ mod tests {
     fn values_never_show() {
         for (line, shown) in [
             ("set lock:17 secret nx ex 5", "SET lock:{id} ? NX EX 5"),
+            ("SET k v px 1798913345000", "SET k ? PX 1798913345000"),
+            ("SET k v EXAT 1798913345000 IFEQ 7", "SET k ? EXAT 1798913345000"),
             ("SET k v IFEQ secret", "SET k ?"),
             ("CONFIG SET requirepass secret", "CONFIG SET ? ?"),
             ("MSET a 1 b 2 c 3 d 4", "MSET a ? b ? c ? ..."),

@@ -19,6 +19,8 @@ pub struct Hooks {
     pub has_indexed_rules: bool,
     /// A rule counts this command against an allowance.
     pub is_counted: bool,
+    /// A rule counts it if it has an absolute expiry, which may delete the key.
+    pub is_counted_with_expiry: bool,
     pub reply_bytes: usize,
     pub reply_elements: u64,
     pub latency: Duration,
@@ -76,6 +78,7 @@ impl Hooks {
             connection: Vec::new(),
             has_indexed_rules: false,
             is_counted: false,
+            is_counted_with_expiry: false,
             reply_bytes: usize::MAX,
             reply_elements: u64::MAX,
             latency: Duration::MAX,
@@ -85,7 +88,10 @@ impl Hooks {
         for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| rule.action != Action::Off)
         {
             for trigger in rule.check.triggers(spec) {
-                hooks.is_counted |= trigger == Trigger::Request && rule.check.counts_commands();
+                if rule.check.counts_commands() {
+                    hooks.is_counted |= trigger == Trigger::Request;
+                    hooks.is_counted_with_expiry |= trigger == Trigger::SetOptions;
+                }
                 if is_indexed(index) {
                     hooks.has_indexed_rules = true;
                     hooks.judge_every_request();

@@ -5,7 +5,7 @@ use std::fmt;
 use ipnet::IpNet;
 
 use super::{Call, Client, Glob, Reach, RuleInput, Sha};
-use crate::command::{Access, Role, Spec};
+use crate::command::{Access, Effect, Role, Spec};
 
 /// Matches when every field that is not empty has a value that matches.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -70,7 +70,8 @@ impl Matcher {
         let keys_match = || match command.key_pattern() {
             Some(pattern) => Reach::Key(pattern).must_match(&self.keys),
             None => {
-                command.first_key().is_some()
+                command.spec.role != Role::Unknown
+                    && input.reaches(|_| true)
                     && !input.reaches(|reach| !reach.must_match(&self.keys))
             }
         };
@@ -220,7 +221,15 @@ impl CommandPattern {
             (Self::Writes, _) => writes(),
             (Self::Deletes, None) => input.command.may_delete(unix_millis()),
             (Self::Deletes, Some(script)) => {
-                let deletes = || input.script_calls().any(|call| call.spec.may_delete());
+                // The options of a call inside a script are unknown, so REPLACE may be among them.
+                let may_replace =
+                    |spec: &Spec| matches!(spec.effect, Effect::Copies | Effect::Restores);
+                let deletes = || {
+                    input
+                        .script_calls()
+                        .any(|call| call.spec.may_delete() || may_replace(call.spec))
+                        || input.script_deletions(unix_millis()).any(|it| it.is_certain)
+                };
                 writes() && (script.analysis.unchecked.is_some() || deletes())
             }
         }

@@ -24,6 +24,7 @@ mod rule;
 pub mod rules;
 mod script;
 mod script_cache;
+mod script_keys;
 mod service;
 mod shape;
 mod shape_folder;

@@ -15,7 +15,7 @@ use super::{
     matcher_index::MatcherIndex,
     rules, service,
 };
-use crate::command::{COMMANDS, Command, Spec};
+use crate::command::{COMMANDS, Command, Expiry, Spec};
 
 #[derive(Debug)]
 pub struct Policy {
@@ -141,7 +141,9 @@ impl Policy {
     /// logged in.
     #[inline]
     pub fn needs_login(&self, command: &Command) -> bool {
-        self.hooks[command.spec.id].is_counted
+        let hooks = &self.hooks[command.spec.id];
+        hooks.is_counted
+            || (hooks.is_counted_with_expiry && matches!(command.expiry(), Expiry::At(_)))
     }
 
     /// Whether any rule wants to see this request. For most traffic none does.

@@ -7,7 +7,7 @@ use sha1::{Digest, Sha1};
 use super::RuleInput;
 use crate::{
     command::{Access, Command, CommandBuf, Role, ScriptRole, Spec},
-    lua::{Analysis, Call, Word},
+    lua::{Analysis, KeySource, KeyUse, Word},
 };
 
 pub type Sha = [u8; 20];
@@ -20,8 +20,12 @@ pub struct Script {
     pub analysis: Analysis,
     /// It may fail with an error whose text it chooses, which Redis may send as several replies.
     pub may_raise: bool,
+    /// It may delete or expire what KEYS or SCAN returns. Few scripts do, and the others skip those checks.
+    pub deletes_by_pattern: bool,
     /// The row of each of the analysis's calls whose name is in the source.
     literal_calls: Vec<Option<&'static Spec>>,
+    /// The same for its uses of keys.
+    literal_uses: Vec<Option<&'static Spec>>,
     pub(super) functions: Vec<(ScriptName, Arc<Script>)>,
 }
 
@@ -90,18 +94,19 @@ impl Script {
     ) -> impl Iterator<Item = (u32, Option<&'static Spec>)> {
         let calls = self.analysis.calls.iter().zip(&self.literal_calls);
         calls.map(move |(call, literal)| {
-            (call.line, literal.or_else(|| resolve(call, Some(command))))
+            (call.line, literal.or_else(|| resolve(&call.name, call.first.as_ref(), Some(command))))
         })
     }
 
-    /// The line and the pattern of each delete by pattern, when `command` runs the script. The pattern
-    /// is `None` where only running the script would tell.
-    pub fn pattern_deletes<'a>(
+    /// Each use of keys whose command is known when `command` runs the script.
+    pub(super) fn key_uses<'a>(
         &'a self,
         command: Command<'a>,
-    ) -> impl Iterator<Item = (u32, Option<&'a [u8]>)> {
-        let deletes = self.analysis.pattern_deletes.iter();
-        deletes.map(move |delete| (delete.line, word_text(&delete.pattern, Some(command))))
+    ) -> impl Iterator<Item = (&'static Spec, &'a KeyUse)> {
+        let uses = self.analysis.key_uses.iter().zip(&self.literal_uses);
+        uses.filter_map(move |(it, literal)| {
+            Some((literal.or_else(|| resolve(&it.name, None, Some(command)))?, it))
+        })
     }
 
     pub fn may_write(&self, command: Command) -> bool {
@@ -122,8 +127,24 @@ impl Script {
             (ScriptName::function(name.as_bytes()), Arc::new(Self::new(sha, analysis, may_raise)))
         };
         let functions = std::mem::take(&mut analysis.functions).into_iter().map(function).collect();
-        let literal_calls = analysis.calls.iter().map(|call| resolve(call, None)).collect();
-        Self { sha, analysis, may_raise, literal_calls, functions }
+        let literal_calls = analysis
+            .calls
+            .iter()
+            .map(|call| resolve(&call.name, call.first.as_ref(), None))
+            .collect();
+        let literal_uses =
+            analysis.key_uses.iter().map(|it| resolve(&it.name, None, None)).collect();
+        let deletes_by_pattern = (analysis.key_uses.iter())
+            .any(|it| matches!(it.keys, KeySource::Matching(_) | KeySource::ScanPage { .. }));
+        Self {
+            sha,
+            analysis,
+            may_raise,
+            deletes_by_pattern,
+            literal_calls,
+            literal_uses,
+            functions,
+        }
     }
 
     pub(super) fn weight(&self) -> u64 {
@@ -170,12 +191,12 @@ pub fn matches_every_key(pattern: &[u8]) -> bool {
     pattern.contains(&b'*') && matches!((others.next(), others.next()), (None | Some(b'?'), None))
 }
 
-fn resolve(call: &Call, command: Option<Command>) -> Option<&'static Spec> {
+fn resolve(name: &Word, first: Option<&Word>, command: Option<Command>) -> Option<&'static Spec> {
     let text = |word| {
         let whole = word_text(word, command)?;
         Some(whole.iter().copied().take(64).take_while(|&byte| byte != 0).collect::<Vec<u8>>())
     };
-    let words = [text(&call.name)?, call.first.as_ref().and_then(text).unwrap_or_default()];
+    let words = [text(name)?, first.and_then(text).unwrap_or_default()];
     Some(CommandBuf::new(&words).command().spec)
 }
 
@@ -186,7 +207,7 @@ pub(super) fn word_text<'a>(word: &'a Word, command: Option<Command<'a>>) -> Opt
         Word::Literal(text) => return Some(text),
         Word::Key(position) => key_count().map(|_| *position)?,
         Word::Argv(position) => key_count()?.checked_add(*position)?,
-        Word::Unknown => return None,
+        Word::AnyArgv | Word::Joined(_) | Word::Unknown => return None,
     };
     command?.arg(offset.checked_add(2)?)
 }

@@ -7,7 +7,7 @@ const EMAIL: &str = "{email}";
 /// What a shape can have in place of a part of the key.
 pub const PLACEHOLDERS: [&str; 3] = [ID, IP, EMAIL];
 
-/// A shape is printable ASCII, and at most about this long.
+/// A shape has only printable ASCII and letters, and at most about this many bytes.
 const MAX_LENGTH: usize = 120;
 
 /// A key may be huge, and is shaped on the worker.
@@ -29,7 +29,7 @@ pub fn write_shape(key: &[u8], out: &mut String) {
     let (mut next, mut in_query) = (Segment::Any, false);
     while !rest.is_empty() {
         if out.len() > MAX_LENGTH {
-            out.truncate(MAX_LENGTH);
+            out.truncate(out.floor_char_boundary(MAX_LENGTH));
             return out.push_str("...");
         }
         let end = match next {
@@ -149,7 +149,7 @@ fn write_segment(segment: &[u8], out: &mut String) {
         } else {
             let is_version = letters.len() == 1 && digits == 1;
             let kept = if is_version { word } else { letters };
-            out.extend(kept.iter().copied().map(char::from));
+            out.push_str(str::from_utf8(kept).unwrap_or(ID));
             after_number = digits > 0 && !is_version;
             out.push_str(if after_number { ID } else { "" });
         }
@@ -195,6 +195,9 @@ fn is_ipv4(text: &str) -> bool {
 
 /// Whether `letters`, which is `word` without its trailing digits, reads like something a person wrote.
 fn is_word(letters: &[u8], word: &[u8]) -> bool {
+    if !letters.is_ascii() {
+        return str::from_utf8(letters).is_ok_and(is_non_ascii_word);
+    }
     let (mut capitals, mut consonants, mut is_hex) = (0, 0, true);
     for &letter in letters {
         let is_vowel = matches!(letter | 0x20, b'a' | b'e' | b'i' | b'o' | b'u' | b'y');
@@ -210,6 +213,17 @@ fn is_word(letters: &[u8], word: &[u8]) -> bool {
     let is_camel_case = capitals <= if has_digits { length / 4 } else { length.div_ceil(3) };
     length == 0
         || (length <= 24 && !is_hash && (is_camel_case || (capitals == length && length <= 12)))
+}
+
+/// Only letters pass, so no control or direction mark reaches a terminal or a page.
+fn is_non_ascii_word(word: &str) -> bool {
+    // Unicode counts these as letters, but they are invisible.
+    const FILLERS: [char; 4] = ['\u{115f}', '\u{1160}', '\u{3164}', '\u{ffa0}'];
+    let (length, capitals) = (word.chars().count(), word.matches(char::is_uppercase).count());
+    (2..=24).contains(&length)
+        && word.len() <= 48
+        && (capitals <= length.div_ceil(3) || capitals == length)
+        && word.chars().all(|letter| letter.is_alphabetic() && !FILLERS.contains(&letter))
 }
 
 #[cfg(test)]
@@ -234,6 +248,9 @@ mod tests {
             ("{cart:9}:deadbeef", "{cart:{id}}:{id}"),
             ("k:\x1b[31m<b>\"", "k:{id}[{id}"),
             ("user:*", "user:*"),
+            ("корзина:7:menü_заказ12:订单", "корзина:{id}:menü_заказ{id}:订单"),
+            ("k:é\u{202e}a:é\u{9b}a:é\u{3164}:é<b>:😀😀", "k:{id}:{id}:{id}:{id}:{id}"),
+            ("token:пароль", "token:{id}"),
             ("", ""),
         ] {
             assert_eq!(shape(key.as_bytes()), expected);
@@ -302,8 +319,8 @@ mod tests {
 
     #[test]
     fn a_shape_is_short() {
-        for unit in ["ab:", "ab-", "1-x-", "X9z.word", "a=b&"] {
-            assert!(shape(unit.repeat(10_000).as_bytes()).len() < 160);
+        for unit in ["ab:", "ab-", "1-x-", "X9z.word", "a=b&", "a:订单:", "яя-"] {
+            assert!(shape(unit.repeat(10_000).as_bytes()).len() < 180);
         }
     }
 }

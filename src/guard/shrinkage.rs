@@ -7,7 +7,7 @@ use std::{
 
 use redis_protocol::resp2::types::OwnedFrame;
 
-use super::{Origin, RecentMap, RuleContext, fingerprint_of, window::Window};
+use super::{Origin, RecentMap, RuleContext, fingerprint_of, shape, window::Window};
 
 /// The time between the two readings of DBSIZE.
 pub const CHECK_TIME: Duration = Duration::from_secs(3);
@@ -32,13 +32,27 @@ pub struct Limits {
 #[derive(Clone, Copy)]
 pub struct Deleted {
     pub keys: u64,
-    /// False if the command only may have deleted them.
-    pub is_certain: bool,
+    pub certainty: Certainty,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Certainty {
+    Certain,
+    /// The command only may have deleted them.
+    Possible,
+    /// It deleted any number of keys up to this one. They count as gone until DBSIZE can tell.
+    AtMost,
 }
 
 /// One origin's deletions in one database, on each node where it has lately deleted keys.
 #[derive(Default)]
-struct Nodes(Vec<State>);
+struct Nodes {
+    states: Vec<State>,
+    /// The shape of the latest finding, and until when more deletions of it add to that finding.
+    reported: Option<(Option<String>, Instant)>,
+    /// Until then the total includes an upper bound.
+    is_bound_until: Option<Instant>,
+}
 
 /// The deletions on one node.
 #[derive(Default)]
@@ -60,6 +74,8 @@ struct Check {
     /// The deletions from [`LEAD_TIME`] before the check on, and the certain ones among them.
     deleted: u64,
     certain: u64,
+    /// Those among them that are only an upper bound.
+    at_most: u64,
     /// The deletions before those.
     earlier: u64,
     /// The first reading, plus the keys that had gone by then.
@@ -77,10 +93,17 @@ impl Shrinkage {
         Self { limits, states: Arc::new(RecentMap::new(4096, limits.memory())) }
     }
 
-    pub fn add(&self, cx: &mut RuleContext, key: &[u8], deleted: Deleted) {
-        let (client, limits, now) = (cx.client, self.limits, cx.now);
+    pub fn add(&self, cx: &mut RuleContext, key: Option<&[u8]>, deleted: Deleted) {
+        let (client, mut limits, now) = (cx.client, self.limits, cx.now);
         let (id, node) = (fingerprint_of((Origin::fingerprint(client), client.db)), client.node);
         let begins = self.states.upsert(id, now, |nodes| {
+            // However few keys follow a finding, they are checked, so that its total is complete.
+            if nodes.reported.as_ref().is_some_and(|it| now < it.1 && it.0 == key.map(shape)) {
+                limits.max_keys = 0;
+            }
+            if deleted.certainty == Certainty::AtMost {
+                nodes.is_bound_until = Some(now + limits.memory());
+            }
             let (state, limits) = nodes.get(node, limits, now);
             state.add(deleted, limits, now)
         });
@@ -88,7 +111,7 @@ impl Shrinkage {
             return;
         }
         let states = self.states.clone();
-        cx.confirm_later(Some(key), Duration::ZERO, &[b"DBSIZE"], move |reply, _| {
+        cx.confirm_later(key, Duration::ZERO, &[b"DBSIZE"], move |reply, _| {
             states.modify(id, now, |nodes| {
                 if let Some(check) = &mut nodes.get(node, limits, now).0.check {
                     check.size_before = size(reply).map(|size| size + check.certain);
@@ -97,11 +120,9 @@ impl Shrinkage {
             None
         });
         let (states, end) = (self.states.clone(), now + CHECK_TIME);
-        cx.confirm_later(Some(key), CHECK_TIME, &[b"DBSIZE"], move |reply, _| {
-            states.upsert(id, end, |nodes| {
-                let (state, limits) = nodes.get(node, limits, end);
-                state.conclude(size(reply), limits, end)
-            })
+        cx.confirm_later(key, CHECK_TIME, &[b"DBSIZE"], move |reply, finding| {
+            let shape = finding.key.as_deref().map(shape);
+            states.upsert(id, end, |nodes| nodes.conclude(node, size(reply), shape, limits, end))
         });
     }
 }
@@ -119,14 +140,45 @@ impl Nodes {
     #[inline]
     fn get(&mut self, node: u64, mut limits: Limits, now: Instant) -> (&mut State, Limits) {
         let is_recent = |last| now < last + limits.memory();
-        self.0.retain(|state| state.node == node || state.last_deletion.is_some_and(is_recent));
-        let at = self.0.iter().position(|state| state.node == node).unwrap_or_else(|| {
-            self.0.reserve_exact(1);
-            self.0.push(State { node, ..State::default() });
-            self.0.len() - 1
+        self.states
+            .retain(|state| state.node == node || state.last_deletion.is_some_and(is_recent));
+        let at = self.states.iter().position(|state| state.node == node).unwrap_or_else(|| {
+            self.states.reserve_exact(1);
+            self.states.push(State { node, ..State::default() });
+            self.states.len() - 1
         });
-        limits.max_keys /= self.0.len() as u64;
-        (&mut self.0[at], limits)
+        limits.max_keys /= self.states.len() as u64;
+        (&mut self.states[at], limits)
+    }
+
+    /// Takes a node's second reading, and returns the detail of a finding if there is one.
+    fn conclude(
+        &mut self,
+        node: u64,
+        size: Option<u64>,
+        shape: Option<String>,
+        limits: Limits,
+        now: Instant,
+    ) -> Option<String> {
+        let deleted: u64 = self.states.iter_mut().map(|state| state.total(limits, now)).sum();
+        let (state, limits) = self.get(node, limits, now);
+        let check = state.check.take()?;
+        let share = state.conclude(&check, size, limits, now);
+        self.reported = share.map(|_| (shape, now + limits.period));
+
+        let (up_to, shrank) = match self.is_bound_until.is_some_and(|until| now < until) {
+            true => ("up to ", "may have shrunk"),
+            false => ("", "shrank"),
+        };
+        let (nodes, which) = match self.states.len() {
+            1 => (String::new(), "the database"),
+            count => (format!(" on {count} nodes"), "one of them"),
+        };
+        let outcome = match size {
+            Some(size) => format!("{which} {shrank} by {}%, to {size} keys", share?),
+            None => "DBSIZE failed, so they may have been most of the database".into(),
+        };
+        Some(format!("the sender deleted {up_to}{deleted} keys{nodes}, and {outcome}"))
     }
 }
 
@@ -135,10 +187,12 @@ impl State {
     #[inline]
     fn add(&mut self, deleted: Deleted, limits: Limits, now: Instant) -> bool {
         self.last_deletion = Some(now);
-        let certain = if deleted.is_certain { deleted.keys } else { 0 };
+        let certain = if deleted.certainty == Certainty::Possible { 0 } else { deleted.keys };
+        let is_bound = deleted.certainty == Certainty::AtMost;
         if let Some(check) = self.check.as_mut().filter(|check| now < check.deadline) {
             check.deleted += deleted.keys;
             check.certain += certain;
+            check.at_most += if is_bound { deleted.keys } else { 0 };
             return false;
         }
         let unchecked = self.unchecked.add(deleted.keys, limits.period, now);
@@ -146,37 +200,53 @@ impl State {
         let begins = unchecked > limits.max_keys;
         if begins {
             let (deadline, earlier) = (now + CHECK_TIME * 5, unchecked - certain);
-            self.check =
-                Some(Check { deadline, deleted: certain, certain, earlier, size_before: None });
+            let at_most = if is_bound { certain } else { 0 };
+            self.check = Some(Check {
+                deadline,
+                deleted: certain,
+                certain,
+                at_most,
+                earlier,
+                size_before: None,
+            });
             self.unchecked = Window::default();
         }
         begins
     }
 
-    /// Takes the second reading, and returns the detail of a finding if there is one.
-    fn conclude(&mut self, size: Option<u64>, limits: Limits, now: Instant) -> Option<String> {
-        let check = self.check.take()?;
+    /// All deletions since the database began to shrink, checked or not.
+    fn total(&mut self, limits: Limits, now: Instant) -> u64 {
+        let loss = self.loss.as_ref().filter(|loss| now < loss.until);
+        loss.map_or(0, |loss| loss.deleted)
+            + self.check.as_ref().map_or(0, |check| check.earlier + check.deleted)
+            + self.unchecked.total(limits.period, now)
+    }
+
+    /// Takes the second reading. Returns the percentage of the keys that was lost, if it is too high.
+    fn conclude(
+        &mut self,
+        check: &Check,
+        size: Option<u64>,
+        limits: Limits,
+        now: Instant,
+    ) -> Option<u64> {
         let loss = self.loss.take().filter(|loss| now < loss.until);
-        let deleted = check.earlier + check.deleted + loss.as_ref().map_or(0, |loss| loss.deleted);
+        let (largest_size, earlier) = loss.map_or((0, 0), |it| (it.largest_size, it.deleted));
+        let deleted = earlier + check.earlier + check.deleted;
+        let until = now + limits.period + CHECK_TIME;
         let Some(size) = size else {
-            return Some(format!(
-                "the sender deleted {deleted} keys, and DBSIZE failed, so they may have been most of the database"
-            ));
+            self.loss = Some(Loss { largest_size, deleted, until });
+            return None;
         };
         let size_before = check.size_before.unwrap_or(size + check.deleted);
-        if size_before.saturating_sub(size) <= check.deleted / 2 {
+        if size_before.saturating_sub(size) <= (check.deleted - check.at_most) / 2 {
             return None;
         }
-        let largest_size = size_before.max(loss.map_or(0, |loss| loss.largest_size));
+        let largest_size = size_before.max(largest_size);
+        self.loss = Some(Loss { largest_size, deleted, until });
         let lost = (largest_size - size).min(deleted);
         let share = lost * 100 / (size + lost).max(1);
-        if lost > limits.max_keys && share >= limits.min_share {
-            return Some(format!(
-                "the sender deleted {deleted} keys, and the database shrank by {share}%, to {size} keys"
-            ));
-        }
-        self.loss = Some(Loss { largest_size, deleted, until: now + limits.period + CHECK_TIME });
-        None
+        (lost > limits.max_keys && share >= limits.min_share).then_some(share)
     }
 }
 

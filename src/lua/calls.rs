@@ -59,20 +59,24 @@ pub fn sites(flow: &Flow, target: Callee, budget: &mut Budget) -> Vec<Site> {
 /// The words that an argument can be. `None` means that the argument is absent.
 pub fn words(flow: &Flow, slot: Slot) -> Vec<Option<Word>> {
     let Some(values) = flow.argument(slot).map(|cell| flow.peek(cell)) else { return vec![None] };
-    let word = |value: &Value| match *value {
-        Value::Argv(n) => Word::Argv(n),
-        Value::Key(n) => Word::Key(n),
-        _ => {
-            let text = flow.texts.get(*value).filter(|text| text.len() <= MAX_WORD_LEN);
-            text.map_or(Word::Unknown, |text| Word::Literal(text.into()))
-        }
-    };
-    let words: Vec<_> =
-        values.iter().filter(|value| !value.is_falsy()).map(word).map(Some).collect();
+    let given = values.iter().filter(|value| !value.is_falsy());
+    let mut words: Vec<_> = given.map(|value| Some(word(flow, *value))).collect();
+    words.dedup();
     match (words.is_empty(), values.is_empty()) {
         (false, _) => words,
         (true, false) => vec![None],
         (true, true) => vec![Some(Word::Unknown)],
+    }
+}
+
+pub fn word(flow: &Flow, value: Value) -> Word {
+    match value {
+        Value::Argv(n) => Word::Argv(n),
+        Value::Key(n) => Word::Key(n),
+        _ => {
+            let text = flow.texts.get(value).filter(|text| text.len() <= MAX_WORD_LEN);
+            text.map_or(Word::Unknown, |text| Word::Literal(text.into()))
+        }
     }
 }
 

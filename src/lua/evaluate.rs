@@ -3,7 +3,7 @@
 use super::budget::Budget;
 use super::flow::{Cell, Flow, MAX_RESULTS};
 use super::scope::Scopes;
-use super::syntax::{Id, Kind, Syntax};
+use super::syntax::{Id, Kind, Operator, Syntax};
 use super::text;
 use super::value::{self, Builtin, Value};
 
@@ -53,7 +53,12 @@ impl Flow<'_> {
             }
             (Kind::Operation(operator), &[left, right]) => {
                 let (left, right) = (self.operand(left), self.operand(right));
-                value::binary(operator, &left, &right, &mut self.texts)
+                let mut values = value::binary(operator, &left, &right, &mut self.texts);
+                if matches!(operator, Operator::Concat) {
+                    let unknown = values.iter_mut().filter(|value| **value == Value::Unknown);
+                    unknown.for_each(|value| *value = Value::Joined(id));
+                }
+                values
             }
             (Kind::Function | Kind::LocalFunction, _) => {
                 if let Some(name) = syntax.function_name(id) {

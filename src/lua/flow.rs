@@ -261,7 +261,7 @@ impl<'a> Flow<'a> {
         match table {
             Value::Nil | Value::Bool(_) => {}
             Value::Builtin(Builtin::Argv) => {
-                found.push(key.as_position().map_or(Value::Unknown, Value::Argv))
+                found.push(key.as_position().map_or(Value::AnyArgv, Value::Argv))
             }
             Value::Builtin(Builtin::Keys) => {
                 found.push(key.as_position().map_or(Value::Unknown, Value::Key))

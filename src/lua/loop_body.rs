@@ -128,7 +128,12 @@ impl LoopBody<'_> {
         // script has not computed it.
         let is_length = syntax.kind(expression) == Kind::Operation(Operator::Length);
         if !is_length
-            && values.iter().any(|value| matches!(value, Value::Unknown | Value::Overflow))
+            && values.iter().any(|value| {
+                matches!(
+                    value,
+                    Value::Unknown | Value::Overflow | Value::AnyArgv | Value::Joined(_)
+                )
+            })
         {
             return None;
         }

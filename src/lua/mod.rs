@@ -2,7 +2,7 @@
 //!
 //! The stages, in order: `text` hides strings and comments from the parser, `syntax` flattens its
 //! tree, `scope` ties names to variables, `evaluate` finds the values that each expression can
-//! hold, `calls` and `loops` interpret those values, and `summary` gathers them for the script and for each function.
+//! hold, `calls`, `key_uses` and `loops` interpret those values, and `summary` gathers them for the script and for each function.
 
 mod budget;
 mod calls;
@@ -11,9 +11,9 @@ mod evaluate;
 mod exits;
 mod flow;
 mod invoke;
+mod key_uses;
 mod loop_body;
 mod loops;
-mod pattern_deletes;
 mod scope;
 mod summary;
 mod syntax;
@@ -69,7 +69,7 @@ pub struct Analysis {
     /// The distinct Redis calls, in source order.
     pub calls: Vec<Call>,
     pub loops: Vec<Loop>,
-    pub pattern_deletes: Vec<PatternDelete>,
+    pub key_uses: Vec<KeyUse>,
     /// For a library: each registered function by lower-case name, with the code that it reaches.
     pub functions: Vec<(String, Analysis)>,
     /// The script declares the `no-writes` flag, so Redis stops any write.
@@ -79,9 +79,9 @@ pub struct Analysis {
 }
 
 impl Analysis {
-    /// How many calls, loops and deletes by pattern it holds, which is a measure of its size.
+    /// How many calls, loops and uses of keys it holds, which is a measure of its size.
     pub fn fact_count(&self) -> usize {
-        self.calls.len() + self.loops.len() + self.pattern_deletes.len()
+        self.calls.len() + self.loops.len() + self.key_uses.len()
     }
 }
 
@@ -103,14 +103,45 @@ pub enum Word {
     Argv(usize),
     /// `KEYS[n]`, counted from 1.
     Key(usize),
+    /// `ARGV[i]` for an index that varies. Only a [`KeyUse`] has it.
+    AnyArgv,
+    /// The operands of `..`, in order. Only a [`KeyUse`] has it.
+    Joined(Box<[Word]>),
     Unknown,
 }
 
-/// A call that deletes the keys that KEYS, or a SCAN to the end, returned.
+/// A call that may delete keys, expire them, or read them through SORT.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct PatternDelete {
+pub struct KeyUse {
     pub line: u32,
-    pub pattern: Word,
+    /// The command name. A SET or GETEX with an absolute expiry appears as EXPIREAT or PEXPIREAT.
+    pub name: Word,
+    /// The argument after the key, in case the command is of the EXPIRE family.
+    pub expiry: Option<Expiry>,
+    pub keys: KeySource,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Expiry {
+    /// What the time can be.
+    pub times: Vec<Word>,
+    /// The script tests the time or chooses among several, so it may not use the one it is given.
+    pub is_conditional: bool,
+}
+
+/// Where a call's keys come from.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum KeySource {
+    /// What KEYS, or a SCAN to the end, returns for this pattern.
+    Matching(Word),
+    /// What SCAN returns. `count` is unknown if one run may read several pages.
+    ScanPage { pattern: Word, count: Word },
+    /// ARGV gives the whole name, or a part of it.
+    Argument { word: Word, is_whole: bool },
+    /// What may be the pattern of a BY or GET.
+    SortPattern(Word),
+    /// A declared key, a constant, or a name that the script computes.
+    Other,
 }
 
 /// A loop whose work has no bound.

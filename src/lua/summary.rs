@@ -11,16 +11,14 @@ use super::flow::{Callee, Cell, Flow};
 use super::scope::Scopes;
 use super::syntax::{Id, ROOT, Syntax};
 use super::value::Value;
-use super::{
-    Analysis, Call, Loop, LoopKind, PatternDelete, Word, evaluate, loops, pattern_deletes, text,
-};
+use super::{Analysis, Call, KeyUse, Loop, LoopKind, Word, evaluate, key_uses, loops, text};
 
 /// Distinct command names in one script: more than any server has.
 const MAX_NAMES: usize = 1024;
 /// Distinct first arguments of one command. Further ones are reported as one unknown.
 const MAX_FIRSTS: usize = 32;
 const MAX_LOOPS_OF_A_KIND: usize = 16;
-const MAX_PATTERNS: usize = 64;
+const MAX_KEY_USES: usize = 256;
 const MAX_FUNCTIONS: usize = 1024;
 /// The facts in all the functions of a library together.
 const MAX_FUNCTION_FACTS: usize = 32_768;
@@ -40,7 +38,7 @@ pub fn summarise(source: &[u8], budget: &mut Budget) -> Analysis {
 enum Fact {
     Call(Call),
     Loop(Loop),
-    PatternDelete(PatternDelete),
+    KeyUse(KeyUse),
 }
 
 type Facts = HashMap<Id, Vec<(Id, Fact)>>;
@@ -87,8 +85,8 @@ fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
         }
     }
     budget.begin_stage();
-    for (id, pattern) in pattern_deletes::find(&code, scans_to_end, budget).unwrap_or_default() {
-        add(id, Fact::PatternDelete(PatternDelete { line: line(id), pattern }));
+    for (id, found) in key_uses::find(&code, scans_to_end, budget).unwrap_or_default() {
+        add(id, Fact::KeyUse(found));
     }
     for site in calls::sites(flow, Callee::Load, budget) {
         let (id, values) = (site.name.call, flow.argument_values(site.name));
@@ -105,8 +103,8 @@ fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
             for found in loaded.loops {
                 add(id, Fact::Loop(Loop { line, ..found }));
             }
-            for found in loaded.pattern_deletes {
-                add(id, Fact::PatternDelete(PatternDelete { line, ..found }));
+            for found in loaded.key_uses {
+                add(id, Fact::KeyUse(KeyUse { line, ..found }));
             }
         }
     }
@@ -152,11 +150,14 @@ fn gather(mut facts: Vec<&(Id, Fact)>, budget: &mut Budget) -> Analysis {
                     analysis.calls.push(Call { line: call.line, name: call.name.clone(), first });
                 }
             }
-            Fact::PatternDelete(found) => {
-                let known = &mut analysis.pattern_deletes;
-                if known.len() == MAX_PATTERNS {
-                    budget.give_up("it deletes by too many patterns");
-                } else if known.iter().all(|known| known.pattern != found.pattern) {
+            Fact::KeyUse(found) => {
+                let known = &mut analysis.key_uses;
+                let is_same = |it: &KeyUse| {
+                    (&it.name, &it.expiry, &it.keys) == (&found.name, &found.expiry, &found.keys)
+                };
+                if known.len() == MAX_KEY_USES {
+                    budget.give_up("it deletes keys in too many ways");
+                } else if !known.iter().any(is_same) {
                     known.push(found.clone());
                 }
             }

@@ -23,6 +23,10 @@ pub enum Value {
     Text(usize),
     /// `ARGV[n]`.
     Argv(usize),
+    /// `ARGV[i]` for an index that is not constant.
+    AnyArgv,
+    /// The text that this `..` makes, where that is not constant.
+    Joined(Id),
     /// `KEYS[n]`.
     Key(usize),
     Table(Id),

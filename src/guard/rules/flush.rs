@@ -1,6 +1,7 @@
 use crate::{
     command::{Role, Spec},
-    guard::{script::matches_every_key, *},
+    guard::{script::matches_every_key, script_keys::joined_text, *},
+    lua::KeySource,
 };
 
 pub static RULE: Rule = Rule {
@@ -12,7 +13,8 @@ pub static RULE: Rule = Rule {
     fix: "Let cached keys expire, or change their prefix or version; if the database is yours alone, add an [[allow]] entry for it.",
     details: "\
 It also covers CLUSTER FLUSHSLOT, `FT.DROPINDEX index DD`, FT.DROP without KEEPDOCS, and a script that deletes \
-what `KEYS *` or a full SCAN returns, whether the pattern is a constant or an argument.
+what `KEYS *` or a full SCAN returns, or gives it an expiry that has passed. The pattern may be a constant, an argument, or \
+several of those joined with `..`.
 
 Django's `cache.clear()` and Laravel's `Cache::flush()` send FLUSHDB. If the cache has a database to \
 itself, allow that with `command = \"FLUSHDB\"` and its `db`.
@@ -38,9 +40,16 @@ impl Check for Flush {
 
     fn request(&self, cx: &mut RuleContext) {
         let RuleInput { command, script: Some(script), .. } = **cx else { return };
-        let mut deletes = script.pattern_deletes(command);
-        if let Some((line, _)) = deletes.find(|(_, pattern)| pattern.is_some_and(matches_every_key))
-        {
+        if !script.deletes_by_pattern {
+            return;
+        }
+        let lists_every_key = |keys: &KeySource| {
+            matches!(keys, KeySource::Matching(pattern)
+                if joined_text(pattern, command).is_some_and(|text| matches_every_key(&text)))
+        };
+        let mut deletions = cx.script_deletions(cx.unix_millis());
+        if let Some(found) = deletions.find(|it| it.is_certain && lists_every_key(it.keys)) {
+            let line = found.line;
             cx.flag(
                 None,
                 format_args!("line {line} of {script} would delete every key of the database"),

@@ -1,15 +1,21 @@
 use std::time::Duration;
 
 use crate::{
-    command::{Command, Effect, Role, Spec},
+    command::{Effect, Role, Spec},
     guard::{
         script::matches_every_key,
-        shrinkage::{Deleted, Limits, Shrinkage},
+        script_keys::{Deletion, joined_text},
+        shrinkage::{Certainty, Deleted, Limits, Shrinkage},
         window::Window,
         *,
     },
-    resp::Reply,
+    lua::KeySource,
+    resp::{Reply, parse_integer},
 };
+
+mod named_keys;
+
+use named_keys::{MANY_KEYS, NamedKeys, cleans_a_queue};
 
 pub static RULE: Rule = Rule {
     id: "mass-delete",
@@ -19,23 +25,34 @@ pub static RULE: Rule = Rule {
     harm: "A wrong pattern or a wrong server erases live data in seconds, on the replicas too.",
     fix: "If this is intended, delete more slowly, raise max_keys in [rules.mass-delete], or add an [[allow]] entry for these keys.",
     details: "\
-The rule counts the keys that DEL, UNLINK, GETDEL, DELEX and an expiry in the past delete, and the declared keys of \
-a script that deletes. A sender is a service, or else an address and a user, across all its connections to one proxy.
+The rule counts the keys that DEL, UNLINK, GETDEL, DELEX and an expiry in the past delete, and the keys that a \
+script that deletes declares or takes from ARGV. A sender is a service, or else an address and a user, across all \
+its connections to one proxy.
 
-With `warn`, a sender that goes over `max_keys` makes the rule read DBSIZE twice, three seconds apart. It reports \
-if the database has lost more than `max_keys` and at least `min_share`, or if DBSIZE fails. So it is quiet about \
+With `warn`, a sender that goes over `max_keys` makes the rule read DBSIZE twice, three seconds apart. It reports if \
+the database has lost more than `max_keys` and at least `min_share`, or if DBSIZE fails. So it is quiet about \
 invalidation that new keys make up for, and about clearing a small cache. It also ignores keys that are named like a \
 queue's jobs, unless the sender has just used SCAN or KEYS. On a cluster it reads the size of each node, and divides \
-`max_keys` among the nodes on which the sender deletes.
+`max_keys` among the nodes on which the sender deletes. The finding's total covers all nodes, and goes up in the API \
+and in reports while the deletion lasts. The log has the total of the first check.
 
-With `block`, `max_keys` is a hard limit in every stretch of its period, for all nodes of a cluster together, and a command that would exceed it is \
-refused whole. Keys that turn out not to exist do not count. A script's declared keys count once in a period, and \
-not at all if they are named like a lock. Exempt busy caches and queues with `[[allow]]` entries by `key`.
+With `block`, `max_keys` is a hard limit in every stretch of its period, for all nodes of a cluster together, and a \
+command that would exceed it is refused whole. Keys that turn out not to exist do not count. A script's keys count \
+once in a period, and not at all if they are named like a lock. Exempt busy caches and queues with `[[allow]]` \
+entries by `key`.
 
 `respguard restore` brings back deleted keys that `[undo]` covers.
 
 A script that deletes whatever KEYS or a full SCAN returns for a pattern is always reported, or refused, since its \
-keys cannot be counted. A script whose calls are unknown counts only if it declares more than 100 keys.",
+keys cannot be counted. One that deletes a page of SCAN counts as the page's COUNT, however few keys match, and \
+Redis may put a few more keys on a page than that. With `block` it is refused if the COUNT is computed, or if one \
+run reads several pages. An `[[allow]]` entry by `key` covers such scripts when the pattern starts with its prefix. \
+A queue's own clean-up, such as Bull's `removeJobs`, is not counted by pages: it declares at least three keys under \
+the pattern's prefix, and removes elements from collections.
+
+A script whose calls are unknown counts only if it declares more than 100 keys. An expiry that a script computes or \
+tests counts only with `block`, and only for more than 100 keys or for a pattern. The rule does not count keys whose \
+names a script reads from Redis, such as the members of a set, or builds by appending to a declared key.",
     example_config: "[rules.mass-delete]\nmax_keys = \"100/min\"",
     bad: "500 times: SET session:{n} data\n500 times: DEL session:{n}",
     good: "500 times: SET session:{n} data\n20 times: DEL session:{n}",
@@ -64,9 +81,6 @@ const MIN_SHARE: Setting = Setting {
     default: Value::Percent(10),
     about: "How much of the database must be lost for a warning",
 };
-
-/// A script that declares more keys than this most likely deletes them all, if it deletes any.
-const MANY_KEYS: usize = 100;
 
 struct MassDelete {
     limits: Limits,
@@ -117,9 +131,9 @@ impl Check for MassDelete {
         if keys == 0 {
             return;
         } else if blocks {
-            self.charge(cx, keys);
+            self.charge(cx, command.first_key(), keys);
         } else if !sees_reply {
-            self.watch(cx, Deleted { keys, is_certain: true });
+            self.watch(cx, command.first_key(), Deleted { keys, certainty: Certainty::Certain });
         }
         if !matches!(command.spec.effect, Effect::Deletes(_)) {
             cx.watch_reply();
@@ -133,7 +147,7 @@ impl Check for MassDelete {
         let named = named_keys(cx);
         let Some(keys) = deleted_keys(named, &timed.reply) else { return };
         if cx.action() != Action::Block {
-            self.watch(cx, Deleted { keys, is_certain: true });
+            self.watch(cx, cx.command.first_key(), Deleted { keys, certainty: Certainty::Certain });
         } else if keys < named && !cx.is_excepted(None) {
             self.budgets.modify(budget_id(cx.client), cx.now, |spent| spent.subtract(named - keys));
         }
@@ -142,52 +156,90 @@ impl Check for MassDelete {
 
 impl MassDelete {
     fn script(&self, cx: &mut RuleContext) {
-        let RuleInput { command, client, now, script: Some(script), .. } = **cx else { return };
-        for (line, pattern) in script.pattern_deletes(command) {
-            // The `flush` rule has the patterns that match every key, but it may be off.
-            if pattern.is_none_or(|pattern| pattern.iter().any(|byte| b"*?[".contains(byte))) {
-                let which = if pattern.is_some_and(matches_every_key) {
-                    ""
-                } else {
-                    " that matches a pattern"
-                };
-                let detail = format_args!("line {line} of {script} deletes every key{which}");
-                return cx.flag(pattern, detail);
+        let RuleInput { client, now, script: Some(script), .. } = **cx else { return };
+        let blocks = cx.action() == Action::Block;
+        if script.deletes_by_pattern {
+            let mut deletions = cx.script_deletions(cx.unix_millis());
+            if deletions.any(|it| (it.is_certain || blocks) && self.by_pattern(cx, script, it)) {
+                return;
             }
         }
-        if !script_may_delete(cx) {
-            return;
-        }
-        let has_many_keys = has_many_keys(&command);
-        if cx.action() != Action::Block {
-            if has_many_keys && client.replies == Replies::Counted {
+        let Some(named) = NamedKeys::of(cx) else { return };
+        if !blocks {
+            if named.are_many() && client.replies == Replies::Counted {
                 return cx.watch_reply();
             }
-            let keys = command.key_positions().count() as u64;
-            let is_certain = has_many_keys && !client.may_lack_login;
-            return self.watch(cx, Deleted { keys, is_certain });
+            return self.watch_script(cx, &named, named.are_many() && !client.may_lack_login);
         }
         let ids = || {
-            let keys = command.keys().filter(|key| has_many_keys || !is_named_like_a_lock(key));
+            let keys = named.names().filter(|key| named.are_many() || !is_named_like_a_lock(key));
             keys.map(|key| fingerprint_of((budget_id(client), client.db, key)))
         };
         let new = ids().filter(|&id| self.script_keys.get(id, now).is_none()).count();
-        if new > 0 && self.charge(cx, new as u64) {
+        if new > 0 && self.charge(cx, named.example(), new as u64) {
             ids().for_each(|id| _ = self.script_keys.insert_new(id, (), now));
         }
     }
 
+    /// Judges a script's deletion if it is of what KEYS or SCAN returns. Returns whether it flagged it.
+    fn by_pattern(&self, cx: &mut RuleContext, script: &Script, deletion: Deletion) -> bool {
+        let (command, blocks) = (cx.command, cx.action() == Action::Block);
+        let (pattern, count) = match deletion.keys {
+            KeySource::Matching(pattern) => (pattern, None),
+            KeySource::ScanPage { pattern, count } => (pattern, Some(count)),
+            _ => return false,
+        };
+        let pattern = joined_text(pattern, command);
+        let pattern = pattern.as_deref();
+        if pattern.is_some_and(|pattern| !pattern.iter().any(|byte| b"*?[".contains(byte))) {
+            return false;
+        }
+        let page = count.map(|count| {
+            let count = joined_text(count, command).and_then(|count| parse_integer(&count));
+            // No page is larger, and the bound keeps the sums of pages from overflowing.
+            count.map(|count| count.clamp(0, u32::MAX.into()) as u64)
+        });
+        let what = match page {
+            Some(_) if pattern.is_some_and(|it| cleans_a_queue(script, command, it)) => {
+                return false;
+            }
+            Some(Some(keys)) if blocks => return !self.charge(cx, pattern, keys),
+            Some(Some(keys)) => {
+                let certainty =
+                    if cx.client.may_lack_login { Certainty::Possible } else { Certainty::AtMost };
+                if !cx.is_excepted(None) {
+                    self.shrinkage.add(cx, pattern, Deleted { keys, certainty });
+                }
+                return false;
+            }
+            Some(None) => "what SCAN returns, and the number of keys is unknown",
+            // The `flush` rule has the patterns that match every key, but it may be off.
+            None if pattern.is_some_and(matches_every_key) => "every key",
+            None => "every key that matches a pattern",
+        };
+        let verb = if deletion.is_certain { "deletes" } else { "may at once expire" };
+        cx.flag(pattern, format_args!("line {} of {script} {verb} {what}", deletion.line));
+        true
+    }
+
     /// After an error such as MOVED the script has not run, but after another it may have.
     fn script_reply(&self, cx: &mut RuleContext, reply: &Reply) {
-        let was_awaited = cx.action() != Action::Block && has_many_keys(&cx.command);
-        if was_awaited && !reply.is_queued() && script_may_delete(cx) {
-            let keys = cx.command.key_positions().count() as u64;
-            self.watch(cx, Deleted { keys, is_certain: !reply.is_error() });
+        let may_be_awaited = cx.action() != Action::Block && cx.command.arg_count() > MANY_KEYS;
+        if may_be_awaited
+            && !reply.is_queued()
+            && let Some(named) = NamedKeys::of(cx).filter(NamedKeys::are_many)
+        {
+            self.watch_script(cx, &named, !reply.is_error());
         }
     }
 
+    fn watch_script(&self, cx: &mut RuleContext, named: &NamedKeys, is_certain: bool) {
+        let certainty = if is_certain { Certainty::Certain } else { Certainty::Possible };
+        self.watch(cx, named.example(), Deleted { keys: named.count as u64, certainty });
+    }
+
     /// Takes the keys from the sender's budget and returns true, or else flags the command.
-    fn charge(&self, cx: &mut RuleContext, keys: u64) -> bool {
+    fn charge(&self, cx: &mut RuleContext, key: Option<&[u8]>, keys: u64) -> bool {
         let (Limits { max_keys, period, .. }, now) = (self.limits, cx.now);
         if cx.is_excepted(None) {
             return false;
@@ -198,37 +250,25 @@ impl MassDelete {
         });
         if total > max_keys {
             let period = humantime::format_duration(period);
+            let verb = if cx.runs_script() { "may" } else { "would" };
             let detail = format_args!(
-                "the sender would delete {total} keys in {period}, and the limit is {max_keys}"
+                "the sender {verb} delete {total} keys in {period}, and the limit is {max_keys}"
             );
-            cx.flag(cx.command.first_key(), detail);
+            cx.flag(key, detail);
         }
         total <= max_keys
     }
 
     #[inline]
-    fn watch(&self, cx: &mut RuleContext, deleted: Deleted) {
-        let Some(key) = cx.command.first_key().filter(|_| deleted.keys > 0) else { return };
+    fn watch(&self, cx: &mut RuleContext, key: Option<&[u8]>, deleted: Deleted) {
         let has_listed = || self.listed.get(Origin::fingerprint(cx.client), cx.now).is_some();
-        if !cx.is_excepted(None) && (!is_named_like_a_job(key) || has_listed()) {
+        if deleted.keys > 0
+            && !cx.is_excepted(None)
+            && (!key.is_some_and(is_named_like_a_job) || has_listed())
+        {
             self.shrinkage.add(cx, key, deleted);
         }
     }
-}
-
-fn has_many_keys(command: &Command) -> bool {
-    command.key_positions().nth(MANY_KEYS).is_some()
-}
-
-fn script_may_delete(cx: &RuleContext) -> bool {
-    let RuleInput { command, script: Some(script), .. } = **cx else { return false };
-    let has_many_keys = has_many_keys(&command);
-    let deletes = |called: Option<&Spec>| {
-        called.map_or(has_many_keys, |spec| matches!(spec.effect, Effect::Deletes(_)))
-    };
-    let may_delete = script.calls(command).any(|(_, called)| deletes(called))
-        || (has_many_keys && script.analysis.unchecked.is_some());
-    may_delete && script.may_write(command)
 }
 
 fn lists_keys(spec: &Spec) -> bool {

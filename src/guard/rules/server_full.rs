@@ -1,5 +1,6 @@
 use std::{
     fmt,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -71,6 +72,9 @@ impl Check for ServerFull {
 
         let mut writers = self.writers.lock();
         let writer = writers.entry(client, key, now);
+        if writer.bytes == 0 || writer.client_name != client.name {
+            writer.client_name = client.name.clone().filter(|_| writer.bytes == 0);
+        }
         writer.bytes += bytes;
         match change {
             _ if command.spec.effect == Effect::Expires => writer.expires_later = true,
@@ -107,6 +111,8 @@ struct Writers {
 
 #[derive(Default)]
 struct Writer {
+    /// The client name, if all these writes came with the same one.
+    client_name: Option<Arc<str>>,
     bytes: u64,
     /// Those that were written with no expiry.
     lasting_bytes: u64,
@@ -143,11 +149,11 @@ impl Writers {
             };
             let (shape, percent) =
                 (self.folder.refold(shape), bytes(writer) / (total / 100).max(1));
-            write!(
-                f,
-                "; {origin} wrote the most{what}, to {shape} ({}% of all bytes)",
-                percent.min(100)
-            )
+            write!(f, "; {origin}")?;
+            if let (Origin::Host(..), Some(name)) = (origin, &writer.client_name) {
+                write!(f, " (client {})", name.escape_debug())?;
+            }
+            write!(f, " wrote the most{what}, to {shape} ({}% of all bytes)", percent.min(100))
         };
         name_largest("", |writer| writer.bytes)?;
         name_largest(" without an expiry", |it| if it.expires_later { 0 } else { it.lasting_bytes })

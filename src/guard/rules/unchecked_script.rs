@@ -15,6 +15,9 @@ Clients that try EVALSHA first never send the text of a script that Redis alread
 code back where the server can (FUNCTION LIST WITHCODE, Valkey's SCRIPT SHOW). A client has one finding, not \
 one for each SHA.
 
+A function that is replaced directly on the server, or through another proxy, is judged by its old code for up to a \
+minute, with no finding.
+
 With `block`, EVALSHA of a script that the proxy has not seen is answered with NOSCRIPT, on which clients send the \
 text. Inside MULTI that aborts the transaction. A script that cannot be analysed, and a function that cannot be read \
 back, are refused.",

@@ -93,17 +93,23 @@ fn deleted_keys_are_traced_to_the_pattern_that_listed_them() {
         ("local t = redis.call('KEYS', 'a:*') for i = 1, #t do redis.pcall('UNLINK', t[i]) end", &["a:*"]),
         ("local b = {} for _, k in pairs(redis.call('KEYS', '*')) do table.insert(b, k) end redis.call('DEL', unpack(b))", &["*"]),
         ("local b = {} for _, k in pairs(redis.call('KEYS', '*')) do b[#b + 1] = k end redis.call('DEL', unpack(b))", &["*"]),
-        ("local function run(...) return redis.call(...) end for _, k in ipairs(run('KEYS', ARGV[1] .. '*')) do run('DEL', k) end", &["?"]),
+        ("local function run(...) return redis.call(...) end for _, k in ipairs(run('KEYS', ARGV[1] .. '*')) do run('DEL', k) end", &["ARGV[1]..*"]),
         (&scan(""), &["*"]),
         (&scan(", 'COUNT', 100, 'match', ARGV[2]"), &["ARGV[2]"]),
-        ("local r = redis.call('SCAN', ARGV[1]) redis.call('DEL', unpack(r[2])) return r[1]", &[]),
+        ("local r = redis.call('SCAN', ARGV[1]) redis.call('DEL', unpack(r[2])) return r[1]", &["10 of *"]),
+        ("local r = redis.call('SCAN', ARGV[1], 'MATCH', 'a:' .. ARGV[2] .. '*', 'COUNT', 500) redis.call('DEL', unpack(r[2]))", &["500 of a:..ARGV[2]..*"]),
+        ("local c = 0 for i = 1, 9 do local r = redis.call('SCAN', c) c = r[1] redis.call('DEL', unpack(r[2])) end", &["? of *"]),
         ("redis.call('DEL', KEYS[1]) return redis.call('KEYS', '*')", &[]),
         ("for _, k in ipairs(redis.call('KEYS', '*')) do redis.call('TTL', k) end", &[]),
         ("redis.call('DEL', unpack(redis.call('SMEMBERS', KEYS[1])))", &[]),
     ];
     for (script, expected) in cases {
-        let found = checked(script).pattern_deletes;
-        assert_eq!(found.iter().map(|it| show(&it.pattern)).collect::<Vec<_>>(), *expected, "{script}");
+        let patterns = checked(script).key_uses.into_iter().filter_map(|it| match it.keys {
+            crate::lua::KeySource::Matching(pattern) => Some(show(&pattern)),
+            crate::lua::KeySource::ScanPage { pattern, count } => Some(format!("{} of {}", show(&count), show(&pattern))),
+            _ => None,
+        });
+        assert_eq!(patterns.collect::<Vec<_>>(), *expected, "{script}");
     }
 }
 

@@ -68,7 +68,8 @@ impl Finding {
 fn glob_of(shape: &str) -> String {
     // A long shape is cut off at this length, perhaps inside a placeholder or a suffix.
     const CUT_AT: usize = 120;
-    let mut glob = match shape.get(..CUT_AT).or(shape.strip_suffix("...")) {
+    let start = shape.strip_suffix("...").or((shape.len() >= CUT_AT).then_some(shape));
+    let mut glob = match start.map(|start| &start[..start.floor_char_boundary(CUT_AT)]) {
         Some(start) => escape_glob(start.rsplit_once('{').map_or(start, |(start, _)| start)) + "*",
         None => escape_glob(shape),
     };
@@ -100,7 +101,7 @@ mod tests {
 
     #[test]
     fn the_pattern_of_a_shape_matches_the_key_that_the_shape_came_from() {
-        let parts = "user lock 42 v2 deadbeef01 ann@example.com 10.0.0.1 é {id} {i \
+        let parts = "user lock 42 v2 deadbeef01 ann@example.com 10.0.0.1 é заказ 订单 {id} {i \
             550e8400-e29b-41d4-a716-446655440000 : : : / . ... - _ { } [ ] * ? \\ = \0";
         let parts: Vec<_> = parts.split(' ').chain([" "]).collect();
         let (mut random, mut folder) = (fastrand::Rng::with_seed(1), ShapeFolder::default());

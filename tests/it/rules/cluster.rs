@@ -61,7 +61,10 @@ fn a_deletion_that_is_spread_over_the_nodes_is_reported_once_it_is_over_the_limi
     for (keys, findings) in [(60, 1), (30, 0)] {
         let (_cluster, gate) = start("warn", keys);
         assert_eq!(TAGS.map(|tag| delete(&gate, tag, keys)), [keys; 3]);
-        assert_eq!(gate.details("mass-delete").len().min(1), findings, "{keys}");
+        let details = gate.details("mass-delete");
+        assert_eq!(details.len().min(1), findings, "{keys}");
+        let has_total = details.iter().any(|it| it.contains("deleted 180 keys on 3 nodes"));
+        assert!(details.is_empty() || has_total, "{details:?}");
     }
 }
 

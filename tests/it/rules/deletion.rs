@@ -168,6 +168,128 @@ fn a_client_that_is_not_logged_in_uses_nobodys_budget() {
 }
 
 #[test]
+fn the_first_pipeline_of_a_connection_uses_the_senders_budget() {
+    let (server, proxy) = start(BLOCK);
+    fill(&server, "user:", 400);
+    for keys in [1..=200, 201..=400] {
+        proxy.connect().pipeline(&Vec::from_iter(keys.map(|n| format!("SET user:{n} x PXAT 5"))));
+    }
+    assert!(proxy.call("DEL user:400").starts_with(REFUSAL));
+    assert_eq!(keys_in(&server.call("KEYS *")).len(), 300);
+}
+
+#[test]
+fn the_total_covers_a_deletion_that_outlasts_a_check() {
+    let (server, gate) = Gate::start(WARN);
+    fill(&server, "session:", 1000);
+    let delete = |keys: std::ops::RangeInclusive<usize>| {
+        gate.connect().call(&keys.fold("DEL".to_owned(), |line, n| format!("{line} session:{n}")))
+    };
+    delete(1..=990);
+    eventually("the first check has ended", || server.calls("dbsize") >= 2);
+    delete(991..=1000);
+    let [detail] = &gate.details("mass-delete")[..] else { panic!("one finding was expected") };
+    assert!(detail.contains("deleted 1000 keys, and the database shrank"), "{detail}");
+}
+
+const SCAN_PAGE: &str = "local r = redis.call('SCAN', ARGV[1], 'MATCH', ARGV[2], 'COUNT', 20) \
+    for _, k in ipairs(r[2]) do redis.call('DEL', k) end return r[1]";
+
+/// Calls a script with each cursor in place of `#`, until the scan ends or is refused.
+fn scan_with(client: &mut Wire, line: &str) -> String {
+    let mut reply = client.call(&line.replace('#', "0"));
+    while !reply.starts_with('-') && payload(&reply) != "0" {
+        reply = client.call(&line.replace('#', payload(&reply)));
+    }
+    reply
+}
+
+#[test]
+fn a_script_that_deletes_pages_of_scan_is_counted() {
+    let (server, gate) = Gate::start(WARN);
+    fill(&server, "session:", 1000);
+    let line = |pattern| format!("EVAL \"{SCAN_PAGE}\" 0 # {pattern}");
+    scan_with(&mut gate.connect(), &line("session:*"));
+    let [detail] = &gate.details("mass-delete")[..] else { panic!("one finding was expected") };
+    assert!(detail.starts_with("session:*: the sender deleted up to "), "{detail}");
+
+    let allow = "[[allow]]\nrule = 'mass-delete'\nkey = 'cache:*'\nreason = 'a cache'";
+    let proxy = Proxy::start(&server, &format!("{BLOCK}\n{allow}"), &[]);
+    fill(&server, "session:", 1000);
+    fill(&server, "cache:", 1000);
+    assert_eq!(scan_with(&mut proxy.connect(), &line("cache:*")), "$1¶0¶");
+    assert!(scan_with(&mut proxy.connect(), &line("*")).starts_with(REFUSAL));
+    // SCAN finishes the bucket that it is in, so a page can exceed its COUNT.
+    assert!((850..=900).contains(&size(&server)), "{}", size(&server));
+
+    let computed = SCAN_PAGE.replace("20", "ARGV[3] * 2");
+    assert!(
+        proxy.call(&format!("EVAL \"{computed}\" 0 0 * 1")).contains("number of keys is unknown")
+    );
+}
+
+#[test]
+fn a_queue_that_scans_for_its_own_jobs_is_quiet() {
+    let (server, proxy) = start(BLOCK);
+    fill(&server, "app:mail:", 500);
+    let script = "local r = redis.call('SCAN', ARGV[3], 'MATCH', ARGV[1] .. ARGV[2]) \
+        for _, k in ipairs(r[2]) do redis.call('ZREM', KEYS[3], k) redis.call('DEL', k) end return r[1]";
+    let line =
+        format!("EVAL \"{script}\" 3 app:mail:wait app:mail:paused app:mail:done app:mail: * #");
+    assert_eq!((scan_with(&mut proxy.connect(), &line), size(&server)), ("$1¶0¶".into(), 0));
+}
+
+#[test]
+fn scripts_that_delete_by_argument_or_by_expiry_are_counted() {
+    let names = |prefix: &str| String::from_iter((1..=150).map(|n| format!(" {prefix}{n}")));
+    let (keys, ids) = (names("session:"), names(""));
+    let each_key = |call: &str, arguments: &str| {
+        format!("EVAL \"for _, k in ipairs(KEYS) do {call} end\" 150{keys} {arguments}")
+    };
+    let deleting = [
+        format!("EVAL \"return redis.call('del', unpack(ARGV))\" 0{keys}"),
+        format!("EVAL \"return redis.call(unpack(ARGV))\" 0 UNLINK{keys}"),
+        format!("EVAL \"for i = 1, #ARGV do redis.call('del', ARGV[i]) end\" 1 other{keys}"),
+        format!(
+            "EVAL \"for _, n in ipairs(ARGV) do redis.call('del', 'session:' .. n) end\" 0{ids}"
+        ),
+        each_key("redis.call('expire', k, 0)", ""),
+        each_key("redis.call('pexpireat', k, ARGV[1])", "5"),
+        each_key("redis.call('getex', k, 'EXAT', 1)", ""),
+    ];
+    let (server, proxy) = start(BLOCK);
+    fill(&server, "session:", 150);
+    for line in &deleting {
+        assert!(proxy.call(line).starts_with(REFUSAL), "{line}");
+    }
+    assert!(
+        proxy.call(&each_key("redis.call('expire', k, ARGV[1] - 9)", "9")).starts_with(REFUSAL)
+    );
+    assert_eq!(proxy.call(&each_key("redis.call('expire', k, ARGV[1])", "600")), "$-1¶");
+    let passed = |script: &str| {
+        let lines = (1..=150).map(|n| format!("EVAL \"{script}\" 0 session:{n} 0"));
+        let replies = proxy.connect().pipeline(&Vec::from_iter(lines));
+        replies.iter().filter(|reply| !reply.starts_with(REFUSAL)).count()
+    };
+    assert_eq!(passed("if ARGV[2] ~= '0' then redis.call('expire', ARGV[1], ARGV[2]) end"), 150);
+    assert_eq!((passed("redis.call('del', ARGV[1])"), size(&server)), (100, 50));
+
+    thread::scope(|scope| {
+        for line in [&deleting[0], &deleting[4]] {
+            scope.spawn(move || {
+                let (server, gate) = Gate::start(WARN);
+                fill(&server, "session:", 150);
+                gate.connect().call(line);
+                assert_eq!(
+                    gate.details("mass-delete"),
+                    ["session:{id}: the sender deleted 150 keys, and the database shrank by 100%, to 0 keys"]
+                );
+            });
+        }
+    });
+}
+
+#[test]
 fn a_script_that_deletes_every_key_is_a_flush() {
     let (server, proxy) = start("");
     fill(&server, "session:", 3);
@@ -177,7 +299,12 @@ fn a_script_that_deletes_every_key_is_a_flush() {
     };
     let loaded = proxy.call(&format!("SCRIPT LOAD {}", script("ARGV[1]")));
     let sha = payload(&loaded);
-    for line in [format!("EVAL {} 0", script("'*'")), format!("EVALSHA {sha} 0 *")] {
+    for line in [
+        format!("EVAL {} 0", script("'*'")),
+        format!("EVALSHA {sha} 0 *"),
+        format!("EVAL {} 0 \"\"", script("ARGV[1] .. '*'")),
+        format!("EVAL {} 0", script("'*'").replace("'DEL', k", "'EXPIRE', k, 0")),
+    ] {
         assert!(
             proxy.call(&line).starts_with("-NOPERM respguard[flush]: line 1 of script"),
             "{line}"

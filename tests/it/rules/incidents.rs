@@ -152,3 +152,31 @@ fn a_secret_in_a_key_reaches_no_finding() {
     let findings = gate.findings();
     assert!(!findings.is_empty() && !format!("{findings:?}").contains("sesame"), "{findings:?}");
 }
+
+#[test]
+fn words_in_any_alphabet_tell_findings_apart() {
+    let (server, gate) = Gate::start("");
+    play("SETNX блок:lock:7 a\nSETNX menü:lock:7 a", &server, &gate);
+    let blocks = Vec::from_iter(gate.findings().iter().filter_map(|finding| finding.allow()));
+    for key in ["key = \"блок:lock:*\"", "key = \"menü:lock:*\""] {
+        assert!(blocks.iter().any(|block| block.contains(key)), "{blocks:?}");
+    }
+}
+
+#[test]
+fn a_time_in_the_wrong_unit_is_shown_as_it_was_sent() {
+    let (server, gate) = Gate::start("");
+    play("SET page:1 v EXAT 1798913345000", &server, &gate);
+    let finding = gate.findings().into_iter().find(|it| *it.rule == *"expiry-unit").unwrap();
+    assert_eq!(finding.example, "SET page:{id} ? EXAT 1798913345000");
+}
+
+#[test]
+fn a_full_server_names_the_client_that_wrote_the_most() {
+    let (server, gate) = Gate::start("");
+    play("CLIENT SETNAME tagger\n2000 times: SET tag:{n} {1kb}", &server, &gate);
+    server.call("CONFIG SET maxmemory 1");
+    play("CLIENT SETNAME web\nSET page:1 v", &server, &gate);
+    let details = gate.details("server-full");
+    assert!(details[0].contains("127.0.0.1 (client tagger) wrote the most"), "{details:?}");
+}
