@@ -5,6 +5,7 @@ use std::{
     net::SocketAddr,
     os::fd::OwnedFd,
     sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -34,7 +35,8 @@ const IMBALANCE: usize = 2;
 pub struct Acceptor {
     env: Arc<Environment>,
     workers: Vec<Arc<Mailbox>>,
-    max_clients: u64,
+    /// How many are left for clients and their connections.
+    descriptors: u64,
     warnings: Throttle,
 }
 
@@ -46,13 +48,15 @@ struct OpenPort {
 
 impl Acceptor {
     pub fn new(env: Arc<Environment>, workers: Vec<Arc<Mailbox>>) -> Self {
-        let descriptors = raise_descriptor_limit();
-        let affordable = descriptors.saturating_sub(RESERVED_DESCRIPTORS.min(descriptors / 2)) / 2;
-        let wanted = env.config.limits.clients as u64;
-        if affordable < wanted {
-            tracing::info!("the limit of {descriptors} open files allows {affordable} clients");
+        let limit = raise_descriptor_limit();
+        let descriptors = limit.saturating_sub(RESERVED_DESCRIPTORS.min(limit / 2));
+        if descriptors / 2 < env.config.limits.clients as u64 {
+            tracing::info!(
+                "the limit of {limit} open files allows {} clients with a connection each",
+                descriptors / 2
+            );
         }
-        Self { env, workers, max_clients: wanted.min(affordable), warnings: Throttle::default() }
+        Self { env, workers, descriptors, warnings: Throttle::default() }
     }
 
     pub fn bind(&self, address: &Address) -> anyhow::Result<Listener> {
@@ -68,10 +72,13 @@ impl Acceptor {
 
     /// Returns the client if it is ready for the first worker. Any other reaches its worker by mail.
     pub fn admit(self: &Arc<Self>, accepted: Accepted, backend: &Arc<Backend>) -> Option<Arrival> {
-        let (health, max_clients) = (&self.env.outputs.telemetry.health, self.max_clients);
-        if health.clients.load(Relaxed) >= max_clients {
+        let health = &self.env.outputs.telemetry.health;
+        let clients = health.clients.load(Relaxed);
+        if clients >= self.env.config.limits.clients as u64
+            || !self.has_descriptors(clients, backend)
+        {
             health.connections_refused.fetch_add(1, Relaxed);
-            self.warnings.warn(format_args!("turning clients away: {max_clients} are connected, the most that limits.clients and open files allow"));
+            self.warnings.warn(format_args!("turning clients away: {clients} are connected, the most that limits.clients and open files allow"));
             _ = socket2::Socket::from(accepted.socket)
                 .send(b"-ERR max number of clients reached\r\n");
             return None;
@@ -105,6 +112,19 @@ impl Acceptor {
 
     pub fn warn(&self, error: &io::Error) {
         self.warnings.warn(format_args!("cannot accept a connection: {error}"));
+    }
+
+    /// A client takes a second descriptor for its connection, unless its server has no room for one.
+    fn has_descriptors(&self, clients: u64, backend: &Backend) -> bool {
+        let in_use = clients + self.env.outputs.telemetry.health.upstream_connections.load(Relaxed);
+        let is_full = || match backend.target() {
+            Target::Server(upstream) => backend
+                .endpoint
+                .capacity_of(&upstream, &self.env.config)
+                .is_nearly_full(Instant::now()),
+            _ => false,
+        };
+        clients < self.descriptors / 2 || (in_use < self.descriptors / 4 * 3 && is_full())
     }
 
     /// Does the handshakes, and waits until the client's server is known.

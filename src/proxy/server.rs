@@ -6,6 +6,7 @@ use std::{
 };
 
 use mio::{Registry, event::Event};
+use rustix::io::Errno;
 
 use super::{
     closing::ClosingClients,
@@ -93,7 +94,13 @@ impl Server {
                     error.kind(),
                     ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
                 );
-                self.router.handle_connect_failure(connection, cause, was_dropped, cx)
+                let lacks_descriptor = Errno::from_io_error(&error) == Some(Errno::MFILE);
+                self.router.handle_connect_failure(
+                    connection,
+                    cause,
+                    was_dropped || lacks_descriptor,
+                    cx,
+                )
             }
         }
     }

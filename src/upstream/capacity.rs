@@ -77,6 +77,12 @@ impl Capacity {
         }
     }
 
+    /// Whether further clients would mostly share the connections that there are.
+    pub fn is_nearly_full(&self, now: Instant) -> bool {
+        let state = &*self.state.lock();
+        state.open >= self.room(state, now) / 4 * 3
+    }
+
     /// Counts a new connection, if there is room for it.
     pub(super) fn try_open(&self, worker: usize, need: Need, now: Instant) -> bool {
         let state = &mut *self.state.lock();

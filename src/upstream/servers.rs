@@ -29,15 +29,16 @@ impl Router {
         }
     }
 
-    /// With `was_dropped`, the server hung up in the TLS handshake, as it does at `maxclients`.
+    /// With `may_be_full`, the proxy has no descriptor left, or the server hung up in the TLS handshake
+    /// as it does at `maxclients`.
     pub fn handle_connect_failure(
         &mut self,
         position: usize,
         cause: String,
-        was_dropped: bool,
+        may_be_full: bool,
         cx: &mut Context,
     ) {
-        let is_full = was_dropped && self.capacity.handle_full(cx.now);
+        let is_full = may_be_full && self.capacity.handle_full(cx.now);
         self.remove_connection(position, !is_full, cx);
         if !is_full {
             let error = format!("ERR respguard[upstream]: {cause}");

@@ -179,12 +179,28 @@ fn an_idle_subscribed_or_blocked_client_has_no_deadline() {
 
 #[test]
 fn open_files_are_raised_to_the_hard_limit_which_bounds_the_clients() {
-    let (server, mut shell) = (Server::start(&[]), std::process::Command::new("sh"));
-    let script = r#"ulimit -Sn 40 && ulimit -Hn 120 && exec "$0" "$@""#;
-    shell.args(["-c", script]).arg(respguard().get_program());
-    let proxy = Proxy::launch_with(shell, "", &["--upstream", &server.address()]);
+    let server = Server::start(&[]);
+    let proxy = with_few_descriptors(&server, "");
     proxy.logged("the limit of 120 open files allows 30 clients");
     let mut clients = [(); 30].map(|()| proxy.connect());
     assert_eq!(proxy.connect().rest(), "-ERR max number of clients reached¶");
     assert!(clients.iter_mut().all(|client| client.call("PING") == "+PONG¶"));
+}
+
+#[test]
+fn clients_that_share_connections_need_one_descriptor_each() {
+    let server = Server::start(&[]);
+    let proxy = with_few_descriptors(&server, "[limits]\nupstream_connections = 4");
+    let mut clients = Vec::new();
+    for count in 1..=40 {
+        clients.push(proxy.connect());
+        assert_eq!(clients[count - 1].call("INCR n"), format!(":{count}¶"));
+    }
+}
+
+fn with_few_descriptors(server: &Server, config: &str) -> Proxy {
+    let mut shell = std::process::Command::new("sh");
+    let script = r#"ulimit -Sn 40 && ulimit -Hn 120 && exec "$0" "$@""#;
+    shell.args(["-c", script]).arg(respguard().get_program());
+    Proxy::launch_with(shell, config, &["--upstream", &server.address()])
 }
