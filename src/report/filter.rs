@@ -223,7 +223,9 @@ impl CommandFilter {
             }
             Self::Writes => spec.writes(),
             Self::Deletes => {
+                // A record does not say whether COPY or RESTORE had REPLACE.
                 spec.may_delete()
+                    || matches!(spec.effect, Effect::Copies | Effect::Restores)
                     || record.and_then(|record| record.ttl_ms).is_some_and(|ttl| ttl <= 0)
             }
         }

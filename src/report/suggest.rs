@@ -80,13 +80,23 @@ fn block(prefix: &str, covered: &[&ShapeFacts]) -> String {
 
 /// What all keys of the shape begin with. `None` for a single key, which cannot accumulate.
 fn prefix_of(shape: &str) -> Option<&str> {
-    let is_plain = |byte: u8| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\');
-    literal_start(shape).filter(|prefix| {
-        prefix.bytes().all(is_plain) && prefix.bytes().any(|byte| byte.is_ascii_alphabetic())
-    })
+    let is_plain = |c: char| !(c.is_control() || matches!(c, '"' | '\\'));
+    literal_start(shape)
+        .filter(|prefix| prefix.chars().all(is_plain) && prefix.contains(char::is_alphabetic))
 }
 
 fn literal_start(shape: &str) -> Option<&str> {
     let end = PLACEHOLDERS.iter().filter_map(|mark| shape.find(mark)).min()?;
     Some(&shape[..end]).filter(|start| !start.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::prefix_of;
+
+    #[test]
+    fn a_prefix_needs_a_letter_of_any_alphabet() {
+        let shapes = ["cart:{id}", "корзина:{id}", ":{id}", "cart"];
+        assert_eq!(shapes.map(prefix_of), [Some("cart:"), Some("корзина:"), None, None]);
+    }
 }

@@ -109,7 +109,10 @@ impl ShapeTotals {
 
 /// The start of a shape, with its first word and the character after that.
 fn first_word(shape: &[u8]) -> &[u8] {
-    let ends_word = |pair: &[u8]| pair[0].is_ascii_alphabetic() && !pair[1].is_ascii_alphanumeric();
+    // In a shape, whatever is not ASCII is a letter.
+    let is_letter = |byte: u8| byte.is_ascii_alphabetic() || !byte.is_ascii();
+    let ends_word =
+        |pair: &[u8]| is_letter(pair[0]) && !(is_letter(pair[1]) || pair[1].is_ascii_digit());
     &shape[..shape.windows(2).position(ends_word).map_or(0, |at| at + 2)]
 }
 
