@@ -136,6 +136,14 @@ impl Server {
         }
     }
 
+    /// Takes the replies that have come on lanes, without waiting for an event.
+    pub fn read_lanes(&mut self, io: &mut Io, cx: &mut Context) {
+        for lane in self.router.busy_lanes() {
+            self.socket(lane).into_iter().for_each(|socket| socket.is_readable = !socket.is_at_eof);
+            self.read(lane, io, cx);
+        }
+    }
+
     /// Carries out what the router asks for, until it has nothing more.
     #[inline]
     pub fn act(&mut self, io: &mut Io, cx: &mut Context) {

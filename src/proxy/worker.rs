@@ -34,6 +34,9 @@ const BUSY_TICK: Duration = Duration::from_millis(5);
 const READ_BUFFER: usize = 128 * 1024;
 const ACCEPTS_PER_TURN: usize = 64;
 
+/// With many busy clients, this many are answered at a time, while their sockets are in the cache.
+const EVENTS_PER_ROUND: usize = 128;
+
 /// A worker's buffers count towards the total in steps of this size.
 const ACCOUNTING_STEP: usize = 64 * 1024;
 
@@ -144,7 +147,13 @@ impl Worker {
         // Requests go out first, so that the server works on them while replies are relayed.
         let is_reply =
             |event: &&Event| matches!(Source::of(event.token()), Source::Peer(_, Peer::Server(_)));
-        events.iter().filter(|event| !is_reply(event)).for_each(|event| self.handle_event(event));
+        for (handled, event) in (1..).zip(events.iter().filter(|event| !is_reply(event))) {
+            self.handle_event(event);
+            if handled % EVENTS_PER_ROUND == 0 {
+                self.flush();
+                self.read_lanes();
+            }
+        }
         self.flush();
         events.iter().filter(is_reply).for_each(|event| self.handle_event(event));
         for source in unread {
@@ -174,6 +183,13 @@ impl Worker {
             Source::Mailbox => {
                 self.mailbox.take_all().into_iter().for_each(|message| self.handle_message(message))
             }
+        }
+    }
+
+    /// The event for a lane's replies comes only after those of all the clients that are ready now.
+    fn read_lanes(&mut self) {
+        for position in self.server_positions() {
+            self.with_server(position, Server::read_lanes);
         }
     }
 

@@ -233,13 +233,6 @@ impl RequestReader {
         self.expected > 0 || self.searched > 0
     }
 
-    /// Frees memory, unless a request is half read.
-    pub fn trim(&mut self) {
-        if self.expected == 0 {
-            (self.args, self.canonical) = Default::default();
-        }
-    }
-
     /// Returns whether all of the arguments are in.
     fn read_args(&mut self, input: &[u8], limits: &RequestLimits) -> Result<bool, ProtocolError> {
         while self.args.len() < self.expected {

@@ -86,7 +86,7 @@ pub struct WorkerState {
     pub met_replica: bool,
     pub(super) sampler: Sampler,
     pub(super) empty_notes: Option<Box<Notes>>,
-    pub(super) request_reader: RequestReader,
+    pub(super) request_reader: Option<Box<RequestReader>>,
     /// Reads a command again when its reply has come.
     pub(super) journal_reader: Option<Box<RequestReader>>,
     /// When a WAIT was last allowed to block a lane.
@@ -126,8 +126,8 @@ impl WorkerState {
     /// Call ten times a second.
     pub fn handle_tick(&mut self) {
         self.sampler.relax();
-        self.request_reader.trim();
-        self.journal_reader = None;
+        // A huge request may have left them large.
+        (self.request_reader, self.journal_reader) = (None, None);
     }
 }
 

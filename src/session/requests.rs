@@ -53,10 +53,8 @@ impl Session {
         if self.has_ttls_due() {
             self.pause.get_or_insert(Until::Idle);
         }
-        let mut reader = match self.partial.take() {
-            Some(partial) => *partial,
-            None => std::mem::take(&mut cx.worker.request_reader),
-        };
+        let reader = self.partial.take().or_else(|| cx.worker.request_reader.take());
+        let mut reader = reader.unwrap_or_default();
         let (mut run_start, mut taken, mut is_fast) = (0, 0, self.has_fast_path(cx));
         while taken < input.len() && self.pause.is_none() && self.life.takes_requests() {
             if taken > HIGH_WATER {
@@ -95,7 +93,7 @@ impl Session {
             }
             self.send_run(&input[std::mem::replace(&mut run_start, taken)..taken]);
             if self.send_held_deletes(cx).is_err() {
-                reader = RequestReader::default();
+                *reader = RequestReader::default();
                 break;
             }
             match read {
@@ -120,9 +118,9 @@ impl Session {
         if !self.life.takes_requests() {
             return input.len();
         } else if reader.is_partial() {
-            self.partial = Some(Box::new(reader));
+            self.partial = Some(reader);
         } else {
-            cx.worker.request_reader = reader;
+            cx.worker.request_reader = Some(reader);
         }
         taken
     }

@@ -127,6 +127,12 @@ impl Router {
         !self.lanes.unflushed.is_empty()
     }
 
+    /// The lanes on which replies are due.
+    pub fn busy_lanes(&self) -> Vec<Peer> {
+        let open = self.lanes.open.iter().copied();
+        open.filter(|&lane| !self.connections[lane].awaited.is_empty()).map(Peer::Server).collect()
+    }
+
     /// Call once everything that was ready has been read.
     #[inline]
     pub fn flush_lanes(&mut self) {
