@@ -49,7 +49,6 @@ fn read_all<'a>(
             taken += length;
             found.push((words, taken));
         }
-        reader.trim();
     }
     (found, None)
 }

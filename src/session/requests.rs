@@ -1,16 +1,13 @@
-//! From the client to the server: each request waits its turn, is judged, and joins the batch.
+//! Reads the client's requests, and takes each in turn.
 
 use super::{
     Context, HIGH_WATER, NotYet, Session, Until, buffer,
     fast_path::{fits_in_run, needs_judging},
-    in_flight::{Handling, Internal, Pending},
-    notes::Notes,
-    state::{NextCommand, ReplyMode},
+    state::ReplyMode,
 };
 use crate::{
-    command::{Command, CommandBuf, Role, ScriptRole},
-    guard::{Replies, Rewrite, RuleInput, Script, Share},
-    resp::{ProtocolError, Read, Reply, RequestReader, encode_extended, encode_request},
+    command::Command,
+    resp::{ProtocolError, Read, RequestReader},
 };
 
 impl Session {
@@ -34,17 +31,6 @@ impl Session {
         let taken = self.take_requests(&input, cx);
         buffer::consume(&mut input, taken);
         self.input = input;
-    }
-
-    /// Adds one of the proxy's own commands to the batch.
-    pub(super) fn send_internal(&mut self, pending: Pending, words: &[impl AsRef<[u8]>]) {
-        self.send_parsed(pending, &CommandBuf::new(words).command());
-    }
-
-    pub(super) fn send_parsed(&mut self, pending: Pending, command: &Command) {
-        self.batch.count(command.spec, None);
-        buffer::append(&mut self.batch.bytes, command.bytes());
-        self.in_flight.push_ahead_of_bytes(pending);
     }
 
     /// Returns how much of `input` is done with.
@@ -125,229 +111,6 @@ impl Session {
         taken
     }
 
-    /// Any step may pause the session, and the command is then taken again from the start. The
-    /// preparation keeps the results so far, so that nothing is asked or judged twice.
-    fn prepare(&mut self, command: &mut Command, cx: &mut Context) -> Result<Box<Notes>, NotYet> {
-        if !self.can_join_held_deletes(command) {
-            self.send_held_deletes(cx)?;
-        }
-        self.describe(command, cx)?;
-        if self.must_go_alone(command) || self.ttls_come_first(command) {
-            self.wait_until_idle()?;
-        }
-        let mut notes = match self.preparation.as_mut().and_then(|kept| kept.notes.take()) {
-            Some(notes) => notes,
-            None => self.judge(command, cx)?,
-        };
-        if let Err(paused) = self.complete(command, &mut notes, cx) {
-            self.preparation.get_or_insert_default().notes = Some(notes);
-            return Err(paused);
-        }
-        self.preparation = None;
-        Ok(notes)
-    }
-
-    fn judge(&mut self, command: &Command, cx: &mut Context) -> Result<Box<Notes>, NotYet> {
-        let ends_counting = matches!(command.spec.role, Role::Unanswered | Role::Replication);
-        let is_let_in = self.state.is_logged_in
-            || ((ends_counting || cx.policy.needs_login(command)) && self.confirm_login(cx)?);
-        let client = &mut self.state.client;
-        client.may_lack_login = !is_let_in && client.replies == Replies::Counted;
-        let mut notes = cx.worker.empty_notes.take().unwrap_or_default();
-        notes.silences = self.will_silence(command, cx)?;
-        if matches!(command.spec.role, Role::Script(_)) && cx.policy.concerns_request(command) {
-            match self.script_of(command, cx)? {
-                Ok(script) => notes.script = script,
-                Err(refusal) => notes.plan.refusal = Some(refusal),
-            }
-        }
-        let db_size = self.db_size_for(command, cx)?;
-        if notes.plan.refusal.is_none()
-            && let Some(refusal) = self.own_refusal(command, cx)
-        {
-            notes.plan.refusal = Some(refusal);
-        }
-        let Notes { plan, script, .. } = &mut *notes;
-        let input = RuleInput { db_size, ..self.rule_input(command, script.as_deref(), cx) };
-        cx.policy.add_to_plan(&input, plan, cx.observer);
-        Ok(notes)
-    }
-
-    #[inline]
-    pub(super) fn rule_input<'a>(
-        &'a self,
-        command: &Command<'a>,
-        script: Option<&'a Script>,
-        cx: &Context,
-    ) -> RuleInput<'a> {
-        RuleInput { command: *command, client: self.client(), now: cx.now, script, db_size: None }
-    }
-
-    /// Finds out what carrying out the plan depends on.
-    fn complete(
-        &mut self,
-        command: &Command,
-        notes: &mut Notes,
-        cx: &mut Context,
-    ) -> Result<(), NotYet> {
-        match notes.plan.rewrite {
-            _ if notes.plan.refusal.is_some() => Ok(()),
-            Some(Rewrite::Walk(limits)) => self.prepare_walk(command, limits, notes, cx),
-            _ if command.spec.role == Role::Wait => self.prepare_wait(command, notes, cx),
-            _ => self.prepare_ttl(command, notes, cx),
-        }
-    }
-
-    pub(super) fn send(&mut self, command: &Command, mut notes: Box<Notes>, cx: &mut Context) {
-        let mut is_answered = self.client().replies == Replies::Counted;
-        self.batch.is_exclusive |= self.state.next_command != NextCommand::Plain;
-        let handling = match (notes.plan.refusal.take(), &notes.plan.rewrite) {
-            (Some(refusal), _) => self.send_refusal(command, refusal, cx),
-            (_, &Some(Rewrite::Walk(limits))) => self.begin_walk(command, limits, cx),
-            _ if command.spec.role == Role::Quit && self.can_quit_alone(cx) => {
-                let (pending, ok) = (Pending::new(command, Handling::Relay, cx.now), b"+OK\r\n");
-                self.output.extend_from_slice(ok);
-                self.report(&pending, command.bytes(), Some(&Reply::new(ok)), cx);
-                return self.life.stop_input(None);
-            }
-            _ => {
-                self.encode(command, &notes);
-                self.batch.count(command.spec, notes.script.as_deref());
-                let is_silent = notes.silences || self.is_silent(command);
-                self.expect(command, is_silent, cx);
-                is_answered = !is_silent && self.client().replies != Replies::Uncounted;
-                self.handling_of(command, &notes)
-            }
-        };
-        let mut pending = Pending::new(command, handling, cx.now);
-        pending.may_block = command.may_block() && handling != Handling::Refused;
-        pending.notes = notes.unless_empty(cx.worker);
-        if is_answered {
-            self.in_flight.push(command, pending);
-        } else {
-            self.note_ttls(command, &pending, None, cx);
-            self.report(&pending, command.bytes(), None, cx);
-        }
-    }
-
-    fn encode(&mut self, command: &Command, notes: &Notes) {
-        let (out, mut digits) = (&mut self.batch.bytes, itoa::Buffer::new());
-        let with_argument = |at, new| {
-            command.args().enumerate().map(move |(index, old)| if index == at { new } else { old })
-        };
-        match (&notes.plan.rewrite, &notes.ttl) {
-            (&Some(Rewrite::AppendExpiry(millis)), _) => {
-                buffer::reserve(out, command.bytes().len() + 64);
-                encode_extended(out, command, &[b"PX", digits.format(millis).as_bytes()]);
-            }
-            (Some(Rewrite::Rename(name)), _) => {
-                encode_request(out, with_argument(0, name.as_bytes()))
-            }
-            (&Some(Rewrite::SetNumber { at, number }), _) => {
-                encode_request(out, with_argument(at, digits.format(number).as_bytes()))
-            }
-            (_, Some(note)) if note.overrides() => note.encode_override(command, out),
-            _ => buffer::append(out, command.bytes()),
-        }
-    }
-
-    /// Prepares for what a command that has just been sent will do to the client's state.
-    fn expect(&mut self, command: &Command, is_silent: bool, cx: &mut Context) {
-        let role = command.spec.role;
-        self.state.forecast(command);
-        match ReplyMode::asked_by(command) {
-            _ if !is_silent => self.state.set_reply_mode(ReplyMode::On),
-            Some(asked) if self.state.reply_mode() != ReplyMode::Off => {
-                self.state.set_reply_mode(asked)
-            }
-            _ => self.state.use_up_skip(),
-        }
-        // No reply will show what such a command did, so the cautious outcome is assumed.
-        match role {
-            _ if !is_silent && self.client().replies != Replies::Uncounted => {}
-            Role::Watch => self.state.is_watching = true,
-            Role::Script(ScriptRole::LoadLibrary | ScriptRole::DropLibraries) => {
-                cx.shared.scripts.forget_functions()
-            }
-            _ => {}
-        }
-        // The server answers anything with NOAUTH until the client has logged in.
-        let ends_counting =
-            matches!(role, Role::Unanswered | Role::Replication) && !self.client().may_lack_login;
-        if ends_counting || (is_silent && role.changes_conversation()) {
-            self.stop_counting(cx);
-            if role == Role::Replication {
-                self.state.set_reply_mode(ReplyMode::Raw);
-            }
-        }
-        if self.client().replies == Replies::Uncounted {
-            return self.state.forget_what_may_change(command);
-        }
-        self.batch.is_login |= matches!(role, Role::Auth | Role::Hello) && self.is_idle();
-        let next_command_depends_on_reply = match role {
-            Role::Auth | Role::Hello | Role::Reset | Role::Select | Role::Uncounted => true,
-            // Services, exceptions and findings go by the client's name.
-            Role::SetName => true,
-            Role::Script(ScriptRole::LoadLibrary | ScriptRole::DropLibraries) => true,
-            Role::ReplyMode => self.transaction.is_open(),
-            Role::Exec | Role::Discard => self.client().db.is_none(),
-            _ => false,
-        };
-        if role == Role::Quit && !is_silent {
-            self.life.stop_input(None);
-        } else if next_command_depends_on_reply {
-            self.pause = Some(Until::Idle);
-        }
-    }
-
-    #[inline]
-    pub(super) fn handling_of(&self, command: &Command, notes: &Notes) -> Handling {
-        match command.spec.role {
-            Role::Subscribe(_) | Role::Unsubscribe(_) => {
-                Handling::Confirmations(command.arg_count() as u32 - 1)
-            }
-            _ if notes.durable.is_some() || self.durability.awaits_certain_write() => {
-                Handling::Inspect
-            }
-            Role::Identifies => Handling::Inspect,
-            role if !(role.is_self_contained() || matches!(role, Role::Blocking | Role::Wait)) => {
-                Handling::Inspect
-            }
-            _ => match &notes.ttl {
-                Some(note) if note.has_claim() => Handling::Inspect,
-                Some(_) => Handling::Track,
-                None => Handling::Relay,
-            },
-        }
-    }
-
-    /// Whether the command may go out only when nothing is in flight.
-    fn must_go_alone(&self, command: &Command) -> bool {
-        match command.spec.role {
-            // Some servers do not answer a failed login while earlier replies are unsent.
-            Role::Auth | Role::Hello | Role::Reset => true,
-            Role::ReplyMode | Role::Unanswered | Role::Replication => true,
-            role if self.client().replies == Replies::Off => role.changes_conversation(),
-            // The verdict on KEYS depends on whether an earlier MULTI succeeded.
-            _ => command.spec.lists_keys(),
-        }
-    }
-
-    /// Whether an earlier CLIENT REPLY keeps the server from answering this command.
-    fn is_silent(&self, command: &Command) -> bool {
-        match self.state.reply_mode() {
-            ReplyMode::On | ReplyMode::Uncounted | ReplyMode::Raw => false,
-            _ if ReplyMode::asked_by(command) == Some(ReplyMode::On) => false,
-            ReplyMode::Off => !(command.spec.role == Role::Reset && command.arg_count() == 1),
-            ReplyMode::Skip => true,
-        }
-    }
-
-    /// Forwarding QUIT would close a connection that the next client can use.
-    fn can_quit_alone(&self, cx: &Context) -> bool {
-        cx.policy.share != Share::Off && self.can_change_connection()
-    }
-
     /// An empty request counts as the command that CLIENT REPLY SKIP skips.
     fn take_empty(&mut self) {
         if !matches!(self.state.reply_mode(), ReplyMode::On | ReplyMode::Off) {
@@ -374,10 +137,5 @@ impl Session {
     fn reject_input(&mut self, error: ProtocolError, cx: &mut Context) {
         cx.worker.counters.protocol_errors += 1;
         self.life.stop_input(Some(error));
-    }
-
-    pub(super) fn send_ignored(&mut self, words: &[&[u8]], cx: &Context) {
-        let pending = Pending::internal(Internal::Nobody, cx.now);
-        self.send_internal(pending, words);
     }
 }

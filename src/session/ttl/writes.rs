@@ -30,8 +30,44 @@ struct Written<'a> {
     id: u64,
     policy: Option<&'a TtlPolicy>,
     is_answered: bool,
-    /// In milliseconds since the Unix epoch.
+    /// In milliseconds since the Unix epoch, like the next.
+    sent_at: i64,
     now: i64,
+}
+
+impl Written<'_> {
+    /// For a command that has set the key's expiry, removed that, or deleted the key.
+    fn remember_apps_choice(&self, cx: &Context) {
+        let deadline = match self.command.expiry() {
+            Expiry::In(millis) => self.deadline_after(millis),
+            Expiry::At(at) => Deadline::after(0, (at, at)),
+            expiry => {
+                let status =
+                    if expiry == Expiry::Persist { Status::Permanent } else { Status::Unsure };
+                return cx.shared.ttls.keys.insert(self.id, Known { expiry: None, status }, cx.now);
+            }
+        };
+        self.remember(Owner::App, deadline, cx);
+        // Counting too few only makes a shape the app's later, which keeps keys.
+        if cx.worker.sampler.draws_next() {
+            cx.shared.ttls.count_expiry(Owner::App, self.db, self.key, cx.now);
+        }
+    }
+
+    fn remember(&self, owner: Owner, deadline: Deadline, cx: &Context) {
+        let is_sure = self.is_answered && deadline.earliest > self.now;
+        let status = if is_sure { Status::Expires(self.now) } else { Status::Unsure };
+        cx.shared.ttls.keys.insert(
+            self.id,
+            Known { expiry: Some((owner, deadline)), status },
+            cx.now,
+        );
+    }
+
+    fn deadline_after(&self, millis: i64) -> Deadline {
+        let delay = if self.is_answered { 0 } else { UNANSWERED_RUNS_WITHIN.as_millis() as i64 };
+        Deadline::after(millis, (self.sent_at, self.now + delay))
+    }
 }
 
 impl Session {
@@ -50,79 +86,37 @@ impl Session {
         if has_failed {
             note.give_back(cx);
         }
-        let now = cx.unix_millis(cx.now);
-        let ran_by = now + reply.map_or(UNANSWERED_RUNS_WITHIN.as_millis() as i64, |_| 0);
-        let passed_on = note.may_rename.then(|| self.inspection_due(command, current_db)).flatten();
+        let (sent_at, now) = (cx.unix_millis(pending.sent_at), cx.unix_millis(cx.now));
+        let carried =
+            note.may_rename.then(|| self.carried_by_script(command, note, current_db)).flatten();
         command.for_each_change(reply, |key, change| {
             let db =
                 if let Change::Received { db: Some(db), .. } = change { db } else { current_db };
             let (id, policy) = (fingerprint(Some(db), key), policies.covering(Some(db), key));
-            let (written, memory) = (
-                Written { command, note, db, key, id, policy, is_answered: reply.is_some(), now },
-                &cx.shared.ttls,
-            );
-            let deadline =
-                |millis| Deadline::after(millis, (cx.unix_millis(pending.sent_at), ran_by));
-            let expiring = |owner, deadline: Deadline| {
-                let is_sure = reply.is_some() && deadline.earliest > now;
-                Known {
-                    expiry: Some((owner, deadline)),
-                    status: if is_sure { Status::Expires(now) } else { Status::Unsure },
-                }
-            };
-            match (change, note.appended) {
-                (Change::Updated, _) => {
+            let is_answered = reply.is_some();
+            let written = Written { command, note, db, key, id, policy, is_answered, sent_at, now };
+            if matches!(change, Change::Replaced | Change::Settled) {
+                self.cancel(id);
+            }
+            match change {
+                Change::Updated => {
                     let existed = reply.is_some_and(|reply| existed(command, reply));
                     self.attach(&written, existed, false, cx)
                 }
-                (Change::Unclear, _)
-                    if policy.is_none()
-                        && let Some(inspection) = &passed_on =>
-                {
-                    self.make_due(&written, Step::Inspect(inspection.clone()))
+                Change::Unclear if let (None, Some(carried)) = (policy, &carried) => {
+                    self.make_due(&written, Step::Inspect(carried.clone()))
                 }
-                (Change::Unclear, _) if policy.is_none() && !note.carried.is_empty() => {
-                    let inspection = Inspection::Among(note.carried.clone());
-                    self.make_due(&written, Step::Inspect(inspection))
-                }
-                (Change::Unclear, _) => self.attach(&written, false, false, cx),
-                (Change::Received { source_remains, .. }, _) => {
-                    self.note_received(&written, current_db, source_remains, cx)
-                }
-                (Change::Replaced, Some(millis)) => {
-                    self.cancel(id);
-                    memory.keys.insert(
-                        id,
-                        expiring(Owner::Policy, deadline(millis as i64)),
-                        cx.now,
-                    );
-                    memory.count_expiry(Owner::Policy, db, key, cx.now);
+                Change::Replaced if let Some(millis) = note.appended => {
+                    written.remember(Owner::Policy, written.deadline_after(millis as i64), cx);
+                    cx.shared.ttls.count_expiry(Owner::Policy, db, key, cx.now);
                     cx.worker.counters.ttls_attached += 1;
                 }
-                (Change::Replaced, None) => {
-                    self.cancel(id);
-                    self.attach(&written, false, false, cx);
+                Change::Unclear | Change::Replaced => self.attach(&written, false, false, cx),
+                Change::Received { source_remains, .. } => {
+                    self.note_received(&written, current_db, source_remains, cx)
                 }
-                (Change::Settled, _) => {
-                    self.cancel(id);
-                    let deadline = match command.expiry() {
-                        _ if policy.is_none() => return,
-                        Expiry::In(millis) => deadline(millis),
-                        Expiry::At(at) => Deadline::after(0, (at, at)),
-                        expiry => {
-                            let status = if expiry == Expiry::Persist {
-                                Status::Permanent
-                            } else {
-                                Status::Unsure
-                            };
-                            return memory.keys.insert(id, Known { expiry: None, status }, cx.now);
-                        }
-                    };
-                    memory.keys.insert(id, expiring(Owner::App, deadline), cx.now);
-                    if cx.worker.sampler.draws_next() {
-                        memory.count_expiry(Owner::App, db, key, cx.now);
-                    }
-                }
+                Change::Settled if policy.is_some() => written.remember_apps_choice(cx),
+                Change::Settled => {}
             }
         });
         if self.has_ttls_due() {
@@ -133,13 +127,15 @@ impl Session {
         (hides_removal && !has_failed).then(|| b":0\r\n".into())
     }
 
-    /// Set if one of the command's keys may hold a policy's TTL that has not been dropped yet.
-    fn inspection_due(&self, command: &Command, db: u32) -> Option<Inspection> {
-        let due = &self.ttls.as_ref()?.due;
-        command.keys().find_map(|key| match &due.get(&fingerprint(Some(db), key))?.step {
-            Step::Inspect(inspection) => Some(inspection.clone()),
-            _ => None,
-        })
+    /// Which expiries on a script's keys may be a policy's, that it or an earlier rename has moved.
+    fn carried_by_script(&self, command: &Command, note: &TtlNote, db: u32) -> Option<Inspection> {
+        let inspection_due =
+            |key| match &self.ttls.as_ref()?.due.get(&fingerprint(Some(db), key))?.step {
+                Step::Inspect(inspection) => Some(inspection.clone()),
+                _ => None,
+            };
+        let own = || (!note.carried.is_empty()).then(|| Inspection::Among(note.carried.clone()));
+        command.keys().find_map(inspection_due).or_else(own)
     }
 
     /// The key has the value and the expiry of the command's first key.

@@ -1,5 +1,8 @@
 //! A thread that serves its share of the clients, in an event loop of its own and without locks.
 
+mod accounting;
+mod arrivals;
+
 use std::{
     io::{self, ErrorKind},
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
@@ -7,32 +10,28 @@ use std::{
 };
 
 use arc_swap::{ArcSwap, Cache};
-use bytes::BytesMut;
 use mio::{Events, Poll, event::Event};
 use slab::Slab;
 
 use super::{
     admission::Acceptor,
-    backend::{Backend, Target, WhenDown},
+    backend::Target,
     environment::Environment,
-    mailbox::{Arrival, Mailbox, Message, Port},
+    mailbox::{Mailbox, Message, Port},
     recorder::Recorder,
     server::{Io, Server},
     tasks::Tasks,
     token::Source,
 };
 use crate::{
-    config::Upstream,
-    guard::{Client, Policy, fingerprint_of},
-    resp::encode_error,
+    guard::Policy,
     session::{Context, TaskResult, WorkerState},
-    upstream::{Peer, Router, Settings},
+    upstream::Peer,
 };
 
 const TICK: Duration = Duration::from_millis(100);
 const BUSY_TICK: Duration = Duration::from_millis(5);
 const READ_BUFFER: usize = 128 * 1024;
-const ACCEPTS_PER_TURN: usize = 64;
 
 /// With many busy clients, this many are answered at a time, while their sockets are in the cache.
 const EVENTS_PER_ROUND: usize = 128;
@@ -262,122 +261,6 @@ impl Worker {
         self.with_server(position, work);
     }
 
-    /// Closes the clients that hold the most. One that is within its even share is never the cause,
-    /// so the worker that has the larger clients does the closing.
-    fn enforce_total_buffer(&mut self) {
-        let (limit, health) =
-            (self.env.config.limits.total_buffer as u64, self.env.outputs.telemetry.health.clone());
-        while self.publish_gauges() > limit {
-            let largest = self
-                .servers
-                .iter()
-                .filter_map(|(server, of)| Some((of.router.largest_client()?, server)));
-            let share = limit / health.clients.load(Relaxed).max(1);
-            match largest.max_by_key(|&((_, bytes), _)| bytes) {
-                Some(((client, bytes), server)) if bytes as u64 > share => {
-                    let shed = |server: &mut Server, _: &mut Io, _: &mut Context| {
-                        server.router.shed(client, "limits.total_buffer")
-                    };
-                    self.with_server_boxed(server, Box::new(shed))
-                }
-                _ => break,
-            }
-        }
-    }
-
-    fn accept(&mut self, position: usize) {
-        let Some(port) = self.ports.get(position).and_then(|(port, _)| port.upgrade()) else {
-            return;
-        };
-        self.ports[position].1 = false;
-        for _ in 0..ACCEPTS_PER_TURN {
-            match port.listener.accept() {
-                Ok(accepted) => self
-                    .acceptor
-                    .admit(accepted, &port.backend)
-                    .into_iter()
-                    .for_each(|arrival| self.serve(arrival)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    self.acceptor.warn(&error);
-                    return self.ports[position].1 = true;
-                }
-            }
-            if !port.listener.may_have_more() {
-                return;
-            }
-        }
-        self.io.unread.push(Source::Port(position));
-    }
-
-    fn serve(&mut self, arrival: Arrival) {
-        let backend = &arrival.permit.backend;
-        let mut client = Client::new(arrival.permit.id, arrival.origin.or(arrival.peer));
-        client.endpoint = backend.endpoint.config.name.clone();
-        self.policies[backend.endpoint.index].load().identify(&mut client);
-        self.recorder.begin_batch();
-        self.recorder.connected(&client);
-        match &arrival.upstream {
-            Ok(upstream) => {
-                client.node = fingerprint_of(&upstream.address);
-                let (position, is_draining) =
-                    (self.server_for(backend, upstream), self.phase != Phase::Serving);
-                self.with_server(position, |server, io, cx| {
-                    server.add_client(client, arrival, io, cx);
-                    is_draining.then(|| server.router.handle_drain());
-                });
-            }
-            Err(cause) => self.turn_away(&client, &cause.clone(), arrival),
-        }
-    }
-
-    fn turn_away(
-        &mut self,
-        client: &Client,
-        cause: &str,
-        Arrival { mut socket, permit, .. }: Arrival,
-    ) {
-        self.env.outputs.telemetry.health.upstream_errors.fetch_add(1, Relaxed);
-        self.io.warnings.warn(cause);
-        self.recorder.disconnected(client, "the server is unreachable");
-        let (registry, mut error) = (&self.io.registry, BytesMut::new());
-        if permit.backend.when_down == WhenDown::Explain {
-            encode_error(&mut error, format!("ERR respguard[upstream]: {cause}").as_bytes());
-        }
-        if socket.register(registry, Source::Closing(0).token()).is_ok() {
-            socket.write(&error, registry);
-            self.io.closing.add(socket, permit, registry, Instant::now());
-        }
-    }
-
-    fn server_for(&mut self, backend: &Arc<Backend>, upstream: &Arc<Upstream>) -> usize {
-        let is_it = |tasks: &Tasks| {
-            Arc::ptr_eq(&tasks.backend, backend) && Arc::ptr_eq(&tasks.upstream, upstream)
-        };
-        if let Some((position, _)) =
-            self.servers.iter().find(|(_, server)| is_it(&server.tasks) && !server.is_replaced)
-        {
-            return position;
-        }
-        let settings = Settings {
-            worker: self.number,
-            connect_timeout: self.env.config.limits.connect_timeout,
-            explains_outage: backend.when_down == WhenDown::Explain,
-        };
-        let router = Router::new(
-            settings,
-            backend.endpoint.capacity_of(upstream, &self.env.config),
-            Instant::now(),
-        );
-        let (env, mailbox, server) =
-            (self.env.clone(), self.mailbox.clone(), self.servers.vacant_key());
-        self.servers.insert(Server::new(
-            router,
-            Tasks { env, backend: backend.clone(), upstream: upstream.clone(), mailbox, server },
-        ))
-    }
-
     fn handle_message(&mut self, message: Message) {
         match message {
             Message::Listen(port) => {
@@ -443,27 +326,6 @@ impl Worker {
                 (self.server_for(&backend, &upstream), self.servers[position].router.take_jobs());
             self.servers[successor].router.add_jobs(jobs);
         }
-    }
-
-    /// Hands over what has been counted and recorded.
-    fn publish(&mut self) {
-        self.publish_gauges();
-        self.state.handle_tick();
-        self.recorder.publish(&mut self.state.counters);
-    }
-
-    /// Returns the bytes that all workers have buffered.
-    fn publish_gauges(&mut self) -> u64 {
-        let health = &self.env.outputs.telemetry.health;
-        let gauges = [&health.buffered_bytes, &health.upstream_connections, &health.lanes];
-        let measures = [Router::buffered, Router::connection_count, Router::lane_count];
-        for ((gauge, measure), published) in
-            gauges.into_iter().zip(measures).zip(&mut self.published)
-        {
-            let own = self.servers.iter().map(|(_, server)| measure(&server.router) as u64).sum();
-            gauge.fetch_add(u64::wrapping_sub(own, std::mem::replace(published, own)), Relaxed);
-        }
-        health.buffered_bytes.load(Relaxed)
     }
 
     fn is_finished(&self) -> bool {
