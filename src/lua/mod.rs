@@ -59,7 +59,9 @@ pub fn may_raise(source: &[u8]) -> bool {
         b"debug",
     ];
     let mut words = source.split(|&byte| !(byte.is_ascii_alphanumeric() || byte == b'_'));
-    words.any(|word| NAMES.contains(&word))
+    // The settings of cjson repeat an invalid option in their error.
+    let is_setting = |word: &[u8]| word.starts_with(b"encode_") || word.starts_with(b"decode_");
+    words.any(|word| NAMES.contains(&word) || is_setting(word))
         || source.windows(2).any(|pair| matches!(pair, [b'\\', b'r' | b'0'..=b'9']))
 }
 

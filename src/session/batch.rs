@@ -56,7 +56,8 @@ impl Batch {
                 self.is_exclusive |= spec.keys == Keys::Migrate;
             }
             // An error of the script's own could reach other clients as their replies.
-            Role::Script(ScriptRole::Eval | ScriptRole::EvalSha | ScriptRole::CallFunction)
+            // A function's name does not fix its code, so any function may raise one.
+            Role::Script(ScriptRole::Eval | ScriptRole::EvalSha)
                 if script.is_some_and(|script| !script.may_raise) =>
             {
                 self.is_unbounded = true

@@ -163,11 +163,11 @@ impl Session {
         }
     }
 
-    fn was_denied(&self, topic: Topic, cx: &Context) -> bool {
+    pub(super) fn was_denied(&self, topic: Topic, cx: &Context) -> bool {
         cx.shared.denied.get(fingerprint_of((topic, &self.client().user)), cx.now).is_some()
     }
 
-    fn note_denial(&self, topic: Topic, reply: &Reply, cx: &Context) {
+    pub(super) fn note_denial(&self, topic: Topic, reply: &Reply, cx: &Context) {
         if reply.error_code() == Some(b"NOPERM") && self.client().user.is_some() {
             cx.shared.denied.insert_new(fingerprint_of((topic, &self.client().user)), (), cx.now);
         }

@@ -1,25 +1,38 @@
 //! Checks that there is still one reply for each command.
 //!
-//! Redis 7 and 8 send the text of an error that a script raises as it is, so a line break in it makes
-//! more than one reply. Until a check has passed, the connection serves no other client.
+//! Servers send the text of some errors as it is, such as one that a script raises, so a line break in
+//! it makes more than one reply. Until a check has passed, the connection serves no other client.
 
 use memchr::memmem;
 
 use super::{
     Context, Session,
     in_flight::{Internal, Pending},
+    lookup::Topic,
     state::Framing,
 };
 use crate::{
-    command::{Role, Spec},
+    command::{Command, Keys, Role},
     resp::Reply,
 };
 
 impl Session {
-    pub(super) fn doubt_framing_after_error(&mut self, spec: &Spec) {
-        let has_own_errors =
-            matches!(spec.role, Role::Script(_) | Role::Unknown) || spec.is_outside_table();
-        if has_own_errors && self.state.framing == Framing::Sound {
+    /// The replies so far came on a lane, so they say nothing of the client's own connection.
+    #[inline]
+    pub fn handle_replies_on_lane(&mut self) {
+        self.state.framing = Framing::Sound;
+    }
+
+    pub(super) fn doubt_framing_after_error(&mut self, command: &Command) {
+        let spec = command.spec;
+        let may_echo_line_break = || {
+            command.sent_size() > command.bytes().len()
+                || command.args().any(|arg| arg.contains(&b'\r'))
+        };
+        let may_be_split = matches!(spec.role, Role::Script(_))
+            || spec.is_outside_table()
+            || (spec.keys == Keys::None && may_echo_line_break());
+        if may_be_split && self.state.framing == Framing::Sound {
             self.state.framing = Framing::InDoubt;
         }
     }
@@ -27,26 +40,45 @@ impl Session {
     /// Call when nothing is in flight.
     #[inline]
     pub(super) fn check_framing(&mut self, cx: &Context) {
-        if self.state.framing == Framing::InDoubt && self.can_send_internal() && self.life.is_open()
-        {
-            let number = fastrand::u32(..);
-            self.send_internal(Pending::internal(Internal::Framing, cx.now), &[name_of(number)]);
-            self.state.framing = Framing::Checking(number);
+        let is_due = match self.state.framing {
+            Framing::InDoubt | Framing::EchoFailed => true,
+            Framing::AwaitsLogin => self.state.is_logged_in,
+            _ => false,
+        };
+        if is_due && self.can_send_internal() && self.life.is_open() {
+            let may_echo =
+                self.state.framing != Framing::EchoFailed && !self.was_denied(Topic::Framing, cx);
+            self.send_framing_check(may_echo, cx);
         }
     }
 
-    pub(super) fn handle_framing_reply(&mut self, reply: &Reply) {
-        let Framing::Checking(number) = std::mem::take(&mut self.state.framing) else { return };
-        if reply.error_code() == Some(b"NOAUTH") {
-            // Valkey names no unknown command before a login.
-            self.state.is_pinned = true;
-        } else if memmem::find(reply.bytes(), name_of(number).as_bytes()).is_none() {
-            self.state.is_pinned = true;
+    pub(super) fn handle_framing_reply(&mut self, reply: &Reply, cx: &Context) {
+        let Framing::Checking { number, is_echo } = self.state.framing else { return };
+        if memmem::find(reply.bytes(), word_of(number).as_bytes()).is_some() {
+            self.state.framing = Framing::Sound;
+        } else if reply.error_code() == Some(b"NOAUTH") && !self.state.is_logged_in {
+            self.state.framing = Framing::AwaitsLogin;
+        } else if reply.is_error() && is_echo {
+            self.note_denial(Topic::Framing, reply, cx);
+            self.state.framing = Framing::EchoFailed;
+        } else {
             self.end("the server sent more replies than were asked for");
         }
     }
+
+    /// A command that no server knows needs no right and is named in its error even while the server
+    /// is busy. It counts as an error in the server's statistics, so ECHO is tried first.
+    fn send_framing_check(&mut self, is_echo: bool, cx: &Context) {
+        let number = fastrand::u32(..);
+        let words = ["ECHO", &word_of(number)];
+        self.send_internal(
+            Pending::internal(Internal::Framing, cx.now),
+            &words[usize::from(!is_echo)..],
+        );
+        self.state.framing = Framing::Checking { number, is_echo };
+    }
 }
 
-fn name_of(number: u32) -> String {
+fn word_of(number: u32) -> String {
     format!("respguard-check-{number}")
 }

@@ -19,6 +19,8 @@ const BLOCKED_GRACE_FOR_COMMANDS: Duration = Duration::from_secs(2);
 /// A consumer of a busy queue gets its job within this time, and is closed between two commands.
 const DRAIN_GRACE: Duration = Duration::from_millis(300);
 
+const UNANSWERED_AFTER: Duration = Duration::from_secs(60);
+
 const CLOSED_BY_SERVER: &str = "closed by the server";
 
 #[derive(Debug, Default)]
@@ -213,6 +215,18 @@ impl Session {
         }
     }
 
+    /// A busy server refuses to turn replies on and cannot say so, and an error that came as several
+    /// frames can swallow later replies.
+    fn end_if_never_answered(&mut self, now: Instant) {
+        let may_be_lost = self.client().replies == Replies::Off
+            || (self.state.framing != Framing::Sound && self.life.eof_at.is_some());
+        if may_be_lost
+            && self.in_flight.front().is_some_and(|head| now > head.sent_at + UNANSWERED_AFTER)
+        {
+            self.end("a reply from the server never came");
+        }
+    }
+
     fn is_done(&self) -> bool {
         let has_more_input = self.life.takes_requests() && self.life.eof_at.is_none();
         !has_more_input && self.pause.is_none() && self.is_idle() && self.batch.is_empty()
@@ -224,10 +238,9 @@ impl Session {
         self.input.is_empty() && !self.client().in_transaction && self.blocked_since().is_none()
     }
 
-    /// Set if the next reply may never come, as when it depends on another client.
+    /// Set if the next reply depends on another client, and so may never come.
     fn blocked_since(&self) -> Option<Instant> {
         let head = self.in_flight.front()?;
-        let is_blocked = head.may_block && !self.transaction.is_open();
-        (is_blocked || self.state.framing != Framing::Sound).then_some(head.sent_at)
+        (head.may_block && !self.transaction.is_open()).then_some(head.sent_at)
     }
 }

@@ -5,13 +5,7 @@
 //! or once replies are uncounted, it runs in a second session with the client's login. If that fails
 //! too, a transaction is discarded, and queued again afterwards.
 
-use std::{
-    collections::VecDeque,
-    ops::Range,
-    rc::Rc,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::VecDeque, ops::Range, rc::Rc, sync::Arc, time::Instant};
 
 use bytes::BytesMut;
 
@@ -26,8 +20,6 @@ use crate::{
     guard::{Client, Replies, Script},
     resp::{Reply, RequestReader, encode_request},
 };
-
-const UNANSWERED_AFTER: Duration = Duration::from_secs(60);
 
 /// What has been found out for the request at the start of the input.
 #[derive(Default)]
@@ -54,6 +46,7 @@ pub enum Topic {
     Durability,
     Sizes,
     Dumps,
+    Framing,
 }
 
 pub struct Lookup {
@@ -112,6 +105,11 @@ impl Preparation {
     pub fn bytes(&self) -> usize {
         let lookups = self.done.iter().map(Rc::as_ref).chain(&self.running);
         lookups.map(|lookup| lookup.replies.len()).sum()
+    }
+
+    /// Returns whether a look-up on this topic was under way.
+    pub(super) fn cancel(&mut self, topic: Topic) -> bool {
+        self.running.take_if(|lookup| lookup.topic == topic).is_some()
     }
 
     pub(super) fn forget(&mut self, topic: Topic) {
@@ -213,15 +211,6 @@ impl Session {
         self.send_ignored(&[b"CLIENT", b"REPLY", b"ON"], cx);
         send(self, cx);
         encode_request(&mut self.batch.bytes, [&b"CLIENT"[..], b"REPLY", silence]);
-    }
-
-    /// A server that is busy with a script refuses to turn replies on, and cannot say so.
-    pub(super) fn end_if_never_answered(&mut self, now: Instant) {
-        let is_late =
-            self.in_flight.front().is_some_and(|head| now > head.sent_at + UNANSWERED_AFTER);
-        if is_late && self.client().replies == Replies::Off {
-            self.end("the server did not answer an internal command");
-        }
     }
 
     pub(super) fn handle_lookup_reply(&mut self, reply: &Reply, cx: &mut Context) {

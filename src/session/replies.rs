@@ -296,6 +296,9 @@ impl Session {
         let learn = |session: &mut Self, command: &Command, cx: &mut Context| {
             session.state.learn(command, reply);
             session.durability.learn(command, reply);
+            if reply.is_error() {
+                session.doubt_framing_after_error(command);
+            }
             if matches!(spec.role, Role::Auth | Role::Hello)
                 && let Some((user, _)) = command.hello().login
             {
@@ -306,7 +309,7 @@ impl Session {
         };
         let mut replacement = self.reread(&pending, &request, cx, learn).flatten();
         match (spec.role, notes) {
-            _ if reply.is_error() => self.doubt_framing_after_error(spec),
+            _ if reply.is_error() => {}
             (Role::Multi, _) => self.transaction = Transaction::begin(),
             (Role::Wait, Some(notes)) => replacement = super::wait::limit_reply(reply, notes),
             (Role::Topology, _) if let Some(addresses) = &self.addresses => {
@@ -335,7 +338,7 @@ impl Session {
             Internal::Nobody => {}
             Internal::Lookup => self.handle_lookup_reply(reply, cx),
             Internal::Ttl => self.handle_ttl_reply(reply, sent_at, cx),
-            Internal::Framing => self.handle_framing_reply(reply),
+            Internal::Framing => self.handle_framing_reply(reply, cx),
             Internal::Check => check
                 .into_iter()
                 .for_each(|check| check.conclude(Some(&reply.decode()), cx.observer)),

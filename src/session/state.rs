@@ -72,8 +72,14 @@ pub(super) enum Framing {
     #[default]
     Sound,
     InDoubt,
-    /// A command that no server knows has been sent. Its name ends with this number.
-    Checking(u32),
+    /// A command has been sent whose reply must hold this number.
+    Checking {
+        number: u32,
+        is_echo: bool,
+    },
+    /// Still in doubt, like the next.
+    EchoFailed,
+    AwaitsLogin,
 }
 
 impl ClientState {

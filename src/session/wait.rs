@@ -76,6 +76,18 @@ impl Session {
         self.durability.is_unknown = true;
     }
 
+    /// Stops asking a lane that has closed, so that WAIT is refused. Returns whether it was asking.
+    pub fn abandon_wait_on_lane(&mut self) -> bool {
+        let was_asking =
+            self.preparation.as_mut().is_some_and(|kept| kept.cancel(Topic::Durability));
+        if was_asking {
+            // Nothing else is under way during a look-up.
+            (self.batch, self.in_flight, self.frame, self.scanner) = Default::default();
+            self.durability.is_unknown = true;
+        }
+        was_asking
+    }
+
     #[inline]
     pub fn has_writes_on_lane(&self) -> bool {
         self.durability.on_lane

@@ -72,8 +72,8 @@ pub struct LaneBatch {
     pub due: usize,
     /// The requests, if they only read and so may be sent again.
     pub reads: Option<BytesMut>,
-    /// It may keep the server busy for long.
-    pub may_be_slow: bool,
+    /// It may hold a script, or keep the server busy for long in another way.
+    pub is_unbounded: bool,
 }
 
 /// An internal command that belongs to the connection and to no session.
@@ -252,7 +252,8 @@ impl Connection {
             Step::TryReset if needs_login => self.reset = Reset::Checked,
             Step::TryReset if reply.is_error() => self.reset = Reset::Never,
             Step::Reset => return needs_login || reply.bytes() == b"+RESET\r\n",
-            Step::Replay | Step::LogInAgain | Step::DropLibrary => return !reply.is_error(),
+            Step::LogInAgain => return reply.bytes() == b"+OK\r\n",
+            Step::Replay | Step::DropLibrary => return !reply.is_error(),
             Step::Identify => {
                 let run_id = reply.info_field("run_id");
                 self.server =

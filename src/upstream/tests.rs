@@ -244,6 +244,18 @@ fn wait_is_asked_on_the_lane_that_carried_the_writes() {
 }
 
 #[test]
+fn a_wait_whose_lane_breaks_is_refused_and_its_client_stays() {
+    let mut network = Network::busy("");
+    network.call(0, "SET durable v");
+    let lane = Peer::Server(network.carrier_of("SET durable v"));
+    network.lanes_answer = false;
+    assert_eq!(network.call(0, "WAIT 1 0"), "");
+    network.run(|router, cx| router.handle_input(lane, &[], cx));
+    assert!(network.closed.is_empty());
+    assert!(network.sent.values().flatten().any(|line| line.starts_with("respguard-refused")));
+}
+
+#[test]
 fn a_command_without_a_reply_does_not_follow_wait_onto_the_lane() {
     let mut network = Network::busy("");
     network.call(0, "SET durable v");

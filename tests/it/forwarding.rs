@@ -235,6 +235,16 @@ fn so_may_a_new_client_whose_first_reply_is_large() {
 }
 
 #[test]
+fn a_client_that_has_hung_up_gets_what_follows_a_scripts_error() {
+    let (server, proxy) = start("");
+    server.call("SETRANGE big 19999999 x");
+    let mut client = proxy.connect();
+    client.send(&[&format!("EVALSHA {} 0", "f".repeat(40)), "GET big"]);
+    assert!(client.reply().starts_with("-NOSCRIPT"));
+    assert!(client.half_close().frame().unwrap().len() > 20_000_000);
+}
+
+#[test]
 fn a_watch_without_a_reply_outlasts_keys() {
     let (server, proxy) = start("");
     let mut client = proxy.connect();

@@ -74,21 +74,30 @@ fn replies_that_a_scripts_error_has_pushed_back_reach_no_later_client() {
     let proxy = Proxy::start(&server, "[limits]\nupstream_connections = 1", &[]);
     server.connect().pipeline(&["AUTH admin", "SET secret anns"]);
     let raise = "EVAL \"error(ARGV[1])\" 0 \"x\\r\\n-y\\r\\n-z\"";
-    for rest in [&["GET secret"][..], &["BLPOP none 0.2", "GET secret"]] {
-        let mut ann = proxy.connect();
-        ann.call("AUTH ann pw");
-        ann.send(&[&[raise], rest].concat()).replies(1 + rest.len());
-        drop(ann);
-        assert!(visit(&proxy, &["PING"]).starts_with("-NOAUTH"));
+    for first in [raise, "FUNCTION LIST \"x\\r\\n+y\\r\\n+z\""] {
+        for rest in [&["GET secret"][..], &["BLPOP none 0.2", "GET secret"]] {
+            let mut ann = proxy.connect();
+            ann.call("AUTH ann pw");
+            ann.send(&[&[first], rest].concat()).replies(1 + rest.len());
+            drop(ann);
+            assert_eq!(visit(&proxy, &["AUTH ann pw", "PING"]), "+OK¶+PONG¶", "{first}");
+            assert!(visit(&proxy, &["PING"]).starts_with("-NOAUTH"));
+        }
     }
 }
 
 #[test]
 fn an_ordinary_error_of_a_script_does_not_tie_its_client_to_a_connection() {
-    let (_server, proxy) = start("[limits]\nupstream_connections = 1");
-    let mut first = proxy.connect();
-    assert!(first.call(&format!("EVALSHA {} 0", "f".repeat(40))).starts_with("-NOSCRIPT"));
-    assert_eq!([proxy.call("PING"), first.call("PING")], ["+PONG¶"; 2]);
+    let server = Server::start(&["requirepass pw", "user narrow on >pw ~* +evalsha +ping"]);
+    let proxy = Proxy::start(&server, "[limits]\nupstream_connections = 1", &[]);
+    let unknown = format!("EVALSHA {} 0", "f".repeat(40));
+    for login in ["AUTH pw", "AUTH narrow pw"] {
+        let mut first = proxy.connect();
+        assert!(first.call(&unknown).starts_with("-NOAUTH"));
+        assert!(first.pipeline(&[login, &unknown])[1].starts_with("-NOSCRIPT"));
+        assert_eq!(visit(&proxy, &["AUTH pw", "PING"]), "+OK¶+PONG¶");
+        assert_eq!(first.call("PING"), "+PONG¶");
+    }
 }
 
 #[test]

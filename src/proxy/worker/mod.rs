@@ -144,8 +144,11 @@ impl Worker {
             self.env.outputs.audit.as_ref().is_some_and(|audit| audit.is_behind());
         let unread = std::mem::take(&mut self.io.unread);
         // Requests go out first, so that the server works on them while replies are relayed.
-        let is_reply =
-            |event: &&Event| matches!(Source::of(event.token()), Source::Peer(_, Peer::Server(_)));
+        // A connection that has closed must be known first, or requests would be lost on it.
+        let is_reply = |event: &&Event| {
+            matches!(Source::of(event.token()), Source::Peer(_, Peer::Server(_)))
+                && !event.is_read_closed()
+        };
         for (handled, event) in (1..).zip(events.iter().filter(|event| !is_reply(event))) {
             self.handle_event(event);
             if handled % EVENTS_PER_ROUND == 0 {

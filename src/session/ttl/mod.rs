@@ -2,7 +2,7 @@
 //!
 //! The reply to a write shows which keys may now lack a TTL. Replies are held back until one batch
 //! of internal commands has attached it. A counter's TTL is delayed instead, so that the app can
-//! set its own first, and so is that of a write on an uncounted connection. Where it is not known
+//! set its own first, and so is that of a write without a reply. Where it is not known
 //! whose expiry a key has, the key is kept.
 
 mod commands;

@@ -141,7 +141,7 @@ impl Session {
                 None
             },
             needs_grace: command.spec.is_counter()
-                || self.client().replies == Replies::Uncounted
+                || self.client().replies != Replies::Counted
                 || script.is_some_and(|code| counts(code, command)),
             is_quiet: plan
                 .exception

@@ -38,8 +38,7 @@ impl Router {
             if member.session.has_writes_on_lane() {
                 member.session.handle_writes_lost(true);
             }
-            if member.session.batch().needs_write_lane {
-                member.session.end("its shared lane broke");
+            if member.session.abandon_wait_on_lane() {
                 self.changed.push_back(position);
             }
         }
@@ -103,7 +102,7 @@ impl Router {
                     let member = &self.members[head.member];
                     let keeps_head = member.session.is_mid_reply() || !member.wants_replies();
                     // A slow command may be the cause, and would hold the server a second time.
-                    let is_slow = |awaited: &Awaited| matches!(awaited, Awaited::Batch(batch) if batch.may_be_slow);
+                    let is_slow = |awaited: &Awaited| matches!(awaited, Awaited::Batch(batch) if batch.is_unbounded);
                     let last_slow = connection
                         .awaited
                         .iter()
@@ -146,6 +145,7 @@ impl Router {
                 .filter(|_| !member.session.is_mid_reply() && member.session.ending().is_none())
             {
                 Some(requests) => member.session.send_again(requests, replies - due),
+                None if member.session.abandon_wait_on_lane() => {}
                 None => member.session.end("its shared lane broke"),
             }
             (member.lane, member.stops_reading) = (None, None);
