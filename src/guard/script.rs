@@ -124,7 +124,7 @@ impl Script {
     pub(super) fn new(sha: Option<Sha>, mut analysis: Analysis, may_raise: bool) -> Self {
         let may_raise = may_raise || analysis.unchecked.is_some();
         let function = |(name, analysis): (String, _)| {
-            (ScriptName::function(name.as_bytes()), Arc::new(Self::new(sha, analysis, true)))
+            (ScriptName::function(name.as_bytes()), Arc::new(Self::new(sha, analysis, may_raise)))
         };
         let functions = std::mem::take(&mut analysis.functions).into_iter().map(function).collect();
         let literal_calls = analysis

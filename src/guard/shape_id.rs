@@ -10,6 +10,7 @@ use super::{
     shape_folder::ShapeFolder,
 };
 
+/// Bounds the table of folded shapes, which is emptied when it is full.
 const REMEMBERED: usize = 1024;
 
 thread_local! {

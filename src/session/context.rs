@@ -9,11 +9,11 @@ use std::{
 };
 
 use super::{
-    AuditLevel, Counters, Job, Observer, Task, UndoRules, notes::Notes, reporting::Sampler,
-    ttl::TtlMemory, walk::Turns,
+    AuditLevel, Counters, Job, Observer, Task, UndoRules, in_flight::Pending, notes::Notes,
+    reporting::Sampler, ttl::TtlMemory, walk::Turns,
 };
 use crate::{
-    command::{LearnedCommands, Spec},
+    command::{Command, LearnedCommands, Spec},
     guard::{Policy, RecentMap, Scripts},
     resp::{RequestLimits, RequestReader},
 };
@@ -88,7 +88,7 @@ pub struct WorkerState {
     pub(super) empty_notes: Option<Box<Notes>>,
     pub(super) request_reader: Option<Box<RequestReader>>,
     /// Reads a command again when its reply has come.
-    pub(super) journal_reader: Option<Box<RequestReader>>,
+    journal_reader: Option<Box<RequestReader>>,
     /// When a WAIT was last allowed to block a lane.
     pub(super) lane_blocked_at: Option<Instant>,
 }
@@ -97,6 +97,23 @@ impl Context<'_> {
     #[inline]
     pub fn unix_millis(&self, at: Instant) -> i64 {
         self.policy.clock.unix_millis(at)
+    }
+
+    /// Parses the request of a command that was in flight, for `work`.
+    #[inline]
+    pub(super) fn reread<R>(
+        &mut self,
+        pending: &Pending,
+        request: &[u8],
+        work: impl FnOnce(&Command, &mut Self) -> R,
+    ) -> Option<R> {
+        let mut reader = self.worker.journal_reader.take().unwrap_or_default();
+        let command = reader
+            .reread(request)
+            .map(|request| Command { spec: pending.spec, request: request.sent_as(pending.size) });
+        let result = command.map(|command| work(&command, self));
+        self.worker.journal_reader = Some(reader);
+        result
     }
 }
 

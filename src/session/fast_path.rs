@@ -68,8 +68,8 @@ impl Session {
             };
             let reply = Reply::new(&bytes[length..length + size]);
             if pending.handling == Handling::Track {
-                self.reread(pending, request, cx, |session, command, cx| {
-                    session.note_ttls(command, pending, Some(&reply), cx)
+                cx.reread(pending, request, |command, cx| {
+                    self.note_ttls(command, pending, Some(&reply), cx)
                 });
             }
             self.report_answered(pending, request, &TimedReply { reply, latency }, cx);

@@ -54,7 +54,7 @@ impl Session {
 
     pub(super) fn handle_framing_reply(&mut self, reply: &Reply, cx: &Context) {
         let Framing::Checking { number, is_echo } = self.state.framing else { return };
-        if memmem::find(reply.bytes(), word_of(number).as_bytes()).is_some() {
+        if names_check(reply, number) {
             self.state.framing = Framing::Sound;
         } else if reply.error_code() == Some(b"NOAUTH") && !self.state.is_logged_in {
             self.state.framing = Framing::AwaitsLogin;
@@ -70,7 +70,7 @@ impl Session {
     /// is busy. It counts as an error in the server's statistics, so ECHO is tried first.
     fn send_framing_check(&mut self, is_echo: bool, cx: &Context) {
         let number = fastrand::u32(..);
-        let words = ["ECHO", &word_of(number)];
+        let words = ["ECHO", &check_word(number)];
         self.send_internal(
             Pending::internal(Internal::Framing, cx.now),
             &words[usize::from(!is_echo)..],
@@ -79,6 +79,10 @@ impl Session {
     }
 }
 
-fn word_of(number: u32) -> String {
-    format!("respguard-check-{number}")
+pub(super) fn check_word(number: u32) -> String {
+    format!("respguard-check-{number:08x}")
+}
+
+pub(super) fn names_check(reply: &Reply, number: u32) -> bool {
+    memmem::find(reply.bytes(), check_word(number).as_bytes()).is_some()
 }

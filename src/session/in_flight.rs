@@ -58,6 +58,7 @@ pub enum Internal {
     Lookup,
     Ttl,
     Framing,
+    Checkpoint(u32),
     /// The [`Notes::check`].
     Check,
 }

@@ -137,6 +137,7 @@ impl Session {
     /// Call once a second, from about a second after the client has connected.
     pub fn handle_sweep(&mut self, cx: &mut Context) {
         self.report_long_wait(cx);
+        self.send_checkpoint_if_overdue(cx);
         self.end_if_never_answered(cx.now);
         if self.client().replies == Replies::Uncounted && !self.client().in_transaction {
             self.hand_over_ttls(cx);
@@ -215,8 +216,8 @@ impl Session {
         }
     }
 
-    /// A busy server refuses to turn replies on and cannot say so, and an error that came as several
-    /// frames can swallow later replies.
+    /// The server may keep refusing to turn replies on, and an error that came as several frames can
+    /// swallow later replies.
     fn end_if_never_answered(&mut self, now: Instant) {
         let may_be_lost = self.client().replies == Replies::Off
             || (self.state.framing != Framing::Sound && self.life.eof_at.is_some());

@@ -201,18 +201,6 @@ impl Session {
         self.state.reply_mode() == ReplyMode::On && self.would_run_at_once()
     }
 
-    /// Has the server answer the internal commands of `send`, even if the client has turned replies off.
-    pub(super) fn with_replies_on(
-        &mut self,
-        cx: &mut Context,
-        send: impl FnOnce(&mut Self, &mut Context),
-    ) {
-        let Some(silence) = self.state.reply_mode().silencing_word() else { return send(self, cx) };
-        self.send_ignored(&[b"CLIENT", b"REPLY", b"ON"], cx);
-        send(self, cx);
-        encode_request(&mut self.batch.bytes, [&b"CLIENT"[..], b"REPLY", silence]);
-    }
-
     pub(super) fn handle_lookup_reply(&mut self, reply: &Reply, cx: &mut Context) {
         let Some(Preparation { running, .. }) = self.preparation.as_deref_mut() else { return };
         if let Some(Lookup { replies, spans, due, .. }) = running {

@@ -26,6 +26,7 @@ mod observer;
 mod pace;
 mod refusal;
 mod replies;
+mod replies_off;
 mod reporting;
 mod requests;
 mod sending;

@@ -6,7 +6,7 @@ use bytes::BytesMut;
 
 use super::{
     Context, HIGH_WATER, Session, buffer,
-    in_flight::{Handling, InFlight, Internal, Pending},
+    in_flight::{Handling, InFlight, Internal},
     state::ReplyMode,
     subscriptions::Notice,
     transaction::Transaction,
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     command::{Command, Role, ScriptRole},
     guard::Replies,
-    resp::{Garbled, Reply, RequestReader},
+    resp::{Garbled, Reply},
 };
 
 /// How much of a streamed reply is kept for the rules to look at.
@@ -95,35 +95,17 @@ impl Session {
 
     /// Reports every open command with an unknown outcome.
     pub(super) fn abandon_commands(&mut self, cx: &mut Context) {
-        let (mut queued, mut reader) = (self.transaction.take_queue(), RequestReader::default());
+        let mut queued = self.transaction.take_queue();
         while let Some((pending, request)) = queued.pop().or_else(|| self.in_flight.pop()) {
             self.report(&pending, &request, None, cx);
-            if let Some(request) = reader.reread(&request) {
-                let command = Command { spec: pending.spec, request };
-                self.note_ttls(&command, &pending, None, cx);
-                self.state.forget_what_may_change(&command);
-            } else if let Some(check) = pending.notes.and_then(|notes| notes.check) {
+            cx.reread(&pending, &request, |command, cx| {
+                self.note_ttls(command, &pending, None, cx);
+                self.state.forget_what_may_change(command);
+            });
+            if let Some(check) = pending.notes.and_then(|notes| notes.check) {
                 check.conclude(None, cx.observer);
             }
         }
-    }
-
-    /// Parses the request of a command that was in flight, for `work`.
-    #[inline]
-    pub(super) fn reread<R>(
-        &mut self,
-        pending: &Pending,
-        request: &[u8],
-        cx: &mut Context,
-        work: impl FnOnce(&mut Self, &Command, &mut Context) -> R,
-    ) -> Option<R> {
-        let mut reader = cx.worker.journal_reader.take().unwrap_or_default();
-        let command = reader
-            .reread(request)
-            .map(|request| Command { spec: pending.spec, request: request.sent_as(pending.size) });
-        let result = command.map(|command| work(self, &command, cx));
-        cx.worker.journal_reader = Some(reader);
-        result
     }
 
     /// Takes the next part of a frame. With its last part comes its count of elements.
@@ -293,21 +275,21 @@ impl Session {
     fn inspect(&mut self, reply: &Reply, cx: &mut Context) {
         let Some((pending, request)) = self.awaiting_mut().pop() else { return };
         let (spec, notes) = (pending.spec, pending.notes.as_deref());
-        let learn = |session: &mut Self, command: &Command, cx: &mut Context| {
-            session.state.learn(command, reply);
-            session.durability.learn(command, reply);
+        let learn = |command: &Command, cx: &mut Context| {
+            self.state.learn(command, reply);
+            self.durability.learn(command, reply);
             if reply.is_error() {
-                session.doubt_framing_after_error(command);
+                self.doubt_framing_after_error(command);
             }
             if matches!(spec.role, Role::Auth | Role::Hello)
                 && let Some((user, _)) = command.hello().login
             {
-                cx.policy.identify(&mut session.state.client);
-                cx.observer.login(session.client(), user, !reply.is_error());
+                cx.policy.identify(&mut self.state.client);
+                cx.observer.login(self.client(), user, !reply.is_error());
             }
-            session.note_ttls(command, &pending, Some(reply), cx)
+            self.note_ttls(command, &pending, Some(reply), cx)
         };
-        let mut replacement = self.reread(&pending, &request, cx, learn).flatten();
+        let mut replacement = cx.reread(&pending, &request, learn).flatten();
         match (spec.role, notes) {
             _ if reply.is_error() => {}
             (Role::Multi, _) => self.transaction = Transaction::begin(),
@@ -331,11 +313,21 @@ impl Session {
     }
 
     fn handle_internal(&mut self, reader: Internal, reply: &Reply, cx: &mut Context) {
+        match reader {
+            _ if self.handle_checkpoint(reply, cx) => {}
+            Internal::Checkpoint(_) => self.end("the server skipped a reply"),
+            _ => self.finish_internal(reply, cx),
+        }
+    }
+
+    /// Gives the reply to whoever sent the internal command at the head.
+    pub(super) fn finish_internal(&mut self, reply: &Reply, cx: &mut Context) {
         let Some(head) = self.in_flight.front_mut() else { return };
+        let Handling::Internal(reader) = head.handling else { return };
         let (sent_at, check) = (head.sent_at, head.notes.take().and_then(|notes| notes.check));
         self.in_flight.discard(1);
         match reader {
-            Internal::Nobody => {}
+            Internal::Nobody | Internal::Checkpoint(_) => {}
             Internal::Lookup => self.handle_lookup_reply(reply, cx),
             Internal::Ttl => self.handle_ttl_reply(reply, sent_at, cx),
             Internal::Framing => self.handle_framing_reply(reply, cx),

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     command::Command,
     guard::{Action, Client, Occurrence, Rule, TimedReply, shape},
-    resp::{Reply, RequestReader},
+    resp::Reply,
 };
 
 /// After this long the audit log hears of a command, in case the process dies before its reply.
@@ -116,12 +116,12 @@ impl Session {
         if head.reported_waiting || latency < LONG_WAIT {
             return;
         }
-        if let Some(request) = RequestReader::default().reread(request) {
-            let exchange = self.exchange(head, Command { spec: head.spec, request }, None, latency);
+        cx.reread(head, request, |&command, cx| {
+            let exchange = self.exchange(head, command, None, latency);
             if exchange.is_audited(cx.shared.audit) {
                 cx.observer.waiting(&exchange);
             }
-        }
+        });
         self.in_flight.front_mut().into_iter().for_each(|head| head.reported_waiting = true);
     }
 
@@ -134,9 +134,7 @@ impl Session {
         weight: Option<u32>,
         cx: &mut Context,
     ) {
-        let mut reader = cx.worker.journal_reader.take().unwrap_or_default();
-        if let Some(request) = reader.reread(request) {
-            let command = Command { spec: pending.spec, request: request.sent_as(pending.size) };
+        cx.reread(pending, request, |&command, cx| {
             let mut exchange = self.exchange(pending, command, reply, latency);
             let late_plan;
             if let Some(reply) = reply.filter(|_| pending.handling != Handling::Refused) {
@@ -160,8 +158,7 @@ impl Session {
             if exchange.is_audited(cx.shared.audit) {
                 cx.observer.command(&exchange);
             }
-        }
-        cx.worker.journal_reader = Some(reader);
+        });
     }
 
     /// Reports a finding of a built-in rule that only the session is in a position to make.

@@ -177,7 +177,10 @@ impl Router {
             self.members[position].session.handle_sweep(cx);
             self.sweep_lease(position, cx);
             self.jobs.extend(cx.worker.jobs.drain(..));
-            self.changed.extend(self.members[position].session.ending().map(|_| position));
+            let session = &self.members[position].session;
+            if session.ending().is_some() || !session.batch().is_empty() {
+                self.changed.push_back(position);
+            }
         }
     }
 

@@ -72,8 +72,8 @@ pub struct LaneBatch {
     pub due: usize,
     /// The requests, if they only read and so may be sent again.
     pub reads: Option<BytesMut>,
-    /// It may hold a script, or keep the server busy for long in another way.
-    pub is_unbounded: bool,
+    /// It had to prove small, so it may hold a script or another command that keeps the server busy.
+    pub may_be_slow: bool,
 }
 
 /// An internal command that belongs to the connection and to no session.

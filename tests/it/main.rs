@@ -1,6 +1,7 @@
 //! The binary against real servers, a module for each topic.
 
 mod audit;
+mod busy_server;
 mod cli;
 mod cluster;
 mod commands;

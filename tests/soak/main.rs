@@ -126,8 +126,7 @@ fn config(servers: &Servers, audit_key: &Path) -> String {
     )
 }
 
-/// Makes each reload a real change, though none that alters a reply. The rule keeps its id, since
-/// the findings of each earlier id would stay in memory.
+/// Makes each reload a real change, though none that alters a reply.
 fn changing_policy(step: u32) -> String {
     format!(
         "[[ttl]]\nprefix = 'unused:{step}:'\nttl = '1m'\n\

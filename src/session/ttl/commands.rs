@@ -170,6 +170,7 @@ impl Session {
         let Some(ttl) = ttls.sent.pop_front() else { return };
         let (id, now, memory) = (ttl.id(), cx.unix_millis(cx.now), &cx.shared.ttls);
         let deadline = |millis| Deadline::after(millis, (cx.unix_millis(sent_at), now));
+        let is_busy = reply.error_code() == Some(b"BUSY");
         let next = match (&ttl.step, reply.integer()) {
             (&Step::Check { delayed_to }, None | Some(-1)) => {
                 let wait = Duration::from_millis((delayed_to - now).max(0) as u64);
@@ -198,6 +199,11 @@ impl Session {
                 cx.shared.lacks_expire_options.store(true, Relaxed);
                 Step::Attach { delayed_to }
             }
+            // A script has begun since the write, so the step is tried again.
+            (Step::Attaching { .. }, None) if is_busy && PendingTtl::may_delay(cx) => {
+                return ttl.start_grace(LEAST_GRACE, cx);
+            }
+            (step @ (Step::Inspect(_) | Step::Detach), None) if is_busy => step.clone(),
             (_, None) => {
                 let code = reply.error_code().unwrap_or_default().escape_ascii();
                 return ttl.report_failure(format_args!("the server answered {code}"), cx);

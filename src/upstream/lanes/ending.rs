@@ -102,7 +102,7 @@ impl Router {
                     let member = &self.members[head.member];
                     let keeps_head = member.session.is_mid_reply() || !member.wants_replies();
                     // A slow command may be the cause, and would hold the server a second time.
-                    let is_slow = |awaited: &Awaited| matches!(awaited, Awaited::Batch(batch) if batch.is_unbounded);
+                    let is_slow = |awaited: &Awaited| matches!(awaited, Awaited::Batch(batch) if batch.may_be_slow);
                     let last_slow = connection
                         .awaited
                         .iter()

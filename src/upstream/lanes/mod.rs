@@ -171,7 +171,7 @@ impl Router {
             member.write_lane = Some(lane);
             member.session.handle_writes_on_lane();
         }
-        let is_unbounded = batch.must_prove_small();
+        let may_be_slow = batch.must_prove_small();
         let reads = (!(batch.has_writes || batch.needs_write_lane)).then_some(batch.bytes);
         let (replies, due) = (batch.replies, batch.replies);
         connection.awaited.push_back(Awaited::Batch(LaneBatch {
@@ -179,7 +179,7 @@ impl Router {
             replies,
             due,
             reads,
-            is_unbounded,
+            may_be_slow,
         }));
         (member.lane, member.reply_bytes, member.has_shared_since_lease) = (Some(lane), 0, true);
         cx.worker.counters.shared_commands += replies as u64;
@@ -201,7 +201,7 @@ impl Router {
             return Err(Garbled);
         }
         let rest = member.session.handle_replies(bytes, &mut batch.due, cx)?;
-        if batch.is_unbounded {
+        if batch.may_be_slow {
             member.session.handle_replies_on_lane();
         }
         member.reply_bytes += bytes.len() - rest.len();
