@@ -1,5 +1,7 @@
 //! Finds a command's keys by position, since any value can look like an option.
 
+use std::ops::Range;
+
 use super::{Command, Keys, options::SORT_OPTIONS};
 
 impl<'a> Command<'a> {
@@ -12,6 +14,7 @@ impl<'a> Command<'a> {
     pub fn first_key(&self) -> Option<&'a [u8]> {
         match self.spec.keys {
             Keys::Range { first, .. } => self.arg(first.into()),
+            Keys::Counted { count, step } => self.arg(self.counted_keys(count, step).next()?),
             _ => self.keys().next(),
         }
     }
@@ -37,20 +40,14 @@ impl<'a> Command<'a> {
     #[inline]
     pub fn key_positions(&self) -> impl Iterator<Item = usize> + use<> {
         let count = self.arg_count();
-        let counted = |at: usize, step: usize| {
-            // A count that overruns is an error, and what follows it may be values.
-            let keys = self.integer(at).and_then(|keys| usize::try_from(keys).ok());
-            let end = keys.and_then(|keys| keys.checked_mul(step)?.checked_add(at + 1));
-            at + 1..end.filter(|&end| end <= count).unwrap_or(0)
-        };
         let (lone, run, step) = match self.spec.keys {
             Keys::None | Keys::Pattern => (None, 0..0, 1),
             Keys::Range { first, last, step } => {
                 let base = if last < 0 { count } else { 0 };
                 (None, first.into()..base.saturating_add_signed(isize::from(last) + 1), step)
             }
-            Keys::Counted { count, step } => (None, counted(count.into(), step.into()), step),
-            Keys::StoreCounted => (Some(1), counted(2, 1), 1),
+            Keys::Counted { count, step } => (None, self.counted_keys(count, step), step),
+            Keys::StoreCounted => (Some(1), self.counted_keys(2, 1), 1),
             Keys::StoreOption { .. } => {
                 (Some(1), self.store_position().map_or(0..0, |at| at..at + 1), 1)
             }
@@ -60,6 +57,17 @@ impl<'a> Command<'a> {
             }
             Keys::Migrate => (None, self.migrate_keys_position().map_or(3..4, |at| at..count), 1),
         };
-        lone.into_iter().chain(run.step_by(step.into())).take_while(move |&index| index < count)
+        let run = (run.start..run.end.min(count)).step_by(step.into());
+        lone.filter(|&index| index < count).into_iter().chain(run)
+    }
+
+    /// The arguments that the count at position `at` covers, with `step` of them for each key.
+    #[inline]
+    fn counted_keys(&self, at: u8, step: u8) -> Range<usize> {
+        let first = usize::from(at) + 1;
+        let keys = self.integer(at.into()).and_then(|keys| usize::try_from(keys).ok());
+        let end = keys.and_then(|keys| keys.checked_mul(step.into())?.checked_add(first));
+        // A count that overruns is an error, and what follows it may be values.
+        first..end.filter(|&end| end <= self.arg_count()).unwrap_or(0)
     }
 }

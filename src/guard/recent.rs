@@ -106,9 +106,14 @@ impl<V> RecentMap<V> {
     ) -> R {
         let shard = &mut *self.shards[key as usize % SHARDS].lock();
         let turns_at = *shard.turns_at.get_or_insert_with(|| now + self.lifetime);
-        if now >= turns_at || shard.young.len() >= self.shard_capacity {
+        if now >= turns_at {
             let young = std::mem::take(&mut shard.young);
             shard.old = if now >= turns_at + self.lifetime { HashMap::default() } else { young };
+            shard.turns_at = Some(now + self.lifetime);
+        } else if shard.young.len() >= self.shard_capacity {
+            // Under such a load the next generation fills too, so it keeps the old one's memory.
+            std::mem::swap(&mut shard.young, &mut shard.old);
+            shard.young.clear();
             shard.turns_at = Some(now + self.lifetime);
         }
         work(shard)

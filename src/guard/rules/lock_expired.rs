@@ -118,7 +118,7 @@ fn is_refusal(reply: &Reply) -> bool {
 
 /// `None` unless the command is about a lock.
 fn step<'a>(input: &RuleInput<'a>) -> Option<Step<'a>> {
-    let (command, key) = (input.command, input.command.first_key()?);
+    let command = input.command;
     let compared = || (2..command.arg_count()).find(|&at| command.is_option(at, "IFEQ"));
     let step = match command.spec.effect {
         Effect::Sets => {
@@ -139,7 +139,7 @@ fn step<'a>(input: &RuleInput<'a>) -> Option<Step<'a>> {
             Step::Release { token: command.arg(2)? }
         }
         Effect::Deletes(_) => Step::Release { token: command.arg(compared()? + 1)? },
-        Effect::Opaque => script_step(command, input.script?)?,
+        Effect::Opaque => script_step(command, input.script.filter(|it| it.may_write(command))?)?,
         _ => return None,
     };
     let token_length = match step {
@@ -148,6 +148,7 @@ fn step<'a>(input: &RuleInput<'a>) -> Option<Step<'a>> {
         }
         Step::Renew { token: None } => 0,
     };
+    let key = command.first_key()?;
     (token_length <= MAX_TOKEN && (token_length >= 16 || is_named_like_a_lock(key))).then_some(step)
 }
 

@@ -39,9 +39,11 @@ impl Check for UnsafeUnlock {
 
     /// A failed SET NX counts too: the lock is then someone else's, which makes a DEL worse.
     fn request(&self, cx: &mut RuleContext) {
-        let RuleInput { command, client, now, .. } = **cx;
+        let RuleInput { command, client, now, script, .. } = **cx;
         let sets = command.spec.effect == Effect::Sets;
-        if sets && command.set_options().is_none_or(|set| set.condition != Condition::IfAbsent) {
+        let takes_no_lock =
+            || command.set_options().is_none_or(|set| set.condition != Condition::IfAbsent);
+        if (sets && takes_no_lock()) || script.is_some_and(|script| !script.may_write(command)) {
             return;
         }
         // A script that releases a lock names it first; a queue's scripts name a dozen other keys.

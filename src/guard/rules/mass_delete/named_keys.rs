@@ -21,7 +21,8 @@ pub struct NamedKeys<'a> {
 impl<'a> NamedKeys<'a> {
     /// `None` if the script deletes nothing.
     pub fn of(cx: &RuleContext<'a, '_>) -> Option<Self> {
-        let (command, script) = (cx.command, cx.script?);
+        let command = cx.command;
+        let script = cx.script.filter(|script| script.may_write(command))?;
         let declared = command.key_positions().count();
         let has_many_keys = declared > MANY_KEYS;
         let has_many_arguments = command.arg_count() - declared > MANY_KEYS;
@@ -55,7 +56,7 @@ impl<'a> NamedKeys<'a> {
             named.arguments = vec![&Word::AnyArgv];
         }
         named.count += named.arguments.iter().flat_map(|word| texts(word, command)).count();
-        (may_delete && script.may_write(command)).then_some(named)
+        may_delete.then_some(named)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &'a [u8]> {
