@@ -126,13 +126,23 @@ impl<'a> Client<'a> {
         };
         let steps = match self.random.u32(..100) {
             // Reads and writes, which may take a lane.
-            0..30 => (0..self.random.u32(1..8))
+            0..22 => (0..self.random.u32(1..8))
                 .flat_map(|turn| {
                     let value = bulk(&format!("{text}-{turn}"));
                     steps![
                         "SET plain:{id} {text}-{turn}" => "+OK¶",
                         "GET plain:{id}" => "{value}",
                         "MGET absent:{key} plain:{id}" => "*2¶{nil}{value}",
+                    ]
+                })
+                .collect(),
+            // Rules remember recent keys in tables of a fixed size. These fill them within the first
+            // minutes, so that any later growth is a leak.
+            22..30 => (0..16)
+                .flat_map(|turn| {
+                    steps![
+                        "RPUSH list:{key}:{turn} {text}" => ":1¶",
+                        "LPOP list:{key}:{turn}" => "{value}",
                     ]
                 })
                 .collect(),
