@@ -17,6 +17,16 @@ pub fn consume(buffer: &mut BytesMut, count: usize) {
     }
 }
 
+/// Takes the first `count` bytes out without copying them.
+pub fn split_front(buffer: &mut BytesMut, count: usize) -> BytesMut {
+    let front = buffer.split_to(count);
+    // As above, a small remainder must not keep the whole allocation alive.
+    if count > buffer.len() {
+        *buffer = BytesMut::from(&buffer[..]);
+    }
+    front
+}
+
 /// Appends `bytes`, with room to spare.
 #[inline]
 pub fn append(buffer: &mut BytesMut, bytes: &[u8]) {

@@ -4,8 +4,8 @@
 use std::time::Instant;
 
 use super::{
-    Context, Session, buffer,
-    in_flight::{Handling, KEPT_WHOLE, Pending},
+    Context, HIGH_WATER, Session, buffer,
+    in_flight::{Handling, Pending},
     notes::Notes,
     state::{NextCommand, ReplyMode},
     transaction::Transaction,
@@ -30,12 +30,39 @@ impl Session {
     /// Its bytes must follow by [`send_run`](Self::send_run) before anything else is sent.
     #[inline(always)]
     pub(super) fn join_run(&mut self, command: &Command, notes: Option<Box<Notes>>, now: Instant) {
+        let pending = self.count_simple(command, notes, now);
+        self.in_flight.push_ahead_of_bytes(pending);
+    }
+
+    /// Whether the command would be the whole batch, since the session pauses after one so large.
+    pub(super) fn may_go_uncopied(&self, command: &Command, notes: &Notes) -> bool {
+        command.bytes().len() > HIGH_WATER && self.batch.is_empty() && notes.keeps_request()
+    }
+
+    /// Its bytes must become the batch's before anything else is sent.
+    pub(super) fn send_uncopied(
+        &mut self,
+        command: &Command,
+        notes: Option<Box<Notes>>,
+        now: Instant,
+    ) {
+        let pending = self.count_simple(command, notes, now);
+        self.in_flight.push(command, pending);
+    }
+
+    #[inline(always)]
+    fn count_simple(
+        &mut self,
+        command: &Command,
+        notes: Option<Box<Notes>>,
+        now: Instant,
+    ) -> Pending {
         let handling =
             notes.as_ref().map_or(Handling::Relay, |notes| self.handling_of(command, notes));
         self.batch.count(command.spec, notes.as_ref().and_then(|notes| notes.script.as_deref()));
         let mut pending = Pending::new(command, handling, now);
         pending.notes = notes;
-        self.in_flight.push_ahead_of_bytes(pending);
+        pending
     }
 
     #[inline]
@@ -89,13 +116,12 @@ impl Session {
 
 /// Whether the command changes nothing about its connection, and is sent without delay.
 #[inline(always)]
-pub(super) fn fits_in_run(command: &Command, cx: &Context) -> bool {
+pub(super) fn is_simple(command: &Command, cx: &Context) -> bool {
     use ScriptRole::{CallFunction, Eval, EvalSha};
     matches!(
         command.spec.role,
         Role::Short | Role::Plain | Role::Script(Eval | EvalSha | CallFunction)
-    ) && command.bytes().len() <= KEPT_WHOLE
-        && !undo::may_concern(command, cx)
+    ) && !undo::may_concern(command, cx)
 }
 
 #[inline(always)]

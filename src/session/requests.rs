@@ -2,13 +2,21 @@
 
 use super::{
     Context, HIGH_WATER, NotYet, Session, Until, buffer,
-    fast_path::{fits_in_run, needs_judging},
+    fast_path::{is_simple, needs_judging},
+    in_flight::KEPT_WHOLE,
     state::ReplyMode,
 };
 use crate::{
     command::Command,
     resp::{ProtocolError, Read, RequestReader},
 };
+
+/// How many bytes at the start of the input are done with.
+enum Taken {
+    Copied(usize),
+    /// They are one large request, which the caller makes the batch. That saves copying it.
+    Uncopied(usize),
+}
 
 impl Session {
     #[inline]
@@ -18,7 +26,13 @@ impl Session {
             return;
         }
         if self.input.is_empty() {
-            let taken = self.take_requests(bytes, cx);
+            let taken = match self.take_requests(bytes, cx) {
+                Taken::Copied(length) => length,
+                Taken::Uncopied(length) => {
+                    self.batch.bytes.extend_from_slice(&bytes[..length]);
+                    length
+                }
+            };
             self.input.extend_from_slice(&bytes[taken..]);
         } else {
             self.input.extend_from_slice(bytes);
@@ -28,13 +42,14 @@ impl Session {
 
     pub(super) fn take_buffered(&mut self, cx: &mut Context) {
         let mut input = std::mem::take(&mut self.input);
-        let taken = self.take_requests(&input, cx);
-        buffer::consume(&mut input, taken);
+        match self.take_requests(&input, cx) {
+            Taken::Copied(length) => buffer::consume(&mut input, length),
+            Taken::Uncopied(length) => self.batch.bytes = buffer::split_front(&mut input, length),
+        }
         self.input = input;
     }
 
-    /// Returns how much of `input` is done with.
-    fn take_requests(&mut self, input: &[u8], cx: &mut Context) -> usize {
+    fn take_requests(&mut self, input: &[u8], cx: &mut Context) -> Taken {
         cx.policy.identify(&mut self.state.client);
         if self.has_ttls_due() {
             self.pause.get_or_insert(Until::Idle);
@@ -42,6 +57,7 @@ impl Session {
         let reader = self.partial.take().or_else(|| cx.worker.request_reader.take());
         let mut reader = reader.unwrap_or_default();
         let (mut run_start, mut taken, mut is_fast) = (0, 0, self.has_fast_path(cx));
+        let mut is_copied = true;
         while taken < input.len() && self.pause.is_none() && self.life.takes_requests() {
             if taken > HIGH_WATER {
                 self.pause = Some(Until::Sent);
@@ -54,7 +70,8 @@ impl Session {
                 }
                 let mut command = Command::new(request);
                 let is_verbatim = std::ptr::eq(request.bytes(), &input[taken..taken + length]);
-                let fits_run = is_fast && is_verbatim && fits_in_run(&command, cx);
+                let is_simple = is_fast && is_verbatim && is_simple(&command, cx);
+                let fits_run = is_simple && length <= KEPT_WHOLE;
                 if fits_run && !needs_judging(&command, cx) {
                     self.join_run(&command, None, cx.now);
                 } else {
@@ -64,6 +81,9 @@ impl Session {
                     let Ok(notes) = self.prepare(&mut command, cx) else { break };
                     if fits_run && notes.keeps_request() {
                         self.join_run(&command, notes.unless_empty(cx.worker), cx.now);
+                    } else if is_simple && taken == 0 && self.may_go_uncopied(&command, &notes) {
+                        self.send_uncopied(&command, notes.unless_empty(cx.worker), cx.now);
+                        (run_start, is_copied) = (length, false);
                     } else {
                         self.send_run(&input[run_start..taken]);
                         if let Some(notes) = self.hold_if_protected(&command, notes, cx) {
@@ -102,13 +122,13 @@ impl Session {
         // This frees the queue if no request has joined it.
         self.in_flight.discard(0);
         if !self.life.takes_requests() {
-            return input.len();
+            return Taken::Copied(input.len());
         } else if reader.is_partial() {
             self.partial = Some(reader);
         } else {
             cx.worker.request_reader = Some(reader);
         }
-        taken
+        if is_copied { Taken::Copied(taken) } else { Taken::Uncopied(taken) }
     }
 
     /// An empty request counts as the command that CLIENT REPLY SKIP skips.
