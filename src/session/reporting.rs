@@ -19,6 +19,14 @@ const LONG_WAIT: Duration = Duration::from_secs(5);
 /// matter in the rankings by bytes.
 const ALWAYS_SAMPLED: usize = 32 * 1024;
 
+/// The key that a finding is about, and the command that named it.
+pub struct CommandKey<'a> {
+    pub command: &'static str,
+    pub key: &'a [u8],
+    /// The key is the command's first, and so not the destination of a rename or a move.
+    pub is_first: bool,
+}
+
 /// Draws every command while traffic is light, and a few thousand a second when it is heavy.
 #[derive(Debug, Default)]
 pub struct Sampler {
@@ -165,12 +173,15 @@ impl Session {
     pub(super) fn report_finding(
         (rule, action): (&Rule, Action),
         client: &Client,
-        (command, key): (&'static str, &[u8]),
+        CommandKey { command, key, is_first }: CommandKey,
         detail: &dyn fmt::Display,
         cx: &mut Context,
     ) {
         let Some(rule) = cx.policy.enforces(rule) else { return };
-        let example = &fmt::from_fn(|f| write!(f, "{command} {} ...", shape(key)));
+        let example = &fmt::from_fn(|f| match is_first {
+            true => write!(f, "{command} {} ...", shape(key)),
+            false => write!(f, "{command} ... {}", shape(key)),
+        });
         let (rule, key, enforced, script) = (&rule.info, Some(key), true, None);
         let occurrence =
             Occurrence { rule, action, enforced, command, key, client, script, detail, example };

@@ -84,9 +84,10 @@ impl HeldDeletes {
         match reply.map(|reply| (reply, reply.error_code())) {
             Some((_, None)) => return reply,
             None => self.fail(key, "the server could not be asked for it"),
-            Some((_, Some(b"NOPERM"))) => {
-                self.fail(key, "this user may not run MEMORY USAGE, DUMP and PTTL on it")
-            }
+            Some((_, Some(b"NOPERM"))) => self.fail(
+                key,
+                "this user may not run MEMORY USAGE, DUMP and PTTL on it; grant those rights",
+            ),
             Some((_, Some(b"ERR"))) => {
                 self.fail(key, "the server refuses MEMORY USAGE, DUMP or PTTL")
             }
@@ -235,7 +236,9 @@ impl Session {
             let reply = held.check(start + position, sizes.reply(position));
             let size = reply.and_then(|size| size.integer()).unwrap_or(0);
             if size as u64 > most {
-                let cause = format!("it takes {size} bytes, which is over [undo] max_key");
+                let cause = format!(
+                    "it takes {size} bytes, which is over [undo] max_key; raise that, or remove its elements in parts"
+                );
                 held.fail(start + position, &cause);
             }
             total += size;

@@ -18,6 +18,7 @@ use super::{
     lookup::{After, Topic},
     notes::Notes,
     refusal::FAILING_EXEC,
+    reporting::CommandKey,
 };
 use crate::{
     command::Command,
@@ -223,13 +224,8 @@ impl Session {
     fn report_failed_walk(&self, pattern: &[u8], cause: &dyn fmt::Display, cx: &mut Context) {
         cx.worker.counters.walks_failed += 1;
         let detail = format_args!("KEYS got an error instead of its answer: {cause}");
-        Self::report_finding(
-            (rules::KEYS, Action::Warn),
-            self.client(),
-            ("KEYS", pattern),
-            &detail,
-            cx,
-        );
+        let key = CommandKey { command: "KEYS", key: pattern, is_first: true };
+        Self::report_finding((rules::KEYS, Action::Warn), self.client(), key, &detail, cx);
     }
 }
 

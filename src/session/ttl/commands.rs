@@ -14,6 +14,7 @@ use crate::{
         Context, Job, Session,
         in_flight::{Internal, Pending},
         job::Work,
+        reporting::CommandKey,
     },
 };
 
@@ -35,6 +36,7 @@ pub struct PendingTtl {
     pub key: Box<[u8]>,
     /// The command that wrote the key.
     pub(super) cause: &'static str,
+    pub(super) is_first_key: bool,
     pub(super) follows_asking: bool,
     /// No exception keeps the key from its own policy's TTL.
     pub(super) attaches: bool,
@@ -99,7 +101,8 @@ impl PendingTtl {
     }
 
     fn report(&self, rule: &Rule, action: Action, detail: &dyn fmt::Display, cx: &mut Context) {
-        Session::report_finding((rule, action), &self.client, (self.cause, &self.key), detail, cx);
+        let key = CommandKey { command: self.cause, key: &self.key, is_first: self.is_first_key };
+        Session::report_finding((rule, action), &self.client, key, detail, cx);
     }
 
     fn id(&self) -> u64 {

@@ -14,6 +14,7 @@ use crate::{
         Context, NotYet, Session, Until,
         lookup::{Lookup, Topic},
         notes::Notes,
+        reporting::CommandKey,
         state::NextCommand,
     },
 };
@@ -275,7 +276,8 @@ impl Session {
             let detail = "the app asked for the TTL right after a write, and saw the policy's; if it \
                 then decides whether to set its own, give the policy a `grace` of 1s";
             let rule = (rules::MISSING_TTL, Action::Warn);
-            Self::report_finding(rule, self.client(), (command.name(), key), &detail, cx);
+            let key = CommandKey { command: command.name(), key, is_first: true };
+            Self::report_finding(rule, self.client(), key, &detail, cx);
         }
     }
 }

@@ -217,6 +217,7 @@ impl Session {
             db: written.db,
             key: written.key.into(),
             cause: written.command.name(),
+            is_first_key: written.command.first_key() == Some(written.key),
             follows_asking: written.note.follows_asking,
             attaches: written.note.attaches,
             is_quiet: written.note.is_quiet,
