@@ -36,7 +36,7 @@ impl Workers {
             let (env, acceptor, alive, registry) =
                 (env.clone(), acceptor.clone(), alive.clone(), poll.registry().try_clone()?);
             thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
-                let run = || Worker::new(number, env, acceptor, mailbox, registry).run(poll);
+                let run = || Worker::new(env, acceptor, mailbox, registry).run(poll);
                 // A proxy that has lost a worker would accept clients and never answer them.
                 match catch_unwind(AssertUnwindSafe(run)) {
                     Ok(Ok(())) => return drop(alive),

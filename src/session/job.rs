@@ -73,11 +73,11 @@ impl Job {
     }
 
     /// For a job that no session can send.
-    pub fn abandon(self, cx: &mut Context) {
+    pub fn abandon(self, cause: &str, cx: &mut Context) {
         cx.worker.job_bytes -= self.bytes();
         match self.work {
             Work::Check(check) => check.conclude(None, cx.observer),
-            Work::Ttl(ttl) => ttl.report_failure("the server could not be reached", cx),
+            Work::Ttl(ttl) => ttl.report_failure(cause, cx),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! How many connections the workers may have to one server, and who is next in line for one.
+//! How many connections the routers of all workers may have to one server, and who is next in line for one.
 
 use std::{
     sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
@@ -6,6 +6,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use slab::Slab;
 
 /// How long a limit that was learned from the server holds. Other clients come and go.
 const LEARNED_FOR: Duration = Duration::from_secs(30);
@@ -13,7 +14,7 @@ const LEARNED_FOR: Duration = Duration::from_secs(30);
 /// How long no connection is opened after the server has refused one.
 const BACK_OFF: Duration = Duration::from_millis(250);
 
-/// A worker gives way to another whose client has waited this much longer than its own.
+/// A router gives way to another whose client has waited this much longer than its own.
 const FAIRNESS: Duration = Duration::from_millis(30);
 
 /// The server is asked how full it is each time that this many more connections are open.
@@ -22,6 +23,7 @@ const SURVEY_STEP: usize = 16;
 pub struct Capacity {
     /// `limits.upstream_connections`.
     limit: usize,
+    workers: usize,
     state: Mutex<State>,
     /// Goes up when the server may have restarted.
     epoch: AtomicU32,
@@ -41,8 +43,9 @@ struct State {
     /// How many connections were accepted when the server was last asked how full it is, and when.
     surveyed: (usize, Option<Instant>),
     no_survey_until: Option<Instant>,
-    /// For each worker, since when its first client has waited.
-    waiting_since: Vec<Option<Instant>>,
+    /// For each router, since when its first client has waited. A worker has several for a server
+    /// that more than one port leads to.
+    waiting_since: Slab<Option<Instant>>,
 }
 
 /// How much a connection is needed.
@@ -58,7 +61,6 @@ pub enum Need {
 
 impl Capacity {
     pub fn new(limit: Option<usize>, workers: usize) -> Self {
-        let waiting_since = vec![None; workers];
         let state = State {
             open: 0,
             accepted: 0,
@@ -67,10 +69,11 @@ impl Capacity {
             full_until: None,
             surveyed: (0, None),
             no_survey_until: None,
-            waiting_since,
+            waiting_since: Slab::new(),
         };
         Self {
             limit: limit.unwrap_or(usize::MAX),
+            workers,
             state: Mutex::new(state),
             epoch: AtomicU32::new(0),
             keepalive_millis: AtomicU64::new(30_000),
@@ -83,8 +86,17 @@ impl Capacity {
         state.open >= self.room(state, now) / 4 * 3
     }
 
+    /// Returns the number by which the router is known until it is removed.
+    pub(super) fn add_router(&self) -> usize {
+        self.state.lock().waiting_since.insert(None)
+    }
+
+    pub(super) fn remove_router(&self, router: usize) {
+        self.state.lock().waiting_since.remove(router);
+    }
+
     /// Counts a new connection, if there is room for it.
-    pub(super) fn try_open(&self, worker: usize, need: Need, now: Instant) -> bool {
+    pub(super) fn try_open(&self, router: usize, need: Need, now: Instant) -> bool {
         let state = &mut *self.state.lock();
         let (room, since) = match need {
             Need::Spare => (self.room(state, now) * 3 / 4, now),
@@ -93,7 +105,7 @@ impl Capacity {
         };
         let may_open = state.open < room
             && state.full_until.is_none_or(|until| now >= until)
-            && !state.has_older_waiter(worker, since);
+            && !state.has_older_waiter(router, since);
         state.open += usize::from(may_open);
         may_open
     }
@@ -154,21 +166,21 @@ impl Capacity {
         self.state.lock().no_survey_until = Some(now + LEARNED_FOR);
     }
 
-    /// Publishes since when this worker's first client has waited. Returns how many of its
-    /// connections it should close, for the server's sake or for another worker's.
+    /// Publishes since when this router's first client has waited. Returns how many of its
+    /// connections it should close, for the server's sake or for another router's.
     pub(super) fn surplus(
         &self,
-        worker: usize,
+        router: usize,
         since: Option<Instant>,
         held: usize,
         now: Instant,
     ) -> usize {
         let state = &mut *self.state.lock();
-        state.waiting_since[worker] = since;
+        state.waiting_since[router] = since;
         let is_full = state.open >= self.room(state, now);
-        let gives_way = is_full && state.has_older_waiter(worker, since.unwrap_or(now + FAIRNESS));
+        let gives_way = is_full && state.has_older_waiter(router, since.unwrap_or(now + FAIRNESS));
         let excess = state.accepted.saturating_sub(self.room(state, now));
-        excess.div_ceil(state.waiting_since.len()).max(if gives_way { held.div_ceil(8) } else { 0 })
+        excess.div_ceil(self.workers).max(if gives_way { held.div_ceil(8) } else { 0 })
     }
 
     pub(super) fn has_room(&self, now: Instant) -> bool {
@@ -179,7 +191,7 @@ impl Capacity {
     /// How many lanes a worker may have. Most connections are kept for clients that need their own.
     pub(super) fn share_for_lanes(&self, now: Instant) -> usize {
         let state = &*self.state.lock();
-        self.room(state, now) / 4 / state.waiting_since.len()
+        self.room(state, now) / 4 / self.workers
     }
 
     pub(super) fn epoch(&self) -> u32 {
@@ -204,8 +216,8 @@ impl Capacity {
 }
 
 impl State {
-    fn has_older_waiter(&self, worker: usize, since: Instant) -> bool {
-        let others = self.waiting_since.iter().enumerate().filter(|&(other, _)| other != worker);
+    fn has_older_waiter(&self, router: usize, since: Instant) -> bool {
+        let others = self.waiting_since.iter().filter(|&(other, _)| other != router);
         others.filter_map(|(_, since)| *since).any(|other| other + FAIRNESS < since)
     }
 }

@@ -36,8 +36,10 @@ impl Router {
         }
     }
 
-    /// The proxy is stopping. Each client is closed once that cuts none of its work short.
-    pub fn handle_drain(&mut self) {
+    /// The proxy is stopping. Each client is closed once that cuts none of its work short, and
+    /// no TTL is delayed beyond `ttls_by`.
+    pub fn handle_drain(&mut self, ttls_by: Instant) {
+        self.jobs.set_deadline(ttls_by);
         for (position, member) in self.members.iter_mut().filter(|(_, member)| member.has_client())
         {
             member.session.handle_drain();

@@ -30,6 +30,8 @@ pub struct Jobs {
     added: u64,
     checks: usize,
     sessions: usize,
+    /// No TTL is due later than this.
+    deadline: Option<Instant>,
 }
 
 impl Jobs {
@@ -42,10 +44,20 @@ impl Jobs {
     }
 
     pub fn extend(&mut self, jobs: impl IntoIterator<Item = Job>) {
-        for job in jobs {
+        for mut job in jobs {
+            if let Some(deadline) = self.deadline.filter(|_| job.is_required()) {
+                job.due = job.due.min(deadline);
+            }
             self.added += 1;
             self.checks += usize::from(!job.is_required());
             self.queue.insert((job.due, self.added), job);
+        }
+    }
+
+    pub fn set_deadline(&mut self, deadline: Instant) {
+        if self.deadline.replace(deadline).is_none() {
+            let queued: Vec<_> = std::iter::from_fn(|| self.pop_if(|_| true)).collect();
+            self.extend(queued);
         }
     }
 
@@ -99,7 +111,7 @@ impl Router {
                             opened[opened.len() - 1]
                         }
                         None => {
-                            job.abandon(cx);
+                            job.abandon("the client's login is not known", cx);
                             continue;
                         }
                     },

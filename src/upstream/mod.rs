@@ -43,6 +43,8 @@ const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 pub struct Router {
     settings: Settings,
     capacity: Arc<Capacity>,
+    /// What the [`Capacity`] knows this router by.
+    number: usize,
     /// Boxed, so that a burst of clients leaves no large table behind.
     members: Slab<Box<Member>>,
     /// The positions of the members that have a client, by [`Client::id`].
@@ -62,8 +64,6 @@ pub struct Router {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
-    /// The worker's position among those that share the [`Capacity`].
-    pub worker: usize,
     /// How long a client waits for a connection.
     pub connect_timeout: Duration,
     /// Whether a client is told that the server cannot be reached, or only closed.
@@ -116,6 +116,7 @@ impl Router {
     pub fn new(settings: Settings, capacity: Arc<Capacity>, now: Instant) -> Self {
         Self {
             settings,
+            number: capacity.add_router(),
             capacity,
             members: Slab::new(),
             by_client: HashMap::default(),
@@ -225,6 +226,12 @@ impl Router {
         {
             self.close_connection(connection, cx);
         }
+    }
+}
+
+impl Drop for Router {
+    fn drop(&mut self) {
+        self.capacity.remove_router(self.number);
     }
 }
 

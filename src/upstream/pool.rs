@@ -204,7 +204,7 @@ impl Router {
         let since = self.first_waiter().map(|(_, since)| since);
         self.pool.may_survey = true;
         self.pool.surplus =
-            self.capacity.surplus(self.settings.worker, since, self.connections.len(), cx.now);
+            self.capacity.surplus(self.number, since, self.connections.len(), cx.now);
         while self.pool.surplus > 0 && (!self.pool.idle.is_empty() || self.reclaim_any(cx)) {
             self.close_surplus(cx);
         }
@@ -250,8 +250,7 @@ impl Router {
     }
 
     fn try_open(&mut self, need: Need, now: Instant) -> bool {
-        let may_open =
-            !self.pool.is_closed && self.capacity.try_open(self.settings.worker, need, now);
+        let may_open = !self.pool.is_closed && self.capacity.try_open(self.number, need, now);
         if may_open {
             self.pool.opening += 1;
             self.actions

@@ -29,7 +29,7 @@ struct Network {
 impl Network {
     fn new(config: &str, connections: Option<usize>) -> Self {
         let (now, connect_timeout) = (Instant::now(), Duration::from_secs(5));
-        let settings = Settings { worker: 0, connect_timeout, explains_outage: true };
+        let settings = Settings { connect_timeout, explains_outage: true };
         let (worker, sent, received, closed) = Default::default();
         Self {
             router: Router::new(settings, Arc::new(Capacity::new(connections, 1)), now),

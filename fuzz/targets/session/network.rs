@@ -82,7 +82,7 @@ impl Network {
     /// Connects the clients, which then take turns at pipelines of this depth until there are lanes.
     pub fn with_lanes(limit: Option<usize>, depth: usize, cx: &mut Context) -> Self {
         let connect_timeout = Duration::from_hours(1);
-        let settings = Settings { worker: 0, connect_timeout, explains_outage: false };
+        let settings = Settings { connect_timeout, explains_outage: false };
         let mut router = Router::new(settings, Arc::new(Capacity::new(limit, 1)), cx.now);
         let connect = |id| {
             let position = router.add_client(Session::new(Client::new(id, None), None), false, cx);

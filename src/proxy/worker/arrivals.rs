@@ -62,11 +62,12 @@ impl Worker {
         match &arrival.upstream {
             Ok(upstream) => {
                 client.node = fingerprint_of(&upstream.address);
-                let (position, is_draining) =
-                    (self.server_for(backend, upstream), self.phase != Phase::Serving);
+                let (position, phase) = (self.server_for(backend, upstream), self.phase);
                 self.with_server(position, |server, io, cx| {
                     server.add_client(client, arrival, io, cx);
-                    is_draining.then(|| server.router.handle_drain());
+                    if let Phase::Draining { ttls_by, .. } = phase {
+                        server.router.handle_drain(ttls_by);
+                    }
                 });
             }
             Err(cause) => self.turn_away(&client, &cause.clone(), arrival),
@@ -102,7 +103,6 @@ impl Worker {
             return position;
         }
         let settings = Settings {
-            worker: self.number,
             connect_timeout: self.env.config.limits.connect_timeout,
             explains_outage: backend.when_down == WhenDown::Explain,
         };

@@ -42,7 +42,6 @@ const ACCOUNTING_STEP: usize = 64 * 1024;
 type Work<'a> = dyn FnOnce(&mut Server, &mut Io, &mut Context) + 'a;
 
 pub struct Worker {
-    number: usize,
     env: Arc<Environment>,
     acceptor: Arc<Acceptor>,
     mailbox: Arc<Mailbox>,
@@ -64,13 +63,16 @@ pub struct Worker {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Serving,
-    Draining { settle: bool },
+    /// Delayed TTLs are attached by `ttls_by`, even if that cuts their grace period short.
+    Draining {
+        settle: bool,
+        ttls_by: Instant,
+    },
     Stopped,
 }
 
 impl Worker {
     pub fn new(
-        number: usize,
         env: Arc<Environment>,
         acceptor: Arc<Acceptor>,
         mailbox: Arc<Mailbox>,
@@ -79,7 +81,6 @@ impl Worker {
         let (closing, unread, ended, warnings) = Default::default();
         let buffer = vec![0; READ_BUFFER].into();
         Self {
-            number,
             acceptor,
             mailbox,
             ports: Slab::new(),
@@ -131,7 +132,11 @@ impl Worker {
                 server.router.close_all("the proxy stopped", cx)
             });
             self.with_server(server, |server, _, cx| {
-                server.router.take_jobs().into_iter().for_each(|job| job.abandon(cx))
+                server
+                    .router
+                    .take_jobs()
+                    .into_iter()
+                    .for_each(|job| job.abandon("the proxy stopped", cx))
             });
         }
         self.publish();
@@ -285,9 +290,10 @@ impl Worker {
                 self.finish_task(server, client, TaskResult::Saved(outcome))
             }
             Message::Drain { settle } => {
-                self.phase = Phase::Draining { settle };
+                let ttls_by = Instant::now() + self.env.config.limits.drain_timeout / 2;
+                self.phase = Phase::Draining { settle, ttls_by };
                 for server in self.server_positions() {
-                    self.with_server(server, |server, _, _| server.router.handle_drain());
+                    self.with_server(server, |server, _, _| server.router.handle_drain(ttls_by));
                 }
             }
             Message::Stop => self.phase = Phase::Stopped,
@@ -334,7 +340,7 @@ impl Worker {
     fn is_finished(&self) -> bool {
         match self.phase {
             Phase::Serving => false,
-            Phase::Draining { settle } => {
+            Phase::Draining { settle, .. } => {
                 self.mailbox.clients.load(Relaxed) == 0
                     && self.servers.iter().all(|(_, server)| server.router.is_finished(settle))
             }
