@@ -258,7 +258,7 @@ fn exception_that_applied<'a>(
 ) -> Option<&'a Exception> {
     let unix_millis = || config.policy.clock.unix_millis(input.now);
     let exception =
-        input.calls().find_map(|call| rule.exception_for(input, Some(&call), unix_millis))?;
+        input.calls().find_map(|call| rule.exceptions.covering(input, Some(&call), unix_millis))?;
     let id = &*rule.info.id;
     let strict_rule = match &rule.team {
         Some(team) => TeamRule::clone(team).activate(id, rule.action),

@@ -2,27 +2,23 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{
-    Action, Call, Check, Exception, Rule, RuleInfo, RuleInput, Settings, TeamRule,
-    matcher_index::MatcherIndex, rules,
-};
+use super::{Action, Check, Exceptions, Rule, RuleInfo, Settings, TeamRule, rules};
 
 pub struct ActiveRule {
     pub info: RuleInfo,
     pub action: Action,
     pub settings: Settings,
-    pub exceptions: Vec<Exception>,
+    pub exceptions: Exceptions,
     /// The `[[rule]]` entry, unless the rule is built in.
     pub team: Option<Arc<TeamRule>>,
     /// Holds the rule's state, which survives a reload.
     pub check: Arc<dyn Check>,
-    exception_index: MatcherIndex,
 }
 
 impl ActiveRule {
     pub fn new(info: RuleInfo, action: Action, check: Arc<dyn Check>) -> Self {
-        let (settings, exceptions, exception_index) = Default::default();
-        Self { info, action, settings, exceptions, team: None, check, exception_index }
+        let (settings, exceptions) = Default::default();
+        Self { info, action, settings, exceptions, team: None, check }
     }
 
     pub fn built_in(rule: &Rule, action: Action, settings: Settings) -> Self {
@@ -38,28 +34,14 @@ impl ActiveRule {
             .map(|rule| Self::built_in(rule, rule.default, Settings::default()))
             .collect()
     }
+}
 
-    /// The exception that covers the request, or the call in its script. One that lifts the rule
-    /// goes before one that keeps the rewrite.
-    pub fn exception_for(
-        &self,
-        input: &RuleInput,
-        called: Option<&Call>,
-        unix_millis: impl Fn() -> i64 + Copy,
-    ) -> Option<&Exception> {
-        let index = &self.exception_index;
-        let candidates = index.unfiled().iter().copied().chain(index.candidates(input));
-        let mut applying = candidates
-            .map(|number| &self.exceptions[number])
-            .filter(|exception| exception.applies(input, called, unix_millis));
-        let first = applying.next()?;
-        let lifting = || applying.find(|exception| !exception.keep_rewrite);
-        Some(first.keep_rewrite.then(lifting).flatten().unwrap_or(first))
-    }
-
-    pub(super) fn index_exceptions(&mut self) {
-        let matchers = self.exceptions.iter().map(|exception| &exception.matcher);
-        self.exception_index = MatcherIndex::new(&matchers.enumerate().collect::<Vec<_>>());
+impl TeamRule {
+    pub fn activate(self, id: &str, action: Action) -> ActiveRule {
+        let harm = "It breaks one of the team's own rules.".into();
+        let info = RuleInfo { id: id.into(), harm, fix: self.message.as_str().into() };
+        let rule = Arc::new(self);
+        ActiveRule { team: Some(rule.clone()), ..ActiveRule::new(info, action, rule.into_check()) }
     }
 }
 

@@ -1,68 +1,48 @@
 //! What a rule sees of a command, and how it acts on it.
 
-use std::{
-    cell::OnceCell,
-    fmt,
-    sync::atomic::Ordering::Relaxed,
-    time::{Duration, Instant},
-};
+use std::{cell::OnceCell, fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use redis_protocol::resp2::types::OwnedFrame;
 
 use super::{
-    Action, ActiveRule, Call, Client, DeferredCheck, Example, Exception, FindingSink, Mode,
-    Occurrence, PendingFinding, Plan, Policy, Rewrite, Script, UsedException, Verdict,
+    Action, Call, DeferredCheck, Example, Exception, Exceptions, FindingSink, Occurrence,
+    PendingFinding, Plan, Rewrite, RuleInfo, RuleInput, TtlPolicies, UsedException, Verdict,
+    WallClock, key_sample::KeySample,
 };
-use crate::command::Command;
 
 const REFUSAL_CODE: &str = "NOPERM";
 
-/// Everything that a rule may look at.
-#[derive(Debug, Clone, Copy)]
-pub struct RuleInput<'a> {
-    pub command: Command<'a>,
-    pub client: &'a Client,
-    pub now: Instant,
-    /// The code that the command runs or loads.
-    pub script: Option<&'a Script>,
-    /// The number of keys in the database, where it has been looked up for KEYS.
-    pub db_size: Option<u64>,
-}
-
 /// A rule's view of a command. It dereferences to the [`RuleInput`].
 pub struct RuleContext<'a, 'w> {
-    pub policy: &'a Policy,
+    pub ttls: &'a TtlPolicies,
+    /// The proxy gives keys their policy's TTL, for clients on which it enforces.
+    pub attaches_ttls: bool,
+    pub(super) key_sample: &'a KeySample,
+    pub(super) clock: &'a WallClock,
+    pub(super) is_enforced: bool,
     pub(super) input: &'a RuleInput<'a>,
-    pub(super) rule: &'a ActiveRule,
+    pub(super) rule: &'a RuleInfo,
+    pub(super) action: Action,
+    pub(super) exceptions: &'a Exceptions,
     pub(super) plan: &'w mut Plan,
     pub(super) sink: &'w mut dyn FindingSink,
     /// The exception that covers the command, once it has been looked for.
-    exception: OnceCell<Option<&'a Exception>>,
+    pub(super) exception: OnceCell<Option<&'a Exception>>,
 }
 
-impl<'a, 'w> RuleContext<'a, 'w> {
-    pub(super) fn new(
-        policy: &'a Policy,
-        input: &'a RuleInput<'a>,
-        rule: &'a ActiveRule,
-        plan: &'w mut Plan,
-        sink: &'w mut dyn FindingSink,
-    ) -> Self {
-        Self { policy, input, rule, plan, sink, exception: OnceCell::new() }
-    }
-
+impl<'a> RuleContext<'a, '_> {
     pub fn unix_millis(&self) -> i64 {
-        self.policy.clock.unix_millis(self.now)
+        self.clock.unix_millis(self.now)
     }
 
     /// The action that the configuration gives this rule.
     pub fn action(&self) -> Action {
-        self.rule.action
+        self.action
     }
 
     /// False where the proxy only observes this client.
     pub fn is_enforced(&self) -> bool {
-        self.policy.mode_for(self.client) == Mode::Enforce
+        self.is_enforced
     }
 
     /// Reports a finding, and refuses the command if the rule blocks. `detail` holds no values.
@@ -131,7 +111,7 @@ impl<'a, 'w> RuleContext<'a, 'w> {
     /// The finding that this command would make, for a deferred check to confirm.
     pub fn pending_finding(&self, key: Option<&[u8]>) -> PendingFinding {
         PendingFinding {
-            rule: self.rule.info.clone(),
+            rule: self.rule.clone(),
             action: Action::Warn,
             enforced: self.is_enforced(),
             command: self.command.name(),
@@ -157,18 +137,18 @@ impl<'a, 'w> RuleContext<'a, 'w> {
     fn is_waived(&mut self, action: Action, called: Option<&Call>) -> bool {
         let applies = |exception: &&Exception| !(exception.keep_rewrite && action == Action::Block);
         let Some(exception) = self.exception(called).filter(applies) else { return false };
-        let (rule, reason) = (&self.rule.info.id, &*exception.reason);
+        let (rule, reason) = (&self.rule.id, &*exception.reason);
         let used = || UsedException { rule: rule.clone(), reason: reason.into() };
         self.plan.exception.get_or_insert_with(used);
         true
     }
 
     fn exception(&self, called: Option<&Call>) -> Option<&'a Exception> {
-        if self.rule.exceptions.is_empty() {
+        if self.exceptions.is_empty() {
             return None;
         }
         let find = || {
-            let found = self.rule.exception_for(self.input, called, || self.unix_millis());
+            let found = self.exceptions.covering(self.input, called, || self.unix_millis());
             found.inspect(|exception| _ = exception.uses.fetch_add(1, Relaxed))
         };
         match called.filter(|call| call.command().is_none()) {
@@ -184,7 +164,7 @@ impl<'a, 'w> RuleContext<'a, 'w> {
         detail: &dyn fmt::Display,
         code: &str,
     ) {
-        let (rule, enforced) = (&self.rule.info, self.is_enforced());
+        let (rule, enforced) = (self.rule, self.is_enforced());
         let RuleInput { command, client, .. } = *self.input;
         let (command, example) = (command.name(), &Example(command));
         self.sink.occurrence(&Occurrence {
@@ -208,7 +188,7 @@ impl<'a, 'w> RuleContext<'a, 'w> {
     fn rule_on(&mut self, action: Action) {
         if self.plan.verdict.as_ref().is_none_or(|verdict| verdict.action < action) {
             let enforced = self.is_enforced();
-            self.plan.verdict = Some(Verdict { rule: self.rule.info.id.clone(), action, enforced });
+            self.plan.verdict = Some(Verdict { rule: self.rule.id.clone(), action, enforced });
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    ops::Deref,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -10,7 +11,7 @@ use std::{
 
 use chrono::{DateTime, SecondsFormat, Utc};
 
-use super::{Call, Matcher, RuleInput};
+use super::{Call, Matcher, RuleInput, matcher_index::MatcherIndex};
 
 /// An `[[allow]]` entry, for one rule. Clones share the count of uses.
 #[derive(Debug, Default, Clone)]
@@ -22,6 +23,13 @@ pub struct Exception {
     /// It only silences findings. The rule still rewrites, and refuses what it would refuse.
     pub keep_rewrite: bool,
     pub uses: Arc<AtomicU64>,
+}
+
+/// The exceptions of one rule.
+#[derive(Default)]
+pub struct Exceptions {
+    entries: Vec<Exception>,
+    index: MatcherIndex,
 }
 
 /// A policy's exceptions, each with its rule's id. It keeps counting while the policy is in use.
@@ -44,6 +52,44 @@ impl Exception {
         unix_millis: impl Fn() -> i64 + Copy,
     ) -> bool {
         !self.has_ended(unix_millis) && self.matcher.excepts(input, called, unix_millis)
+    }
+}
+
+impl Exceptions {
+    pub fn push(&mut self, exception: Exception) {
+        self.entries.push(exception);
+    }
+
+    /// The exception that covers the request, or the call in its script. One that lifts the rule
+    /// goes before one that keeps the rewrite.
+    pub fn covering(
+        &self,
+        input: &RuleInput,
+        called: Option<&Call>,
+        unix_millis: impl Fn() -> i64 + Copy,
+    ) -> Option<&Exception> {
+        let index = &self.index;
+        let candidates = index.unfiled().iter().copied().chain(index.candidates(input));
+        let mut applying = candidates
+            .map(|number| &self.entries[number])
+            .filter(|exception| exception.applies(input, called, unix_millis));
+        let first = applying.next()?;
+        let lifting = || applying.find(|exception| !exception.keep_rewrite);
+        Some(first.keep_rewrite.then(lifting).flatten().unwrap_or(first))
+    }
+
+    /// Call once all are added.
+    pub(super) fn build_index(&mut self) {
+        let matchers = self.entries.iter().map(|exception| &exception.matcher);
+        self.index = MatcherIndex::new(&matchers.enumerate().collect::<Vec<_>>());
+    }
+}
+
+impl Deref for Exceptions {
+    type Target = [Exception];
+
+    fn deref(&self) -> &[Exception] {
+        &self.entries
     }
 }
 

@@ -1,10 +1,10 @@
 //! How findings leave the guard.
 
-use std::{fmt, time::Instant};
+use std::{fmt, sync::Arc, time::Instant};
 
 use redis_protocol::resp2::types::OwnedFrame;
 
-use super::{Action, Client, RuleInfo, Sha};
+use super::{Action, Client, Sha};
 
 /// Takes what the rules find.
 pub trait FindingSink {
@@ -12,6 +12,14 @@ pub trait FindingSink {
 
     /// Asks for the check to be run once it is due. It may be dropped under load.
     fn defer(&mut self, check: DeferredCheck);
+}
+
+/// What a finding says about its rule, built in or a team's own.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RuleInfo {
+    pub id: Arc<str>,
+    pub harm: Arc<str>,
+    pub fix: Arc<str>,
 }
 
 /// One occurrence of a finding. Its texts are formatted only if someone wants them.

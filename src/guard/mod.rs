@@ -1,7 +1,9 @@
 //! Judges commands: a [`Policy`] and a command go in, a [`Plan`] and findings come out.
 
+mod action;
 mod active_rule;
 mod call;
+mod check;
 mod client;
 mod clock;
 mod connections;
@@ -12,6 +14,7 @@ mod finding;
 mod glob;
 mod growth;
 mod hooks;
+mod input;
 mod key_sample;
 mod matcher;
 mod matcher_index;
@@ -26,6 +29,7 @@ mod script;
 mod script_cache;
 mod script_keys;
 mod service;
+mod settings;
 mod shape;
 mod shape_folder;
 mod shape_id;
@@ -36,27 +40,29 @@ mod ttl;
 mod window;
 mod words;
 
+pub use action::Action;
 pub use active_rule::ActiveRule;
 pub use call::{Call, Reach};
+pub use check::{Check, ConnectionEvent, TimedReply, Trigger};
 pub use client::{Client, Credentials, Mode, Replies};
 pub use clock::WallClock;
-pub use context::{RuleContext, RuleInput};
+pub use context::RuleContext;
 pub use example::Example;
-pub use exception::{Exception, ExceptionUses};
-pub use finding::{DeferredCheck, FindingSink, Occurrence, PendingFinding};
+pub use exception::{Exception, ExceptionUses, Exceptions};
+pub use finding::{DeferredCheck, FindingSink, Occurrence, PendingFinding, RuleInfo};
 pub use glob::Glob;
+pub use input::RuleInput;
 pub use matcher::{CommandPattern, Matcher};
 pub use origin::Origin;
 pub use plan::{Plan, Rewrite, UsedException, Verdict, WalkLimits};
 pub use policy::{Policy, Share};
 pub use rate::{Allowance, Rate};
 pub use recent::{RecentMap, fingerprint, fingerprint_of};
-pub use rule::{
-    Action, Check, ConnectionEvent, Rule, RuleInfo, Setting, Settings, TimedReply, Trigger, Value,
-};
+pub use rule::Rule;
 pub use script::{Script, ScriptName, ScriptSource, Sha};
 pub use script_cache::Scripts;
 pub use service::Service;
+pub use settings::{Setting, Settings, Value};
 pub use shape::{PLACEHOLDERS, shape, write_shape};
 pub use shape_folder::ShapeFolder;
 pub use shape_id::shape_fingerprint;

@@ -1,6 +1,7 @@
 //! The compiled policy: the rules in force, indexed by command.
 
 use std::{
+    cell::OnceCell,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
     time::Instant,
 };
@@ -26,7 +27,7 @@ pub struct Policy {
     pub hash: String,
     /// Tells when an exception ends, and whether an absolute expiry has passed.
     pub clock: WallClock,
-    pub(super) key_sample: KeySample,
+    key_sample: KeySample,
     rules: Vec<ActiveRule>,
     hooks: Vec<Hooks>,
     team_index: MatcherIndex,
@@ -48,7 +49,7 @@ pub enum Share {
 impl Policy {
     pub fn new(mode: Mode, share: Share, mut rules: Vec<ActiveRule>, ttls: TtlPolicies) -> Self {
         static GENERATIONS: AtomicU32 = AtomicU32::new(1);
-        rules.iter_mut().for_each(ActiveRule::index_exceptions);
+        rules.iter_mut().for_each(|rule| rule.exceptions.build_index());
         let active = rules.iter().enumerate().filter(|(_, rule)| rule.action != Action::Off);
         let matchers: Vec<_> =
             active.filter_map(|(at, rule)| Some((at, &rule.team.as_ref()?.matcher))).collect();
@@ -259,7 +260,21 @@ impl Policy {
     ) {
         if plan.refusal.is_none() {
             let rule = &self.rules[rule];
-            ask(&*rule.check, &mut RuleContext::new(self, input, rule, plan, sink));
+            let cx = &mut RuleContext {
+                ttls: &self.ttls,
+                attaches_ttls: self.attaches_ttls,
+                key_sample: &self.key_sample,
+                clock: &self.clock,
+                is_enforced: self.mode_for(input.client) == Mode::Enforce,
+                input,
+                rule: &rule.info,
+                action: rule.action,
+                exceptions: &rule.exceptions,
+                plan,
+                sink,
+                exception: OnceCell::new(),
+            };
+            ask(&*rule.check, cx);
             if plan.refusal.is_some() {
                 (plan.rewrite, plan.watch_reply) = (None, false);
             }

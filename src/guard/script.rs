@@ -4,7 +4,6 @@ use std::{fmt, sync::Arc};
 
 use sha1::{Digest, Sha1};
 
-use super::RuleInput;
 use crate::{
     command::{Access, Command, CommandBuf, Role, ScriptRole, Spec},
     lua::{Analysis, KeySource, KeyUse, Word},
@@ -160,28 +159,6 @@ impl fmt::Display for Script {
             Some(sha) => write!(f, "script {}", hex::encode(sha)),
             None => f.write_str("the function"),
         }
-    }
-}
-
-impl RuleInput<'_> {
-    /// The command's access; for one that runs a script, what the script does.
-    pub fn access(&self) -> Access {
-        match (self.command.spec.access, self.script) {
-            (Access::Write, Some(script))
-                if self.runs_script() && !script.may_write(self.command) =>
-            {
-                Access::Read
-            }
-            (access, _) => access,
-        }
-    }
-
-    /// Whether the command runs code, as opposed to loading it.
-    pub fn runs_script(&self) -> bool {
-        matches!(
-            self.command.spec.role,
-            Role::Script(ScriptRole::Eval | ScriptRole::EvalSha | ScriptRole::CallFunction)
-        )
     }
 }
 

@@ -3,8 +3,8 @@
 use std::{fmt, sync::Arc, time::Instant};
 
 use super::{
-    Action, ActiveRule, Allowance, Call, Check, Client, CommandPattern, Glob, Matcher, Rate, Reach,
-    RecentMap, RuleContext, RuleInfo, Trigger, fingerprint_of,
+    Allowance, Call, Check, Client, CommandPattern, Glob, Matcher, Rate, Reach, RecentMap,
+    RuleContext, Trigger, fingerprint_of,
 };
 use crate::command::{Keys, Role, Spec, UNKNOWN};
 
@@ -36,14 +36,8 @@ pub enum RateScope {
 }
 
 impl TeamRule {
-    pub fn activate(self, id: &str, action: Action) -> ActiveRule {
-        let harm = "It breaks one of the team's own rules.".into();
-        let info = RuleInfo { id: id.into(), harm, fix: self.message.as_str().into() };
-        let (limiter, rule) = (self.limit.map(Limiter::new), Arc::new(self));
-        let check = Arc::new(TeamCheck { limiter, rule: rule.clone() });
-        let mut active = ActiveRule::new(info, action, check);
-        active.team = Some(rule);
-        active
+    pub(super) fn into_check(self: Arc<Self>) -> Arc<dyn Check> {
+        Arc::new(TeamCheck { limiter: self.limit.map(Limiter::new), rule: self })
     }
 
     /// Each field that narrows the rule, in words.
@@ -178,7 +172,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::guard::{Exception, testing::Harness};
+    use crate::guard::{Action, Exception, testing::Harness};
 
     fn blocking(rule: TeamRule) -> Harness {
         Harness::with(vec![rule.activate("ours", Action::Block)])

@@ -2,8 +2,6 @@
 
 use bytes::{BufMut, BytesMut};
 
-use super::Request;
-
 /// Appends a request made of `words`.
 pub fn encode_request(
     out: &mut BytesMut,
@@ -20,14 +18,6 @@ pub fn encoded(words: &[impl AsRef<[u8]>]) -> BytesMut {
     let mut out = BytesMut::new();
     encode_request(&mut out, words);
     out
-}
-
-/// Appends `request` with more arguments at its end.
-pub fn encode_extended(out: &mut BytesMut, request: &Request, more: &[&[u8]]) {
-    let header = request.bytes().iter().position(|&byte| byte == b'$').unwrap_or_default();
-    encode_header(out, b'*', request.arg_count() + more.len());
-    out.extend_from_slice(&request.bytes()[header..]);
-    more.iter().for_each(|arg| encode_bulk(out, arg));
 }
 
 /// Appends a line such as `*3` or `$5`.

@@ -6,9 +6,7 @@ mod reply;
 mod request;
 mod scanner;
 
-pub use encode::{
-    encode_bulk, encode_error, encode_extended, encode_header, encode_request, encoded,
-};
+pub use encode::{encode_bulk, encode_error, encode_header, encode_request, encoded};
 pub use inline::split as split_inline;
 pub use reply::Reply;
 pub use request::{ProtocolError, Read, Request, RequestLimits, RequestReader};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::BytesMut;
 
-use super::{encode_request, inline, parse_integer, plain_length};
+use super::{encode_bulk, encode_header, encode_request, inline, parse_integer, plain_length};
 
 /// The longest inline command or header line, as in Redis.
 const MAX_LINE: usize = 64 * 1024;
@@ -51,6 +51,14 @@ impl<'a> Request<'a> {
     pub fn args(&self) -> impl Iterator<Item = &'a [u8]> + Clone + use<'a> {
         let request = *self;
         (0..self.arg_count()).filter_map(move |index| request.arg(index))
+    }
+
+    /// Appends the request to `out`, with more arguments at its end.
+    pub fn encode_extended(&self, more: &[&[u8]], out: &mut BytesMut) {
+        let header = self.bytes.iter().position(|&byte| byte == b'$').unwrap_or_default();
+        encode_header(out, b'*', self.arg_count() + more.len());
+        out.extend_from_slice(&self.bytes[header..]);
+        more.iter().for_each(|arg| encode_bulk(out, arg));
     }
 }
 

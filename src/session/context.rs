@@ -9,12 +9,12 @@ use std::{
 };
 
 use super::{
-    AuditLevel, Counters, Job, Observer, Task, UndoRules, in_flight::Pending, notes::Notes,
-    reporting::Sampler, ttl::TtlMemory, walk::Turns,
+    AuditLevel, Counters, Job, Observer, Task, in_flight::Pending, notes::Notes, sampler::Sampler,
+    ttl::TtlMemory, walk_queue::WalkQueue,
 };
 use crate::{
     command::{Command, LearnedCommands, Spec},
-    guard::{Policy, RecentMap, Scripts},
+    guard::{Glob, Policy, RecentMap, Scripts},
     resp::{RequestLimits, RequestReader},
 };
 
@@ -44,6 +44,14 @@ pub struct Limits {
     pub client_buffer: usize,
 }
 
+/// Which keys undo protects.
+#[derive(Debug, Clone)]
+pub struct UndoRules {
+    pub keys: Vec<Glob>,
+    /// The most memory that a key may take on the server.
+    pub max_key: u64,
+}
+
 /// What all sessions of an endpoint share.
 pub struct Shared {
     pub limits: Limits,
@@ -67,7 +75,7 @@ pub struct Shared {
     pub(super) lacks_expire_options: AtomicBool,
     /// Only Valkey has SCRIPT SHOW.
     pub(super) lacks_script_show: AtomicBool,
-    pub(super) walks: Arc<Turns>,
+    pub(super) walks: Arc<WalkQueue>,
     /// A command name that no server knows and no client can guess.
     pub(super) marker: String,
 }
@@ -140,6 +148,16 @@ impl Shared {
 }
 
 impl WorkerState {
+    /// Empty notes are kept for the next command, which saves allocating and filling new ones.
+    #[inline]
+    pub(super) fn unless_empty(&mut self, notes: Box<Notes>) -> Option<Box<Notes>> {
+        if !notes.is_empty() {
+            return Some(notes);
+        }
+        self.empty_notes = Some(notes);
+        None
+    }
+
     /// Call ten times a second.
     pub fn handle_tick(&mut self) {
         self.sampler.relax();

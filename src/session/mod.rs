@@ -29,23 +29,27 @@ mod replies;
 mod replies_off;
 mod reporting;
 mod requests;
+mod running_jobs;
+mod sampler;
 mod sending;
 mod state;
 mod subscriptions;
+mod task;
 mod transaction;
 mod ttl;
 mod undo;
 mod wait;
 mod walk;
+mod walk_queue;
 
 pub use batch::Batch;
-pub use context::{Addresses, Context, Limits, Shared, WorkerState};
-pub use job::{Job, Task, TaskResult};
+pub use context::{Addresses, Context, Limits, Shared, UndoRules, WorkerState};
+pub use job::Job;
 pub use observer::{AuditLevel, Counters, Exchange, Observer};
 pub use pace::Pace;
 pub use refusal::fixed_refusal;
 pub use state::{ClientState, Profile};
-pub use undo::{KeyCopy, UndoRules};
+pub use task::{KeyCopy, Task, TaskResult};
 
 use std::{sync::Arc, time::Instant};
 

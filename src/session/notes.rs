@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{WorkerState, ttl::TtlNote};
+use super::ttl::TtlNote;
 use crate::guard::{DeferredCheck, Plan, Script};
 
 /// A command's plan, and all that was found out for it. For most commands it stays empty.
@@ -31,18 +31,12 @@ impl Notes {
         self.plan.verdict.is_some() || self.plan.exception.is_some()
     }
 
-    /// Empty notes are kept for the next command, which saves allocating and filling new ones.
     #[inline]
-    pub fn unless_empty(self: Box<Self>, worker: &mut WorkerState) -> Option<Box<Self>> {
-        let Self { plan, script: None, ttl: None, durable: None, check: None, silences: false } =
-            &*self
-        else {
-            return Some(self);
-        };
-        if !plan.is_empty() {
-            return Some(self);
-        }
-        worker.empty_notes = Some(self);
-        None
+    pub fn is_empty(&self) -> bool {
+        matches!(
+            self,
+            Self { plan, script: None, ttl: None, durable: None, check: None, silences: false }
+                if plan.is_empty()
+        )
     }
 }

@@ -80,9 +80,9 @@ impl Session {
                     }
                     let Ok(notes) = self.prepare(&mut command, cx) else { break };
                     if fits_run && notes.keeps_request() {
-                        self.join_run(&command, notes.unless_empty(cx.worker), cx.now);
+                        self.join_run(&command, cx.worker.unless_empty(notes), cx.now);
                     } else if is_simple && taken == 0 && self.may_go_uncopied(&command, &notes) {
-                        self.send_uncopied(&command, notes.unless_empty(cx.worker), cx.now);
+                        self.send_uncopied(&command, cx.worker.unless_empty(notes), cx.now);
                         (run_start, is_copied) = (length, false);
                     } else {
                         self.send_run(&input[run_start..taken]);

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     command::{Command, CommandBuf, Role, ScriptRole},
     guard::{Replies, Rewrite, Share},
-    resp::{Reply, encode_extended, encode_request},
+    resp::{Reply, encode_request},
 };
 
 impl Session {
@@ -36,7 +36,7 @@ impl Session {
         };
         let mut pending = Pending::new(command, handling, cx.now);
         pending.may_block = command.may_block() && handling != Handling::Refused;
-        pending.notes = notes.unless_empty(cx.worker);
+        pending.notes = cx.worker.unless_empty(notes);
         if is_answered {
             self.in_flight.push(command, pending);
         } else {
@@ -69,7 +69,7 @@ impl Session {
         match (&notes.plan.rewrite, &notes.ttl) {
             (&Some(Rewrite::AppendExpiry(millis)), _) => {
                 buffer::reserve(out, command.bytes().len() + 64);
-                encode_extended(out, command, &[b"PX", digits.format(millis).as_bytes()]);
+                command.encode_extended(&[b"PX", digits.format(millis).as_bytes()], out);
             }
             (Some(Rewrite::Rename(name)), _) => {
                 encode_request(out, with_argument(0, name.as_bytes()))

@@ -163,7 +163,7 @@ impl Session {
     fn abort_transaction(&mut self, error: Option<&[u8]>, cx: &mut Context) {
         let mut queued = self.leave_transaction();
         while let Some((pending, request)) = queued.pop() {
-            pending.ttl().into_iter().for_each(|note| note.give_back(cx));
+            pending.ttl().into_iter().for_each(|note| note.give_back(&cx.shared.ttls, cx.now));
             self.report(&pending, &request, error.map(Reply::new).as_ref(), cx);
         }
     }

@@ -7,10 +7,10 @@ use std::{ops::Range, time::Duration};
 
 use bytes::BytesMut;
 
-use super::{Context, NotYet, Session, Task, lookup::Topic, notes::Notes};
+use super::{Context, KeyCopy, NotYet, Session, Task, lookup::Topic, notes::Notes};
 use crate::{
     command::{Command, Effect, Spec},
-    guard::{Glob, Replies, TimedReply},
+    guard::{Replies, TimedReply},
     resp::{Reply, RequestReader},
 };
 
@@ -19,25 +19,6 @@ const PART: usize = 512;
 
 /// Keys are dumped at once up to about this size.
 const PART_BYTES: i64 = 4 << 20;
-
-/// Which keys are protected.
-#[derive(Debug, Clone)]
-pub struct UndoRules {
-    pub keys: Vec<Glob>,
-    /// The most memory that a key may take on the server.
-    pub max_key: u64,
-}
-
-#[derive(Debug)]
-pub struct KeyCopy {
-    pub command: &'static str,
-    pub db: u32,
-    pub key: Box<[u8]>,
-    /// As DUMP gives it.
-    pub payload: Box<[u8]>,
-    /// In milliseconds since the Unix epoch.
-    pub expires_at: Option<i64>,
-}
 
 #[derive(Default)]
 pub struct HeldDeletes {

@@ -3,14 +3,12 @@
 use std::{
     fmt,
     hash::BuildHasher,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use bytes::BytesMut;
 use foldhash::fast::RandomState;
 use hashbrown::{HashTable, hash_table::Entry};
-use parking_lot::Mutex;
 
 use super::{
     Context, NotYet, Pace, Session, Until,
@@ -19,6 +17,7 @@ use super::{
     notes::Notes,
     refusal::FAILING_EXEC,
     reporting::CommandKey,
+    walk_queue::Place,
 };
 use crate::{
     command::Command,
@@ -36,7 +35,7 @@ pub struct Walk {
     pattern: Box<[u8]>,
     limits: WalkLimits,
     began_at: Instant,
-    turn: Turn,
+    place: Place,
     pace: Pace,
     /// The COUNT of the step in flight, and when it was sent. `None` until it is the walk's turn.
     step: Option<(u32, Instant)>,
@@ -45,16 +44,6 @@ pub struct Walk {
     /// Each key's hash and where it starts in `found`. SCAN can return a key twice.
     seen: HashTable<(u32, u32)>,
     hasher: RandomState,
-}
-
-/// The walks of an endpoint in the order in which they came. The first few run.
-#[derive(Default)]
-pub struct Turns(Mutex<Vec<u64>>);
-
-/// A place among the [`Turns`], until it is dropped.
-struct Turn {
-    turns: Arc<Turns>,
-    client: u64,
 }
 
 impl Session {
@@ -102,13 +91,11 @@ impl Session {
         limits: WalkLimits,
         cx: &mut Context,
     ) -> Handling {
-        let turn = Turn { turns: cx.shared.walks.clone(), client: self.client().id };
-        turn.turns.0.lock().push(turn.client);
         self.walk = Some(Box::new(Walk {
             pattern: command.arg(1).unwrap_or_default().into(),
             limits,
             began_at: cx.now,
-            turn,
+            place: cx.shared.walks.join(self.client().id),
             pace: Pace::default(),
             step: None,
             found: BytesMut::new(),
@@ -126,12 +113,11 @@ impl Session {
         if walk.step.is_some() {
             // A client that stops reading gets no further page, and must not keep its turn.
             if cx.now > walk.began_at + walk.limits.timeout {
-                walk.turn.give_up();
+                walk.place.give_up();
             }
             return;
         }
-        let turns = &walk.turn.turns.0;
-        if turns.lock().iter().take(walk.limits.at_once).any(|&client| client == walk.turn.client) {
+        if walk.place.is_among_first(walk.limits.at_once) {
             self.send_scan(b"0", cx.now);
         } else if let Some(cause) = self.cause_to_give_up(cx).filter(|_| !self.is_idle()) {
             self.fail_walk(cause, cx);
@@ -173,7 +159,7 @@ impl Session {
     /// The walks that run share one step's time, since another client may wait for a step of each.
     fn send_scan(&mut self, cursor: &[u8], now: Instant) {
         let Some(walk) = &mut self.walk else { return };
-        let running = walk.turn.turns.0.lock().len().clamp(1, walk.limits.at_once.max(1));
+        let running = walk.place.queue_length().clamp(1, walk.limits.at_once.max(1));
         let (count, mut digits) = (walk.pace.count() / running as u32, itoa::Buffer::new());
         let count = count.max(LEAST_SHARE);
         walk.step = Some((count, now));
@@ -249,17 +235,5 @@ impl Walk {
                 self.found.extend_from_slice(name);
             }
         }
-    }
-}
-
-impl Turn {
-    fn give_up(&self) {
-        self.turns.0.lock().retain(|&client| client != self.client);
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        self.give_up();
     }
 }

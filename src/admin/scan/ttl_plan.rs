@@ -22,7 +22,7 @@ impl<'a> TtlPlan<'a> {
     pub fn new(policy: &'a Policy, spread: Option<Duration>) -> Self {
         let rule = policy.rules().iter().find(|rule| *rule.info.id == *rules::MISSING_TTL.id);
         let now = || unix_millis(SystemTime::now());
-        let exceptions = (rule.iter().flat_map(|rule| &rule.exceptions))
+        let exceptions = (rule.iter().flat_map(|rule| rule.exceptions.iter()))
             .filter(|exception| !exception.keep_rewrite && !exception.has_ended(now))
             .map(|exception| &exception.matcher)
             .filter(|matcher| !matcher.keys.is_empty() || !matcher.dbs.is_empty());

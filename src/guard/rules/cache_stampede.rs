@@ -140,7 +140,7 @@ impl CacheStampede {
     /// The key's fingerprint and its place among the last misses, if it is followed at present.
     #[inline]
     fn follow(&self, cx: &RuleContext) -> Option<(u64, &AtomicU64)> {
-        let key = cx.command.first_key().filter(|key| cx.policy.key_sample.includes(key))?;
+        let key = cx.command.first_key().filter(|key| cx.key_sample.includes(key))?;
         let key = fingerprint(cx.client.db, key);
         Some((key, &self.last_misses[key as usize & (self.last_misses.len() - 1)]))
     }

@@ -68,7 +68,7 @@ impl Check for CounterWithoutExpiry {
             });
         }
         if !starts_from_zero(&command, &timed.reply)
-            || cx.policy.ttls.covering(db, key).is_some()
+            || cx.ttls.covering(db, key).is_some()
             || !self.created.insert_new(fingerprint(db, key), (), now)
         {
             return;

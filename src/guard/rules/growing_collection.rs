@@ -98,7 +98,7 @@ impl GrowingCollection {
                 format!("the key has grown to {length} elements, and nothing removes any")
             },
         };
-        if cx.policy.ttls.covering(client.db, key).is_none() {
+        if cx.ttls.covering(client.db, key).is_none() {
             self.0.added(cx, Collection::whole(key), added * u64::from(weight), &measure);
         }
     }

@@ -44,7 +44,7 @@ impl Check for MissingTtl {
         let (command, client) = (cx.command, cx.client);
         let names_no_expiry =
             command.set_options().is_some_and(|set| set.expiry == Expiry::Unnamed);
-        let attaches = cx.policy.attaches_ttls() && cx.is_enforced();
+        let attaches = cx.attaches_ttls && cx.is_enforced();
         // The app's own EXPIRE may follow, and must find the key as the app left it.
         let waits = client.in_transaction || policy.is_some_and(|policy| !policy.grace.is_zero());
         // Where no reply shows the write, another connection with the same login follows it up.
@@ -85,7 +85,7 @@ impl MissingTtl {
 /// The first key that the command may leave without expiry under a policy, and that policy unless
 /// it depends on a database that is not known yet.
 fn covered_write<'a>(cx: &RuleContext<'a, '_>) -> Option<(&'a [u8], Option<&'a TtlPolicy>)> {
-    let (ttls, mut found) = (&cx.policy.ttls, None);
+    let (ttls, mut found) = (&cx.ttls, None);
     cx.command.for_each_change(None, |key, change| {
         let db = match change {
             _ if found.is_some() => return,

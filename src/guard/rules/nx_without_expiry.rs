@@ -31,13 +31,13 @@ impl Check for NxWithoutExpiry {
     }
 
     fn request(&self, cx: &mut RuleContext) {
-        let (command, policy) = (cx.command, cx.policy);
+        let command = cx.command;
         let Some(options) = command.set_options() else { return };
         if options.condition != Condition::IfAbsent || options.expiry.is_set() {
             return;
         }
-        let attaches = policy.attaches_ttls() && cx.is_enforced();
-        let gets_ttl = |key| attaches && policy.ttls.covering(cx.client.db, key).is_some();
+        let attaches = cx.attaches_ttls && cx.is_enforced();
+        let gets_ttl = |key| attaches && cx.ttls.covering(cx.client.db, key).is_some();
         if let key @ Some(_) = command.keys().find(|&key| !gets_ttl(key)) {
             cx.flag(key, "the key is claimed with NX and never expires");
         } else if let key @ Some(_) = command.keys().find(|key| is_named_like_a_lock(key)) {

@@ -68,7 +68,7 @@ impl Check for ServerFull {
         command.for_each_change(Some(&timed.reply), |_, it| change = change.or(Some(it)));
         let Some(change) = change else { return };
         let bytes = command.sent_size().saturating_mul(weight as usize) as u64;
-        let has_policy = cx.policy.ttls.covering(client.db, key).is_some();
+        let has_policy = cx.ttls.covering(client.db, key).is_some();
 
         let mut writers = self.writers.lock();
         let writer = writers.entry(client, key, now);

@@ -43,7 +43,7 @@ impl Check for TtlEscaped {
     }
 
     fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
-        let (RuleInput { command, client, now, .. }, ttls) = (**cx, &cx.policy.ttls);
+        let (RuleInput { command, client, now, .. }, ttls) = (**cx, &cx.ttls);
         if command.first_key().is_none_or(|source| ttls.covering(client.db, source).is_none()) {
             return;
         }

@@ -78,7 +78,7 @@ impl Check for TtlRemoved {
         let RuleInput { command, client: &Client { db, .. }, now, .. } = **cx;
         let Some(key) = command.first_key() else { return };
         match command.expiry() {
-            Expiry::Persist if cx.policy.ttls.covering(db, key).is_some() => {
+            Expiry::Persist if cx.ttls.covering(db, key).is_some() => {
                 cx.flag(Some(key), "the command removes the expiry of a key under a TTL policy");
             }
             Expiry::In(millis @ 1..) => {
@@ -95,7 +95,7 @@ impl Check for TtlRemoved {
         command.for_each_change(Some(&timed.reply), |key, change| {
             if change == Change::Replaced
                 && self.expiring.remove(fingerprint(db, key), now)
-                && cx.policy.ttls.covering(db, key).is_none()
+                && cx.ttls.covering(db, key).is_none()
             {
                 self.count_loss(cx, key);
             }

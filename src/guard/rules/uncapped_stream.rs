@@ -63,7 +63,7 @@ impl Check for UncappedStream {
         let Some(key) = cx.command.first_key() else { return };
         if names_cap(&cx.command) {
             self.request(cx);
-        } else if !timed.reply.is_error() && cx.policy.ttls.covering(cx.client.db, key).is_none() {
+        } else if !timed.reply.is_error() && cx.ttls.covering(cx.client.db, key).is_none() {
             self.0.added(cx, Collection::whole(key), weight.into(), &STREAM);
         }
     }

@@ -2,13 +2,16 @@
 
 use std::{
     fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
-use super::memory::{Deadline, Known, Owner, RIGHT_AFTER_MILLIS, Status};
+use super::{
+    memory::{Deadline, Known, Owner, RIGHT_AFTER_MILLIS, Status},
+    pending::{PendingTtl, Step},
+};
 use crate::{
-    guard::{Action, Client, Rule, fingerprint, rules},
+    guard::{Action, Rule, fingerprint, rules},
     resp::Reply,
     session::{
         Context, Job, Session,
@@ -29,50 +32,6 @@ const MAX_JOB_BYTES: usize = 32 << 20;
 const SCRIPT: &[u8] = b"redis.call('select', ARGV[1]) \
     if ARGV[2] ~= 'PEXPIRE' then return redis.call(ARGV[2], KEYS[1]) end \
     return redis.call('pttl', KEYS[1]) == -1 and redis.call('pexpire', KEYS[1], ARGV[3]) or 0";
-
-pub struct PendingTtl {
-    pub client: Arc<Client>,
-    pub(super) db: u32,
-    pub key: Box<[u8]>,
-    /// The command that wrote the key.
-    pub(super) cause: &'static str,
-    pub(super) is_first_key: bool,
-    pub(super) follows_asking: bool,
-    /// No exception keeps the key from its own policy's TTL.
-    pub(super) attaches: bool,
-    /// An exception asks for the TTL without the finding.
-    pub(super) is_quiet: bool,
-    /// How many more times to look for a key that does not exist.
-    pub(super) checks_left: u8,
-    pub(super) step: Step,
-}
-
-/// A delayed step carries the time at which the TTL is due, which tells it from a later one.
-#[derive(Debug, Clone)]
-pub(super) enum Step {
-    /// PTTL, halfway through the grace period. If the app has set an expiry through another proxy,
-    /// the key may have expired and come back by the end, and is then left to its new grace period.
-    Check { delayed_to: i64 },
-    /// PEXPIRE NX.
-    Attach { delayed_to: Option<i64> },
-    /// The same once it is sent, with the TTL that was drawn.
-    Attaching { millis: u64, delayed_to: Option<i64> },
-    /// PTTL, to see whether the key has brought a policy's TTL along.
-    Inspect(Inspection),
-    /// PERSIST.
-    Detach,
-}
-
-/// Which expiries may be a policy's.
-#[derive(Debug, Clone)]
-pub(super) enum Inspection {
-    /// Any that is short enough, apart from the one that the app was seen to set.
-    Within {
-        longest: i64,
-        apps: Option<Deadline>,
-    },
-    Among(Vec<Deadline>),
-}
 
 impl PendingTtl {
     pub(super) fn may_delay(cx: &Context) -> bool {
@@ -256,17 +215,6 @@ impl Session {
         match self.ttls.as_mut().filter(|ttls| ttls.tracked > 0) {
             Some(ttls) => _ = ttls.due.insert(id, PendingTtl { step: next, ..ttl }),
             None => PendingTtl { step: next, ..ttl }.delay(cx.now, cx),
-        }
-    }
-}
-
-impl Inspection {
-    fn suspects(&self, millis: i64, deadline: Deadline) -> bool {
-        match self {
-            Self::Within { longest, apps } => {
-                millis <= *longest && !apps.is_some_and(|apps| apps.may_equal(deadline))
-            }
-            Self::Among(carried) => carried.iter().any(|carried| carried.may_equal(deadline)),
         }
     }
 }

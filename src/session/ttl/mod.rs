@@ -7,12 +7,15 @@
 
 mod commands;
 mod memory;
+mod note;
+mod pending;
 mod requests;
 mod writes;
 
-pub use commands::PendingTtl;
 pub use memory::TtlMemory;
-pub use requests::{TtlNote, may_concern};
+pub use note::TtlNote;
+pub use pending::PendingTtl;
+pub use requests::may_concern;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 

@@ -1,15 +1,13 @@
 //! Before a command is sent: whether to track it, and how the app's own expiry commands stay true.
 
-use bytes::BytesMut;
-
 use super::{
     MAX_BATCH,
     memory::{Deadline, Owner, RIGHT_AFTER_MILLIS, Status},
+    note::{Claim, TtlNote},
 };
 use crate::{
     command::{Change, Command, Condition, Effect, ExpireCondition, Role},
     guard::{Action, Replies, Rewrite, Script, TtlPolicy, fingerprint, rules},
-    resp::encode_request,
     session::{
         Context, NotYet, Session, Until,
         lookup::{Lookup, Topic},
@@ -18,71 +16,6 @@ use crate::{
         state::NextCommand,
     },
 };
-
-/// What the reply to a tracked command is read with.
-#[derive(Debug)]
-pub struct TtlNote {
-    /// Keys that it writes are to get their policy's TTL.
-    pub(super) attaches: bool,
-    /// It was sent with this TTL of the policy's appended.
-    pub(super) appended: Option<u64>,
-    /// They get it only after a grace period, whatever their policy says.
-    pub(super) needs_grace: bool,
-    pub(super) is_quiet: bool,
-    pub(super) follows_asking: bool,
-    /// Its key has the policy's TTL, and it is to act as on a key with none.
-    pub(super) claim: Option<Claim>,
-    /// It is a script that may rename or copy a key.
-    pub(super) may_rename: bool,
-    /// For such a script: the expiries of its keys that may be a policy's.
-    pub(super) carried: Vec<Deadline>,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Claim {
-    id: u64,
-    deadline: Deadline,
-    /// `None` for PERSIST.
-    condition: Option<ExpireCondition>,
-}
-
-impl TtlNote {
-    /// Whether the command is to act as if its key did not have the policy's TTL.
-    #[inline]
-    pub fn has_claim(&self) -> bool {
-        self.claim.is_some()
-    }
-
-    /// Whether the command is sent in another form for that.
-    #[inline]
-    pub fn overrides(&self) -> bool {
-        self.claim.is_some_and(|claim| claim.condition.is_some())
-    }
-
-    pub fn encode_override(&self, command: &Command, out: &mut BytesMut) {
-        let args = command.args().enumerate();
-        match self.claim.and_then(|claim| claim.condition) {
-            None => {}
-            Some(ExpireCondition::AppliesToPermanentKey) => {
-                let is_condition = |at| at > 1 && command.is_any_option(at, &["NX", "LT", "ENX"]);
-                encode_request(out, args.filter(|&(at, _)| !is_condition(at)).map(|(_, arg)| arg))
-            }
-            // No key's expiry is earlier than this, so it changes nothing and answers 0.
-            Some(ExpireCondition::SkipsPermanentKey) => {
-                encode_request(out, args.take(2).map(|(_, arg)| arg).chain([&b"0"[..], b"GT"]))
-            }
-        }
-    }
-
-    /// The command did not run, so the TTL that it was to replace is still the policy's.
-    pub fn give_back(&self, cx: &Context) {
-        if let Some(Claim { id, deadline, .. }) = self.claim {
-            cx.shared.ttls.update(id, cx.now, |known| {
-                known.expiry.get_or_insert((Owner::Policy, deadline));
-            });
-        }
-    }
-}
 
 #[inline(always)]
 pub fn may_concern(command: &Command, cx: &Context) -> bool {

@@ -4,9 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     UNANSWERED_RUNS_WITHIN,
-    commands::{Inspection, LEAST_GRACE, PendingTtl, Step},
+    commands::LEAST_GRACE,
     memory::{Deadline, Known, Owner, Status},
-    requests::{TtlNote, longest},
+    note::TtlNote,
+    pending::{Inspection, PendingTtl, Step},
+    requests::longest,
 };
 use crate::{
     command::{Change, Command, Effect, Expiry},
@@ -84,7 +86,7 @@ impl Session {
         let (note, current_db, policies) = (pending.ttl()?, self.state.db?, &cx.policy.ttls);
         let has_failed = reply.is_some_and(Reply::is_error);
         if has_failed {
-            note.give_back(cx);
+            note.give_back(&cx.shared.ttls, cx.now);
         }
         let (sent_at, now) = (cx.unix_millis(pending.sent_at), cx.unix_millis(cx.now));
         let carried =
