@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_safe_release_is_quiet_and_so_is_a_del_after_it() {
-        let script = "EVAL \"redis.call('DEL', KEYS[1])\" 1 lock t";
+        let script = "EVAL redis.call('DEL',KEYS[1]) 1 lock t";
         for (watching, release) in [(true, "DEL lock"), (false, script)] {
             let mut harness = Harness::of(&RULE, Action::Warn);
             harness.send("SET lock t NX PX 500");
