@@ -8,7 +8,7 @@ use crate::contender::Contender::{self, *};
 use crate::results::{Metric, Results, figure};
 use crate::scenario::DEPTHS;
 
-// Mid-tones on no background, because a page's theme need not be the one that an image is told of.
+// Mid-tones without a background are readable on both light and dark pages.
 const INK: &str = "#768390";
 const PEER: &str = "#98a2ad";
 const OURS: &str = "#e5534b";

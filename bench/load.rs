@@ -12,7 +12,7 @@ use mio::net::TcpStream;
 use mio::{Events, Interest, Poll, Token};
 
 use crate::traffic::Traffic;
-use crate::wire::{Batch, Client, PATIENCE, array, bulk, check};
+use crate::wire::{Batch, Client, TIMEOUT, array, bulk, check};
 
 pub trait Load {
     /// Starts batches for this long, at least one, and awaits the replies to all of them.
@@ -75,7 +75,7 @@ impl<'a> Steady<'a> {
         let capacity = self.connections.len();
         let mut events = self.events.take().unwrap_or_else(|| Events::with_capacity(capacity));
         self.poll.poll(&mut events, Some(wait))?;
-        ensure!(wait < PATIENCE || !events.is_empty(), "no reply for {PATIENCE:?}");
+        ensure!(wait < TIMEOUT || !events.is_empty(), "no reply for {TIMEOUT:?}");
         for event in &events {
             let Token(index) = event.token();
             let connection = &mut self.connections[index];
@@ -104,7 +104,7 @@ impl Load for Steady<'_> {
             self.start_batch(index, Instant::now(), &mut tally)?;
         }
         while self.in_flight > 0 {
-            self.receive(PATIENCE, deadline, &mut tally)?;
+            self.receive(TIMEOUT, deadline, &mut tally)?;
         }
         Ok(tally)
     }
@@ -130,12 +130,12 @@ impl Load for Paced<'_> {
                 clients.receive(wait, started, &mut tally)?;
             }
             while !clients.connections[index].awaited.is_empty() {
-                clients.receive(PATIENCE, started, &mut tally)?;
+                clients.receive(TIMEOUT, started, &mut tally)?;
             }
             clients.start_batch(index, due, &mut tally)?;
         }
         while clients.in_flight > 0 {
-            clients.receive(PATIENCE, started, &mut tally)?;
+            clients.receive(TIMEOUT, started, &mut tally)?;
         }
         Ok(tally)
     }
@@ -221,7 +221,7 @@ impl Connection<'_> {
                 length => length?,
             };
             self.awaited = check(&buffer[..length], self.awaited)?;
-            // A short read has drained the socket, which saves the read that would say so.
+            // A short read means that the socket is empty, so another read is not needed.
             if self.awaited.is_empty() || length < buffer.len() {
                 return Ok(self.awaited.is_empty());
             }

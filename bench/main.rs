@@ -2,7 +2,8 @@
 //!
 //! The server, the load and the proxy share one core, so that what a proxy spends, or saves the
 //! server, shows in throughput. Every trial gets new processes, and the contenders take turns, so
-//! that a drift of the machine touches all alike. Markdown goes to stdout and progress to stderr.
+//! that a change in the machine's speed affects all alike. Markdown goes to stdout and progress to
+//! stderr.
 
 mod chart;
 mod contender;
@@ -11,7 +12,7 @@ mod process;
 mod report;
 mod results;
 mod scenario;
-mod stage;
+mod setup;
 mod targets;
 mod traffic;
 mod trial;
@@ -27,7 +28,7 @@ use clap::Parser;
 use crate::contender::Contender;
 use crate::results::Results;
 use crate::scenario::Scenario;
-use crate::stage::Programs;
+use crate::setup::Programs;
 
 /// Measure respguard beside other proxies and a direct connection, and print Markdown tables.
 #[derive(Parser)]

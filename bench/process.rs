@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use crate::wire::{Batch, Client, PATIENCE};
+use crate::wire::{Batch, Client, TIMEOUT};
 
 /// Pins this process to a core and lifts its limit on open files. Children inherit both.
 pub fn prepare(core: usize) -> Result<()> {
@@ -35,12 +35,12 @@ pub fn output(command: &mut Command) -> Result<String> {
 }
 
 /// A server or a proxy, killed when dropped.
-pub struct Service {
+pub struct Process {
     pub address: SocketAddr,
     child: Child,
 }
 
-impl Service {
+impl Process {
     /// Returns once the server answers `greeting` at the address.
     pub fn start(
         command: &mut Command,
@@ -52,16 +52,16 @@ impl Service {
         let log_file = File::create(log)?;
         command.stdin(Stdio::null()).stdout(log_file.try_clone()?).stderr(log_file);
         let child = command.spawn().with_context(|| format!("cannot run {program}"))?;
-        let mut service = Self { address, child };
+        let mut process = Self { address, child };
 
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while let Err(error) = Client::connect_with(address, greeting) {
-            if service.child.try_wait()?.is_some() || Instant::now() > deadline {
+            if process.child.try_wait()?.is_some() || Instant::now() > deadline {
                 bail!("{program} did not start ({error:#}):\n{}", fs::read_to_string(log)?);
             }
             sleep(Duration::from_millis(5));
         }
-        Ok(service)
+        Ok(process)
     }
 
     pub fn usage(&self) -> Usage {
@@ -69,7 +69,7 @@ impl Service {
     }
 }
 
-impl Drop for Service {
+impl Drop for Process {
     fn drop(&mut self) {
         // These fail only for a child that has already gone.
         let _ = self.child.kill();

@@ -10,7 +10,7 @@ use anyhow::Result;
 use crate::process::output;
 use crate::results::{Metric, Results, figure};
 use crate::scenario::Scenario;
-use crate::stage::Programs;
+use crate::setup::Programs;
 use crate::targets::{self, Bound, Target};
 
 pub fn print_list(scenarios: &[Scenario]) {

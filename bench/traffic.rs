@@ -90,7 +90,7 @@ impl Traffic {
     }
 
     /// Runs the script by its text, as a client does before it can use the SHA.
-    pub fn script_introduction(&self) -> Batch {
+    pub fn load_script(&self) -> Batch {
         Batch::of(&["EVAL", SCRIPT, "1", &key(0)], &bulk(&self.value(0)))
     }
 

@@ -11,14 +11,14 @@ use crate::load::{FanOut, Load, Paced, Reconnect, Steady};
 use crate::process::Usage;
 use crate::results::{Metric, Sample};
 use crate::scenario::Work;
-use crate::stage::{Programs, Stage};
+use crate::setup::{Programs, Setup};
 use crate::traffic::{KEY_PREFIX, Operation, Traffic, key};
 use crate::wire::{Batch, Client, bulk};
 
 const WARM_UP: Duration = Duration::from_millis(100);
-const SETTLING: Duration = Duration::from_millis(1500);
+const LONG_WARM_UP: Duration = Duration::from_millis(1500);
 /// How long clients are silent before they count as idle.
-const SILENCE: Duration = Duration::from_secs(1);
+const IDLE_TIME: Duration = Duration::from_secs(1);
 
 pub fn run(
     work: Work,
@@ -26,55 +26,56 @@ pub fn run(
     programs: &Programs,
     duration: Duration,
 ) -> Result<Sample> {
-    let mut stage = Stage::start(contender, work, programs)?;
-    let address = stage.address();
+    let mut setup = Setup::start(contender, work, programs)?;
+    let address = setup.address();
     match work {
         Work::Steady(traffic) => {
-            let batches = prepare(&mut stage, traffic)?;
+            let batches = prepare(&mut setup, traffic)?;
             let mut load = Steady::connect(address, traffic, &batches)?;
             if matches!(traffic.operation, Operation::Hset | Operation::Count) {
                 // By then every key has its TTL, as in an app that has been running for a while.
-                load.run(SETTLING)?;
+                load.run(LONG_WARM_UP)?;
             }
-            let sample = measure(&stage, load, duration)?;
-            stage.confirm_recording(contender)?;
-            confirm_expiries(&mut stage, contender, traffic)?;
+            let sample = measure(&setup, load, duration)?;
+            setup.confirm_recording(contender)?;
+            confirm_expiries(&mut setup, contender, traffic)?;
             Ok(sample)
         }
         Work::Paced(traffic, rate) => {
-            let batches = prepare(&mut stage, traffic)?;
+            let batches = prepare(&mut setup, traffic)?;
             let mut load = Paced { clients: Steady::connect(address, traffic, &batches)?, rate };
-            load.run(SETTLING)?;
-            measure(&stage, load, duration)
+            load.run(LONG_WARM_UP)?;
+            measure(&setup, load, duration)
         }
         Work::Reconnect(traffic) => {
-            let batches = &prepare(&mut stage, traffic)?;
-            measure(&stage, Reconnect { address, login: traffic.login(), batches }, duration)
+            let batches = &prepare(&mut setup, traffic)?;
+            measure(&setup, Reconnect { address, login: traffic.login(), batches }, duration)
         }
         Work::FanOut { subscribers } => {
-            measure(&stage, FanOut::connect(address, subscribers)?, duration)
+            measure(&setup, FanOut::connect(address, subscribers)?, duration)
         }
-        Work::Idle(traffic) => measure_idle(&mut stage, traffic),
-        Work::ListKeys { keys } => measure_listing(&mut stage, keys),
+        Work::Idle(traffic) => measure_idle(&mut setup, traffic),
+        Work::ListKeys { keys } => measure_listing(&mut setup, keys),
     }
 }
 
-fn prepare(stage: &mut Stage, traffic: Traffic) -> Result<Vec<Batch>> {
-    traffic.seed(&mut stage.admin)?;
+fn prepare(setup: &mut Setup, traffic: Traffic) -> Result<Vec<Batch>> {
+    traffic.seed(&mut setup.admin)?;
     if traffic.operation == Operation::Script {
-        Client::connect(stage.address())?.exchange(&traffic.script_introduction())?;
+        Client::connect(setup.address())?.exchange(&traffic.load_script())?;
     }
     Ok(traffic.batches())
 }
 
-fn measure(stage: &Stage, mut load: impl Load, duration: Duration) -> Result<Sample> {
+fn measure(setup: &Setup, mut load: impl Load, duration: Duration) -> Result<Sample> {
     let mut meters =
-        vec![(Metric::RedisCpu, stage.server.usage()), (Metric::LoadCpu, Usage::own())];
-    meters.extend(stage.proxy.as_ref().map(|proxy| (Metric::ProxyCpu, proxy.usage())));
+        vec![(Metric::RedisCpu, setup.server.usage()), (Metric::LoadCpu, Usage::own())];
+    meters.extend(setup.proxy.as_ref().map(|proxy| (Metric::ProxyCpu, proxy.usage())));
     let read_meters = || meters.iter().map(|(_, usage)| usage.cpu()).collect::<Result<Vec<_>>>();
 
     // Twice, so that each of thousands of clients has sent more than one batch.
-    (0..2).try_for_each(|_| load.run(WARM_UP).map(drop))?;
+    load.run(WARM_UP)?;
+    load.run(WARM_UP)?;
     let before = read_meters()?;
     let started = Instant::now();
     let mut tally = load.run(duration)?;
@@ -94,23 +95,23 @@ fn measure(stage: &Stage, mut load: impl Load, duration: Duration) -> Result<Sam
         let spent = after[index].checked_sub(before[index]).context("a busy thread ended")?;
         sample.insert(metric, spent.as_nanos() as f64 / commands);
     }
-    with_peak_memory(stage, sample)
+    with_peak_memory(setup, sample)
 }
 
-/// A policy that attaches nothing is fast, so its figures count only if it was at work.
-fn confirm_expiries(stage: &mut Stage, contender: Contender, traffic: Traffic) -> Result<()> {
+/// Fails if a policy attached no TTL, since the figures would then be too good.
+fn confirm_expiries(setup: &mut Setup, contender: Contender, traffic: Traffic) -> Result<()> {
     let covered = matches!(contender, Contender::OnePolicy | Contender::ThousandPolicies);
     let expected = (covered && traffic.operation != Operation::Get)
         || traffic.operation == Operation::SetExpiring;
-    let keyspace: String = redis::cmd("INFO").arg("keyspace").query(&mut stage.admin)?;
+    let keyspace: String = redis::cmd("INFO").arg("keyspace").query(&mut setup.admin)?;
     let attached = !keyspace.contains(",expires=0,");
     ensure!(attached == expected, "expiries expected: {expected}; the server has {keyspace:?}");
     Ok(())
 }
 
-fn measure_idle(stage: &mut Stage, traffic: Traffic) -> Result<Sample> {
-    let batches = prepare(stage, traffic)?;
-    let proxy = stage.proxy.as_ref().context("there is no proxy to measure")?;
+fn measure_idle(setup: &mut Setup, traffic: Traffic) -> Result<Sample> {
+    let batches = prepare(setup, traffic)?;
+    let proxy = setup.proxy.as_ref().context("there is no proxy to measure")?;
     // Memory that the first client costs, such as code paged in, is not the cost of a client.
     Steady::connect(proxy.address, Traffic { clients: 1, ..traffic }, &batches)?.run(WARM_UP)?;
 
@@ -121,24 +122,24 @@ fn measure_idle(stage: &mut Stage, traffic: Traffic) -> Result<Sample> {
         client.exchange(batch)?;
         clients.push(client);
     }
-    sleep(SILENCE);
+    sleep(IDLE_TIME);
     let growth = proxy.usage().resident_kib()? - before;
-    with_peak_memory(stage, Sample::from([(Metric::ClientMemory, growth / clients.len() as f64)]))
+    with_peak_memory(setup, Sample::from([(Metric::ClientMemory, growth / clients.len() as f64)]))
 }
 
-fn measure_listing(stage: &mut Stage, keys: usize) -> Result<Sample> {
+fn measure_listing(setup: &mut Setup, keys: usize) -> Result<Sample> {
     const FILL: &str =
         "for n = 0, ARGV[2] - 1 do redis.call('SET', string.format('%s%07d', ARGV[1], n), 1) end";
     const LOG_LENGTH: usize = 1_000_000;
-    let mut setup = redis::pipe();
-    setup.cmd("EVAL").arg((FILL, 0, KEY_PREFIX, keys));
-    setup.cmd("CONFIG").arg(("SET", "slowlog-max-len", LOG_LENGTH));
-    setup.cmd("CONFIG").arg(("SET", "slowlog-log-slower-than", 0));
-    setup.cmd("SLOWLOG").arg("RESET").exec(&mut stage.admin)?;
+    let mut pipeline = redis::pipe();
+    pipeline.cmd("EVAL").arg((FILL, 0, KEY_PREFIX, keys));
+    pipeline.cmd("CONFIG").arg(("SET", "slowlog-max-len", LOG_LENGTH));
+    pipeline.cmd("CONFIG").arg(("SET", "slowlog-log-slower-than", 0));
+    pipeline.cmd("SLOWLOG").arg("RESET").exec(&mut setup.admin)?;
 
     let entry_length = bulk(&key(0)).len();
     let mut reply = vec![b' '; keys * entry_length];
-    let mut client = Client::connect(stage.address())?;
+    let mut client = Client::connect(setup.address())?;
     let started = Instant::now();
     client.exchange(&Batch::of(&["KEYS", "*"], &format!("*{keys}\r\n")))?;
     client.into_stream().read_exact(&mut reply)?;
@@ -150,7 +151,7 @@ fn measure_listing(stage: &mut Stage, keys: usize) -> Result<Sample> {
     ensure!(entries.iter().enumerate().all(is_right), "KEYS did not give every key once");
 
     let log: Vec<Vec<redis::Value>> =
-        redis::cmd("SLOWLOG").arg(("GET", LOG_LENGTH)).query(&mut stage.admin)?;
+        redis::cmd("SLOWLOG").arg(("GET", LOG_LENGTH)).query(&mut setup.admin)?;
     let holds = log.iter().filter_map(|entry| match entry.get(2) {
         Some(redis::Value::Int(micros)) => Some(*micros),
         _ => None,
@@ -160,11 +161,11 @@ fn measure_listing(stage: &mut Stage, keys: usize) -> Result<Sample> {
         (Metric::LongestHold, longest_micros as f64 / 1e3),
         (Metric::TotalTime, elapsed.as_secs_f64() * 1e3),
     ]);
-    with_peak_memory(stage, sample)
+    with_peak_memory(setup, sample)
 }
 
-fn with_peak_memory(stage: &Stage, mut sample: Sample) -> Result<Sample> {
-    if let Some(proxy) = &stage.proxy {
+fn with_peak_memory(setup: &Setup, mut sample: Sample) -> Result<Sample> {
+    if let Some(proxy) = &setup.proxy {
         sample.insert(Metric::PeakMemory, proxy.usage().peak_kib()? / 1024.0);
     }
     Ok(sample)

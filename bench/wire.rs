@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 /// How long anything may stay silent before the trial fails.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default)]
 pub struct Batch {
@@ -36,7 +36,7 @@ impl Client {
     pub fn connect(address: SocketAddr) -> Result<Self> {
         let stream = TcpStream::connect(address).context("cannot connect")?;
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         Ok(Self(stream))
     }
 
@@ -80,7 +80,7 @@ impl Client {
     }
 }
 
-/// Holds one read against what is expected, and returns what has still to come.
+/// Compares one read with what is expected, and returns what has still to come.
 pub fn check<'a>(received: &[u8], expected: &'a [u8]) -> Result<&'a [u8]> {
     ensure!(!received.is_empty(), "the connection closed");
     expected.strip_prefix(received).with_context(|| {

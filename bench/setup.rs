@@ -1,4 +1,4 @@
-//! Sets a contender up in front of a new server.
+//! Starts a contender in front of a new server.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::contender::Contender;
-use crate::process::{Service, free_address};
+use crate::process::{Process, free_address};
 use crate::scenario::Work;
 use crate::traffic::{KEY_PREFIX, PASSWORD};
 use crate::wire::{Batch, Client};
@@ -37,18 +37,18 @@ pub struct Programs {
 }
 
 /// A new server with a contender in front of it. Dropping it ends both.
-pub struct Stage {
-    pub proxy: Option<Service>,
-    pub server: Service,
-    /// A direct connection, for loading data and asking the server questions.
+pub struct Setup {
+    pub proxy: Option<Process>,
+    pub server: Process,
+    /// A direct connection, for loading data and reading the server's statistics.
     pub admin: redis::Connection,
     monitor: Option<JoinHandle<io::Result<u64>>>,
     folder: TempDir,
 }
 
-impl Stage {
+impl Setup {
     pub fn start(contender: Contender, work: Work, programs: &Programs) -> Result<Self> {
-        // Under target/, since /tmp may be in memory, which would flatter the audit log.
+        // Under target/, since /tmp may be in memory, which would make the audit log look faster.
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
         let server = start_server(&programs.server, work, folder.path())?;
         let login = if work.logs_in() { format!(":{PASSWORD}@") } else { String::new() };
@@ -66,7 +66,7 @@ impl Stage {
         self.proxy.as_ref().unwrap_or(&self.server).address
     }
 
-    /// A recorder that records nothing is fast, so its figures count only if it was at work.
+    /// Fails if nothing was recorded, since the figures would then be too good.
     pub fn confirm_recording(&self, contender: Contender) -> Result<()> {
         ensure!(!self.monitor.as_ref().is_some_and(JoinHandle::is_finished), "MONITOR stopped");
         if matches!(contender, Contender::Monitor | Contender::Audit) {
@@ -80,14 +80,14 @@ impl Stage {
 
 const RECORDS: &str = "records";
 
-fn start_server(program: &Path, work: Work, folder: &Path) -> Result<Service> {
+fn start_server(program: &Path, work: Work, folder: &Path) -> Result<Process> {
     let address = free_address()?;
     let mut command = Command::new(program);
     command.args(["--bind", "127.0.0.1", "--port", &address.port().to_string(), "--save", ""]);
     if work.logs_in() {
         command.args(["--requirepass", PASSWORD]);
     }
-    Service::start(
+    Process::start(
         command.arg("--dir").arg(folder),
         address,
         &work.greeting(),
@@ -101,7 +101,7 @@ fn start_proxy(
     programs: &Programs,
     server: SocketAddr,
     folder: &Path,
-) -> Result<Option<Service>> {
+) -> Result<Option<Process>> {
     let (listen, config, log) = (free_address()?, folder.join("proxy"), folder.join("proxy.log"));
     let mut command;
     let settings = match contender {
@@ -126,7 +126,7 @@ fn start_proxy(
         }
         _ => {
             command = Command::new(&programs.respguard);
-            // A RESPGUARD_* variable of the caller's would beat the file.
+            // A RESPGUARD_* variable of the caller's would override the file.
             for (name, _) in std::env::vars_os() {
                 if name.as_encoded_bytes().starts_with(b"RESPGUARD_") {
                     command.env_remove(name);
@@ -138,7 +138,7 @@ fn start_proxy(
         }
     };
     fs::write(&config, settings)?;
-    Service::start(command.arg(&config), listen, &work.greeting(), &log).map(Some)
+    Process::start(command.arg(&config), listen, &work.greeting(), &log).map(Some)
 }
 
 /// The thread ends when the server does.
