@@ -82,7 +82,7 @@ impl PipelineReplies {
         starts.zip(&self.ends).map(|(start, &end)| Reply::new(&self.bytes[start..end]))
     }
 
-    /// Empty if the pipeline was.
+    /// The reply is empty if the pipeline had no command.
     pub fn first(&self) -> Reply<'_> {
         self.iter().next().unwrap_or(Reply::new(b""))
     }

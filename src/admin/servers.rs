@@ -55,7 +55,8 @@ impl Servers {
         let mut servers = Self { dialer, login, nodes: vec![seed.clone()], slots: Vec::new() };
         let mut connection = servers.connect_as(&seed, servers.login.as_ref()).await?;
         let address = &seed.address;
-        let hello = connection.ask(&[b"HELLO"]).await.map_err(|error| explain(error, address))?;
+        let hello =
+            connection.ask(&[b"HELLO"]).await.map_err(|error| connection_error(error, address))?;
         ensure!(
             !hello.as_str().is_some_and(|error| error.starts_with("NOAUTH")),
             "{address} needs a login; set RESPGUARD_PASSWORD, and RESPGUARD_USER if need be"
@@ -123,7 +124,9 @@ impl Servers {
         login: Option<&Credentials>,
     ) -> anyhow::Result<InternalConnection> {
         let connection = InternalConnection::open(&self.dialer, server, login).await;
-        Ok(connection.map_err(|error| explain(error, &server.address))?.with_timeout(REPLY_TIMEOUT))
+        Ok(connection
+            .map_err(|error| connection_error(error, &server.address))?
+            .with_timeout(REPLY_TIMEOUT))
     }
 
     /// Replaces the seed, which may be a replica, with the primaries.
@@ -159,7 +162,7 @@ impl Servers {
     }
 }
 
-fn explain(error: io::Error, address: &Address) -> anyhow::Error {
+fn connection_error(error: io::Error, address: &Address) -> anyhow::Error {
     match Refused::within(&error) {
         Some(refused) => anyhow!("cannot log in to {address}: {refused}"),
         None => anyhow!("cannot reach {address}: {error}"),

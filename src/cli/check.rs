@@ -1,4 +1,4 @@
-//! `respguard check`: validates the configuration and prints what it comes to.
+//! `respguard check`: validates the configuration and prints the resulting settings.
 
 use std::{collections::BTreeSet, path::Path, process::ExitCode, time::Instant};
 
@@ -19,7 +19,7 @@ use crate::{
     observe::printable,
 };
 
-pub fn main(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
+pub fn run(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
     let source = flags.source();
     let config = source.load()?;
     let Config { server, policy, .. } = &config;
@@ -91,7 +91,7 @@ fn undefined_services(policy: &Policy) -> BTreeSet<&String> {
     matchers.flat_map(|matcher| &matcher.services).filter(|name| !is_defined(name)).collect()
 }
 
-fn switch(is_on: bool) -> String {
+fn on_or_off(is_on: bool) -> String {
     if is_on { "on" } else { "off" }.into()
 }
 
@@ -100,10 +100,10 @@ fn server_facts(server: &ServerConfig, policy: &Policy) -> [(&'static str, Strin
         ("mode", MODES.name(policy.mode).into()),
         ("workers", server.workers.to_string()),
         ("share", SHARES.name(policy.share).into()),
-        ("reuse_port", switch(server.reuse_port)),
-        ("audit", server.audit.as_ref().map_or(switch(false), describe_audit)),
-        ("undo", server.undo.as_ref().map_or(switch(false), describe_undo)),
-        ("http", server.http.as_ref().map_or(switch(false), describe_http)),
+        ("reuse_port", on_or_off(server.reuse_port)),
+        ("audit", server.audit.as_ref().map_or(on_or_off(false), describe_audit)),
+        ("undo", server.undo.as_ref().map_or(on_or_off(false), describe_undo)),
+        ("http", server.http.as_ref().map_or(on_or_off(false), describe_http)),
         ("limits", describe_limits(&server.limits)),
     ]
 }
@@ -112,8 +112,8 @@ fn endpoint_facts(endpoint: &EndpointConfig, policy: &Policy) -> Vec<(&'static s
     let mut facts = vec![
         ("listen", endpoint.listen.to_string()),
         ("upstream", describe_upstream(endpoint)),
-        ("protected_mode", switch(endpoint.protected_mode)),
-        ("proxy_protocol", switch(endpoint.proxy_protocol)),
+        ("protected_mode", on_or_off(endpoint.protected_mode)),
+        ("proxy_protocol", on_or_off(endpoint.proxy_protocol)),
     ];
     facts.extend(tls_files(&endpoint.tls).map(|(name, path)| {
         let remark = if path.is_file() { "" } else { " (not found on this machine)" };

@@ -32,7 +32,8 @@ pub async fn supervise(
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env("REDIS_HOST", host).env("REDIS_PORT", port.to_string());
     command.env("REDIS_URL", url(proxy, login));
-    // A group of its own lets us end all that it starts, but would detach it from a terminal.
+    // A process group lets us end all of the command's children, but would detach it from a
+    // terminal.
     let group = (!io::stdin().is_terminal()).then(ProcessGroup::start).transpose()?;
     if let Some(group) = &group {
         command.process_group(group.id().as_raw_pid());
@@ -52,7 +53,8 @@ pub async fn supervise(
         };
         _ = match &group {
             Some(group) => kill_process_group(group.id(), signal),
-            // The terminal has sent it Ctrl-C already, and a second one often means "skip the clean-up".
+            // The terminal has sent it Ctrl-C already, and a second one often means "skip the
+            // clean-up".
             None if signal == Signal::INT => continue,
             None => kill_process(pid, signal),
         };

@@ -8,7 +8,7 @@ use std::{
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-pub fn main(shell: Shell) -> anyhow::Result<ExitCode> {
+pub fn run(shell: Shell) -> anyhow::Result<ExitCode> {
     // The generator panics when a write fails, so it gets a buffer rather than a pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut super::Cli::command(), "respguard", &mut script);

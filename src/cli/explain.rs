@@ -67,7 +67,7 @@ pub struct ExplainFlags {
     words: Vec<OsString>,
 }
 
-pub fn main(flags: ExplainFlags) -> anyhow::Result<ExitCode> {
+pub fn run(flags: ExplainFlags) -> anyhow::Result<ExitCode> {
     let config = flags.policy.source().load()?;
     let mut client = Client {
         endpoint: config.server.endpoints[0].name.clone(),
@@ -210,7 +210,7 @@ fn attached_ttls(policy: &Policy, input: &RuleInput, when: &str) -> Vec<(&'stati
     facts
 }
 
-/// What a running proxy would know, or do, beyond this one verdict.
+/// Notes on how a running proxy's verdict could differ from this one.
 fn caveats(config: &Config, input: &RuleInput) -> Vec<String> {
     let (policy, Command { spec, .. }) = (&config.policy, input.command);
     let fixed = [
@@ -254,7 +254,7 @@ fn exception_that_applied<'a>(
     config: &Config,
     rule: &'a ActiveRule,
     input: &RuleInput,
-    found: &Found,
+    found: &CollectedFindings,
 ) -> Option<&'a Exception> {
     let unix_millis = || config.policy.clock.unix_millis(input.now);
     let exception =
@@ -288,13 +288,13 @@ fn quote<'a>(words: impl IntoIterator<Item = &'a [u8]>) -> String {
     words.into_iter().map(quote).collect::<Vec<_>>().join(" ")
 }
 
-fn judge(policy: &Policy, input: &RuleInput) -> (Plan, Found) {
-    let mut found = Found::default();
+fn judge(policy: &Policy, input: &RuleInput) -> (Plan, CollectedFindings) {
+    let mut found = CollectedFindings::default();
     (policy.judge_request(input, &mut found), found)
 }
 
 #[derive(Default)]
-struct Found {
+struct CollectedFindings {
     findings: Vec<ExplainedFinding>,
     checks: Vec<DeferredCheck>,
 }
@@ -305,7 +305,7 @@ struct ExplainedFinding {
     detail: String,
 }
 
-impl FindingSink for Found {
+impl FindingSink for CollectedFindings {
     fn occurrence(&mut self, &Occurrence { rule, action, detail, .. }: &Occurrence) {
         self.findings.push(ExplainedFinding {
             rule: rule.clone(),

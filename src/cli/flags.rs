@@ -1,15 +1,11 @@
 //! The flags and variables that override the configuration file.
 
-mod log;
-
-pub use log::{Log, LogFormat};
-
 use std::{net::SocketAddr, path::PathBuf};
 
 use clap::{Args, builder::BoolishValueParser};
 use secrecy::SecretString;
-use tracing_subscriber::filter::Targets;
 
+use super::log::LogFormat;
 use crate::{
     config::{self, Address, Overrides, Source, UrlLogin},
     guard::Mode,
@@ -108,11 +104,6 @@ impl ServeFlags {
         let (server, login) = self.upstream.as_deref().map(config::split_login).unzip();
         self.upstream = server;
         login.unwrap_or_default()
-    }
-
-    /// Keep the result until the end, so that the last lines are written.
-    pub fn init_logging(&self, filter: Targets) -> Log {
-        Log::start(self.log_format, filter)
     }
 }
 

@@ -4,8 +4,10 @@ mod check;
 mod child;
 mod completions;
 mod explain;
-pub mod flags;
+mod flags;
+mod log;
 mod page;
+mod parse;
 mod report;
 mod restore;
 mod rules;
@@ -35,11 +37,11 @@ struct Cli {
     #[command(flatten)]
     serve: ServeFlags,
     #[command(subcommand)]
-    task: Option<Task>,
+    command: Option<CliCommand>,
 }
 
 #[derive(Subcommand)]
-enum Task {
+enum CliCommand {
     /// Validate the configuration and print the resulting policy
     Check(ServeFlags),
     /// Show what would happen to a command, and why; needs no server
@@ -60,21 +62,21 @@ enum Task {
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let outcome = match cli.task {
-        Some(Task::Check(flags)) => check::main(&flags),
-        Some(Task::Explain(flags)) => explain::main(flags),
-        Some(Task::Rules(flags)) => rules::main(&flags),
-        Some(Task::Report(flags)) => report::main(flags),
-        Some(Task::Run(flags)) => run::run(*flags),
-        Some(Task::Scan(flags)) => scan::run(flags),
-        Some(Task::Restore(flags)) => restore::run(flags),
-        Some(Task::Completions { shell }) => completions::main(shell),
-        None => serve::serve(cli.serve),
+    let outcome = match cli.command {
+        Some(CliCommand::Check(flags)) => check::run(&flags),
+        Some(CliCommand::Explain(flags)) => explain::run(flags),
+        Some(CliCommand::Rules(flags)) => rules::run(&flags),
+        Some(CliCommand::Report(flags)) => report::run(flags),
+        Some(CliCommand::Run(flags)) => run::run(*flags),
+        Some(CliCommand::Scan(flags)) => scan::run(flags),
+        Some(CliCommand::Restore(flags)) => restore::run(flags),
+        Some(CliCommand::Completions { shell }) => completions::run(shell),
+        None => serve::run(cli.serve),
     };
-    outcome.unwrap_or_else(|error| explain_failure(&error))
+    outcome.unwrap_or_else(|error| report_failure(&error))
 }
 
-fn explain_failure(error: &anyhow::Error) -> ExitCode {
+fn report_failure(error: &anyhow::Error) -> ExitCode {
     if let Some(diagnostic) = error.downcast_ref::<ConfigError>() {
         anstream::eprintln!("{diagnostic}");
         return ExitCode::from(BAD_USAGE);

@@ -10,9 +10,14 @@ use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use textwrap::{Options, WordSeparator, WordSplitter, core::display_width};
 
-use crate::guard::Action;
+use crate::{
+    guard::Action,
+    report::style::{BOLD, DIM},
+};
 
 const WIDTH: usize = 100;
+/// The template of a progress bar that counts keys.
+pub const KEY_PROGRESS: &str = "{bar:40} {human_pos} of {human_len} keys, {eta} left";
 
 /// Collects styled text. The styles are dropped when stdout is not a terminal.
 #[derive(Default)]
@@ -21,7 +26,7 @@ pub struct TextPage(String);
 impl TextPage {
     pub fn heading(&mut self, title: impl Display) {
         self.gap();
-        self.verbatim(0, styled(Style::new().bold(), title));
+        self.verbatim(0, styled(BOLD, title));
     }
 
     pub fn gap(&mut self) {
@@ -36,7 +41,7 @@ impl TextPage {
     }
 
     pub fn paragraph(&mut self, indent: usize, text: impl Display) {
-        self.hang(&" ".repeat(indent), &text.to_string());
+        self.wrap_after(&" ".repeat(indent), &text.to_string());
     }
 
     /// Aligned columns, of which the last one wraps.
@@ -46,15 +51,15 @@ impl TextPage {
             |column: usize| rows.iter().map(|row| display_width(&row[column])).max().unwrap_or(0);
         let widths: Vec<_> = (0..N - 1).map(widest).collect();
         for row in &rows {
-            let mut front = "  ".to_owned();
+            let mut lead = "  ".to_owned();
             for (cell, width) in row.iter().zip(&widths) {
-                front += &format!("{cell}{}", " ".repeat(width + 2 - display_width(cell)));
+                lead += &format!("{cell}{}", " ".repeat(width + 2 - display_width(cell)));
             }
-            self.hang(&front, &row[N - 1]);
+            self.wrap_after(&lead, &row[N - 1]);
         }
     }
 
-    /// A table of labels and what they stand for.
+    /// A table of labels and their values.
     pub fn facts<'a>(&mut self, facts: impl IntoIterator<Item = (&'a str, String)>) {
         self.table(facts.into_iter().map(|(label, fact)| [dimmed(label), fact]));
     }
@@ -63,16 +68,16 @@ impl TextPage {
         anstream::stdout().write_all(self.0.as_bytes())
     }
 
-    /// Writes `front`, and then `text` in the room to the right of it.
-    fn hang(&mut self, front: &str, text: &str) {
-        let blank = " ".repeat(display_width(front));
+    /// Writes `lead`, and then `text` wrapped in the space to its right.
+    fn wrap_after(&mut self, lead: &str, text: &str) {
+        let blank = " ".repeat(display_width(lead));
         let options = Options::new(WIDTH.saturating_sub(blank.len()).max(40))
             .break_words(false)
             .word_separator(WordSeparator::AsciiSpace)
             .word_splitter(WordSplitter::NoHyphenation);
-        let fronts = iter::once(front).chain(iter::repeat(&*blank));
-        for (front, line) in fronts.zip(textwrap::wrap(text, options)) {
-            self.0 += format!("{front}{line}").trim_end();
+        let leads = iter::once(lead).chain(iter::repeat(&*blank));
+        for (lead, line) in leads.zip(textwrap::wrap(text, options)) {
+            self.0 += format!("{lead}{line}").trim_end();
             self.0.push('\n');
         }
     }
@@ -81,7 +86,7 @@ impl TextPage {
 /// `text` in the colour that stands for `action`.
 pub fn coloured(action: Action, text: impl Display) -> String {
     let style = match action {
-        Action::Off => Style::new().dimmed(),
+        Action::Off => DIM,
         Action::Warn => AnsiColor::Yellow.on_default(),
         Action::Rewrite => AnsiColor::Cyan.on_default(),
         Action::Block => AnsiColor::Red.on_default(),
@@ -90,7 +95,7 @@ pub fn coloured(action: Action, text: impl Display) -> String {
 }
 
 pub fn dimmed(text: impl Display) -> String {
-    styled(Style::new().dimmed(), text)
+    styled(DIM, text)
 }
 
 /// Shows only on a terminal.

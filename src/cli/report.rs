@@ -19,19 +19,21 @@ use indicatif::ProgressBar;
 use ipnet::IpNet;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{BAD_USAGE, page::progress_bar};
+use super::{
+    page::progress_bar,
+    parse::{bad_usage, check_period, parse_baseline, parse_time},
+};
 use crate::{
     audit::SealKey,
     config::{Source, is_stdio, parse_network},
-    observe::rfc3339,
     report::{
-        Baseline, CommandFilter, DamagedLine, Digest, FailOn, Filter, Format, LogReader, Pattern,
-        Verifier, sort_oldest_first, write_json,
+        Baseline, CommandFilter, DamagedLine, Digest, FailOn, Filter, LogReader, Pattern,
+        ReportFormat, Verifier, sort_oldest_first, write_json,
     },
 };
 
-/// More damaged lines of one file than this are only counted.
-const NAMED_DAMAGE: u64 = 20;
+/// A file's damaged lines beyond this number are counted, but not listed.
+const MAX_DAMAGE_WARNINGS: u64 = 20;
 const DEFAULT_LIMIT: usize = 50;
 
 #[derive(clap::Args)]
@@ -41,7 +43,7 @@ pub struct ReportFlags {
     files: Vec<PathBuf>,
     /// How to print the report
     #[arg(long, value_enum, default_value = "text")]
-    format: Format,
+    format: ReportFormat,
     /// Show what this policy would change in a log, or judge a MONITOR capture with it
     #[arg(short, long, env = "RESPGUARD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -102,11 +104,10 @@ struct FilterFlags {
     limit: Option<usize>,
 }
 
-pub fn main(mut flags: ReportFlags) -> anyhow::Result<ExitCode> {
-    if flags.filter.since.zip(flags.filter.until).is_some_and(|(since, until)| since > until) {
-        return Ok(bad_usage("--since is later than --until"));
-    } else if flags.files.is_empty() && io::stdin().is_terminal() {
-        return Ok(bad_usage("name an audit log or a MONITOR capture, or pipe one in"));
+pub fn run(mut flags: ReportFlags) -> anyhow::Result<ExitCode> {
+    check_period(flags.filter.since, flags.filter.until)?;
+    if flags.files.is_empty() && io::stdin().is_terminal() {
+        return Err(bad_usage("name an audit log or a MONITOR capture, or pipe one in"));
     } else if flags.files.is_empty() {
         flags.files.push("-".into());
     }
@@ -128,9 +129,7 @@ fn summarise(flags: ReportFlags, source: &Source) -> anyhow::Result<ExitCode> {
             names.zip([config.policy].into_iter().chain(config.other_policies)).collect(),
         );
     }
-    if let Err(error) = read_all(&flags.files, &mut digest) {
-        return Ok(bad_usage(&format!("{error:#}")));
-    }
+    read_all(&flags.files, &mut digest).map_err(|error| bad_usage(format!("{error:#}")))?;
 
     let mut report = digest.finish();
     report.fail_on = flags.fail_on;
@@ -144,8 +143,8 @@ fn summarise(flags: ReportFlags, source: &Source) -> anyhow::Result<ExitCode> {
 }
 
 fn verify(mut flags: ReportFlags, source: &Source) -> anyhow::Result<ExitCode> {
-    if !matches!(flags.format, Format::Text | Format::Json) {
-        return Ok(bad_usage("--verify prints text or JSON"));
+    if !matches!(flags.format, ReportFormat::Text | ReportFormat::Json) {
+        return Err(bad_usage("--verify prints text or JSON"));
     } else if flags.key_file.is_empty() {
         flags.key_file.extend(source.load()?.server.audit.and_then(|audit| audit.key_file));
     }
@@ -154,13 +153,10 @@ fn verify(mut flags: ReportFlags, source: &Source) -> anyhow::Result<ExitCode> {
         let mut verifier = Verifier::new(keys.collect::<Result<_, _>>()?);
         read_all(&flags.files, &mut verifier).map(|()| verifier.finish())
     };
-    let verification = match read() {
-        Ok(verification) => verification,
-        Err(error) => return Ok(bad_usage(&format!("{error:#}"))),
-    };
+    let verification = read().map_err(|error| bad_usage(format!("{error:#}")))?;
     let mut out = anstream::stdout().lock();
     match flags.format {
-        Format::Json => write_json(&verification, &mut out)?,
+        ReportFormat::Json => write_json(&verification, &mut out)?,
         _ => verification.write_text(&mut out)?,
     }
     out.flush()?;
@@ -215,12 +211,12 @@ fn read_all(paths: &[PathBuf], reader: &mut impl LogReader) -> anyhow::Result<()
         let records =
             reader.read(&name, progress.wrap_read(input), |DamagedLine { place, cause }| {
                 damaged += 1;
-                if damaged <= NAMED_DAMAGE {
+                if damaged <= MAX_DAMAGE_WARNINGS {
                     warn(format!("{place}: {cause}"));
                 }
             });
-        if damaged > NAMED_DAMAGE {
-            warn(format!("{name}: {} more damaged lines", damaged - NAMED_DAMAGE));
+        if damaged > MAX_DAMAGE_WARNINGS {
+            warn(format!("{name}: {} more damaged lines", damaged - MAX_DAMAGE_WARNINGS));
         }
         if records.with_context(|| format!("cannot read {name}"))? == 0 {
             warn(format!("{name} holds no records"));
@@ -237,40 +233,4 @@ fn reading_progress(paths: &[PathBuf]) -> ProgressBar {
     let progress = progress_bar("{bar:40} {bytes} of {total_bytes}, {eta} left");
     progress.set_length(total);
     progress
-}
-
-fn bad_usage(message: &str) -> ExitCode {
-    anstream::eprintln!("error: {message}");
-    ExitCode::from(BAD_USAGE)
-}
-
-pub(super) fn parse_baseline(path: &str) -> Result<Baseline, String> {
-    Baseline::read(path.as_ref())
-}
-
-pub(super) fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
-    let ago =
-        humantime::parse_duration(text).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
-    let completed = ["", "Z", ":00Z", "T00:00:00Z"]
-        .iter()
-        .find_map(|missing| chrono::DateTime::parse_from_rfc3339(&format!("{text}{missing}")).ok());
-    ago.or(completed.map(Into::into))
-        .map(rfc3339::clamp)
-        .ok_or("write a time as 2h, 2027-01-02, '2027-01-02 14:30' or 2027-01-02T14:30:00+01:00")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_time_without_a_zone_is_utc() {
-        let midnight = humantime::parse_rfc3339("2027-01-02T00:00:00Z").unwrap();
-        for text in
-            ["2027-01-02", "2027-01-02 00:00", "2027-01-02T00:00:00", "2027-01-02T01:00:00+01:00"]
-        {
-            assert_eq!(parse_time(text), Ok(midnight), "{text}");
-        }
-        assert!(parse_time("01/02/2027").is_err());
-    }
 }

@@ -13,14 +13,14 @@ use humantime::format_rfc3339_seconds;
 use ipnet::IpNet;
 
 use super::{
-    page::progress_bar,
-    report::parse_time,
+    page::{KEY_PROGRESS, progress_bar},
+    parse::{check_period, parse_time},
     servers::{LOGIN_HELP, ServerFlags},
 };
 use crate::{
     admin::restore::{Chosen, CopyFilter, Outcome, Prefer, RestoreMode, choose, restore},
     audit::unix_millis,
-    config::{ConfigError, Mistake, parse_network},
+    config::parse_network,
     guard::Glob,
     observe::{printable, rfc3339},
     report::style::{BAD, BOLD, CAUTION, DIM, GOOD, counted, grouped, quoted},
@@ -85,9 +85,7 @@ struct OutcomeCounts {
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(flags: RestoreFlags) -> anyhow::Result<ExitCode> {
     let RestoreFlags { since, until, limit, apply, replace, .. } = flags;
-    if since.zip(until).is_some_and(|(since, until)| since > until) {
-        return Err(ConfigError::from(Mistake::new("--since is later than --until")).into());
-    }
+    check_period(since, until)?;
     let mut choice = flags.servers.load()?;
     let filter = CopyFilter {
         endpoint: choice.endpoint.clone(),
@@ -100,7 +98,8 @@ pub async fn run(flags: RestoreFlags) -> anyhow::Result<ExitCode> {
         addresses: flags.addr,
         services: flags.service,
     };
-    let prefer = flags.copy.unwrap_or(since.map_or(Prefer::Newest, |_| Prefer::Oldest));
+    let prefer =
+        flags.copy.unwrap_or(if since.is_some() { Prefer::Oldest } else { Prefer::Newest });
     let servers = choice.find_servers().await?;
     let addresses = servers.addresses().join(", ");
 
@@ -115,7 +114,7 @@ pub async fn run(flags: RestoreFlags) -> anyhow::Result<ExitCode> {
         })?;
     drop(progress);
 
-    let progress = progress_bar("{bar:40} {human_pos} of {human_len} keys, {eta} left");
+    let progress = progress_bar(KEY_PROGRESS);
     progress.set_length(chosen.keys);
     let (mut out, mut seen) = (anstream::stdout().lock(), 0);
     let result =

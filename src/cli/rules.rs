@@ -25,7 +25,7 @@ pub struct RulesFlags {
     markdown: bool,
 }
 
-pub fn main(flags: &RulesFlags) -> anyhow::Result<ExitCode> {
+pub fn run(flags: &RulesFlags) -> anyhow::Result<ExitCode> {
     match flags.rule {
         Some(rule) => explanation(rule).print()?,
         None if flags.markdown => write!(io::stdout(), "{}", fmt::from_fn(reference))?,

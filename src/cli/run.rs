@@ -15,12 +15,13 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 
 use super::{
-    child::supervise, flags::ServeFlags, report::parse_baseline, sandbox::Sandbox, signals::Signals,
+    child::supervise, flags::ServeFlags, log::Log, parse::parse_baseline, sandbox::Sandbox,
+    signals::Signals,
 };
 use crate::{
     config::Address,
     proxy::{FINDINGS_TARGET, Proxy},
-    report::{Baseline, FailOn, Format, Report},
+    report::{Baseline, FailOn, Report, ReportFormat, style::CAUTION},
 };
 
 /// With a client name for each test, the usual limit would hide a new finding among "(others)".
@@ -38,7 +39,7 @@ pub struct RunFlags {
 
     /// Also write the report here: .json, .xml (JUnit), .html or .txt
     #[arg(long, value_name = "FILE", value_parser = report_file)]
-    report: Option<(PathBuf, Format)>,
+    report: Option<(PathBuf, ReportFormat)>,
 
     /// An earlier --report in JSON; only findings that it lacks fail the run
     #[arg(long, value_name = "FILE", value_parser = parse_baseline)]
@@ -58,12 +59,13 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     }
     flags.serve.listen.get_or_insert(Address::Tcp { host: "127.0.0.1".into(), port: 0 });
     let mut config = flags.serve.source().load()?;
-    // The command is a plain local client, whatever stands in front of the proxy in production.
+    // The command is a plain local client, even if production uses TLS or the PROXY protocol.
     config.server.endpoints.truncate(1);
     let endpoint = &mut config.server.endpoints[0];
     (endpoint.proxy_protocol, endpoint.tls.identity) = (false, None);
     // Findings go in the report at the end, and not in the middle of the command's output.
-    let _log = flags.serve.init_logging(
+    let _log = Log::start(
+        flags.serve.log_format,
         Targets::new().with_default(Level::WARN).with_target(FINDINGS_TARGET, Level::ERROR),
     );
     let mut signals = Signals::catch()?;
@@ -84,14 +86,13 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
         baseline.apply(&mut report);
     }
     if telemetry.health.connections_accepted.load(Relaxed) == 0 {
-        let loud = anstyle::AnsiColor::Yellow.on_default().bold();
         anstream::eprintln!(
-            "\n{loud}WARNING: no client connected to respguard, so this run proves nothing.{loud:#}\n\
+            "\n{CAUTION}WARNING: no client connected to respguard, so this run proves nothing.{CAUTION:#}\n\
              Have the command read REDIS_URL, or REDIS_HOST and REDIS_PORT."
         );
     } else {
         anstream::eprintln!();
-        report.write(Format::Text, &mut anstream::stderr())?;
+        report.write(ReportFormat::Text, &mut anstream::stderr())?;
     }
     let mut fails = report.fails();
     if let Some((path, format)) = &flags.report
@@ -106,14 +107,14 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     })
 }
 
-fn save(report: &Report, path: &Path, format: Format) -> io::Result<()> {
+fn save(report: &Report, path: &Path, format: ReportFormat) -> io::Result<()> {
     let mut file = BufWriter::new(File::create(path)?);
     report.write(format, &mut anstream::StripStream::new(&mut file as &mut dyn Write))?;
     file.flush()
 }
 
-fn report_file(path: &str) -> Result<(PathBuf, Format), &'static str> {
-    let format = Format::from_extension(path.as_ref())
+fn report_file(path: &str) -> Result<(PathBuf, ReportFormat), &'static str> {
+    let format = ReportFormat::from_extension(path.as_ref())
         .ok_or("the name must end in .json, .xml, .html or .txt")?;
     Ok((path.into(), format))
 }

@@ -8,12 +8,12 @@ use clap::{
 };
 
 use super::{
-    page::progress_bar,
+    page::{KEY_PROGRESS, progress_bar},
     servers::{LOGIN_HELP, ServerFlags},
     signals::Signals,
 };
 use crate::{
-    admin::scan::{Options, TtlPlan, scan},
+    admin::scan::{ScanOptions, TtlPlan, scan},
     config::{ConfigError, Mistake, units},
     report::scan::{Gap, ScanFormat, Tally, WarningKind},
 };
@@ -62,9 +62,9 @@ pub async fn run(flags: ScanFlags) -> anyhow::Result<ExitCode> {
     let policy = &choice.config.policy;
     let plan = TtlPlan::new(policy, flags.spread);
     let mut tally = Tally::new(flags.limit.into(), flags.big_key, plan.rows());
-    let options = Options { db: choice.db, apply: flags.apply, pause: flags.pause, plan };
+    let options = ScanOptions { db: choice.db, apply: flags.apply, pause: flags.pause, plan };
 
-    let progress = progress_bar("{bar:40} {human_pos} of {human_len} keys, {eta} left");
+    let progress = progress_bar(KEY_PROGRESS);
     let mut signals = Signals::catch()?;
     tokio::select! {
         result = scan(&servers, &options, &mut tally, &progress) => result?,

@@ -5,19 +5,19 @@ use std::process::ExitCode;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 
-use super::{flags::ServeFlags, sandbox::Sandbox, signals::Signals};
+use super::{flags::ServeFlags, log::Log, sandbox::Sandbox, signals::Signals};
 use crate::{
     config::Watcher,
     proxy::{Proxy, Reloader},
 };
 
 #[tokio::main(flavor = "current_thread")]
-pub async fn serve(flags: ServeFlags) -> anyhow::Result<ExitCode> {
+pub async fn run(flags: ServeFlags) -> anyhow::Result<ExitCode> {
     let source = flags.source();
     let watcher = Watcher::new(source.clone());
     let mut config = source.load()?;
     let baseline = config.server.clone();
-    let log = flags.init_logging(Targets::new().with_default(Level::INFO));
+    let log = Log::start(flags.log_format, Targets::new().with_default(Level::INFO));
     let mut signals = Signals::catch_twice()?;
     let _sandbox = Sandbox::start_if(flags.sandbox, &mut config.server).await?;
 

@@ -31,7 +31,7 @@ pub struct ServerFlags {
     db: Option<u32>,
 }
 
-/// The flags once they have been checked.
+/// The validated flags.
 pub struct ServerChoice {
     /// Its first endpoint and policy are the chosen ones.
     pub config: Config,

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 /// How long the proxy has to close its files after a second signal.
-const LAST_WRITES: Duration = Duration::from_secs(3);
+const EXIT_DELAY: Duration = Duration::from_secs(3);
 
 /// A thread of its own receives the signals, so that it sees them while other threads are stuck.
 pub struct Signals(mpsc::Receiver<Signal>);
@@ -48,7 +48,7 @@ impl Signals {
                     }
                 }));
                 if exits_on_second && count == 2 {
-                    thread::sleep(LAST_WRITES);
+                    thread::sleep(EXIT_DELAY);
                     process::exit(1);
                 }
             }

@@ -1,15 +1,32 @@
 //! Reads addresses and URLs as people write them. No message repeats one: it may hold a password.
 
 use std::{
+    fmt,
     net::{IpAddr, Ipv4Addr, SocketAddr},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use ipnet::{IpNet, Ipv4Net};
 use percent_encoding::percent_decode_str;
 use secrecy::SecretString;
 
-use super::{Address, Mistake, Upstream, table::Parsed, units};
+use super::{Mistake, table::Parsed, units};
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Address {
+    /// A host name or an IP address, without brackets.
+    Tcp {
+        host: String,
+        port: u16,
+    },
+    Unix(PathBuf),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Upstream {
+    pub address: Address,
+    pub tls: bool,
+}
 
 /// The part of a Redis URL that belongs to a client rather than to the server, percent-decoded.
 #[derive(Debug, Default, Clone)]
@@ -133,6 +150,22 @@ impl Address {
         };
         port == target_port
             && (host == target || ip_of(host).zip(ip_of(target)).is_some_and(reaches))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
+            Self::Unix(path) => write!(f, "unix://{}", path.display()),
+        }
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self::Tcp { host: address.ip().to_string(), port: address.port() }
     }
 }
 

@@ -6,8 +6,7 @@ use std::{
 };
 
 use super::{
-    Overrides,
-    table::{Parsed, Table},
+    table::{Parsed, TomlTable},
     units::{self, AUDIT_KEYS, AUDIT_LEVELS, DAY, TERABYTE},
 };
 use crate::session::AuditLevel;
@@ -62,7 +61,7 @@ impl AuditConfig {
         let keys = if self.key_shapes { "key shapes" } else { "full keys" };
         let required = if self.required { ", required" } else { "" };
         let key = if self.key_file.is_some() { ", sealed with a key" } else { "" };
-        if super::is_stdio(&self.path) {
+        if units::is_stdio(&self.path) {
             return format!("stdout, level {level}, {keys}{required}{key}");
         }
         let (path, size) = (self.path.display(), units::show_size(self.max_size));
@@ -71,11 +70,8 @@ impl AuditConfig {
             self.max_age.map(|age| humantime::format_duration(age).to_string()),
             self.max_total.map(units::show_size),
         ];
-        let keep = limits
-            .into_iter()
-            .flatten()
-            .reduce(|a, b| format!("{a} or {b}"))
-            .unwrap_or("all".into());
+        let limits: Vec<_> = limits.into_iter().flatten().collect();
+        let keep = if limits.is_empty() { "all".into() } else { limits.join(" or ") };
         let gzipped = if self.compress { " and gzipped" } else { "" };
         format!(
             "{path}, level {level}, {keys}{required}{key}, rotated at {size}{gzipped}, {keep} kept"
@@ -83,12 +79,13 @@ impl AuditConfig {
     }
 }
 
-pub fn read(table: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<AuditConfig> {
+/// `flag` is the path from `--audit`, which overrides the one in the file.
+pub fn read(table: &mut TomlTable, flag: Option<PathBuf>, folder: &Path) -> Parsed<AuditConfig> {
     let in_file = table.get("path", |text| match text {
         "-" => Ok(text.into()),
         _ => units::file(text, folder),
     })?;
-    let path = overrides.audit.clone().or(in_file).ok_or_else(|| table.missing("path"))?;
+    let path = flag.or(in_file).ok_or_else(|| table.missing("path"))?;
     let mut audit = AuditConfig::new(path);
     table.set("level", &mut audit.level, |text| AUDIT_LEVELS.parse(text))?;
     table.set("keys", &mut audit.key_shapes, |text| AUDIT_KEYS.parse(text))?;

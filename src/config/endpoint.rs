@@ -8,7 +8,7 @@ use super::{
     ClusterConfig, EndpointConfig, Mistake, Overrides, SentinelConfig, TlsConfig, TlsIdentity,
     Topology, Upstream,
     address::{parse_host, parse_listen, parse_server, parse_upstream},
-    table::{Parsed, Table},
+    table::{Parsed, TomlTable},
     units,
 };
 use crate::guard::Credentials;
@@ -26,10 +26,10 @@ pub struct Endpoints {
 }
 
 /// Flags and variables that give an address apply to the first endpoint that is served.
-pub fn read(top: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<Endpoints> {
+pub fn read(top: &mut TomlTable, overrides: &Overrides, folder: &Path) -> Parsed<Endpoints> {
     let is_first_of_several = top.count("endpoint") > 1 && overrides.endpoint.is_none();
     let (mut served, mut names) = (Vec::new(), Vec::<String>::new());
-    let mut add = |table: &mut Table, name: Option<&str>| {
+    let mut add = |table: &mut TomlTable, name: Option<&str>| {
         let is_served = overrides.endpoint.as_deref().is_none_or(|only| Some(only) == name);
         let is_first = is_served && served.is_empty();
         let mut endpoint = endpoint(table, name, overrides, is_first, folder)?;
@@ -41,7 +41,7 @@ pub fn read(top: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<End
         if is_served {
             served.push(endpoint);
             check_addresses(&served, overrides.sandbox).map_err(|mistake| match name {
-                Some(_) => table.blame("listen", mistake),
+                Some(_) => table.locate("listen", mistake),
                 None => mistake,
             })?;
         }
@@ -51,13 +51,13 @@ pub fn read(top: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<End
         add(top, None)?;
     } else if let Some(field) = OPTION_FIELDS.iter().find(|field| top.has(field)) {
         let unused = Mistake::new(format!("`{field}` at the top level applies to no endpoint"));
-        return Err(top.blame(field, unused.help("move it into each [[endpoint]] that needs it")));
+        return Err(top.locate(field, unused.help("move it into each [[endpoint]] that needs it")));
     }
     top.each("endpoint", |table| {
         let name = table.require("name", units::name)?;
         if names.contains(&name) {
             let twice = Mistake::new("an earlier [[endpoint]] has the same name");
-            return Err(table.blame("name", twice));
+            return Err(table.locate("name", twice));
         }
         add(table, Some(&name))?;
         names.push(name);
@@ -72,7 +72,7 @@ pub fn read(top: &mut Table, overrides: &Overrides, folder: &Path) -> Parsed<End
 }
 
 fn endpoint(
-    table: &mut Table,
+    table: &mut TomlTable,
     name: Option<&str>,
     overrides: &Overrides,
     is_first: bool,
@@ -106,7 +106,7 @@ fn endpoint(
     Ok(endpoint)
 }
 
-/// Among several endpoints, a flag that was meant for another would send apps to the wrong server.
+/// Applies `--listen` and `--upstream`. It fails if it is unclear which endpoint they are for.
 fn apply_addresses(
     overrides: &Overrides,
     endpoint: &mut EndpointConfig,
@@ -165,7 +165,7 @@ fn check_addresses(endpoints: &[EndpointConfig], is_sandbox: bool) -> Parsed<()>
     Ok(())
 }
 
-fn tls(table: &mut Table, endpoint: &EndpointConfig, folder: &Path) -> Parsed<TlsConfig> {
+fn tls(table: &mut TomlTable, endpoint: &EndpointConfig, folder: &Path) -> Parsed<TlsConfig> {
     let path = |text: &str| units::file(text, folder);
     let mut identity = |cert, key| match (table.get(cert, path)?, table.get(key, path)?) {
         (Some(cert), Some(key)) => Ok(Some(TlsIdentity { cert, key })),
@@ -179,23 +179,23 @@ fn tls(table: &mut Table, endpoint: &EndpointConfig, folder: &Path) -> Parsed<Tl
         client_ca: table.get("client_ca", path)?,
         upstream_ca: table.get("upstream_ca", path)?,
     };
-    table.refuse_others()?;
+    table.reject_unknown_fields()?;
     if tls.client_ca.is_some() && tls.identity.is_none() {
-        return Err(table.blame("client_ca", Mistake::new("`client_ca` needs `cert` and `key`")));
+        return Err(table.locate("client_ca", Mistake::new("`client_ca` needs `cert` and `key`")));
     }
     let for_upstream = (tls.upstream_ca.as_ref().map(|_| "upstream_ca"))
         .or(tls.upstream_identity.as_ref().map(|_| "upstream_cert"));
     match for_upstream {
         Some(field) if !endpoint.dials_tls() => {
             let unused = Mistake::new(format!("`{field}` is set, but the upstream is not TLS"));
-            Err(table.blame(field, unused.help("start `upstream` with rediss://")))
+            Err(table.locate(field, unused.help("start `upstream` with rediss://")))
         }
         _ => Ok(tls),
     }
 }
 
 fn topology(
-    parent: &mut Table,
+    parent: &mut TomlTable,
     password: impl Fn(&str) -> Option<SecretString>,
     folder: &Path,
 ) -> Parsed<Topology> {
@@ -222,12 +222,15 @@ fn topology(
         (None, Some(cluster)) => Ok(Topology::Cluster(cluster)),
         (Some(_), Some(_)) => {
             Err(parent
-                .blame("cluster", Mistake::new("[sentinel] and [cluster] exclude each other")))
+                .locate("cluster", Mistake::new("[sentinel] and [cluster] exclude each other")))
         }
     }
 }
 
-fn login(table: &mut Table, variable: Option<SecretString>) -> Parsed<Option<Arc<Credentials>>> {
+fn login(
+    table: &mut TomlTable,
+    variable: Option<SecretString>,
+) -> Parsed<Option<Arc<Credentials>>> {
     let user = table.get("user", units::line)?;
     let Some(password) = variable.or(table.get("password", units::secret)?) else {
         return if user.is_some() { Err(table.missing("password")) } else { Ok(None) };

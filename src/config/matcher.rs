@@ -4,7 +4,7 @@ use hex::FromHex;
 
 use super::{
     Mistake, parse_network,
-    table::{Parsed, Table},
+    table::{Parsed, TomlTable},
     units,
 };
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// `endpoints` are the names that the file defines.
-pub fn read(entry: &mut Table, endpoints: &[String]) -> Parsed<Matcher> {
+pub fn read(entry: &mut TomlTable, endpoints: &[String]) -> Parsed<Matcher> {
     Ok(Matcher {
         commands: entry.list("command", command)?,
         keys: entry.list("key", glob)?,
@@ -25,7 +25,7 @@ pub fn read(entry: &mut Table, endpoints: &[String]) -> Parsed<Matcher> {
 }
 
 /// Reads the fields that describe a connection, which are all that a `[[service]]` may use.
-pub fn read_sender(entry: &mut Table, endpoints: &[String]) -> Parsed<Matcher> {
+pub fn read_sender(entry: &mut TomlTable, endpoints: &[String]) -> Parsed<Matcher> {
     Ok(Matcher {
         users: entry.list("user", units::line)?,
         clients: entry.list("client", |text| Ok(Glob::new(text)))?,
@@ -47,7 +47,8 @@ pub fn glob(text: &str) -> Parsed<Glob> {
         .help(format!("write {pattern:?}; for keys that hold this very text, write '{escaped}'")))
 }
 
-/// Only a dotted name may be missing from the table, or a misspelt one would silently match nothing.
+/// Rejects an unknown name, since a misspelt one would match nothing. A module's dotted name
+/// passes.
 fn command(text: &str) -> Parsed<CommandPattern> {
     let name = text.trim();
     if name.starts_with('@') {

@@ -8,6 +8,7 @@ mod endpoint;
 mod matcher;
 mod model;
 pub mod outline;
+mod overrides;
 mod policy;
 mod server;
 mod service;
@@ -19,12 +20,16 @@ mod undo;
 pub mod units;
 mod watcher;
 
-pub use address::{UrlLogin, parse_http, parse_listen, parse_network, split_login};
+pub use address::{
+    Address, Upstream, UrlLogin, parse_http, parse_listen, parse_network, split_login,
+};
 pub use audit::AuditConfig;
 pub use cgroup::memory_limit;
 pub use diagnostic::{ConfigError, Mistake};
 pub use endpoint::credentials;
 pub use model::*;
-pub use source::{Overrides, Source, set_clock};
+pub use overrides::Overrides;
+pub use source::{Source, set_clock};
 pub use undo::UndoConfig;
+pub use units::is_stdio;
 pub use watcher::Watcher;

@@ -1,14 +1,8 @@
-//! The configuration once it has been checked.
+//! The validated configuration.
 
-use std::{
-    fmt,
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use super::{AuditConfig, UndoConfig};
+use super::{Address, AuditConfig, UndoConfig, Upstream};
 use crate::{
     guard::{Credentials, Policy},
     session::Limits,
@@ -49,22 +43,6 @@ pub struct EndpointConfig {
     pub proxy_protocol: bool,
     pub tls: TlsConfig,
     pub topology: Topology,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Address {
-    /// A host name or an IP address, without brackets.
-    Tcp {
-        host: String,
-        port: u16,
-    },
-    Unix(PathBuf),
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Upstream {
-    pub address: Address,
-    pub tls: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -115,7 +93,7 @@ pub struct SentinelConfig {
     pub login: Option<Arc<Credentials>>,
 }
 
-/// The upstream is the seed.
+/// The endpoint's upstream is the node from which the others are discovered.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ClusterConfig {
     /// The host that clients are told; by default the one on which they reached the proxy.
@@ -226,27 +204,6 @@ impl HttpConfig {
     /// Whether only this machine can connect.
     pub fn is_loopback(&self) -> bool {
         self.listen.ip().to_canonical().is_loopback()
-    }
-}
-
-/// Whether the path is `-`, which stands for stdin or stdout.
-pub fn is_stdio(path: &Path) -> bool {
-    path == Path::new("-")
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
-            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
-            Self::Unix(path) => write!(f, "unix://{}", path.display()),
-        }
-    }
-}
-
-impl From<SocketAddr> for Address {
-    fn from(address: SocketAddr) -> Self {
-        Self::Tcp { host: address.ip().to_string(), port: address.port() }
     }
 }
 

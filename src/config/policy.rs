@@ -2,7 +2,7 @@
 
 use super::{
     EndpointConfig, Mistake, matcher,
-    table::{Parsed, Table},
+    table::{Parsed, TomlTable},
     team::TeamEntry,
     ttl,
     units::{self, MODES, SHARES},
@@ -10,7 +10,7 @@ use super::{
 use crate::guard::{Action, ActiveRule, Exception, Mode, Policy, Rule, Settings, rules};
 
 pub fn read(
-    top: &mut Table,
+    top: &mut TomlTable,
     mode_override: Option<Mode>,
     team: &[TeamEntry],
     endpoints: &[String],
@@ -24,7 +24,7 @@ pub fn read(
     Ok(Policy::new(mode, share, rules, ttl::read(top, endpoints, endpoint.name.as_deref())?))
 }
 
-fn built_in_rules(tables: &mut Table) -> Parsed<Vec<ActiveRule>> {
+fn built_in_rules(tables: &mut TomlTable) -> Parsed<Vec<ActiveRule>> {
     let configure = |rule: &&'static Rule| {
         let chosen = tables.section(rule.id, |table| built_in_rule(table, rule))?;
         let (action, settings) = chosen.unwrap_or((rule.default, Settings::default()));
@@ -33,7 +33,7 @@ fn built_in_rules(tables: &mut Table) -> Parsed<Vec<ActiveRule>> {
     rules::ALL.iter().map(configure).collect()
 }
 
-fn built_in_rule(table: &mut Table, rule: &Rule) -> Parsed<(Action, Settings)> {
+fn built_in_rule(table: &mut TomlTable, rule: &Rule) -> Parsed<(Action, Settings)> {
     let action =
         table.get("action", |text| units::action(text, rule.actions))?.unwrap_or(rule.default);
     let mut changed = Vec::new();
@@ -44,7 +44,7 @@ fn built_in_rule(table: &mut Table, rule: &Rule) -> Parsed<(Action, Settings)> {
     Ok((action, Settings(changed)))
 }
 
-fn exception(entry: &mut Table, rules: &mut [ActiveRule], endpoints: &[String]) -> Parsed<()> {
+fn exception(entry: &mut TomlTable, rules: &mut [ActiveRule], endpoints: &[String]) -> Parsed<()> {
     let ids = rules.iter().enumerate().map(|(index, rule)| (&*rule.info.id, index));
     let ids: Vec<_> = ids.collect();
     let excepted = entry.list("rule", |text| units::choose("rule", text, &ids))?;
@@ -60,7 +60,7 @@ fn exception(entry: &mut Table, rules: &mut [ActiveRule], endpoints: &[String]) 
         let can_rewrite = |rule: &Rule| rule.actions.contains(&Action::Rewrite);
         if keep_rewrite && !rules::find(&rule.info.id).is_some_and(can_rewrite) {
             let useless = Mistake::new(format!("`{}` has no rewrite to keep", rule.info.id));
-            return Err(entry.blame("keep_rewrite", useless));
+            return Err(entry.locate("keep_rewrite", useless));
         }
         let exception = Exception::new(matcher.clone(), &reason);
         rule.exceptions.push(Exception { until, keep_rewrite, ..exception });

@@ -6,14 +6,14 @@ use super::{
     AuditConfig, EndpointConfig, HttpConfig, Overrides, ProxyLimits, ServerConfig,
     address::parse_http,
     audit,
-    table::{Parsed, Table},
+    table::{Parsed, TomlTable},
     undo,
     units::{self, DAY, TERABYTE},
 };
 
 /// Paths in the file are relative to `folder`.
 pub fn read(
-    top: &mut Table,
+    top: &mut TomlTable,
     endpoints: Vec<EndpointConfig>,
     overrides: &Overrides,
     folder: &Path,
@@ -21,9 +21,12 @@ pub fn read(
     let mut server = ServerConfig { endpoints, ..ServerConfig::default() };
     top.set("workers", &mut server.workers, units::workers)?;
     top.set("reuse_port", &mut server.reuse_port, units::boolean)?;
-    overrides.memory_limit.inspect(|&memory| fit_buffers(&mut server.limits, memory));
+    if let Some(memory) = overrides.memory_limit {
+        fit_buffers(&mut server.limits, memory);
+    }
     top.section("limits", |table| limits(table, &mut server.limits))?;
-    server.audit = top.section("audit", |table| audit::read(table, overrides, folder))?;
+    server.audit =
+        top.section("audit", |table| audit::read(table, overrides.audit.clone(), folder))?;
     server.undo = top.section("undo", |table| undo::read(table, folder))?;
     server.http = top.section("http", |table| http(table, overrides))?;
     apply(overrides, &mut server);
@@ -50,7 +53,7 @@ fn fit_buffers(limits: &mut ProxyLimits, memory: u64) {
     limits.session.client_buffer = lower(limits.session.client_buffer, 4);
 }
 
-fn limits(table: &mut Table, limits: &mut ProxyLimits) -> Parsed<()> {
+fn limits(table: &mut TomlTable, limits: &mut ProxyLimits) -> Parsed<()> {
     // Offsets within a request are stored as 32-bit numbers.
     const LARGEST_REQUEST: u64 = 4095 << 20;
     let size = |largest| move |text: &str| Ok(units::size(text, 1024..=largest)? as usize);
@@ -68,7 +71,7 @@ fn limits(table: &mut Table, limits: &mut ProxyLimits) -> Parsed<()> {
     table.set("drain_timeout", &mut limits.drain_timeout, time)
 }
 
-fn http(table: &mut Table, overrides: &Overrides) -> Parsed<HttpConfig> {
+fn http(table: &mut TomlTable, overrides: &Overrides) -> Parsed<HttpConfig> {
     let listen = overrides.http.or(table.get("listen", parse_http)?);
     let token = overrides.http_token.clone().or(table.get("token", units::secret)?);
     Ok(HttpConfig { listen: listen.ok_or_else(|| table.missing("listen"))?, token })

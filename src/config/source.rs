@@ -3,50 +3,22 @@
 use std::{
     fs::File,
     io::{self, Read},
-    net::SocketAddr,
     path::{Path, PathBuf},
     time::{Instant, SystemTime},
 };
 
-use secrecy::SecretString;
-
 use super::{
-    Address, Config, ConfigError, EndpointConfig, Mistake, endpoint, outline, policy, server,
+    Config, ConfigError, EndpointConfig, Mistake, Overrides, endpoint, outline, policy, server,
     service,
     table::{self, Parsed},
     team,
 };
-use crate::guard::{Mode, Policy};
+use crate::guard::Policy;
 
 #[derive(Debug, Default, Clone)]
 pub struct Source {
     pub file: Option<PathBuf>,
     pub overrides: Overrides,
-}
-
-/// Settings from flags and variables.
-#[derive(Debug, Default, Clone)]
-pub struct Overrides {
-    /// The one `[[endpoint]]` to use.
-    pub endpoint: Option<String>,
-    /// The service that every client belongs to.
-    pub service: Option<String>,
-    pub listen: Option<Address>,
-    /// As it was typed, which may be with a password.
-    pub upstream: Option<SecretString>,
-    /// A throwaway server will take the upstream's place.
-    pub sandbox: bool,
-    pub mode: Option<Mode>,
-    pub workers: Option<usize>,
-    pub protected_mode: Option<bool>,
-    pub reuse_port: Option<bool>,
-    pub audit: Option<PathBuf>,
-    pub http: Option<SocketAddr>,
-    pub http_token: Option<SecretString>,
-    /// The variables that hold passwords, by name.
-    pub passwords: Vec<(String, SecretString)>,
-    /// The most memory that the process may use, from which the default buffer limits follow.
-    pub memory_limit: Option<u64>,
 }
 
 impl Source {

@@ -14,27 +14,27 @@ use super::{Mistake, diagnostic::nearest};
 
 pub type Parsed<T> = Result<T, Mistake>;
 
-pub struct Table<'a> {
+pub struct TomlTable<'a> {
     entries: &'a DeTable<'a>,
     /// The dotted name, with a final dot unless this is the top level.
     path: String,
     span: Range<usize>,
-    asked: Vec<&'static str>,
+    known_fields: Vec<&'static str>,
 }
 
 /// Parses `text` and hands its top level to `read`.
-pub fn read_document<T>(text: &str, read: impl FnOnce(&mut Table) -> Parsed<T>) -> Parsed<T> {
+pub fn read_document<T>(text: &str, read: impl FnOnce(&mut TomlTable) -> Parsed<T>) -> Parsed<T> {
     let document = DeTable::parse(text).map_err(|error| syntax_mistake(text, &error))?;
-    Table::visit(document.get_ref(), String::new(), 0..0, read)
+    TomlTable::visit(document.get_ref(), String::new(), 0..0, read)
 }
 
-impl<'a> Table<'a> {
+impl<'a> TomlTable<'a> {
     pub fn get<T>(
         &mut self,
         name: &'static str,
         parse: impl FnOnce(&str) -> Parsed<T>,
     ) -> Parsed<Option<T>> {
-        self.ask(name).map(|value| scalar(name, value, parse)).transpose()
+        self.field(name).map(|value| scalar(name, value, parse)).transpose()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -76,11 +76,11 @@ impl<'a> Table<'a> {
         name: &'static str,
         parse: impl Fn(&str) -> Parsed<T>,
     ) -> Parsed<Vec<T>> {
-        let Some(value) = self.ask(name) else { return Ok(Vec::new()) };
+        let Some(value) = self.field(name) else { return Ok(Vec::new()) };
         let items = value.get_ref().as_array().map_or(std::slice::from_ref(value), |list| list);
         if items.is_empty() {
             let empty = Mistake::new(format!("`{name}` is an empty list"));
-            return Err(self.blame(name, empty.help("give it a value, or leave the field out")));
+            return Err(self.locate(name, empty.help("give it a value, or leave the field out")));
         }
         items.iter().map(|item| scalar(name, item, &parse)).collect()
     }
@@ -89,82 +89,82 @@ impl<'a> Table<'a> {
     pub fn section<T>(
         &mut self,
         name: &'static str,
-        read: impl FnOnce(&mut Table) -> Parsed<T>,
+        read: impl FnOnce(&mut TomlTable) -> Parsed<T>,
     ) -> Parsed<Option<T>> {
-        let Some(value) = self.ask(name) else { return Ok(None) };
+        let Some(value) = self.field(name) else { return Ok(None) };
         let path = format!("{}{name}", self.path);
         let Some(entries) = value.get_ref().as_table() else {
             let mistake = Mistake::new(format!("`{name}` must be a table"));
-            return Err(self.blame(name, mistake.help(format!("put its fields under [{path}]"))));
+            return Err(self.locate(name, mistake.help(format!("put its fields under [{path}]"))));
         };
-        Table::visit(entries, path + ".", value.span(), read).map(Some)
+        TomlTable::visit(entries, path + ".", value.span(), read).map(Some)
     }
 
     /// Reads each `[[name]]`.
     pub fn each(
         &mut self,
         name: &'static str,
-        mut read: impl FnMut(&mut Table) -> Parsed<()>,
+        mut read: impl FnMut(&mut TomlTable) -> Parsed<()>,
     ) -> Parsed<()> {
-        let Some(value) = self.ask(name) else { return Ok(()) };
+        let Some(value) = self.field(name) else { return Ok(()) };
         let not_entries = || {
             let mistake = Mistake::new(format!("`{name}` must be a list of entries"));
-            self.blame(
+            self.locate(
                 name,
                 mistake.help(format!("start each with [[{name}]], in double brackets")),
             )
         };
         value.get_ref().as_array().ok_or_else(not_entries)?.iter().try_for_each(|entry| {
             let entries = entry.get_ref().as_table().ok_or_else(not_entries)?;
-            Table::visit(entries, format!("{name}."), entry.span(), &mut read)
+            TomlTable::visit(entries, format!("{name}."), entry.span(), &mut read)
         })
     }
 
-    /// Points a mistake at a field, or at the table if it has no such field.
-    pub fn blame(&self, name: &str, mistake: Mistake) -> Mistake {
+    /// Gives a mistake the position of a field, or of the table if it has no such field.
+    pub fn locate(&self, name: &str, mistake: Mistake) -> Mistake {
         mistake.at(Some(self.entries.get(name).map_or(self.span.clone(), Spanned::span)))
     }
 
-    /// A needed field is absent, which is most often because it is misspelt.
+    /// The error for a required field that is absent. It names a misspelling if there is one.
     pub fn missing(&self, name: &'static str) -> Mistake {
-        match self.unasked().find(|(key, _)| nearest(key, [name]).is_some()) {
+        match self.unknown_fields().find(|(key, _)| nearest(key, [name]).is_some()) {
             Some((key, span)) => Mistake::unknown("field", key, [name]).at(Some(span)),
-            None => self.blame(name, Mistake::new(format!("`{name}` is missing"))),
+            None => self.locate(name, Mistake::new(format!("`{name}` is missing"))),
         }
     }
 
-    /// Fails on the first field that has not been asked for. Every table ends with this check.
-    pub fn refuse_others(&self) -> Parsed<()> {
-        let Some((key, span)) = self.unasked().min_by_key(|(_, span)| span.start) else {
+    /// Fails on the first field that no parser has read. Every table ends with this check.
+    pub fn reject_unknown_fields(&self) -> Parsed<()> {
+        let Some((key, span)) = self.unknown_fields().min_by_key(|(_, span)| span.start) else {
             return Ok(());
         };
         let kind = if self.path == "rules." { "rule" } else { "field" };
-        let mistake = Mistake::unknown(kind, key, self.asked.iter().copied()).at(Some(span));
+        let mistake = Mistake::unknown(kind, key, self.known_fields.iter().copied()).at(Some(span));
         if !self.path.is_empty() && TOP_LEVEL.contains(&key) {
             return Err(mistake.help(format!("move `{key}` above the first [table] of the file")));
         }
-        Err(mistake.hiding_value(nearest(key, self.asked.iter().copied()).is_none()))
+        Err(mistake.hiding_value(nearest(key, self.known_fields.iter().copied()).is_none()))
     }
 
     fn visit<T>(
         entries: &'a DeTable<'a>,
         path: String,
         span: Range<usize>,
-        read: impl FnOnce(&mut Table) -> Parsed<T>,
+        read: impl FnOnce(&mut TomlTable) -> Parsed<T>,
     ) -> Parsed<T> {
-        let mut table = Self { entries, path, span, asked: Vec::new() };
+        let mut table = Self { entries, path, span, known_fields: Vec::new() };
         let value = read(&mut table)?;
-        table.refuse_others().map(|()| value)
+        table.reject_unknown_fields().map(|()| value)
     }
 
-    fn ask(&mut self, name: &'static str) -> Option<&'a Spanned<DeValue<'a>>> {
-        self.asked.push(name);
+    fn field(&mut self, name: &'static str) -> Option<&'a Spanned<DeValue<'a>>> {
+        self.known_fields.push(name);
         self.entries.get(name)
     }
 
-    fn unasked(&self) -> impl Iterator<Item = (&str, Range<usize>)> {
+    fn unknown_fields(&self) -> impl Iterator<Item = (&str, Range<usize>)> {
         let keys = self.entries.keys().map(|key| (&**key.get_ref(), key.span()));
-        keys.filter(|(key, _)| !self.asked.contains(key))
+        keys.filter(|(key, _)| !self.known_fields.contains(key))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{
     Mistake, matcher,
-    table::{Parsed, Table},
+    table::{Parsed, TomlTable},
     units::{self, Words},
 };
 use crate::guard::{Action, RateLimit, RateScope, TeamRule, rules};
@@ -20,12 +20,12 @@ const SCOPES: Words<RateScope> = Words(
     &[("address", RateScope::Address), ("user", RateScope::User), ("all", RateScope::All)],
 );
 
-pub fn read(top: &mut Table, endpoints: &[String]) -> Parsed<Vec<TeamEntry>> {
+pub fn read(top: &mut TomlTable, endpoints: &[String]) -> Parsed<Vec<TeamEntry>> {
     let mut entries: Vec<TeamEntry> = Vec::new();
     top.each("rule", |table| {
         let entry = entry(table, endpoints)?;
         if entries.iter().any(|earlier| earlier.id.eq_ignore_ascii_case(&entry.id)) {
-            return Err(table.blame("id", Mistake::new("an earlier [[rule]] has the same id")));
+            return Err(table.locate("id", Mistake::new("an earlier [[rule]] has the same id")));
         }
         entries.push(entry);
         Ok(())
@@ -33,7 +33,7 @@ pub fn read(top: &mut Table, endpoints: &[String]) -> Parsed<Vec<TeamEntry>> {
     Ok(entries)
 }
 
-fn entry(table: &mut Table, endpoints: &[String]) -> Parsed<TeamEntry> {
+fn entry(table: &mut TomlTable, endpoints: &[String]) -> Parsed<TeamEntry> {
     let id = table.require("id", id)?;
     let action =
         table.require("action", |text| units::action(text, &[Action::Warn, Action::Block]))?;
@@ -43,12 +43,12 @@ fn entry(table: &mut Table, endpoints: &[String]) -> Parsed<TeamEntry> {
         limit: rate_limit(table)?,
         message: table.require("message", units::line)?,
     };
-    table.refuse_others()?;
+    table.reject_unknown_fields()?;
     if rule.conditions().is_empty() {
         let unconditional =
             Mistake::new("this rule has no condition, so it would hit every command")
                 .help("add command, key, db, user, client, addr, service, endpoint, script, key_must_match or rate");
-        return Err(table.blame("id", unconditional));
+        return Err(table.locate("id", unconditional));
     }
     Ok(TeamEntry { id, action, rule })
 }
@@ -62,7 +62,7 @@ fn id(text: &str) -> Parsed<String> {
     }
 }
 
-fn rate_limit(table: &mut Table) -> Parsed<Option<RateLimit>> {
+fn rate_limit(table: &mut TomlTable) -> Parsed<Option<RateLimit>> {
     match (table.get("rate", units::rate)?, table.get("per", |text| SCOPES.parse(text))?) {
         (Some(rate), per) => Ok(Some(RateLimit { rate, per: per.unwrap_or(RateScope::Address) })),
         (None, Some(_)) => Err(table.missing("rate")),

@@ -4,7 +4,7 @@ use std::{collections::HashSet, time::Duration};
 
 use super::{
     Mistake,
-    table::{Parsed, Table},
+    table::{Parsed, TomlTable},
     units,
 };
 use crate::guard::{PLACEHOLDERS, TtlPolicies, TtlPolicy, job_queue_under};
@@ -13,8 +13,12 @@ use crate::guard::{PLACEHOLDERS, TtlPolicies, TtlPolicy, job_queue_under};
 const LONGEST: Duration = Duration::from_secs(100 * 31_557_600);
 const LONGEST_GRACE: Duration = Duration::from_secs(60);
 
-/// Returns the policies that hold on `endpoint`, one of the `endpoints` that the file names.
-pub fn read(top: &mut Table, endpoints: &[String], endpoint: Option<&str>) -> Parsed<TtlPolicies> {
+/// Returns the policies that apply to `endpoint`, one of the `endpoints` that the file names.
+pub fn read(
+    top: &mut TomlTable,
+    endpoints: &[String],
+    endpoint: Option<&str>,
+) -> Parsed<TtlPolicies> {
     let (mut own, mut general, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
     top.each("ttl", |entry| {
         let only_on = entry.list("endpoint", |text| units::defined("endpoint", text, endpoints))?;
@@ -23,7 +27,7 @@ pub fn read(top: &mut Table, endpoints: &[String], endpoint: Option<&str>) -> Pa
         for scope in scopes {
             if !seen.insert((policy.prefix.clone(), policy.db, scope.clone())) {
                 let twice = "an earlier [[ttl]] entry has the same prefix and database";
-                return Err(entry.blame("prefix", Mistake::new(twice)));
+                return Err(entry.locate("prefix", Mistake::new(twice)));
             }
             match scope {
                 None => general.push(policy.clone()),
@@ -42,21 +46,21 @@ pub fn read(top: &mut Table, endpoints: &[String], endpoint: Option<&str>) -> Pa
     Ok(TtlPolicies::new(general))
 }
 
-fn policy(entry: &mut Table) -> Parsed<TtlPolicy> {
+fn policy(entry: &mut TomlTable) -> Parsed<TtlPolicy> {
     let prefix = entry.require("prefix", |text| Ok(text.to_owned()))?;
     let ttl = entry.require("ttl", ttl)?;
     let jitter = entry.get("jitter", |text| jitter(text, ttl))?.unwrap_or_default();
     let grace = entry.get("grace", grace)?.unwrap_or_default();
     let db = entry.get("db", units::database)?;
     let forced = entry.get("force", units::boolean)?.unwrap_or(false);
-    entry.refuse_others()?;
-    match objection(&prefix, ttl.is_some()).filter(|_| !forced) {
-        Some(objection) => Err(entry.blame("prefix", objection)),
+    entry.reject_unknown_fields()?;
+    match prefix_risk(&prefix, ttl.is_some()).filter(|_| !forced) {
+        Some(risk) => Err(entry.locate("prefix", risk)),
         None => Ok(TtlPolicy { prefix: prefix.as_bytes().into(), ttl, jitter, grace, db }),
     }
 }
 
-fn objection(prefix: &str, expires: bool) -> Option<Mistake> {
+fn prefix_risk(prefix: &str, expires: bool) -> Option<Mistake> {
     let problem = match job_queue_under(prefix.as_bytes()) {
         _ if prefix.contains('*') => {
             return Some(Mistake::new("a prefix is plain text, so `*` matches only a star").help(
@@ -97,7 +101,7 @@ fn ttl(text: &str) -> Parsed<Option<Duration>> {
 fn jitter(text: &str, ttl: Option<Duration>) -> Parsed<Duration> {
     let text = text.trim();
     match (ttl, text.strip_suffix('%')) {
-        _ if is_none(text) || matches!(text, "0" | "0s") => Ok(Duration::ZERO),
+        _ if is_zero(text) => Ok(Duration::ZERO),
         (None, _) => Err(Mistake::new(r#"jitter has nothing to add to when `ttl` is "none""#)),
         (Some(ttl), Some(percent)) => Ok(ttl * units::number(percent, 0..=100)? / 100),
         _ if text.parse::<f64>().is_ok() => Err(Mistake::new("jitter needs a unit")
@@ -107,8 +111,11 @@ fn jitter(text: &str, ttl: Option<Duration>) -> Parsed<Duration> {
 }
 
 fn grace(text: &str) -> Parsed<Duration> {
-    let is_zero = is_none(text) || matches!(text.trim(), "0" | "0s");
-    if is_zero { Ok(Duration::ZERO) } else { units::time(text, LONGEST_GRACE) }
+    if is_zero(text) { Ok(Duration::ZERO) } else { units::time(text, LONGEST_GRACE) }
+}
+
+fn is_zero(text: &str) -> bool {
+    is_none(text) || matches!(text.trim(), "0" | "0s")
 }
 
 fn is_none(text: &str) -> bool {

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     matcher,
-    table::{Parsed, Table},
+    table::{Parsed, TomlTable},
     units::{self, DAY, TERABYTE},
 };
 use crate::guard::Glob;
@@ -25,7 +25,7 @@ pub struct UndoConfig {
     pub max_key: u64,
 }
 
-pub fn read(table: &mut Table, folder: &Path) -> Parsed<UndoConfig> {
+pub fn read(table: &mut TomlTable, folder: &Path) -> Parsed<UndoConfig> {
     let size = |text: &str| units::size(text, 1024..=TERABYTE);
     let undo = UndoConfig {
         path: table.require("path", |text| units::file(text, folder))?,

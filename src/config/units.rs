@@ -222,3 +222,8 @@ pub fn file(text: &str, folder: &Path) -> Parsed<PathBuf> {
     let path = line(text).map_err(|_| Mistake::new("expected the path of a file"))?;
     Ok(folder.join(path))
 }
+
+/// Whether the path is `-`, which stands for stdin or stdout.
+pub fn is_stdio(path: &Path) -> bool {
+    path == Path::new("-")
+}

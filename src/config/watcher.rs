@@ -2,7 +2,8 @@
 
 use super::{Config, ConfigError, Mistake, Source};
 
-/// A writer may be halfway through, so a text counts once this many polls in a row have seen it.
+/// A writer may be halfway through, so a text is loaded only after this many polls in a row return
+/// it.
 const STEADY_POLLS: u32 = 2;
 /// A file that lacks its last lines may still be being written, so it needs more polls.
 const STEADY_POLLS_IF_SHORTENED: u32 = 6;
@@ -14,7 +15,7 @@ pub struct Watcher {
     source: Source,
     in_force: String,
     /// The last reading that was acted on, good or bad.
-    settled: Reading,
+    handled: Reading,
     latest: Reading,
     times_seen: u32,
 }
@@ -26,25 +27,25 @@ impl Watcher {
         source.file.take_if(|file| !file.is_file());
         let latest = source.read();
         let in_force = latest.clone().unwrap_or_default();
-        Self { source, in_force, settled: latest.clone(), latest, times_seen: 0 }
+        Self { source, in_force, handled: latest.clone(), latest, times_seen: 0 }
     }
 
-    /// Returns the configuration once after each change of the file. With `force`, the user says that
-    /// the file is complete, so it is returned at once, changed or not.
+    /// Returns the configuration once after each change of the file. With `force`, the user says
+    /// that the file is complete, so it is returned at once, changed or not.
     pub fn poll(&mut self, force: bool) -> Option<Result<Config, ConfigError>> {
         self.source.file.as_ref()?;
         let reading = self.source.read();
         self.times_seen =
             if reading == self.latest { self.times_seen.saturating_add(1) } else { 1 };
         self.latest = reading;
-        let needed = match self.lost_ending() {
+        let needed = match self.missing_end() {
             Some(_) => STEADY_POLLS_IF_SHORTENED,
             None => STEADY_POLLS,
         };
-        if !force && (self.latest == self.settled || self.times_seen < needed) {
+        if !force && (self.latest == self.handled || self.times_seen < needed) {
             return None;
         }
-        self.settled = self.latest.clone();
+        self.handled = self.latest.clone();
         Some(self.adopt(force))
     }
 
@@ -55,7 +56,7 @@ impl Watcher {
             return Err(empty.help(r#"to go back to the defaults, write mode = "enforce""#).into());
         }
         let breaks_line = |lost: &str| !text.ends_with('\n') && !lost.starts_with(['\r', '\n']);
-        if !force && self.lost_ending().is_some_and(breaks_line) {
+        if !force && self.missing_end().is_some_and(breaks_line) {
             let cut = Mistake::new("the configuration file is cut off in the middle of a line");
             return Err(cut.help("if it is complete, end it with a newline or send SIGHUP").into());
         }
@@ -64,8 +65,8 @@ impl Watcher {
         Ok(config)
     }
 
-    /// What is gone, if the file now holds just the beginning of the text in force.
-    fn lost_ending(&self) -> Option<&str> {
+    /// The text that was removed, if the file is now a prefix of the text in force.
+    fn missing_end(&self) -> Option<&str> {
         let text = self.latest.as_deref().ok()?;
         self.in_force.strip_prefix(text).filter(|lost| !lost.trim().is_empty())
     }

@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::Word;
 use super::budget::Budget;
-use super::flow::{Callee, Cell, Flow, MAX_RESULTS, Slot};
+use super::flow::{ArgRef, Callee, Cell, Flow, MAX_RESULTS};
 use super::syntax::{Id, Kind};
 use super::value::Value;
 
@@ -16,21 +16,21 @@ const MAX_WORD_LEN: usize = 128;
 /// Given `function run(...) return redis.call(...) end`, each `run('GET', k)` is a site of its own.
 /// So it has its own line, and does not mix with the other uses of `run`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Site {
-    pub name: Slot,
-    pub first: Slot,
+pub struct CallSite {
+    pub name: ArgRef,
+    pub first: ArgRef,
 }
 
 /// The sites of every call to `target`, in source order.
-pub fn sites(flow: &Flow, target: Callee, budget: &mut Budget) -> Vec<Site> {
-    let mut callers: HashMap<Id, Vec<Slot>> = HashMap::default();
+pub fn sites(flow: &Flow, target: Callee, budget: &mut Budget) -> Vec<CallSite> {
+    let mut callers: HashMap<Id, Vec<ArgRef>> = HashMap::default();
     let mut pending = Vec::new();
     for invocation in &flow.invocations {
         let arguments = invocation.arguments;
         if let Callee::Function(function) = invocation.target {
             callers.entry(function).or_default().push(arguments);
         } else if invocation.target == target {
-            pending.push(Site { name: arguments, first: arguments.plus(1) });
+            pending.push(CallSite { name: arguments, first: arguments.plus(1) });
         }
     }
     let mut seen = HashSet::default();
@@ -44,7 +44,7 @@ pub fn sites(flow: &Flow, target: Callee, budget: &mut Budget) -> Vec<Site> {
             && budget.spend(callers.len()).is_some()
         {
             let first = parameter(flow, site.first).filter(|(owner, _)| *owner == function);
-            pending.extend(callers.iter().map(|caller| Site {
+            pending.extend(callers.iter().map(|caller| CallSite {
                 name: caller.plus(name),
                 first: first.map_or(site.first, |(_, position)| caller.plus(position)),
             }));
@@ -57,8 +57,8 @@ pub fn sites(flow: &Flow, target: Callee, budget: &mut Budget) -> Vec<Site> {
 }
 
 /// The words that an argument can be. `None` means that the argument is absent.
-pub fn words(flow: &Flow, slot: Slot) -> Vec<Option<Word>> {
-    let Some(values) = flow.argument(slot).map(|cell| flow.peek(cell)) else { return vec![None] };
+pub fn words(flow: &Flow, arg: ArgRef) -> Vec<Option<Word>> {
+    let Some(values) = flow.argument(arg).map(|cell| flow.peek(cell)) else { return vec![None] };
     let given = values.iter().filter(|value| !value.is_falsy());
     let mut words: Vec<_> = given.map(|value| Some(word(flow, *value))).collect();
     words.dedup();
@@ -81,8 +81,8 @@ pub fn word(flow: &Flow, value: Value) -> Word {
 }
 
 /// The function and the position, if the argument is a parameter passed on as it came.
-fn parameter(flow: &Flow, slot: Slot) -> Option<(Id, usize)> {
-    let Cell::Result(id, n @ 0..MAX_RESULTS) = flow.argument(slot)? else {
+fn parameter(flow: &Flow, arg: ArgRef) -> Option<(Id, usize)> {
+    let Cell::Result(id, n @ 0..MAX_RESULTS) = flow.argument(arg)? else {
         return None;
     };
     if flow.syntax.kind(id) == Kind::Vararg {

@@ -1,11 +1,11 @@
-//! Says which Redis commands a part of a script can run.
+//! Finds the Redis commands that a part of a script can run.
 
 use foldhash::HashSet;
 
 use super::Word;
 use super::budget::Budget;
-use super::calls::{self, Site};
-use super::flow::{Callee, Cell, Flow, Slot};
+use super::calls::{self, CallSite};
+use super::flow::{ArgRef, Callee, Cell, Flow};
 use super::syntax::{Id, ROOT};
 use super::value::{Builtin, Value};
 use crate::command::{self, Effect, Elements, Spec};
@@ -13,7 +13,7 @@ use crate::command::{self, Effect, Elements, Spec};
 /// What a command means to a loop around it. If a call can run commands of several classes, the
 /// one that is listed last here applies.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Class {
+pub enum CommandClass {
     Other,
     /// Looks at a collection.
     Read,
@@ -26,14 +26,14 @@ pub enum Class {
 }
 
 /// A script whose values and Redis calls are known.
-pub struct Code<'a> {
+pub struct ScriptCode<'a> {
     pub flow: &'a Flow<'a>,
-    pub sites: &'a [Site],
+    pub sites: &'a [CallSite],
     /// The script may shift or overwrite `KEYS` or `ARGV`.
     pub edits_input: bool,
 }
 
-impl Class {
+impl CommandClass {
     pub fn of(spec: &Spec) -> Self {
         match spec.elements() {
             _ if spec.is_counter() || spec.name == "TIME" => Self::Counter,
@@ -49,8 +49,8 @@ impl Class {
     }
 }
 
-impl<'a> Code<'a> {
-    pub fn new(flow: &'a Flow<'a>, sites: &'a [Site]) -> Self {
+impl<'a> ScriptCode<'a> {
+    pub fn new(flow: &'a Flow<'a>, sites: &'a [CallSite]) -> Self {
         let is_written = |table| !flow.peek(Cell::Elements(Value::Builtin(table))).is_empty();
         let removes = |id| flow.values(id).contains(&Value::Builtin(Builtin::Remove));
         let edits_input = [Builtin::Keys, Builtin::Argv].into_iter().any(is_written)
@@ -59,7 +59,7 @@ impl<'a> Code<'a> {
     }
 
     /// The commands whose reply a call can return, and where each is named.
-    pub fn commands(&self, call: Id, budget: &mut Budget) -> Option<Vec<(&'static Spec, Slot)>> {
+    pub fn commands(&self, call: Id, budget: &mut Budget) -> Option<Vec<(&'static Spec, ArgRef)>> {
         let mut commands = Vec::new();
         let mut seen = HashSet::default();
         let mut pending = vec![call];
@@ -89,7 +89,7 @@ impl<'a> Code<'a> {
         &self,
         nodes: std::ops::Range<Id>,
         budget: &mut Budget,
-    ) -> Option<Vec<(&'static Spec, Slot)>> {
+    ) -> Option<Vec<(&'static Spec, ArgRef)>> {
         let from = self.sites.partition_point(|site| site.name.call < nodes.start);
         let mut named = Vec::new();
         for site in self.sites[from..].iter().take_while(|site| site.name.call < nodes.end) {
@@ -99,7 +99,7 @@ impl<'a> Code<'a> {
     }
 
     /// The commands whose names one site can spell out.
-    pub fn named_at(&self, site: Site, budget: &mut Budget) -> Option<Vec<&'static Spec>> {
+    pub fn named_at(&self, site: CallSite, budget: &mut Budget) -> Option<Vec<&'static Spec>> {
         let words = calls::words(self.flow, site.name);
         budget.spend(words.len())?;
         let spec = |word| match word {

@@ -1,20 +1,20 @@
-//! Finds the ways out of a loop, and says what each of them waits for.
+//! Finds the exits of a loop, and classifies the condition of each.
 
 use foldhash::HashSet;
 
 use super::budget::Budget;
-use super::code::Class;
+use super::code::CommandClass;
 use super::flow::Callee;
 use super::loop_body::{LoopBody, Test};
 use super::syntax::{Comparison, Id, Kind, Operator};
 use super::value::{Part, Value};
 
 /// This many rounds with one command in each hold Redis for about a second.
-pub const HUGE: f64 = 1_000_000.0;
+pub const HUGE_ROUNDS: f64 = 1_000_000.0;
 
-/// One thing that an exit waits for.
+/// A condition on which a loop ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Wait {
+pub enum ExitCondition {
     /// A test that the loop does nothing to change.
     Fixed,
     /// A pop that returns nothing.
@@ -31,16 +31,16 @@ pub enum Wait {
     Cap,
 }
 
-/// The loop ends when the first expression compares so with the second.
+/// The loop ends when this comparison of the two expressions is true.
 type Compare = (Id, Comparison, Id);
 
 pub struct Exits<'a>(pub LoopBody<'a>);
 
 impl Exits<'_> {
-    /// What the `break`, `return`, `error` and `assert` in the loop wait for.
-    pub fn of_body(&self, budget: &mut Budget) -> Option<HashSet<Wait>> {
+    /// The conditions of each `break`, `return`, `error` and `assert` in the loop.
+    pub fn of_body(&self, budget: &mut Budget) -> Option<HashSet<ExitCondition>> {
         let (flow, syntax) = (self.0.code.flow, self.0.code.flow.syntax);
-        let mut waits = HashSet::default();
+        let mut exit_conditions = HashSet::default();
         let mut inner_loop_end = 0;
         for id in syntax.subtree(self.0.id).skip(1) {
             budget.spend(1)?;
@@ -52,9 +52,8 @@ impl Exits<'_> {
                     inner_loop_end = inner_loop_end.max(syntax.subtree(id).end)
                 }
                 Kind::Break if id < inner_loop_end => {}
-                Kind::Break | Kind::Return => {
-                    waits.extend(self.waits(self.0.guards(id, budget)?, budget)?)
-                }
+                Kind::Break | Kind::Return => exit_conditions
+                    .extend(self.exit_conditions(self.0.guards(id, budget)?, budget)?),
                 _ => {}
             }
             for invocation in flow.invocations_in(id..id + 1) {
@@ -64,20 +63,26 @@ impl Exits<'_> {
                     _ => continue,
                 };
                 // Raising an error on bad data is not how a loop is meant to end.
-                waits.extend(
-                    self.waits(tests, budget)?.into_iter().filter(|wait| *wait != Wait::Found),
+                exit_conditions.extend(
+                    self.exit_conditions(tests, budget)?
+                        .into_iter()
+                        .filter(|wait| *wait != ExitCondition::Found),
                 );
             }
         }
-        Some(waits)
+        Some(exit_conditions)
     }
 
     /// Takes the tests apart at `and`, `or`, `not` and flag variables, and judges each piece.
-    pub fn waits(&self, mut tests: Vec<Test>, budget: &mut Budget) -> Option<HashSet<Wait>> {
+    pub fn exit_conditions(
+        &self,
+        mut tests: Vec<Test>,
+        budget: &mut Budget,
+    ) -> Option<HashSet<ExitCondition>> {
         let syntax = self.0.code.flow.syntax;
-        let mut waits = HashSet::default();
+        let mut exit_conditions = HashSet::default();
         if tests.is_empty() {
-            waits.insert(Wait::Cap);
+            exit_conditions.insert(ExitCondition::Cap);
         }
         let mut seen = HashSet::default();
         while let Some(test @ (id, truth)) = tests.pop() {
@@ -90,7 +95,7 @@ impl Exits<'_> {
                     tests.extend(operands.iter().map(|operand| (*operand, truth)));
                 }
                 (Kind::Operation(Operator::Not), &[operand]) => tests.push((operand, !truth)),
-                _ if self.0.is_fixed(id, budget)? => waits.extend([Wait::Fixed]),
+                _ if self.0.is_fixed(id, budget)? => exit_conditions.extend([ExitCondition::Fixed]),
                 (Kind::Operation(Operator::Compare(comparison)), &[left, right]) => {
                     let ends = if truth { comparison } else { comparison.negated() };
                     let sides = [(left, ends, right), (right, ends.mirrored(), left)];
@@ -99,25 +104,37 @@ impl Exits<'_> {
                     } else if let Some(wait) =
                         sides.iter().find_map(|&it| self.compared(it, budget))
                     {
-                        waits.insert(wait);
+                        exit_conditions.insert(wait);
                     } else {
                         let is_search = ends.is_equality() && self.0.inspects_data(id, budget);
-                        waits.insert(if is_search { Wait::Found } else { Wait::Cap });
+                        exit_conditions.insert(if is_search {
+                            ExitCondition::Found
+                        } else {
+                            ExitCondition::Cap
+                        });
                     }
                 }
                 _ => {
                     if let Some((class, _)) = self.0.reply(id, budget) {
-                        waits.insert(if truth { Wait::Found } else { on_empty_reply(class) });
+                        exit_conditions.insert(if truth {
+                            ExitCondition::Found
+                        } else {
+                            empty_reply_condition(class)
+                        });
                     } else if let Some(causes) = self.flag(test, budget) {
                         tests.extend(causes);
                     } else {
                         let is_search = self.0.inspects_data(id, budget);
-                        waits.insert(if is_search { Wait::Found } else { Wait::Cap });
+                        exit_conditions.insert(if is_search {
+                            ExitCondition::Found
+                        } else {
+                            ExitCondition::Cap
+                        });
                     }
                 }
             }
         }
-        Some(waits)
+        Some(exit_conditions)
     }
 
     /// For a flag such as `done`, the tests that lead the loop to set it.
@@ -133,7 +150,8 @@ impl Exits<'_> {
         Some(causes).filter(|causes| !causes.is_empty())
     }
 
-    /// The tests behind a comparison of a flag with a literal, such as `done == true` or `hit == 1`.
+    /// The tests behind a comparison of a flag with a literal, such as `done == true` or `hit ==
+    /// 1`.
     fn causes(&self, (subject, ends, other): Compare, budget: &mut Budget) -> Option<Vec<Test>> {
         let literal = self.literal(other)?;
         if matches!(literal, Value::Bool(_) | Value::Nil) {
@@ -164,14 +182,18 @@ impl Exits<'_> {
     }
 
     /// Judges a comparison whose subject is a reply or a counter.
-    fn compared(&self, (subject, ends, limit): Compare, budget: &mut Budget) -> Option<Wait> {
+    fn compared(
+        &self,
+        (subject, ends, limit): Compare,
+        budget: &mut Budget,
+    ) -> Option<ExitCondition> {
         let flow = self.0.code.flow;
         let Some((class, part)) = self.0.reply(subject, budget) else {
-            return (self.rounds(subject, flow.number(limit)?, budget)? >= HUGE)
-                .then_some(Wait::HugeCount);
+            return (self.rounds(subject, flow.number(limit)?, budget)? >= HUGE_ROUNDS)
+                .then_some(ExitCondition::HugeCount);
         };
         if self.0.is_counter(limit, budget) {
-            return Some(Wait::Cap);
+            return Some(ExitCondition::Cap);
         }
         // For the comparison, nil, false and '0' count as 0.
         let limit = match flow.values(limit) {
@@ -182,11 +204,11 @@ impl Exits<'_> {
             limit.is_some_and(|limit| ends.holds(0.0, limit) && !ends.holds(1.0, limit));
         let ends_at_short_batch = part == Part::Length && ends.less;
         Some(match class {
-            Class::Scan if part == Part::Head && ends_at_nothing => Wait::CursorEnd,
-            _ if ends_at_nothing || ends_at_short_batch => on_empty_reply(class),
-            _ if ends.is_equality() && class != Class::Counter => Wait::Found,
-            _ if part == Part::Length && class != Class::Other => Wait::Found,
-            _ => Wait::Cap,
+            CommandClass::Scan if part == Part::Head && ends_at_nothing => ExitCondition::CursorEnd,
+            _ if ends_at_nothing || ends_at_short_batch => empty_reply_condition(class),
+            _ if ends.is_equality() && class != CommandClass::Counter => ExitCondition::Found,
+            _ if part == Part::Length && class != CommandClass::Other => ExitCondition::Found,
+            _ => ExitCondition::Cap,
         })
     }
 
@@ -209,12 +231,12 @@ impl Exits<'_> {
     }
 }
 
-/// What a loop waits for if it ends on an empty reply from a command of this class.
-fn on_empty_reply(class: Class) -> Wait {
+/// The condition of a loop that ends on an empty reply to a command of this class.
+fn empty_reply_condition(class: CommandClass) -> ExitCondition {
     match class {
-        Class::Pop => Wait::EmptyPop,
-        Class::Read | Class::Remove => Wait::EmptyRead,
-        Class::Counter => Wait::Cap,
-        Class::Scan | Class::Other => Wait::Found,
+        CommandClass::Pop => ExitCondition::EmptyPop,
+        CommandClass::Read | CommandClass::Remove => ExitCondition::EmptyRead,
+        CommandClass::Counter => ExitCondition::Cap,
+        CommandClass::Scan | CommandClass::Other => ExitCondition::Found,
     }
 }

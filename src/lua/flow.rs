@@ -48,7 +48,7 @@ pub enum Cell {
     Field(Value, Value),
     /// All that a table holds, under any key.
     Elements(Value),
-    /// Unknown, once a table has been given a field whose key is not constant.
+    /// Holds `Unknown` once the table has been given a field whose key is not constant.
     Computed(Value),
     /// The functions stored under a key in any table, for objects that cannot be followed.
     Methods(Value),
@@ -58,13 +58,13 @@ pub enum Cell {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Invocation {
     /// The first argument that the target gets: in `pcall(f, x)`, `f` gets the second.
-    pub arguments: Slot,
+    pub arguments: ArgRef,
     pub target: Callee,
 }
 
 /// An argument of a call, counted from 0. In `t:f(x)` the first is `t`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Slot {
+pub struct ArgRef {
     pub call: Id,
     pub position: usize,
 }
@@ -79,7 +79,7 @@ pub enum Callee {
     Function(Id),
 }
 
-impl Slot {
+impl ArgRef {
     pub fn plus(self, n: usize) -> Self {
         Self { position: self.position + n, ..self }
     }
@@ -147,24 +147,24 @@ impl<'a> Flow<'a> {
     }
 
     /// Where an argument's values are, if the call can have that many.
-    pub fn argument(&self, slot: Slot) -> Option<Cell> {
-        let callee = *self.syntax.children(slot.call).first()?;
-        let listed = self.syntax.list(slot.call, Kind::Arguments);
-        match (self.syntax.kind(callee), slot.position) {
+    pub fn argument(&self, arg: ArgRef) -> Option<Cell> {
+        let callee = *self.syntax.children(arg.call).first()?;
+        let listed = self.syntax.list(arg.call, Kind::Arguments);
+        match (self.syntax.kind(callee), arg.position) {
             (Kind::Method, 0) => self.nth(self.syntax.children(callee), 0),
             (Kind::Method, position) => self.nth(listed, position - 1),
             (_, position) => self.nth(listed, position),
         }
     }
 
-    pub fn argument_values(&self, slot: Slot) -> &[Value] {
-        self.argument(slot).map_or(&[], |cell| self.peek(cell))
+    pub fn argument_values(&self, arg: ArgRef) -> &[Value] {
+        self.argument(arg).map_or(&[], |cell| self.peek(cell))
     }
 
     /// What the calls among these nodes can reach.
     pub fn invocations_in(&self, nodes: std::ops::Range<Id>) -> impl Iterator<Item = &Invocation> {
         let least =
-            |call| Invocation { arguments: Slot { call, position: 0 }, target: Callee::Redis };
+            |call| Invocation { arguments: ArgRef { call, position: 0 }, target: Callee::Redis };
         self.invocations.range(least(nodes.start)..least(nodes.end))
     }
 

@@ -1,14 +1,14 @@
 //! Follows values into and out of function calls.
 
 use super::budget::Budget;
-use super::flow::{Callee, Cell, Flow, Invocation, MAX_RESULTS, Slot};
+use super::flow::{ArgRef, Callee, Cell, Flow, Invocation, MAX_RESULTS};
 use super::syntax::{Id, Kind};
 use super::value::{Builtin, Part, Value};
 
 impl Flow<'_> {
     pub(super) fn call(&mut self, call: Id, budget: &mut Budget) -> Option<()> {
         let mut callees = self.read(self.nth(self.syntax.children(call), 0));
-        let mut arguments = Slot { call, position: 0 };
+        let mut arguments = ArgRef { call, position: 0 };
         // Outside a list, only a call's first result is used.
         let parent = self.syntax.kind(self.syntax.parent(call));
         let is_listed = matches!(parent, Kind::Arguments | Kind::Expressions | Kind::Field(_));
@@ -37,12 +37,12 @@ impl Flow<'_> {
         Some(())
     }
 
-    fn read_argument(&mut self, slot: Slot) -> Vec<Value> {
-        self.read(self.argument(slot))
+    fn read_argument(&mut self, arg: ArgRef) -> Vec<Value> {
+        self.read(self.argument(arg))
     }
 
     /// Records the call, and passes its arguments to the callee.
-    fn record(&mut self, callee: Value, arguments: Slot, budget: &mut Budget) {
+    fn record(&mut self, callee: Value, arguments: ArgRef, budget: &mut Budget) {
         let target = match callee {
             Value::Function(function) => {
                 self.bind(function, |flow, n| flow.read_argument(arguments.plus(n)));
@@ -81,7 +81,7 @@ impl Flow<'_> {
     }
 
     /// Redis calls a registered function with its keys and its arguments.
-    fn register(&mut self, arguments: Slot) {
+    fn register(&mut self, arguments: ArgRef) {
         let (options, key) = (self.read_argument(arguments), self.texts.intern(b"callback"));
         for callback in
             [self.index(&options, &[key]), self.read_argument(arguments.plus(1))].concat()
@@ -94,7 +94,7 @@ impl Flow<'_> {
     }
 
     /// The nth result of calling `callee`.
-    fn result(&mut self, callee: Value, arguments: Slot, n: usize) -> Vec<Value> {
+    fn result(&mut self, callee: Value, arguments: ArgRef, n: usize) -> Vec<Value> {
         let builtin = match callee {
             Value::Builtin(builtin) => builtin,
             Value::Function(function) => {

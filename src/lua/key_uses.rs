@@ -3,9 +3,9 @@
 use foldhash::HashSet;
 
 use super::budget::Budget;
-use super::calls::{self, Site};
-use super::code::Code;
-use super::flow::{Cell, Flow, Slot};
+use super::calls::{self, CallSite};
+use super::code::ScriptCode;
+use super::flow::{ArgRef, Cell, Flow};
 use super::syntax::{Id, Kind, Operator, ROOT};
 use super::value::{Builtin, Value};
 use super::{Expiry, KeySource, KeyUse, Word};
@@ -20,9 +20,14 @@ const MAX_TIMES: usize = 4;
 /// The COUNT of a SCAN that gives none.
 const DEFAULT_COUNT: &[u8] = b"10";
 
-pub fn find(code: &Code, scans_to_end: bool, budget: &mut Budget) -> Option<Vec<(Id, KeyUse)>> {
+pub fn find(
+    code: &ScriptCode,
+    scans_to_end: bool,
+    budget: &mut Budget,
+) -> Option<Vec<(Id, KeyUse)>> {
     let flow = code.flow;
-    let finder = Finder { code, flow, scans_to_end, compared: compared_values(flow, budget)? };
+    let finder =
+        KeyUseFinder { code, flow, scans_to_end, compared: compared_values(flow, budget)? };
     let mut found = Vec::new();
     for &site in code.sites {
         for name in calls::words(flow, site.name).into_iter().flatten() {
@@ -35,15 +40,15 @@ pub fn find(code: &Code, scans_to_end: bool, budget: &mut Budget) -> Option<Vec<
     Some(found)
 }
 
-struct Finder<'a> {
-    code: &'a Code<'a>,
+struct KeyUseFinder<'a> {
+    code: &'a ScriptCode<'a>,
     flow: &'a Flow<'a>,
     scans_to_end: bool,
     compared: HashSet<Value>,
 }
 
-impl Finder<'_> {
-    fn uses_at(&self, site: Site, name: Word, budget: &mut Budget) -> Option<Vec<KeyUse>> {
+impl KeyUseFinder<'_> {
+    fn uses_at(&self, site: CallSite, name: Word, budget: &mut Budget) -> Option<Vec<KeyUse>> {
         let spec = match &name {
             Word::Literal(name) => command::find(&String::from_utf8_lossy(name)),
             _ => None,
@@ -75,7 +80,7 @@ impl Finder<'_> {
                 let options = first.plus(if command == "SET" { 2 } else { 1 });
                 let mut found = Vec::new();
                 for (option, same_as) in [("EXAT", "EXPIREAT"), ("PXAT", "PEXPIREAT")] {
-                    if let Some(at) = self.slots(options, 5).find(|&at| self.may_be(at, option)) {
+                    if let Some(at) = self.args(options, 5).find(|&at| self.may_be(at, option)) {
                         let name = Word::Literal(same_as.as_bytes().into());
                         let expiry = Some(self.expiry(at.plus(1)));
                         found.extend(uses(&name, expiry, self.sources(first, 1, budget)?));
@@ -88,13 +93,14 @@ impl Finder<'_> {
     }
 
     /// Where the keys in `count` arguments come from.
-    fn sources(&self, first: Slot, count: usize, budget: &mut Budget) -> Option<Vec<KeySource>> {
+    fn sources(&self, first: ArgRef, count: usize, budget: &mut Budget) -> Option<Vec<KeySource>> {
         let mut sources = Vec::new();
-        for value in self.slots(first, count).flat_map(|slot| self.values(slot)) {
+        for value in self.args(first, count).flat_map(|arg| self.values(arg)) {
             budget.spend(1 + sources.len())?;
             let found = match (value, self.word(value)) {
                 (Value::Reply(call, _), _) => self.listings(call, budget)?,
-                // A queue declares its prefix, and passes the ids of jobs that it mostly only checks.
+                // A queue library passes its prefix in KEYS and job ids in ARGV, and deletes few of
+                // them.
                 (_, Word::Joined(parts)) if matches!(parts[0], Word::Key(_)) => Vec::new(),
                 (_, Word::Joined(parts)) => {
                     parts.iter().filter_map(|part| argument(part, false)).collect()
@@ -115,7 +121,7 @@ impl Finder<'_> {
     fn listings(&self, call: Id, budget: &mut Budget) -> Option<Vec<KeySource>> {
         let mut sources = Vec::new();
         for (spec, name) in self.code.commands(call, budget)? {
-            if spec.name == "KEYS" {
+            if spec.lists_keys() {
                 sources.extend(self.words(name.plus(1)).into_iter().map(KeySource::Matching));
             } else if spec.name == "SCAN" {
                 let count = match &self.scan_option(name, "COUNT", DEFAULT_COUNT)[..] {
@@ -133,7 +139,7 @@ impl Finder<'_> {
     }
 
     /// Whether a SCAN's cursor may come from an earlier SCAN, so that one run reads several pages.
-    fn follows_cursor(&self, name: Slot, budget: &mut Budget) -> Option<bool> {
+    fn follows_cursor(&self, name: ArgRef, budget: &mut Budget) -> Option<bool> {
         for value in self.flow.argument_values(name.plus(1)) {
             if let Value::Reply(call, _) = *value
                 && (self.code.commands(call, budget)?.iter()).any(|(spec, _)| spec.name == "SCAN")
@@ -144,7 +150,7 @@ impl Finder<'_> {
         Some(false)
     }
 
-    fn scan_option(&self, name: Slot, wanted: &str, default: &[u8]) -> Vec<Word> {
+    fn scan_option(&self, name: ArgRef, wanted: &str, default: &[u8]) -> Vec<Word> {
         for option in [2, 4, 6].map(|position| name.plus(position)) {
             match &calls::words(self.flow, option)[..] {
                 [None] => break,
@@ -159,10 +165,10 @@ impl Finder<'_> {
     }
 
     /// The arguments after SORT's key that may be patterns.
-    fn sort_patterns(&self, key: Slot, budget: &mut Budget) -> Option<Vec<KeySource>> {
+    fn sort_patterns(&self, key: ArgRef, budget: &mut Budget) -> Option<Vec<KeySource>> {
         let (mut patterns, mut follows_option) = (Vec::new(), false);
-        for slot in self.slots(key.plus(1), MAX_ARGUMENTS) {
-            let mut words = self.words(slot);
+        for arg in self.args(key.plus(1), MAX_ARGUMENTS) {
+            let mut words = self.words(arg);
             budget.spend(words.len())?;
             words.retain(|word| match word {
                 Word::Literal(text) => text.contains(&b'*'),
@@ -170,13 +176,13 @@ impl Finder<'_> {
                 _ => true,
             });
             patterns.extend(words.into_iter().map(KeySource::SortPattern));
-            follows_option = self.may_be(slot, "BY") || self.may_be(slot, "GET");
+            follows_option = self.may_be(arg, "BY") || self.may_be(arg, "GET");
         }
         Some(patterns)
     }
 
-    fn expiry(&self, slot: Slot) -> Expiry {
-        let values = self.flow.argument_values(slot);
+    fn expiry(&self, arg: ArgRef) -> Expiry {
+        let values = self.flow.argument_values(arg);
         let times = self.words_among(values.to_vec());
         let is_tested =
             values.iter().any(|value| !value.is_constant() && self.compared.contains(value));
@@ -184,25 +190,25 @@ impl Finder<'_> {
         Expiry { is_conditional: times.len() > 1 || is_tested, times }
     }
 
-    fn slots(&self, first: Slot, count: usize) -> impl Iterator<Item = Slot> {
+    fn args(&self, first: ArgRef, count: usize) -> impl Iterator<Item = ArgRef> {
         (0..count).map(move |n| first.plus(n)).take_while(|&at| self.flow.argument(at).is_some())
     }
 
-    fn may_be(&self, slot: Slot, option: &str) -> bool {
-        let texts = self.flow.argument_values(slot).iter();
+    fn may_be(&self, arg: ArgRef, option: &str) -> bool {
+        let texts = self.flow.argument_values(arg).iter();
         (texts.filter_map(|value| self.flow.texts.get(*value)))
             .any(|text| text.eq_ignore_ascii_case(option.as_bytes()))
     }
 
     /// The values of an argument. For `unpack(batch)` they are all that `batch` may hold.
-    fn values(&self, slot: Slot) -> Vec<Value> {
+    fn values(&self, arg: ArgRef) -> Vec<Value> {
         let (flow, syntax) = (self.flow, self.flow.syntax);
-        let mut values = flow.argument_values(slot).to_vec();
-        if let Some(Cell::Result(call, _)) = flow.argument(slot)
+        let mut values = flow.argument_values(arg).to_vec();
+        if let Some(Cell::Result(call, _)) = flow.argument(arg)
             && let (Kind::Call, &[callee, ..]) = (syntax.kind(call), syntax.children(call))
             && flow.values(callee).contains(&Value::Builtin(Builtin::Unpack))
         {
-            for &table in flow.argument_values(Slot { call, position: 0 }) {
+            for &table in flow.argument_values(ArgRef { call, position: 0 }) {
                 values.extend(flow.peek(Cell::Elements(table)));
                 values.extend((table == Value::Builtin(Builtin::Argv)).then_some(Value::AnyArgv));
             }
@@ -210,13 +216,15 @@ impl Finder<'_> {
         values
     }
 
-    fn words(&self, slot: Slot) -> Vec<Word> {
-        self.words_among(self.values(slot))
+    fn words(&self, arg: ArgRef) -> Vec<Word> {
+        self.words_among(self.values(arg))
     }
 
     fn words_among(&self, mut values: Vec<Value>) -> Vec<Word> {
         values.retain(|value| !value.is_falsy());
-        values.extend(values.is_empty().then_some(Value::Unknown));
+        if values.is_empty() {
+            values.push(Value::Unknown);
+        }
         values.into_iter().map(|value| self.word(value)).collect()
     }
 

@@ -3,7 +3,7 @@
 use foldhash::HashSet;
 
 use super::budget::Budget;
-use super::code::{Class, Code};
+use super::code::{CommandClass, ScriptCode};
 use super::flow::Callee;
 use super::syntax::{Id, Kind, Operator};
 use super::value::{Part, Value};
@@ -13,7 +13,7 @@ use crate::command::{Access, Role, Spec};
 pub type Test = (Id, bool);
 
 pub struct LoopBody<'a> {
-    pub code: &'a Code<'a>,
+    pub code: &'a ScriptCode<'a>,
     /// The loop's own node.
     pub id: Id,
 }
@@ -120,9 +120,9 @@ impl LoopBody<'_> {
         )
     }
 
-    /// The class of command whose reply the expression is. `None` if the script also computes it, if
-    /// the loop never asks for it again, or if the loop steps through it by a counter.
-    pub fn reply(&self, expression: Id, budget: &mut Budget) -> Option<(Class, Part)> {
+    /// The class of command whose reply the expression is. `None` if the script also computes it,
+    /// if the loop never asks for it again, or if the loop steps through it by a counter.
+    pub fn reply(&self, expression: Id, budget: &mut Budget) -> Option<(CommandClass, Part)> {
         let (syntax, values) = (self.code.flow.syntax, self.code.flow.values(expression));
         // A variable may hold `{}` before the first reply. Its length is then unknown, though the
         // script has not computed it.
@@ -147,16 +147,22 @@ impl LoopBody<'_> {
             if let Value::Reply(call, part) = *value
                 && self.runs(call, budget)?
             {
-                let classes =
-                    self.code.commands(call, budget)?.into_iter().map(|(spec, _)| Class::of(spec));
-                let class = classes.max().unwrap_or(Class::Other);
-                found = found.filter(|(known, _)| *known >= class).or(Some((class, part)));
+                let classes = self
+                    .code
+                    .commands(call, budget)?
+                    .into_iter()
+                    .map(|(spec, _)| CommandClass::of(spec));
+                let class = classes.max().unwrap_or(CommandClass::Other);
+                if found.is_none_or(|(known, _)| known < class) {
+                    found = Some((class, part));
+                }
             }
         }
         found
     }
 
-    /// Whether the expression uses a variable that the loop computes from itself, as in `n = n + 1`.
+    /// Whether the expression uses a variable that the loop computes from itself, as in `n = n +
+    /// 1`.
     pub fn is_counter(&self, expression: Id, budget: &mut Budget) -> bool {
         let (scopes, syntax) = (self.code.flow.scopes, self.code.flow.syntax);
         let mut counts = |name: Id| {
@@ -172,8 +178,8 @@ impl LoopBody<'_> {
         syntax.subtree(expression).any(|id| counts(id).is_some())
     }
 
-    /// Whether the expression is computed from this round's replies, with no count or clock in it, as
-    /// `string.find(key, 'x')` is.
+    /// Whether the expression is computed from this round's replies, with no count or clock in it,
+    /// as `string.find(key, 'x')` is.
     pub fn inspects_data(&self, expression: Id, budget: &mut Budget) -> bool {
         self.count_replies(expression, budget).is_some_and(|replies| replies > 0)
     }
@@ -185,7 +191,9 @@ impl LoopBody<'_> {
         while let Some(id) = pending.pop() {
             budget.spend(1)?;
             if let Some((class, _)) = self.reply(id, budget) {
-                (class != Class::Counter).then_some(())?;
+                if class == CommandClass::Counter {
+                    return None;
+                }
                 replies += 1;
                 continue;
             }
@@ -198,8 +206,9 @@ impl LoopBody<'_> {
                 (Kind::Name, _) if flow.scopes.binding(id).is_none() => {}
                 (Kind::Name, _) => {
                     let assigned = self.assignments(id, budget)?;
-                    (assigned.is_empty() || followed.insert(flow.scopes.binding(id)))
-                        .then_some(())?;
+                    if !assigned.is_empty() && !followed.insert(flow.scopes.binding(id)) {
+                        return None;
+                    }
                     pending.extend(assigned.into_iter().map(|(_, value)| value));
                 }
                 (Kind::Call, _) if !self.is_pure(id, budget)? => return None,

@@ -1,18 +1,18 @@
 //! Decides whether a loop has a bound. A loop that is not understood counts as bounded, since a
-//! false alarm costs more than a miss.
+//! wrong finding does more harm than a missed one.
 
 use super::LoopKind;
 use super::budget::Budget;
-use super::code::{Class, Code};
-use super::exits::{Exits, HUGE, Wait};
-use super::flow::{Callee, Slot};
+use super::code::{CommandClass, ScriptCode};
+use super::exits::{ExitCondition, Exits, HUGE_ROUNDS};
+use super::flow::{ArgRef, Callee};
 use super::loop_body::LoopBody;
 use super::syntax::{Id, Kind, ROOT};
 use super::value::{Part, Value};
 use crate::command::{Elements, Spec};
 
 /// The loops that have no bound, in source order.
-pub fn unbounded(code: &Code, budget: &mut Budget) -> Vec<(Id, LoopKind)> {
+pub fn unbounded(code: &ScriptCode, budget: &mut Budget) -> Vec<(Id, LoopKind)> {
     let judged = |id| {
         let kind = code.judge(id, budget)?;
         // A verdict reached as the budget ran out may have missed an exit.
@@ -21,7 +21,7 @@ pub fn unbounded(code: &Code, budget: &mut Budget) -> Vec<(Id, LoopKind)> {
     code.flow.syntax.subtree(ROOT).filter_map(judged).collect()
 }
 
-impl Code<'_> {
+impl ScriptCode<'_> {
     fn judge(&self, id: Id, budget: &mut Budget) -> Option<LoopKind> {
         let syntax = self.flow.syntax;
         match (syntax.kind(id), syntax.children(id)) {
@@ -47,23 +47,23 @@ impl Code<'_> {
         }
         let exits = Exits(LoopBody { code: self, id });
         let in_body = exits.of_body(budget)?;
-        let mut waits = exits.waits(vec![(condition, ends_when)], budget)?;
-        if in_body.is_empty() && waits.iter().all(|wait| *wait == Wait::Fixed) {
+        let mut exit_conditions = exits.exit_conditions(vec![(condition, ends_when)], budget)?;
+        if in_body.is_empty() && exit_conditions.iter().all(|wait| *wait == ExitCondition::Fixed) {
             return (!self.can_raise(id, budget)?).then_some(LoopKind::Endless);
         }
-        waits.extend(in_body);
-        if waits.contains(&Wait::Cap) {
+        exit_conditions.extend(in_body);
+        if exit_conditions.contains(&ExitCondition::Cap) {
             None
-        } else if waits.contains(&Wait::CursorEnd) {
+        } else if exit_conditions.contains(&ExitCondition::CursorEnd) {
             Some(LoopKind::FullScan)
-        } else if waits.contains(&Wait::Found) {
+        } else if exit_conditions.contains(&ExitCondition::Found) {
             None
-        } else if waits.contains(&Wait::EmptyPop)
-            || (waits.contains(&Wait::EmptyRead) && self.removes(id, budget)?)
+        } else if exit_conditions.contains(&ExitCondition::EmptyPop)
+            || (exit_conditions.contains(&ExitCondition::EmptyRead) && self.removes(id, budget)?)
         {
             Some(LoopKind::Drain)
         } else {
-            waits.contains(&Wait::HugeCount).then_some(LoopKind::HugeCount)
+            exit_conditions.contains(&ExitCondition::HugeCount).then_some(LoopKind::HugeCount)
         }
     }
 
@@ -78,11 +78,13 @@ impl Code<'_> {
         let step = step.first().map_or(Some(1.0), |step| flow.number(*step))?;
         let kind = match step {
             0.0 if start >= limit => LoopKind::Endless,
-            _ if step != 0.0 && (limit - start) / step + 1.0 >= HUGE => LoopKind::HugeCount,
+            _ if step != 0.0 && (limit - start) / step + 1.0 >= HUGE_ROUNDS => LoopKind::HugeCount,
             _ => return None,
         };
-        let waits = Exits(LoopBody { code: self, id }).of_body(budget)?;
-        (!waits.contains(&Wait::Cap) && !waits.contains(&Wait::Found)).then_some(kind)
+        let exit_conditions = Exits(LoopBody { code: self, id }).of_body(budget)?;
+        (!exit_conditions.contains(&ExitCondition::Cap)
+            && !exit_conditions.contains(&ExitCondition::Found))
+        .then_some(kind)
     }
 
     /// Judges a `for` by the replies that its clause is built from.
@@ -105,7 +107,7 @@ impl Code<'_> {
                     && self
                         .commands(call, budget)?
                         .iter()
-                        .any(|(spec, slot)| self.is_whole(spec, *slot))
+                        .any(|(spec, arg)| self.is_whole(spec, *arg))
                 {
                     return Some(LoopKind::WholeCollection);
                 }
@@ -115,7 +117,7 @@ impl Code<'_> {
     }
 
     /// Whether the command returns a collection, or its size, with no limit.
-    fn is_whole(&self, spec: &Spec, name: Slot) -> bool {
+    fn is_whole(&self, spec: &Spec, name: ArgRef) -> bool {
         let flow = self.flow;
         let is = |position, word: &str| {
             flow.argument_values(name.plus(position)).iter().any(|value| {
@@ -142,7 +144,9 @@ impl Code<'_> {
     fn removes(&self, the_loop: Id, budget: &mut Budget) -> Option<bool> {
         for id in self.reach(the_loop, budget)? {
             let named = self.named_in(self.flow.syntax.subtree(id), budget)?;
-            if named.iter().any(|(spec, _)| matches!(Class::of(spec), Class::Pop | Class::Remove)) {
+            if named.iter().any(|(spec, _)| {
+                matches!(CommandClass::of(spec), CommandClass::Pop | CommandClass::Remove)
+            }) {
                 return Some(true);
             }
         }

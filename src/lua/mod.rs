@@ -1,9 +1,11 @@
 //! Reads a Lua script and says what it calls and which of its loops have no bound.
 //!
 //! The stages, in order: `text` hides strings and comments from the parser, `syntax` flattens its
-//! tree, `scope` ties names to variables, `evaluate` finds the values that each expression can
-//! hold, `calls`, `key_uses` and `loops` interpret those values, and `summary` gathers them for the script and for each function.
+//! tree, `scope` resolves names, `evaluate` finds the values that each expression can hold,
+//! `calls`, `key_uses` and `loops` interpret those values, and `summary` gathers them for the
+//! script and for each function.
 
+mod analysis;
 mod budget;
 mod calls;
 mod code;
@@ -22,6 +24,8 @@ mod value;
 
 #[cfg(test)]
 mod tests;
+
+pub use analysis::{Analysis, Call, Expiry, KeySource, KeyUse, Loop, LoopKind, Word};
 
 use budget::Budget;
 
@@ -44,8 +48,8 @@ pub fn is_large(source: &[u8]) -> bool {
         || words.filter(|word| !word[0].is_ascii_whitespace()).count() > MAX_TOKENS
 }
 
-/// Whether the source could put a line break into the text of an error: it names a function that raises
-/// a given text or that reaches one, or it spells a carriage return. Comments count too.
+/// Whether the source could put a line break into the text of an error: it names a function that
+/// raises a given text or that reaches one, or it spells a carriage return. Comments count too.
 pub fn may_raise(source: &[u8]) -> bool {
     const NAMES: [&[u8]; 9] = [
         b"error",
@@ -63,121 +67,4 @@ pub fn may_raise(source: &[u8]) -> bool {
     let is_setting = |word: &[u8]| word.starts_with(b"encode_") || word.starts_with(b"decode_");
     words.any(|word| NAMES.contains(&word) || is_setting(word))
         || source.windows(2).any(|pair| matches!(pair, [b'\\', b'r' | b'0'..=b'9']))
-}
-
-/// What a script, or one function of a library, does. Holds no policy, so it can be cached by SHA.
-#[derive(Debug, Default, Clone, PartialEq, Eq)]
-pub struct Analysis {
-    /// The distinct Redis calls, in source order.
-    pub calls: Vec<Call>,
-    pub loops: Vec<Loop>,
-    pub key_uses: Vec<KeyUse>,
-    /// For a library: each registered function by lower-case name, with the code that it reaches.
-    pub functions: Vec<(String, Analysis)>,
-    /// The script declares the `no-writes` flag, so Redis stops any write.
-    pub no_writes: bool,
-    /// Why part of the script could not be read.
-    pub unchecked: Option<&'static str>,
-}
-
-impl Analysis {
-    /// How many calls, loops and uses of keys it holds, which is a measure of its size.
-    pub fn fact_count(&self) -> usize {
-        self.calls.len() + self.loops.len() + self.key_uses.len()
-    }
-}
-
-/// One `redis.call` or `redis.pcall`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Call {
-    pub line: u32,
-    /// The command name, as far as the source tells.
-    pub name: Word,
-    /// The first argument, which may be a subcommand.
-    pub first: Option<Word>,
-}
-
-/// A word of a call.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Word {
-    Literal(Box<[u8]>),
-    /// `ARGV[n]`, counted from 1.
-    Argv(usize),
-    /// `KEYS[n]`, counted from 1.
-    Key(usize),
-    /// `ARGV[i]` for an index that varies. Only a [`KeyUse`] has it.
-    AnyArgv,
-    /// The operands of `..`, in order. Only a [`KeyUse`] has it.
-    Joined(Box<[Word]>),
-    Unknown,
-}
-
-/// A call that may delete keys, expire them, or read them through SORT.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct KeyUse {
-    pub line: u32,
-    /// The command name. A SET or GETEX with an absolute expiry appears as EXPIREAT or PEXPIREAT.
-    pub name: Word,
-    /// The argument after the key, in case the command is of the EXPIRE family.
-    pub expiry: Option<Expiry>,
-    pub keys: KeySource,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Expiry {
-    /// What the time can be.
-    pub times: Vec<Word>,
-    /// The script tests the time or chooses among several, so it may not use the one it is given.
-    pub is_conditional: bool,
-}
-
-/// Where a call's keys come from.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum KeySource {
-    /// What KEYS, or a SCAN to the end, returns for this pattern.
-    Matching(Word),
-    /// What SCAN returns. `count` is unknown if one run may read several pages.
-    ScanPage { pattern: Word, count: Word },
-    /// ARGV gives the whole name, or a part of it.
-    Argument { word: Word, is_whole: bool },
-    /// What may be the pattern of a BY or GET.
-    SortPattern(Word),
-    /// A declared key, a constant, or a name that the script computes.
-    Other,
-}
-
-/// A loop whose work has no bound.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Loop {
-    pub line: u32,
-    pub kind: LoopKind,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum LoopKind {
-    /// A constant condition and no exit.
-    Endless,
-    /// Runs until a key is empty, with no cap.
-    Drain,
-    /// Runs until a SCAN cursor returns to 0, with no cap.
-    FullScan,
-    /// A numeric loop with a huge constant bound.
-    HugeCount,
-    /// Visits a whole collection; a hazard only in a script that is also measured slow.
-    WholeCollection,
-}
-
-impl LoopKind {
-    /// Why the loop has no bound, as a clause to follow "line 3: ".
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::Endless => "the loop's condition never changes and nothing breaks out of it",
-            Self::Drain => "the loop runs until a key is empty, with no cap on its rounds",
-            Self::FullScan => {
-                "the loop runs until the SCAN cursor returns to 0, with no cap on its rounds"
-            }
-            Self::HugeCount => "the loop counts through a million rounds or more",
-            Self::WholeCollection => "the loop visits a whole collection, however large it grows",
-        }
-    }
 }

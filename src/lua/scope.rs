@@ -1,4 +1,4 @@
-//! Ties each name to the local variable that it means.
+//! Resolves each name to its local variable.
 
 use foldhash::HashMap;
 
@@ -86,7 +86,8 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    /// A declaration takes effect after its statement: the right side of `local x = x` is the outer `x`.
+    /// A declaration takes effect after its statement: the right side of `local x = x` is the outer
+    /// `x`.
     fn leave(&mut self, id: Id) {
         let syntax = self.syntax;
         let parent = syntax.parent(id);

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use foldhash::{HashMap, HashSet};
 
 use super::budget::Budget;
-use super::calls::{self, Site};
-use super::code::Code;
+use super::calls::{self, CallSite};
+use super::code::ScriptCode;
 use super::flow::{Callee, Cell, Flow};
 use super::scope::Scopes;
 use super::syntax::{Id, ROOT, Syntax};
@@ -34,7 +34,7 @@ pub fn summarise(source: &[u8], budget: &mut Budget) -> Analysis {
     analysis
 }
 
-/// Something found, under the function whose code it is in.
+/// One result of the analysis. [`Facts`] groups them by the function that contains them.
 enum Fact {
     Call(Call),
     Loop(Loop),
@@ -75,7 +75,7 @@ fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
         let Some(calls) = calls_at(flow, site, budget) else { break };
         calls.into_iter().for_each(|call| add(site.name.call, Fact::Call(call)));
     }
-    let (code, mut scans_to_end) = (Code::new(flow, &sites), false);
+    let (code, mut scans_to_end) = (ScriptCode::new(flow, &sites), false);
     // In a broken tree, a loop may have lost its exit.
     if !syntax.has_error {
         budget.begin_stage();
@@ -111,7 +111,7 @@ fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
     facts
 }
 
-fn calls_at(flow: &Flow, site: Site, budget: &mut Budget) -> Option<Vec<Call>> {
+fn calls_at(flow: &Flow, site: CallSite, budget: &mut Budget) -> Option<Vec<Call>> {
     if flow.argument_values(site.name).contains(&Value::Overflow) {
         budget.give_up("a call in it can name too many commands");
     }
@@ -245,7 +245,8 @@ fn mentions(flow: &Flow, budget: &mut Budget) -> Option<HashMap<Id, HashSet<Id>>
     for id in flow.syntax.subtree(ROOT) {
         budget.spend(flow.values(id).len())?;
         let owner = flow.syntax.owner(id);
-        // A function that comes in as an argument counts for the caller that passed it, not for all.
+        // A function that comes in as an argument counts for the caller that passed it, not for
+        // all.
         if !flow
             .scopes
             .variable(id)

@@ -14,7 +14,7 @@ pub const ROOT: Id = 0;
 
 pub struct Syntax<'a> {
     source: &'a [u8],
-    nodes: Vec<Node>,
+    nodes: Vec<SyntaxNode>,
     /// The children of all nodes, each node's side by side.
     children: Vec<Id>,
     /// Every node, children before their parent.
@@ -23,7 +23,7 @@ pub struct Syntax<'a> {
 }
 
 /// Its numbers have 32 bits, since dense code has a node for each byte.
-struct Node {
+struct SyntaxNode {
     kind: Kind,
     parent: u32,
     /// A range of [`Syntax::children`].
@@ -97,7 +97,7 @@ pub enum Operator {
     Other,
 }
 
-/// A comparison, as the orders of its two sides for which it is true.
+/// A comparison. Each field says whether it is true when the left side has that order to the right.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Comparison {
     pub less: bool,
@@ -222,7 +222,7 @@ impl<'a> Syntax<'a> {
         }
         let skipped = self.source.get(counted..span.start).unwrap_or_default();
         line += memchr::memchr_iter(b'\n', skipped).count() as u32;
-        self.nodes.push(Node {
+        self.nodes.push(SyntaxNode {
             kind,
             parent: parent as u32,
             children: 0..0,

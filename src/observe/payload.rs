@@ -1,6 +1,6 @@
 //! What the dashboard and the report count as bytes written and bytes read.
 //!
-//! An audit record has only the command's name and the two sizes, so nothing else may matter.
+//! They depend only on the command's name and the two sizes, since an audit record has no more.
 
 use crate::command::{Access, Effect, Elements, Keys, Spec};
 

@@ -1,4 +1,4 @@
-//! Keeps text that a client chose from acting on a terminal.
+//! Escapes text from clients, so that it cannot control a terminal.
 
 use std::fmt::{self, Write};
 
@@ -19,7 +19,8 @@ pub fn printable_json(value: &impl Serialize) -> String {
     escape_json(&serde_json::to_string(value).expect("its maps have strings for keys"))
 }
 
-/// Escapes what JSON lets pass but is not printable. Outside strings, JSON has only line breaks.
+/// Escapes the characters that JSON allows but that are not printable. Outside strings, JSON has
+/// only line breaks.
 pub fn escape_json(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for character in json.chars() {
@@ -34,7 +35,8 @@ pub fn escape_json(json: &str) -> String {
     escaped
 }
 
-/// False for controls, and for invisible characters such as those that reverse the writing direction.
+/// False for controls, and for invisible characters such as those that reverse the writing
+/// direction.
 pub(super) fn is_printable(character: char) -> bool {
     matches!(character, ' '..='~') || character.escape_debug().len() == 1
 }

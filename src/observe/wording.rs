@@ -3,7 +3,7 @@
 use crate::guard::Action;
 
 /// What was done about a finding, or in observe mode what would have been.
-pub struct Done {
+pub struct ActionWords {
     /// Starts an entry of a report, as in `blocked[flush]`.
     pub tag: &'static str,
     /// The title of a tile or a card on a page.
@@ -12,7 +12,7 @@ pub struct Done {
     pub verb: &'static str,
 }
 
-impl Done {
+impl ActionWords {
     pub fn of(action: Action, enforced: bool) -> Self {
         let (tag, label, verb) = match (action, enforced) {
             (Action::Block, true) => ("blocked", "Blocked", "blocked"),

@@ -1,6 +1,11 @@
-//! Tells new findings from those that an earlier report already had.
+//! Compares findings with those of an earlier report, to find the new ones.
 
-use std::{collections::BTreeMap, fs::File, io, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    io,
+    path::Path,
+};
 
 use encoding_rs_io::DecodeReaderBytes;
 use serde::Deserialize;
@@ -39,31 +44,11 @@ impl Baseline {
 
     /// Leaves only the new findings in `report.findings`, so that only they can fail it.
     pub fn apply(self, report: &mut Report) {
-        let is_in = |findings: &[Finding], others: &[Finding]| -> Vec<bool> {
-            let mut shapes = BTreeMap::<_, Vec<&str>>::new();
-            for other in others {
-                shapes
-                    .entry(cause(other))
-                    .or_default()
-                    .push(other.shape.as_deref().unwrap_or_default());
-            }
-            shapes.values_mut().for_each(|shapes| {
-                shapes.sort_unstable();
-                shapes.dedup();
-            });
-            let has_match = |finding: &Finding| {
-                let shape = finding.shape.as_deref().unwrap_or_default();
-                shapes.get(&cause(finding)).is_some_and(|shapes| {
-                    shapes.binary_search(&shape).is_ok()
-                        || shapes.iter().any(|other| are_alike(shape, other))
-                })
-            };
-            findings.iter().map(has_match).collect()
-        };
-        let (is_known, came_again) =
-            (is_in(&report.findings, &self.0), is_in(&self.0, &report.findings));
-        let (known, new) = partition(std::mem::take(&mut report.findings), is_known);
-        let (_, fixed) = partition(self.0, came_again);
+        let current = std::mem::take(&mut report.findings);
+        let (earlier, present) = (FindingIndex::new(&self.0), FindingIndex::new(&current));
+        let (known, new): (Vec<_>, Vec<_>) =
+            current.iter().cloned().partition(|it| earlier.has(it));
+        let fixed: Vec<_> = self.0.iter().filter(|it| !present.has(it)).cloned().collect();
         let [new_count, known_count, fixed_count] =
             [&new, &known, &fixed].map(|list| grouped(list.len() as u64));
         let summary = format!("{new_count} new, {known_count} known, {fixed_count} fixed");
@@ -72,15 +57,38 @@ impl Baseline {
     }
 }
 
+/// The shapes of a report's findings, by the rest of their identity.
+struct FindingIndex<'a>(BTreeMap<Identity<'a>, BTreeSet<&'a str>>);
+
+impl<'a> FindingIndex<'a> {
+    fn new(findings: &'a [Finding]) -> Self {
+        let mut index = BTreeMap::<_, BTreeSet<_>>::new();
+        for finding in findings {
+            let shape = finding.shape.as_deref().unwrap_or_default();
+            index.entry(identity(finding)).or_default().insert(shape);
+        }
+        Self(index)
+    }
+
+    fn has(&self, finding: &Finding) -> bool {
+        let shape = finding.shape.as_deref().unwrap_or_default();
+        self.0.get(&identity(finding)).is_some_and(|shapes| {
+            shapes.contains(shape) || shapes.iter().any(|other| are_alike(shape, other))
+        })
+    }
+}
+
 /// What stays the same from run to run. Addresses, client names and counts do not.
-fn cause(finding: &Finding) -> ([Option<&str>; 5], Option<u32>) {
+type Identity<'a> = ([Option<&'a str>; 5], Option<u32>);
+
+fn identity(finding: &Finding) -> Identity<'_> {
     let Finding { rule, command, db, script, sender, .. } = finding;
     let (service, user) = (sender.service.as_deref(), sender.named_user());
     ([Some(rule), Some(command), script.as_deref(), service, user], *db)
 }
 
-/// Whether two shapes differ only in one later segment, where one of them has `{id}`. A word
-/// stays in the shape until its position has taken many, and so does a random id that reads like one.
+/// Whether two shapes differ only in one later segment, where one of them has `{id}`. A position
+/// becomes `{id}` only after many different words, so two runs may give one key different shapes.
 fn are_alike(a: &str, b: &str) -> bool {
     const SEPARATORS: [char; 2] = [':', '/'];
     let (a, b) = (a.split(SEPARATORS), b.split(SEPARATORS));
@@ -88,9 +96,4 @@ fn are_alike(a: &str, b: &str) -> bool {
     a.count() == b.count()
         && differences.next().is_some_and(|(at, (a, b))| at > 0 && (a == "{id}" || b == "{id}"))
         && differences.next().is_none()
-}
-
-fn partition(findings: Vec<Finding>, is_first: Vec<bool>) -> (Vec<Finding>, Vec<Finding>) {
-    let mut is_first = is_first.into_iter();
-    findings.into_iter().partition(|_| is_first.next() == Some(true))
 }

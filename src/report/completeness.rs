@@ -1,4 +1,5 @@
-//! Works out what a log cannot answer: because of its level, its time span or missing records.
+//! Finds the gaps in what a log covers, which come from its level, its time span or missing
+//! records.
 
 use std::{collections::BTreeMap, time::SystemTime};
 
@@ -6,7 +7,7 @@ use humantime::format_rfc3339_seconds as show_time;
 
 use super::{
     Filter, Period, Totals,
-    input::{Event, Place, Record, Sequence, SequenceStep},
+    input::{AuditRecord, Event, Place, Sequence, SequenceStep},
     style::counted,
 };
 use crate::{config::units::AUDIT_LEVELS, session::AuditLevel};
@@ -28,7 +29,8 @@ pub struct Completeness {
     has_shapes: bool,
     /// Some command's record lacks keys that no later record holds.
     lacks_keys: bool,
-    /// How many commands may have used a wanted key that their record lacks, and the first one's place.
+    /// How many commands may have used a wanted key that their record lacks, and the first one's
+    /// place.
     undeclared: Option<(u64, String)>,
 }
 
@@ -53,7 +55,7 @@ struct Downtime {
 
 impl Completeness {
     /// Sees every line that holds a record, before long records are joined.
-    pub fn add_line(&mut self, record: &Record, place: Place) {
+    pub fn add_line(&mut self, record: &AuditRecord, place: Place) {
         let (id, time) = (record.log_id(), record.time());
         self.add_time(time);
         if !self.logs.contains_key(id) && self.logs.len() < MAX_LOGS {
@@ -62,10 +64,10 @@ impl Completeness {
         }
         let Some(log) = self.logs.get_mut(id) else { return };
         Period::extend(&mut log.period, time);
-        let arrival = record.seq.map(|number| log.sequence.add(record, number, place));
-        self.repeated += u64::from(arrival == Some(SequenceStep::Repeated) && !id.is_empty());
+        let step = record.seq.map(|number| log.sequence.add(record, number, place));
+        self.repeated += u64::from(step == Some(SequenceStep::Repeated) && !id.is_empty());
         if let (Event::Start, Some((first, stopped))) = (record.event, log.latest)
-            && matches!(arrival, Some(SequenceStep::Next))
+            && matches!(step, Some(SequenceStep::Next))
             && self.downtimes.len() < MAX_DOWNTIMES
         {
             self.downtimes
@@ -76,7 +78,7 @@ impl Completeness {
     }
 
     /// Sees every command once it is whole. `needs` is the lowest level that records it.
-    pub fn add_command(&mut self, record: &Record, needs: AuditLevel) {
+    pub fn add_command(&mut self, record: &AuditRecord, needs: AuditLevel) {
         self.has_shapes |= !record.shapes.is_empty();
         self.lacks_keys |= record.keys_omitted > 0;
         if let Some(log) = self.logs.get_mut(record.log_id()) {
@@ -84,7 +86,7 @@ impl Completeness {
         }
     }
 
-    pub fn add_undeclared_use(&mut self, record: &Record, place: Place) {
+    pub fn add_undeclared_use(&mut self, record: &AuditRecord, place: Place) {
         self.undeclared.get_or_insert_with(|| (0, format!("{} at {place}", record.command()))).0 +=
             1;
     }
@@ -109,13 +111,15 @@ impl Completeness {
         let matters =
             |down: &&Downtime| filter.overlaps(down.period) && (down.is_crash || found_nothing);
         notices.extend(first_few(self.downtimes.iter().filter(matters).map(Downtime::notice)));
-        for (count, noun, fate) in [
+        for (count, noun, rest) in [
             (totals.lost_records, "record", "lost while the log could not be written"),
             (totals.damaged_lines, "damaged line", "skipped"),
             (totals.unknown_records, "record", "of an unknown event skipped"),
             (self.repeated, "record", "with a number that was read before, and counted again"),
         ] {
-            notices.extend((count > 0).then(|| format!("{} {fate}.", counted(count, noun))));
+            if count > 0 {
+                notices.push(format!("{} {rest}.", counted(count, noun)));
+            }
         }
         notices.extend(self.undeclared.as_ref().map(|(count, first)| {
             let commands = counted(*count, "other command");
@@ -136,10 +140,8 @@ impl Completeness {
 
     fn time_notices(&self, filter: &Filter, found_nothing: bool) -> Vec<String> {
         let Some(period) = self.period else {
-            return found_nothing
-                .then(|| "The log cannot answer: it holds no records.".into())
-                .into_iter()
-                .collect();
+            let notice = "The log cannot answer: it holds no records.";
+            return if found_nothing { vec![notice.into()] } else { Vec::new() };
         };
         let (first, last) = (show_time(period.first), show_time(period.last));
         if !filter.overlaps(period) {
@@ -167,7 +169,7 @@ impl Completeness {
 }
 
 impl LogExtent {
-    fn add_level(&mut self, record: &Record) {
+    fn add_level(&mut self, record: &AuditRecord) {
         let named =
             record.level.as_deref().or(record.seal.as_ref().map(|seal| seal.level.as_str()));
         let mut period = None;

@@ -11,7 +11,7 @@ const MAX_KEY: usize = 1024;
 
 /// One row of a ranking.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub struct Count {
+pub struct NamedCount {
     pub name: String,
     pub count: u64,
 }
@@ -47,13 +47,15 @@ impl<V> BoundedMap<V> {
 }
 
 /// The [`RANKED`] largest counts that are above 0, the largest first.
-pub fn ranked(counts: impl Iterator<Item = (String, u64)>) -> Vec<Count> {
+pub fn ranked(counts: impl Iterator<Item = (String, u64)>) -> Vec<NamedCount> {
     largest(counts, RANKED)
 }
 
-pub fn largest(counts: impl Iterator<Item = (String, u64)>, limit: usize) -> Vec<Count> {
-    let mut counts: Vec<_> =
-        counts.filter(|&(_, count)| count > 0).map(|(name, count)| Count { name, count }).collect();
+pub fn largest(counts: impl Iterator<Item = (String, u64)>, limit: usize) -> Vec<NamedCount> {
+    let mut counts: Vec<_> = counts
+        .filter(|&(_, count)| count > 0)
+        .map(|(name, count)| NamedCount { name, count })
+        .collect();
     counts.sort_unstable_by(|a, b| b.count.cmp(&a.count).then_with(|| a.name.cmp(&b.name)));
     counts.truncate(limit);
     counts

@@ -10,7 +10,7 @@ use super::{
     Filter,
     counts::BoundedMap,
     filter::{reaches_every_db, spec_of},
-    input::{Event, Record},
+    input::{AuditRecord, Event},
     style::counted,
 };
 use crate::{
@@ -40,7 +40,7 @@ impl DatabaseUse {
         }))
     }
 
-    pub fn add(&mut self, record: &Record, spec: &Spec, filter: &Filter) {
+    pub fn add(&mut self, record: &AuditRecord, spec: &Spec, filter: &Filter) {
         if filter.dbs.is_empty()
             || record.event != Event::Command
             || !filter.passes_time(record.time())
@@ -100,7 +100,8 @@ impl DatabaseUse {
     }
 }
 
-/// How many ran in the wanted databases, and how many elsewhere. Without a `rule`, any verdict counts.
+/// How many ran in the wanted databases, and how many elsewhere. Without a `rule`, any verdict
+/// counts.
 fn count(commands: &[&Commands], rule: Option<&str>, shape: Option<&str>) -> Option<(u64, u64)> {
     commands
         .iter()

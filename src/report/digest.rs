@@ -8,8 +8,8 @@ use super::{
     databases::DatabaseUse,
     draft::DraftJudge,
     filter::spec_of,
-    input::{Event, LogReader, MonitorLine, Parts, Place, Record},
-    listing::Listing,
+    input::{AuditRecord, Event, LogReader, MonitorLine, Place, RecordJoiner},
+    listing::MatchCollector,
     monitor::Capture,
     traffic::TrafficTally,
 };
@@ -23,10 +23,10 @@ use crate::{
 /// More than a proxy keeps at one time. Past it, findings are counted together.
 const MAX_FINDINGS: usize = 30_000;
 
-/// Its memory does not grow with what it reads.
+/// Builds a [`Report`] from the lines that it reads, in bounded memory.
 pub struct Digest {
     capture: Capture,
-    parts: Parts,
+    parts: RecordJoiner,
     sums: Sums,
 }
 
@@ -35,15 +35,16 @@ struct Sums {
     findings: HashMap<FindingKey, Finding>,
     traffic: TrafficTally,
     completeness: Completeness,
-    listing: Option<Listing>,
+    listing: Option<MatchCollector>,
     draft: Option<DraftJudge>,
     databases: DatabaseUse,
-    /// Those of the filter that no record has had so far.
+    /// The filter's rules and commands that are not built in, and that no record has named so far.
     unknown_names: Vec<(String, Mistake)>,
 }
 
 impl Digest {
-    /// `policy` judges MONITOR captures. With a `limit`, the commands that pass `filter` are listed.
+    /// `policy` judges MONITOR captures. With a `limit`, the commands that pass `filter` are
+    /// listed.
     pub fn new(policy: Policy, filter: Filter, limit: Option<usize>) -> Self {
         let sums = Sums {
             unknown_names: filter.unknown_names(),
@@ -52,10 +53,10 @@ impl Digest {
             findings: HashMap::default(),
             traffic: TrafficTally::new(),
             completeness: Completeness::default(),
-            listing: limit.map(Listing::new),
+            listing: limit.map(MatchCollector::new),
             draft: None,
         };
-        Self { capture: Capture::new(policy), parts: Parts::default(), sums }
+        Self { capture: Capture::new(policy), parts: RecordJoiner::default(), sums }
     }
 
     /// Also judges audit records under these policies, each given with its endpoint's name.
@@ -74,7 +75,7 @@ impl Digest {
         // A search hides the EXPIRE or the pop that the rankings and their advice depend on.
         let mut traffic = traffic.finish(&self.capture.policy.ttls, !filter.is_search());
         traffic.missing_records = completeness.missing_records();
-        let matches = listing.map(Listing::finish);
+        let matches = listing.map(MatchCollector::finish);
         let found_nothing = matches.as_ref().is_some_and(|matches| matches.total == 0);
         let typos = unknown_names.iter().map(|(_, mistake)| format!("No record has the {mistake}"));
         let notices = completeness.notices(&filter, &traffic, found_nothing);
@@ -90,7 +91,7 @@ impl Digest {
 }
 
 impl LogReader for Digest {
-    fn record(&mut self, record: Record, text: &[u8], place: Place) {
+    fn record(&mut self, record: AuditRecord, text: &[u8], place: Place) {
         self.sums.completeness.add_line(&record, place);
         self.parts.add(record, text, place, |record, place| self.sums.add(record, place));
     }
@@ -106,7 +107,7 @@ impl LogReader for Digest {
 }
 
 impl Sums {
-    fn add(&mut self, record: Record, place: Place) {
+    fn add(&mut self, record: AuditRecord, place: Place) {
         let (filter, totals) = (&self.filter, &mut self.traffic.totals);
         let passes = || u64::from(!filter.is_search() && filter.passes(&record, spec_of("")));
         match record.event {
@@ -130,7 +131,7 @@ impl Sums {
         }
     }
 
-    fn add_recorded_command(&mut self, record: &Record, place: Place) {
+    fn add_recorded_command(&mut self, record: &AuditRecord, place: Place) {
         let spec = spec_of(record.command());
         let needs = match record.verdict.is_some() || record.exception.is_some() {
             true => AuditLevel::Findings,
@@ -147,7 +148,7 @@ impl Sums {
     }
 
     /// Returns whether the command passes the filter.
-    fn add_command(&mut self, record: &Record, place: Place) -> bool {
+    fn add_command(&mut self, record: &AuditRecord, place: Place) -> bool {
         let spec = spec_of(record.command());
         self.note_names([record.cmd.as_deref(), record.rule.as_deref(), record.excepted_rule()]);
         if !self.filter.passes(record, spec) {
@@ -172,15 +173,15 @@ impl Sums {
         self.unknown_names.retain(|(unknown, _)| !names.contains(&Some(unknown)));
     }
 
-    /// The proxy merges findings when a position of their shape folds, but it has recorded some before.
+    /// The proxy merges findings when a position of their shape folds, but it has recorded some
+    /// before.
     fn fold_findings(&mut self) {
         let mut findings: Vec<_> = self.findings.drain().map(|(_, finding)| finding).collect();
         Finding::sort(&mut findings);
         let mut folder = ShapeFolder::default();
-        findings
-            .iter()
-            .filter_map(|finding| finding.shape.as_deref())
-            .for_each(|shape| _ = folder.learn(shape));
+        for shape in findings.iter().filter_map(|finding| finding.shape.as_deref()) {
+            folder.learn(shape);
+        }
         for mut finding in findings {
             finding.refold(&folder);
             self.add_finding(finding);

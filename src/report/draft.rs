@@ -1,8 +1,8 @@
 //! Judges recorded commands under another policy, and counts what it would do differently.
 //!
-//! A record has a command's name, keys, expiry and sender. That is enough to rebuild the command for
-//! some rules. The others need values, options, scripts or replies, so for them only the findings in
-//! the log can be judged again.
+//! A record has a command's name, keys, expiry and sender. That is enough to rebuild the command
+//! for some rules. The others need values, options, scripts or replies, so for them only the
+//! findings in the log can be judged again.
 
 use std::{
     sync::Arc,
@@ -10,9 +10,9 @@ use std::{
 };
 
 use super::{
-    Count, Draft,
+    Draft, NamedCount,
     counts::{BoundedMap, largest},
-    input::Record,
+    input::AuditRecord,
 };
 use crate::{
     audit::unix_millis,
@@ -21,7 +21,7 @@ use crate::{
         Action, ActiveRule, Client, DeferredCheck, FindingSink, Mode, Occurrence, Policy,
         RuleInput, TimedReply, Verdict, rules, shape,
     },
-    observe::wording::Done,
+    observe::wording::ActionWords,
     resp::Reply,
 };
 
@@ -53,7 +53,7 @@ impl DraftJudge {
         Self { policies, clock: None, changed: 0, changes: BoundedMap::new(|&count| count) }
     }
 
-    pub fn judge(&mut self, record: &Record, spec: &Spec) {
+    pub fn judge(&mut self, record: &AuditRecord, spec: &Spec) {
         let now = self.advance(record.time());
         let own =
             self.policies.iter().find(|(name, _)| name.as_deref() == record.endpoint.as_deref());
@@ -77,7 +77,7 @@ impl DraftJudge {
         let replayed = replay(policy, &input, record);
         let again = judge_recorded_again(policy, &input, record);
         let again = again.map(|verdict| Judgement { verdict, key: None });
-        let after = replayed.into_iter().chain(again).reduce(more_forceful);
+        let after = replayed.into_iter().chain(again).reduce(stricter);
         let key = after.as_ref().and_then(|after| after.key);
         let (before, after) = (label(before.as_ref()), label(after.as_ref().map(|it| &it.verdict)));
         if before != after {
@@ -94,7 +94,7 @@ impl DraftJudge {
         let not_judged = rules.filter(|rule| {
             rule.action != Action::Off && !is_judged(&rule.info.id) && !is_delete_limit(rule)
         });
-        let changes: Vec<Count> = largest(self.changes.counts(|&count| count), LISTED);
+        let changes: Vec<NamedCount> = largest(self.changes.counts(|&count| count), LISTED);
         Some(Draft {
             changed: self.changed,
             changes,
@@ -121,7 +121,8 @@ fn is_judged(rule: &str) -> bool {
     JUDGED_FROM_RECORDS.contains(&rule) || rules::find(rule).is_none()
 }
 
-/// When `mass-delete` blocks, it only counts keys. When it warns, it also needs the database's size.
+/// When `mass-delete` blocks, it only counts keys. When it warns, it also needs the database's
+/// size.
 fn is_delete_limit(rule: &ActiveRule) -> bool {
     *rule.info.id == *"mass-delete" && rule.action == Action::Block
 }
@@ -131,14 +132,14 @@ fn is_delete(command: &Command) -> bool {
 }
 
 /// Whether the rebuilt command shows this rule all that the real one did.
-fn can_replay(policy: &Policy, rule: &str, command: &Command, record: &Record) -> bool {
+fn can_replay(policy: &Policy, rule: &str, command: &Command, record: &AuditRecord) -> bool {
     let is_recorded = [record.rule.as_deref(), record.excepted_rule()].contains(&Some(rule));
     match rule {
         // Only the server could describe a module's command.
         _ if command.spec.is_outside_table() => rules::find(rule).is_none(),
         // What happened may have depended on the script's text, which is not recorded.
         _ if is_recorded && matches!(command.spec.role, Role::Script(_)) => false,
-        // Nor are the pattern of KEYS and the COUNT of SCAN.
+        // The pattern of KEYS and the COUNT of SCAN are not recorded either.
         "keys" => !is_recorded && command.spec.lists_keys(),
         "mass-delete" => is_delete(command) && policy.rules().iter().any(is_delete_limit),
         "missing-ttl" => record.ttl_ms.is_none(),
@@ -146,8 +147,12 @@ fn can_replay(policy: &Policy, rule: &str, command: &Command, record: &Record) -
     }
 }
 
-/// The most forceful verdict among the rules that can judge the rebuilt command.
-fn replay<'a>(policy: &Policy, input: &RuleInput<'a>, record: &Record) -> Option<Judgement<'a>> {
+/// The strictest verdict among the rules that can judge the rebuilt command.
+fn replay<'a>(
+    policy: &Policy,
+    input: &RuleInput<'a>,
+    record: &AuditRecord,
+) -> Option<Judgement<'a>> {
     struct Judgements<'a>(Command<'a>, Vec<Judgement<'a>>);
 
     impl FindingSink for Judgements<'_> {
@@ -175,7 +180,7 @@ fn replay<'a>(policy: &Policy, input: &RuleInput<'a>, record: &Record) -> Option
     });
     (found.1.into_iter().chain(planned))
         .filter(|judged| can_replay(policy, &judged.verdict.rule, &input.command, record))
-        .reduce(more_forceful)
+        .reduce(stricter)
 }
 
 /// The first key that the command writes and a `[[ttl]]` policy covers.
@@ -190,7 +195,11 @@ fn key_under_ttl<'a>(policy: &Policy, input: &RuleInput<'a>) -> Option<&'a [u8]>
 }
 
 /// The log shows that a rule fired, or was excepted. This is what the draft would do about it.
-fn judge_recorded_again(policy: &Policy, input: &RuleInput, record: &Record) -> Option<Verdict> {
+fn judge_recorded_again(
+    policy: &Policy,
+    input: &RuleInput,
+    record: &AuditRecord,
+) -> Option<Verdict> {
     let id = record.rule.as_deref().or(record.excepted_rule())?;
     let rule: &ActiveRule = policy.rules().iter().find(|rule| *rule.info.id == *id)?;
     // An exception that was used may match on a script or a pattern, which the log lacks.
@@ -210,13 +219,13 @@ fn judge_recorded_again(policy: &Policy, input: &RuleInput, record: &Record) -> 
     Some(Verdict { rule: rule.info.id.clone(), action: action.unwrap_or(rule.action), enforced })
 }
 
-fn more_forceful<'a>(first: Judgement<'a>, second: Judgement<'a>) -> Judgement<'a> {
+fn stricter<'a>(first: Judgement<'a>, second: Judgement<'a>) -> Judgement<'a> {
     if second.verdict.action > first.verdict.action { second } else { first }
 }
 
 /// The command's name and the shape of `key`. Without a key, any of the command's keys may be the
 /// cause, so it has each of their shapes.
-fn subject(record: &Record, key: Option<&[u8]>) -> String {
+fn subject(record: &AuditRecord, key: Option<&[u8]>) -> String {
     let keys = record.keys_or_shapes().iter().map(|key| &**key);
     let mut shapes = Vec::new();
     for key in keys.filter(|&other| key.is_none_or(|key| key == other)) {
@@ -239,11 +248,11 @@ fn subject(record: &Record, key: Option<&[u8]>) -> String {
 /// `allowed`, or as a finding is headed: `blocked[flush]`.
 fn label(verdict: Option<&Verdict>) -> String {
     verdict.map_or("allowed".into(), |Verdict { rule, action, enforced }| {
-        format!("{}[{rule}]", Done::of(*action, *enforced).tag)
+        format!("{}[{rule}]", ActionWords::of(*action, *enforced).tag)
     })
 }
 
-fn client_of(record: &Record, policy: &Policy) -> Client {
+fn client_of(record: &AuditRecord, policy: &Policy) -> Client {
     let [endpoint, service, user, name, library] =
         [&record.endpoint, &record.service, &record.user, &record.name, &record.lib]
             .map(|text| text.as_deref().map(Arc::from));
@@ -265,7 +274,7 @@ fn client_of(record: &Record, policy: &Policy) -> Client {
 }
 
 /// A command with the record's keys in their places.
-fn words_of<'a>(record: &'a Record, spec: &Spec) -> Vec<std::borrow::Cow<'a, [u8]>> {
+fn words_of<'a>(record: &'a AuditRecord, spec: &Spec) -> Vec<std::borrow::Cow<'a, [u8]>> {
     let mut words: Vec<_> =
         record.command().split(' ').map(|word| word.as_bytes().into()).collect();
     let keys = record.keys_or_shapes();
@@ -316,7 +325,7 @@ fn words_of<'a>(record: &'a Record, spec: &Spec) -> Vec<std::borrow::Cow<'a, [u8
 
 #[cfg(test)]
 mod tests {
-    use super::{super::input::Key, *};
+    use super::{super::input::RecordedBytes, *};
 
     #[test]
     fn a_rebuilt_command_has_the_recorded_keys() {
@@ -335,10 +344,10 @@ mod tests {
         ] {
             let mut original = CommandBuf::from_line(line);
             let original = original.command();
-            let keys = original.keys().map(|key| Key(key.into())).collect();
-            let record = Record {
+            let keys = original.keys().map(|key| RecordedBytes(key.into())).collect();
+            let record = AuditRecord {
                 keys,
-                ..Record::of_command(SystemTime::UNIX_EPOCH, original.name().into())
+                ..AuditRecord::of_command(SystemTime::UNIX_EPOCH, original.name().into())
             };
             let mut rebuilt = CommandBuf::new(&words_of(&record, original.spec));
             assert!(rebuilt.command().keys().eq(original.keys()), "{line}");

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
 
-use super::{input::Record, suggest::ShapeFacts};
+use super::{input::AuditRecord, suggest::ShapeFacts};
 use crate::{
     command::{Effect, Elements, Role, Spec},
     guard::{Action, fingerprint, rules},
@@ -34,7 +34,13 @@ pub struct ShapeUse {
 
 impl ShapeUse {
     /// Counts a command that has a key of this shape at `position` among its keys.
-    pub fn note(&mut self, record: &Record, spec: &Spec, position: usize, keys: &mut KeyExpiries) {
+    pub fn note(
+        &mut self,
+        record: &AuditRecord,
+        spec: &Spec,
+        position: usize,
+        keys: &mut KeyExpiries,
+    ) {
         self.must_stay |= serves_a_queue(spec);
         if record.failed() {
             return;
@@ -115,7 +121,7 @@ pub struct KeyExpiries {
     /// `None` for a key with an expiry, and otherwise its updates so far.
     keys: HashMap<u64, Option<u64>>,
     /// One key in `2^rarity` is kept.
-    rarity: u32,
+    sample_shift: u32,
 }
 
 impl KeyExpiries {
@@ -123,7 +129,7 @@ impl KeyExpiries {
 
     /// Returns how many updates without expiry this one counts as.
     fn update(&mut self, key: u64) -> u64 {
-        let weight = 1 << self.rarity;
+        let weight = 1 << self.sample_shift;
         let Some(Some(updates)) = self.state(key) else { return 0 };
         *updates += weight;
         weight
@@ -142,10 +148,10 @@ impl KeyExpiries {
     /// `None` for a key that is not in the sample.
     fn state(&mut self, key: u64) -> Option<&mut Option<u64>> {
         if self.keys.len() >= Self::CAPACITY && !self.keys.contains_key(&key) {
-            self.rarity += 1;
-            self.keys.retain(|key, _| key.leading_zeros() >= self.rarity);
+            self.sample_shift += 1;
+            self.keys.retain(|key, _| key.leading_zeros() >= self.sample_shift);
         }
-        (key.leading_zeros() >= self.rarity).then(|| self.keys.entry(key).or_insert(Some(0)))
+        (key.leading_zeros() >= self.sample_shift).then(|| self.keys.entry(key).or_insert(Some(0)))
     }
 }
 
@@ -154,7 +160,12 @@ pub struct RecentWrites(Vec<Option<(u64, SystemTime)>>);
 
 impl RecentWrites {
     /// Remembers a write, or tells whether a TTL or PTTL follows one within a second.
-    pub fn is_ttl_query_after_write(&mut self, record: &Record, spec: &Spec, key: &[u8]) -> bool {
+    pub fn is_ttl_query_after_write(
+        &mut self,
+        record: &AuditRecord,
+        spec: &Spec,
+        key: &[u8],
+    ) -> bool {
         let is_query = matches!(spec.name, "TTL" | "PTTL");
         if !is_query && (spec.effect == Effect::None || record.failed()) {
             return false;

@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr, time::SystemTime};
 
 use ipnet::IpNet;
 
-use super::{Period, input::Record, style::quoted};
+use super::{Period, input::AuditRecord, style::quoted};
 use crate::{
     command::{self, COMMANDS, Effect, Spec},
     config::Mistake,
@@ -127,7 +127,7 @@ impl Filter {
         })
     }
 
-    pub(super) fn passes(&self, record: &Record, spec: &Spec) -> bool {
+    pub(super) fn passes(&self, record: &AuditRecord, spec: &Spec) -> bool {
         self.passes_apart_from_keys(record, spec)
             && (self.keys.is_empty()
                 || spec.damage().is_some()
@@ -135,7 +135,7 @@ impl Filter {
                 || self.wants_prefix(record))
     }
 
-    pub(super) fn passes_apart_from_keys(&self, record: &Record, spec: &Spec) -> bool {
+    pub(super) fn passes_apart_from_keys(&self, record: &AuditRecord, spec: &Spec) -> bool {
         let (rule, excepted) = (record.rule.as_deref(), record.excepted_rule());
         self.passes_time(record.time())
             && is_among(&self.services, record.service.as_deref())
@@ -148,7 +148,7 @@ impl Filter {
             && any_of(&self.commands, |filter| filter.passes(record.command(), spec, Some(record)))
     }
 
-    pub(super) fn passes_db(&self, record: &Record, spec: &Spec) -> bool {
+    pub(super) fn passes_db(&self, record: &AuditRecord, spec: &Spec) -> bool {
         any_of(&self.dbs, |&db| record.db == Some(db) || reaches_every_db(spec))
     }
 
@@ -172,13 +172,16 @@ impl Filter {
             && (spec.damage().is_some() || any_of(&self.keys, names_key))
     }
 
-    pub(super) fn passes_policy(&self, record: &Record) -> bool {
+    pub(super) fn passes_policy(&self, record: &AuditRecord) -> bool {
         self.passes_time(record.time())
             && (record.endpoint.is_none() || is_among(&self.endpoints, record.endpoint.as_deref()))
     }
 
     /// The record's keys that match; all of them if no key was asked for.
-    pub(super) fn wanted_keys<'a>(&self, record: &'a Record) -> impl Iterator<Item = &'a [u8]> {
+    pub(super) fn wanted_keys<'a>(
+        &self,
+        record: &'a AuditRecord,
+    ) -> impl Iterator<Item = &'a [u8]> {
         let is_shape = !record.shapes.is_empty();
         record.keys_or_shapes().iter().map(|key| &**key).filter(move |key| {
             any_of(&self.keys, |wanted| {
@@ -188,7 +191,7 @@ impl Filter {
     }
 
     /// SORT only reads the keys that its patterns name.
-    fn wants_prefix(&self, record: &Record) -> bool {
+    fn wants_prefix(&self, record: &AuditRecord) -> bool {
         let is_wanted =
             |prefix: &[u8]| self.keys.iter().any(|key| key.glob.may_match_after(prefix));
         record.prefixes.iter().any(|prefix| is_wanted(prefix))
@@ -212,14 +215,14 @@ impl Filter {
 
 impl CommandFilter {
     /// `record` is `None` when a finding is filtered.
-    fn passes(&self, name: &str, spec: &Spec, record: Option<&Record>) -> bool {
+    fn passes(&self, name: &str, spec: &Spec, record: Option<&AuditRecord>) -> bool {
         match self {
             Self::Named(wanted) => name
                 .strip_prefix(wanted.as_str())
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with(' ')),
             Self::Reads => {
                 may_return_value(spec)
-                    || (spec.name == "SET" && record.is_some_and(Record::returned_old_value))
+                    || (spec.name == "SET" && record.is_some_and(AuditRecord::returned_old_value))
             }
             Self::Writes => spec.writes(),
             Self::Deletes => {

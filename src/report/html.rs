@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use askama::Template;
 
 use super::{
-    Count, Report, Totals,
+    NamedCount, Report, Totals,
     counts::RANKED,
     page::{self, Bar, BarList, FindingList, ListStyle, Summary, format},
 };
@@ -94,14 +94,14 @@ fn rankings(traffic: &Totals) -> (Vec<BarList>, Vec<BarList>) {
 }
 
 /// A ranking's id, title and entries, how many entries there are in all, and whether they are code.
-type RankingRow<'a> = (&'static str, &'static str, &'a Vec<Count>, u64, bool);
+type RankingRow<'a> = (&'static str, &'static str, &'a Vec<NamedCount>, u64, bool);
 
 fn lists(rankings: &[RankingRow], unit: &'static str, show: fn(u64) -> String) -> Vec<BarList> {
     let list = |&(id, title, counts, all, is_code): &RankingRow| {
         let new = if is_code { Bar::code } else { Bar::plain };
         let bars =
-            counts.iter().map(|Count { name, count }| new(name, show(*count), *count as f64));
-        // A shorter ranking is whole, since it leaves out only entries that count nothing.
+            counts.iter().map(|NamedCount { name, count }| new(name, show(*count), *count as f64));
+        // A shorter ranking is complete, since it leaves out only entries whose count is 0.
         let all = if counts.len() < RANKED { 0 } else { all as usize };
         BarList::new(id, title, unit, bars.collect()).cut_from(all)
     };
@@ -122,7 +122,7 @@ mod tests {
 
     fn html(report: &Report) -> String {
         let mut html = Vec::new();
-        report.write(Format::Html, &mut html).unwrap();
+        report.write(ReportFormat::Html, &mut html).unwrap();
         String::from_utf8(html).unwrap()
     }
 
@@ -131,7 +131,7 @@ mod tests {
         let text = || HOSTILE.to_owned();
         let [service, endpoint, user, name, library] = [(); 5].map(|()| Some(HOSTILE.into()));
         let sender = Sender { service, endpoint, user, name, library, ip: None };
-        let counts = || vec![Count { name: text(), count: 1 }];
+        let counts = || vec![NamedCount { name: text(), count: 1 }];
         let mut report = Report::from_findings(vec![Finding {
             rule: HOSTILE.into(),
             action: Action::Block,
@@ -211,7 +211,7 @@ mod tests {
         assert!(!empty.contains("No client has sent") && !empty.contains("The first"), "{empty}");
 
         let traffic = report.traffic.as_mut().unwrap();
-        traffic.busiest_shapes = vec![Count { name: "k".into(), count: 1 }; 10];
+        traffic.busiest_shapes = vec![NamedCount { name: "k".into(), count: 1 }; 10];
         traffic.distinct.shapes = 42;
         assert!(html(&report).contains("The first 10 of 42."));
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, time::SystemTime};
 
 use super::{
     DeletedKeys, Filter, Match, Matches,
-    input::{Event, Record},
+    input::{AuditRecord, Event},
     style::quoted,
 };
 use crate::{
@@ -15,22 +15,23 @@ use crate::{
 const SHOWN_KEYS: usize = 5;
 const SHOWN_ARGS: usize = 200;
 
-pub struct Listing {
+pub struct MatchCollector {
     limit: usize,
     total: u64,
     deleted: Option<DeletedKeys>,
-    /// In the order in which they are dropped. Reads go first, so that a hot key's do not displace a write.
+    /// In the order in which they are dropped. Reads go first, so that a hot key's do not displace
+    /// a write.
     kept: BTreeMap<(bool, SystemTime, u64), Match>,
 }
 
-impl Listing {
+impl MatchCollector {
     pub fn new(limit: usize) -> Self {
         Self { limit, total: 0, deleted: None, kept: BTreeMap::new() }
     }
 
     pub fn add(
         &mut self,
-        record: &Record,
+        record: &AuditRecord,
         spec: &Spec,
         filter: &Filter,
         source: impl fmt::Display,
@@ -80,7 +81,7 @@ impl Listing {
     }
 }
 
-fn count_deleted(total: &mut DeletedKeys, record: &Record, spec: &Spec, filter: &Filter) {
+fn count_deleted(total: &mut DeletedKeys, record: &AuditRecord, spec: &Spec, filter: &Filter) {
     if record.failed() || record.noop || record.event == Event::Waiting {
         return;
     } else if !matches!(spec.effect, Effect::Deletes(_)) {
@@ -100,7 +101,7 @@ fn count_deleted(total: &mut DeletedKeys, record: &Record, spec: &Spec, filter: 
     total.at_most += most.min(wanted);
 }
 
-fn outcome(record: &Record) -> Option<String> {
+fn outcome(record: &AuditRecord) -> Option<String> {
     match record.rule_that(Action::Block) {
         Some(rule) => Some(format!("blocked by {rule}")),
         None if record.event == Event::Waiting => Some("still waiting".into()),

@@ -23,7 +23,7 @@ mod traffic;
 mod verify;
 
 pub use baseline::Baseline;
-pub use counts::Count;
+pub use counts::NamedCount;
 pub use digest::Digest;
 pub use filter::{CommandFilter, Filter, Pattern, any_of};
 pub use input::{DamagedLine, LogReader, Place, sort_oldest_first};
@@ -43,7 +43,7 @@ use serde::Serialize;
 use crate::observe::printable::escape_json;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
+pub enum ReportFormat {
     Text,
     Json,
     Junit,
@@ -51,18 +51,19 @@ pub enum Format {
 }
 
 impl Report {
-    /// Text has colours, so give it an `anstream` stream, which removes them where there is no terminal.
-    pub fn write(&self, format: Format, out: &mut dyn Write) -> io::Result<()> {
+    /// Text has colours, so give it an `anstream` stream, which removes them where there is no
+    /// terminal.
+    pub fn write(&self, format: ReportFormat, out: &mut dyn Write) -> io::Result<()> {
         match format {
-            Format::Text => text::write(self, out),
-            Format::Json => write_json(self, out),
-            Format::Junit => junit::write(self, out),
-            Format::Html => html::write(self, out),
+            ReportFormat::Text => text::write(self, out),
+            ReportFormat::Json => write_json(self, out),
+            ReportFormat::Junit => junit::write(self, out),
+            ReportFormat::Html => html::write(self, out),
         }
     }
 }
 
-impl Format {
+impl ReportFormat {
     pub fn from_extension(path: &Path) -> Option<Self> {
         match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
             "txt" => Some(Self::Text),

@@ -10,7 +10,7 @@ use bstr::ByteSlice;
 
 use super::{
     counts::BoundedMap,
-    input::{Key, MonitorLine, Record, Text},
+    input::{AuditRecord, MonitorLine, RecordedBytes, RecordedText},
 };
 use crate::{
     audit::{ttl_millis, unix_millis},
@@ -66,7 +66,7 @@ impl Capture {
     pub fn take(
         &mut self,
         line: &MonitorLine,
-        wanted: impl FnOnce(&Record) -> bool,
+        wanted: impl FnOnce(&AuditRecord) -> bool,
     ) -> Result<(), &'static str> {
         // MONITOR quotes words as an inline command does.
         self.inline.clear();
@@ -99,7 +99,8 @@ impl Capture {
         client.mode = None;
         let is_wanted = wanted(&record(&command, client, address, line.time));
 
-        // A script's calls were judged with its text. Without the text, only its flushes are judged.
+        // A script's calls were judged with its text. Without the text, only its flushes are
+        // judged.
         if !in_script || (self.script_is_unchecked && command.name().starts_with("FLUSH")) {
             let script = script_of(&command, &self.scripts, now);
             let script = script.as_deref();
@@ -145,29 +146,29 @@ fn record<'a>(
     client: &'a Client,
     address: &'a str,
     time: SystemTime,
-) -> Record<'a> {
+) -> AuditRecord<'a> {
     // MONITOR shows only what Redis ran, so a name that the table lacks is still a command's.
     let name = match (command.spec.role, command.arg(0)) {
         (Role::Unknown, Some(name)) => name.to_str_lossy().to_ascii_uppercase().into(),
         _ => Cow::Borrowed(command.name()),
     };
-    let text = |text: &'a Option<Arc<str>>| text.as_deref().map(|text| Text(text.into()));
+    let text = |text: &'a Option<Arc<str>>| text.as_deref().map(|text| RecordedText(text.into()));
     let expiry = command.expiry();
-    Record {
+    AuditRecord {
         service: text(&client.service),
         size_in: command.bytes().len() as u64,
         asks_old_value: command.set_options().is_some_and(|options| options.returns_old),
-        addr: Some(Text(address.into())),
+        addr: Some(RecordedText(address.into())),
         name: text(&client.name),
         lib: text(&client.library),
         db: client.db,
-        keys: command.keys().map(|key| Key(key.into())).collect(),
-        prefixes: command.sort_prefixes().map(|prefix| Key(prefix.into())).collect(),
+        keys: command.keys().map(|key| RecordedBytes(key.into())).collect(),
+        prefixes: command.sort_prefixes().map(|prefix| RecordedBytes(prefix.into())).collect(),
         // A capture has a line for each call of a script.
         all_keys: true,
         ttl_ms: ttl_millis(expiry, unix_millis(time)),
         keepttl: expiry == Expiry::Keep,
-        ..Record::of_command(time, name)
+        ..AuditRecord::of_command(time, name)
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, time::SystemTime};
 use serde::Serialize;
 
 use super::{
-    counts::Count,
+    counts::NamedCount,
     style::{counted, grouped},
 };
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Report {
-    /// The most forceful and then the most frequent first.
+    /// In the order of [`Finding::sort`].
     pub findings: Vec<Finding>,
     #[serde(skip)]
     pub fail_on: FailOn,
@@ -65,7 +65,7 @@ pub struct Draft {
     /// How many commands it would treat differently.
     pub changed: u64,
     /// Such as `allowed → blocked[flush]: FLUSHDB by cron`, the most frequent first.
-    pub changes: Vec<Count>,
+    pub changes: Vec<NamedCount>,
     /// The rules that need more than a log holds.
     pub not_judged: Vec<String>,
 }
@@ -85,25 +85,25 @@ pub struct Totals {
     /// Records of events that this release does not know.
     pub unknown_records: u64,
     pub period: Option<Period>,
-    pub busiest_commands: Vec<Count>,
-    pub busiest_clients: Vec<Count>,
-    pub busiest_shapes: Vec<Count>,
-    pub busiest_services: Vec<Count>,
-    pub busiest_endpoints: Vec<Count>,
+    pub busiest_commands: Vec<NamedCount>,
+    pub busiest_clients: Vec<NamedCount>,
+    pub busiest_shapes: Vec<NamedCount>,
+    pub busiest_services: Vec<NamedCount>,
+    pub busiest_endpoints: Vec<NamedCount>,
     /// By the bytes of their writes.
-    pub clients_by_bytes_written: Vec<Count>,
+    pub clients_by_bytes_written: Vec<NamedCount>,
     /// By the bytes of the replies that they got.
-    pub clients_by_bytes_read: Vec<Count>,
-    pub shapes_by_bytes_written: Vec<Count>,
-    pub shapes_by_bytes_read: Vec<Count>,
+    pub clients_by_bytes_read: Vec<NamedCount>,
+    pub shapes_by_bytes_written: Vec<NamedCount>,
+    pub shapes_by_bytes_read: Vec<NamedCount>,
     /// How many there are in all. Each ranking lists only the first ten.
     pub distinct: Distinct,
     /// Key shapes, each with its writes that no expiry went with.
-    pub without_expiry: Vec<Count>,
+    pub without_expiry: Vec<NamedCount>,
     /// `[[ttl]]` blocks for those shapes, ready to paste. Empty if none is safe.
     pub ttl_config: String,
     /// Such as `flush: FLUSHDB by tests (the suite empties its database)`.
-    pub exceptions_used: Vec<Count>,
+    pub exceptions_used: Vec<NamedCount>,
     /// The latest ones, oldest first.
     pub policy_changes: Vec<PolicyChange>,
     pub servers: Vec<ProxiedServer>,

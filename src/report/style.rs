@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 
-use super::counts::Count;
+use super::counts::NamedCount;
 use crate::observe::{printable, wording};
 
 pub const BOLD: Style = Style::new().bold();
@@ -17,13 +17,13 @@ pub const BAD: Style = AnsiColor::Red.on_default().bold();
 /// Writes a titled list, with each number as `show` gives it. An empty list is left out.
 pub fn write_counts(
     title: &str,
-    counts: &[Count],
+    counts: &[NamedCount],
     show: fn(u64) -> String,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let Some(width) = counts.iter().map(|row| show(row.count).len()).max() else { return Ok(()) };
     writeln!(out, "{LABEL}{title}{LABEL:#}")?;
-    for Count { name, count } in counts {
+    for NamedCount { name, count } in counts {
         writeln!(out, "  {:>width$}  {}", show(*count), printable(name))?;
     }
     writeln!(out)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Count;
+use super::NamedCount;
 use crate::{
     guard::{PLACEHOLDERS, TtlPolicies, is_named_like_a_lock, job_queue_under},
     observe::printable,
@@ -25,7 +25,7 @@ pub struct ShapeFacts {
 /// Returns a block for each shape in `without_expiry` whose prefix reaches no queue, lock or
 /// existing policy. `shapes` are all the shapes that were seen, sorted by name.
 pub fn ttl_config(
-    without_expiry: &[Count],
+    without_expiry: &[NamedCount],
     shapes: &[ShapeFacts],
     policies: &TtlPolicies,
 ) -> String {

@@ -143,7 +143,9 @@ fn write_summary(findings: &[Finding], rules: usize, out: &mut dyn Write) -> io:
 
 fn write_traffic(traffic: &Totals, out: &mut dyn Write) -> io::Result<()> {
     write!(out, "{BOLD}{}{BOLD:#}", counted(traffic.commands, "command"))?;
-    traffic.period.iter().try_for_each(|period| write!(out, " {period}"))?;
+    if let Some(period) = traffic.period {
+        write!(out, " {period}")?;
+    }
     let Totals { connections, errors, failed_logins, .. } = *traffic;
     for (count, noun) in
         [(connections, "connection"), (errors, "error"), (failed_logins, "failed login")]
@@ -209,7 +211,9 @@ fn write_matches(matches: &Matches, out: &mut dyn Write) -> io::Result<()> {
         let shown = grouped(matches.listed.len() as u64);
         write!(out, "; the latest {shown} are shown, writes before reads (see --limit)")?;
     }
-    matches.deleted.iter().try_for_each(|deleted| write!(out, ". {deleted}"))?;
+    if let Some(deleted) = matches.deleted {
+        write!(out, ". {deleted}")?;
+    }
     writeln!(out, ".\n")
 }
 

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use bstr::ByteSlice;
 
 use super::{
-    Distinct, Period, PolicyChange, ProxiedServer, Totals,
+    Period, PolicyChange, ProxiedServer, Totals,
     counts::{BoundedMap, ranked},
     expiry::{KeyExpiries, RecentWrites, ShapeUse},
-    input::Record,
+    input::AuditRecord,
     suggest,
 };
 use crate::{
@@ -50,7 +50,8 @@ impl TrafficTally {
             totals: Totals::default(),
             commands: BoundedMap::new(|&count| count),
             senders: BoundedMap::new(|(_, volume)| volume.weight()),
-            // A queue that was dropped could be offered a TTL, so queues are dropped last.
+            // Queues are evicted last, since a TTL could be suggested for a queue that is not in
+            // the table.
             shapes: BoundedMap::new(
                 |(used, volume)| if used.must_stay { u64::MAX } else { volume.weight() },
             ),
@@ -65,7 +66,7 @@ impl TrafficTally {
         }
     }
 
-    pub fn count(&mut self, record: &Record, spec: &Spec) {
+    pub fn count(&mut self, record: &AuditRecord, spec: &Spec) {
         self.totals.commands += 1;
         self.totals.errors += u64::from(record.failed());
         Period::extend(&mut self.totals.period, record.time());
@@ -103,7 +104,7 @@ impl TrafficTally {
         }
     }
 
-    pub fn add_policy(&mut self, record: &Record) {
+    pub fn add_policy(&mut self, record: &AuditRecord) {
         let changes = &mut self.totals.policy_changes;
         let change = PolicyChange {
             time: record.time(),
@@ -117,7 +118,7 @@ impl TrafficTally {
         changes.drain(..changes.len().saturating_sub(POLICY_CHANGES));
     }
 
-    pub fn add_endpoint(&mut self, record: &Record) {
+    pub fn add_endpoint(&mut self, record: &AuditRecord) {
         if self.servers.len() < SERVERS {
             let [instance, upstream] = [&record.instance, &record.upstream]
                 .map(|text| text.as_deref().unwrap_or_default().into());
@@ -136,8 +137,7 @@ impl TrafficTally {
         totals.exceptions_used = ranked(self.exceptions.counts(|&count| count));
         if with_rankings {
             totals.busiest_commands = ranked(self.commands.counts(|&count| count));
-            totals.distinct =
-                Distinct { commands: self.commands.iter().count() as u64, ..totals.distinct };
+            totals.distinct.commands = self.commands.iter().count() as u64;
             self.rank_senders(&mut totals);
             self.rank_shapes(&mut totals, policies);
         }
@@ -145,7 +145,7 @@ impl TrafficTally {
     }
 
     /// The instances of one service count as one sender.
-    fn count_sender(&mut self, record: &Record, volume: Volume) {
+    fn count_sender(&mut self, record: &AuditRecord, volume: Volume) {
         let host = record.addr.as_deref().and_then(|address| Some(address.rsplit_once(':')?.0));
         let group = [&record.service, &record.endpoint, &record.user].map(|part| part.as_deref());
         let instance = [host, record.name.as_deref(), record.lib.as_deref()];

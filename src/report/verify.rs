@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::{
     Period,
-    input::{Event, LogReader, MonitorLine, Place, Record, Sequence, SequenceStep},
+    input::{AuditRecord, Event, LogReader, MonitorLine, Place, Sequence, SequenceStep},
     style::{BAD, BOLD, CAUTION, GOOD, counted},
 };
 use crate::{
@@ -37,7 +37,7 @@ pub struct LogSummary {
     pub period: Option<Period>,
     /// Compare it with a copy that is kept elsewhere to show that the log's end was not removed.
     pub last_hash: Option<String>,
-    /// What is not a sign of tampering, but limits what is proved.
+    /// Facts that limit what was verified, but are no sign of tampering.
     pub notes: Vec<String>,
 }
 
@@ -46,7 +46,8 @@ pub struct Verifier {
     /// By id.
     logs: BTreeMap<String, Chain>,
     problems: Problems,
-    /// A damaged line since the last record. A crash leaves one just before a `start`, or at the end.
+    /// A damaged line since the last record. A crash leaves one just before a `start`, or at the
+    /// end.
     damaged: Option<String>,
 }
 
@@ -61,7 +62,7 @@ struct Problems {
 struct Chain {
     summary: LogSummary,
     sequence: Sequence,
-    batch: Option<Batch>,
+    batch: Option<OpenBatch>,
     /// Where the latest record is.
     last_place: (String, u64),
     has_stopped: bool,
@@ -75,12 +76,13 @@ struct Chain {
 }
 
 /// The records since the last seal.
-struct Batch {
+struct OpenBatch {
     lines: Vec<u8>,
     records: u64,
     first_number: u64,
     first_place: (String, u64),
-    /// Its sequence numbers show that records were removed or reordered, which is reported separately.
+    /// Its sequence numbers show that records were removed or reordered, which is reported
+    /// separately.
     is_disordered: bool,
     /// It follows a `stop`, or holds one. No crash leaves such a batch.
     is_at_stop: bool,
@@ -122,7 +124,7 @@ impl Verifier {
 }
 
 impl LogReader for Verifier {
-    fn record(&mut self, record: Record, text: &[u8], place: Place) {
+    fn record(&mut self, record: AuditRecord, text: &[u8], place: Place) {
         let (id, problems) = (record.log_id(), &mut self.problems);
         let damaged = self.damaged.take();
         if let Some(place) =
@@ -162,7 +164,7 @@ impl Chain {
     /// A new run continues from the last seal, so whatever is unsealed before it stays so.
     fn restart(
         &mut self,
-        start: &Record,
+        start: &AuditRecord,
         place: Place,
         follows_torn_line: bool,
         problems: &mut Problems,
@@ -182,10 +184,10 @@ impl Chain {
         }
     }
 
-    fn add(&mut self, record: &Record, place: Place, problems: &mut Problems) {
+    fn add(&mut self, record: &AuditRecord, place: Place, problems: &mut Problems) {
         let number = record.seq.unwrap_or(0);
-        let arrival = self.sequence.add(record, number, place);
-        match arrival {
+        let step = self.sequence.add(record, number, place);
+        match step {
             _ if record.instance.is_none() => self.sequence = Sequence::default(),
             SequenceStep::Late => {
                 problems.add(format!("Record {number} at {place} is out of order."))
@@ -209,7 +211,7 @@ impl Chain {
         Period::extend(&mut self.summary.period, record.time());
         place.file.clone_into(&mut self.last_place.0);
         self.last_place.1 = place.line;
-        let batch = self.batch.get_or_insert_with(|| Batch {
+        let batch = self.batch.get_or_insert_with(|| OpenBatch {
             lines: Vec::new(),
             records: 0,
             first_number: number,
@@ -218,7 +220,7 @@ impl Chain {
             is_at_stop: self.has_stopped,
         });
         batch.records += 1;
-        batch.is_disordered |= !matches!(arrival, SequenceStep::First | SequenceStep::Next);
+        batch.is_disordered |= !matches!(step, SequenceStep::First | SequenceStep::Next);
         batch.is_at_stop |= record.event == Event::Stop;
     }
 
@@ -291,7 +293,7 @@ impl Chain {
     }
 
     fn report_unsealed(&mut self, problems: &mut Problems) {
-        let Some(Batch { first_place: (file, line), .. }) = self.batch.take() else { return };
+        let Some(OpenBatch { first_place: (file, line), .. }) = self.batch.take() else { return };
         if !std::mem::replace(&mut self.is_unsealed, true) {
             let cause =
                 if self.summary.instance.is_empty() { " Release 0.1.0 wrote none." } else { "" };
@@ -300,7 +302,7 @@ impl Chain {
     }
 
     /// `audit.jsonl:120-290`
-    fn lines_of(&self, batch: &Batch) -> String {
+    fn lines_of(&self, batch: &OpenBatch) -> String {
         let ((first_file, first), (file, last)) = (&batch.first_place, &self.last_place);
         match (first_file == file, first == last) {
             (true, true) => format!("{file}:{first}"),
@@ -333,7 +335,9 @@ impl Verification {
         for LogSummary { instance, verified_records, period, last_hash, notes } in &self.logs {
             let (instance, records) = (printable(instance), counted(*verified_records, "record"));
             write!(out, "{BOLD}{instance}{BOLD:#}: {records} verified")?;
-            period.iter().try_for_each(|period| write!(out, ", {period}"))?;
+            if let Some(period) = period {
+                write!(out, ", {period}")?;
+            }
             writeln!(
                 out,
                 "\n  last seal: {}",

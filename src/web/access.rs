@@ -1,4 +1,4 @@
-//! Who may see anything but the health checks.
+//! Controls access to everything but the health checks.
 
 use std::net::IpAddr;
 
@@ -17,7 +17,8 @@ use crate::config::HttpConfig;
 #[derive(Clone)]
 pub enum HttpAccess {
     Token(SecretString),
-    /// Only this machine can connect, but a web page could reach it from a browser by DNS rebinding.
+    /// Only this machine can connect, but a web page could reach it from a browser by DNS
+    /// rebinding.
     LocalHost,
     Nobody,
 }

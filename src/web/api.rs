@@ -17,7 +17,7 @@ use crate::{
 
 #[derive(Serialize)]
 pub struct Snapshot {
-    pub status: Status,
+    pub status: StatusView,
     pub findings: Vec<Finding>,
     pub traffic: Overview,
     pub policy: PolicyView,
@@ -25,7 +25,7 @@ pub struct Snapshot {
 
 /// The counts are since the start.
 #[derive(Serialize)]
-pub struct Status {
+pub struct StatusView {
     pub version: &'static str,
     /// Like `upstream`, it is that of the first endpoint.
     pub listen: String,
@@ -106,9 +106,9 @@ impl Snapshot {
     }
 }
 
-pub fn status(sources: &Sources) -> Status {
+pub fn status(sources: &Sources) -> StatusView {
     let (totals, health) = (sources.telemetry.traffic.totals(), &sources.telemetry.health);
-    Status {
+    StatusView {
         version: env!("CARGO_PKG_VERSION"),
         listen: sources.endpoints[0].listen.clone(),
         upstream: sources.endpoints[0].upstream.clone(),

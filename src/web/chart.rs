@@ -12,7 +12,7 @@ use crate::{
 pub struct Chart {
     id: &'static str,
     title: &'static str,
-    lines: Vec<Line>,
+    lines: Vec<ChartLine>,
     /// The labels at the top and in the middle of the vertical axis.
     scale: [String; 2],
     minutes: u64,
@@ -20,7 +20,7 @@ pub struct Chart {
     readings: Vec<String>,
 }
 
-struct Line {
+struct ChartLine {
     name: &'static str,
     class: &'static str,
     latest: String,
@@ -73,8 +73,8 @@ impl Chart {
             // A line along the axis would suggest errors where there are none.
             let is_drawn = |value: &f64| *value > 0.0 || class == "primary";
             let height = |point: &Option<&Point>| Some(value((*point)?).filter(is_drawn)? / top);
-            let (stroke, area) = trace(&points.iter().map(height).collect::<Vec<_>>());
-            Line { name, class, latest: text(history.last().and_then(value)), stroke, area }
+            let (stroke, area) = svg_paths(&points.iter().map(height).collect::<Vec<_>>());
+            ChartLine { name, class, latest: text(history.last().and_then(value)), stroke, area }
         };
         let reading = |point: &Point| {
             let values =
@@ -99,7 +99,7 @@ impl Chart {
 
 /// The paths of a line and of the area under it, in a box of 100 by 100. Heights go from 0 to 1,
 /// and `None` is a gap.
-fn trace(heights: &[Option<f64>]) -> (String, String) {
+fn svg_paths(heights: &[Option<f64>]) -> (String, String) {
     let x = |step: usize| 100.0 * step as f64 / (heights.len() - 1) as f64;
     let place = |(step, height): (usize, &Option<f64>)| Some((x(step), 100.0 * (1.0 - (*height)?)));
     let places: Vec<_> = heights.iter().enumerate().map(place).collect();
@@ -127,7 +127,7 @@ mod tests {
 
     #[test]
     fn a_gap_breaks_the_line() {
-        let (stroke, area) = trace(&[Some(0.0), Some(1.0), None, None, Some(0.5)]);
+        let (stroke, area) = svg_paths(&[Some(0.0), Some(1.0), None, None, Some(0.5)]);
         assert_eq!(stroke, "M0.0,100.0 25.0,0.0 h0M100.0,50.0 h0");
         assert_eq!(area, "M0.0,100.0 25.0,0.0 V100H0.0ZM100.0,50.0 V100H100.0Z");
     }

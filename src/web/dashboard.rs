@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use askama::Template;
 
 use super::{
-    api::{EndpointView, PolicyView, RuleView, Snapshot, Status, TtlView},
+    api::{EndpointView, PolicyView, RuleView, Snapshot, StatusView, TtlView},
     chart::Chart,
     filter::{FindingFilter, Form},
     rankings,
@@ -22,7 +22,7 @@ pub const SCRIPT: &str = include_str!("../../templates/live.js");
 #[template(path = "dashboard.html")]
 pub struct Dashboard<'a> {
     now: SystemTime,
-    status: &'a Status,
+    status: &'a StatusView,
     policy: &'a PolicyView,
     summary: Summary,
     /// Absent while there is nothing to filter.
@@ -128,7 +128,7 @@ fn summary(Snapshot { status, findings, traffic, policy }: &Snapshot) -> Summary
 }
 
 /// What is wrong with the proxy itself, each with its class, for the header and the title.
-fn problems(status: &Status) -> Vec<(&'static str, String)> {
+fn problems(status: &StatusView) -> Vec<(&'static str, String)> {
     let down = |endpoint: &EndpointView| match &endpoint.name {
         Some(name) => ("block", format!("Redis is down on {name}")),
         None => ("block", "Redis is down".into()),

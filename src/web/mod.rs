@@ -40,17 +40,23 @@ pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) 
     let policies = sources.endpoints.iter().map(|endpoint| endpoint.policy.clone());
     sources.telemetry.traffic.enable_checks(policies.collect());
     let metrics = Arc::new(Metrics::new());
-    let scrape = async move |State(sources): Shared| {
-        typed("text/plain; version=0.0.4; charset=utf-8", metrics.render(&sources))
+    let scrape = async move |State(sources): SourcesState| {
+        with_content_type("text/plain; version=0.0.4; charset=utf-8", metrics.render(&sources))
     };
     let router = Router::new()
         .route("/", get(front_page))
-        .route("/style.css", get(typed("text/css; charset=utf-8", page::STYLE)))
-        .route("/live.js", get(typed("text/javascript; charset=utf-8", dashboard::SCRIPT)))
-        .route("/logo.svg", get(typed("image/svg+xml", page::LOGO)))
+        .route("/style.css", get(with_content_type("text/css; charset=utf-8", page::STYLE)))
+        .route(
+            "/live.js",
+            get(with_content_type("text/javascript; charset=utf-8", dashboard::SCRIPT)),
+        )
+        .route("/logo.svg", get(with_content_type("image/svg+xml", page::LOGO)))
         .route("/metrics", get(scrape))
-        .route("/api/", get(async |State(all): Shared| Json(Snapshot::of(&all, SystemTime::now()))))
-        .route("/api/status", get(async |State(all): Shared| Json(api::status(&all))))
+        .route(
+            "/api/",
+            get(async |State(all): SourcesState| Json(Snapshot::of(&all, SystemTime::now()))),
+        )
+        .route("/api/status", get(async |State(all): SourcesState| Json(api::status(&all))))
         .route("/api/findings", get(findings))
         .route("/api/traffic", get(traffic))
         .route("/api/policy", get(policy))
@@ -64,7 +70,7 @@ pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) 
     server::run(listener, router).await;
 }
 
-type Shared = State<Arc<Sources>>;
+type SourcesState = State<Arc<Sources>>;
 
 const HEADERS: [(HeaderName, &str); 4] = [
     (
@@ -77,30 +83,30 @@ const HEADERS: [(HeaderName, &str); 4] = [
     (header::CACHE_CONTROL, "no-store"),
 ];
 
-async fn front_page(State(sources): Shared, RawQuery(query): RawQuery) -> impl IntoResponse {
+async fn front_page(State(sources): SourcesState, RawQuery(query): RawQuery) -> impl IntoResponse {
     let (filter, now) = (FindingFilter::parse(query.as_deref()), SystemTime::now());
     let html = Dashboard::new(&Snapshot::of(&sources, now), &filter, now).render();
     html.map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }
 
-async fn findings(State(sources): Shared, RawQuery(query): RawQuery) -> impl IntoResponse {
+async fn findings(State(sources): SourcesState, RawQuery(query): RawQuery) -> impl IntoResponse {
     let filter = FindingFilter::parse(query.as_deref());
     let mut findings = sources.telemetry.findings.snapshot();
     findings.retain(|finding| filter.passes(finding));
     Json(findings)
 }
 
-async fn traffic(State(sources): Shared) -> impl IntoResponse {
+async fn traffic(State(sources): SourcesState) -> impl IntoResponse {
     Json(sources.telemetry.traffic.overview(SystemTime::now()))
 }
 
-async fn policy(State(sources): Shared) -> impl IntoResponse {
+async fn policy(State(sources): SourcesState) -> impl IntoResponse {
     Json(api::policy(&sources, SystemTime::now()))
 }
 
 /// Without a name, one upstream that answers is enough. Otherwise the outage of one server would
 /// take every replica of the proxy, with all its other endpoints, out of the load balancer.
-async fn readiness(State(sources): Shared, name: Option<Path<String>>) -> impl IntoResponse {
+async fn readiness(State(sources): SourcesState, name: Option<Path<String>>) -> impl IntoResponse {
     let is_meant = |endpoint: &&Endpoint| {
         name.as_ref().is_none_or(|Path(name)| endpoint.name.as_deref() == Some(name))
     };
@@ -116,6 +122,9 @@ async fn readiness(State(sources): Shared, name: Option<Path<String>>) -> impl I
     }
 }
 
-fn typed<B>(content_type: &'static str, body: B) -> ([(HeaderName, &'static str); 1], B) {
+fn with_content_type<B>(
+    content_type: &'static str,
+    body: B,
+) -> ([(HeaderName, &'static str); 1], B) {
     ([(header::CONTENT_TYPE, content_type)], body)
 }

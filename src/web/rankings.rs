@@ -3,7 +3,7 @@
 use crate::{
     observe::{
         Sender,
-        traffic::{ByBytes, CommandName, HotKey, Overview, Ranked, Shape},
+        traffic::{ByBytes, CommandName, EndpointShape, HotKeyRow, Overview, Ranked},
     },
     report::page::{Bar, BarList, format},
 };
@@ -62,15 +62,15 @@ fn command(ranked: &Ranked<CommandName>) -> Bar {
     Bar::code(name, format::rate(ranked.per_second), ranked.share).with_identity(name)
 }
 
-fn shape(ranked: &Ranked<Shape>) -> Bar {
-    let Shape { shape, endpoint } = &ranked.item;
+fn shape(ranked: &Ranked<EndpointShape>) -> Bar {
+    let EndpointShape { shape, endpoint } = &ranked.item;
     Bar::code(shape, format::bytes(ranked.total), ranked.share)
         .with_note(endpoint.as_ref().map(|endpoint| format!("on {endpoint}")).unwrap_or_default())
         .with_identity(&ranked.item)
 }
 
-fn hot_key(ranked: &Ranked<HotKey>) -> Bar {
-    let HotKey { shape, tag, db } = &ranked.item;
+fn hot_key(ranked: &Ranked<HotKeyRow>) -> Bar {
+    let HotKeyRow { shape, tag, db } = &ranked.item;
     let mut note = format!("{} of key accesses · tag {tag}", format::percent(ranked.share));
     note.extend(db.filter(|&db| db != 0).map(|db| format!(" · db {db}")));
     note.extend(shape.endpoint.as_ref().map(|endpoint| format!(" · on {endpoint}")));

@@ -3,7 +3,7 @@
 use askama::Template;
 
 use crate::{
-    observe::traffic::{KeyShape, Overview, Ranked},
+    observe::traffic::{Overview, Ranked, ShapeCoverage},
     report::page::{ShapeTable, ShapeTableRow, format},
 };
 
@@ -26,7 +26,7 @@ impl<'a> ShapeCard<'a> {
     }
 }
 
-fn row(Ranked { item, per_second, .. }: &Ranked<KeyShape>) -> ShapeTableRow<'_> {
+fn row(Ranked { item, per_second, .. }: &Ranked<ShapeCoverage>) -> ShapeTableRow<'_> {
     let layers = item
         .ttl
         .map(|ttl| vec![("warn", 1.0), ("rewrite", ttl.app + ttl.policy), ("primary", ttl.app)]);
@@ -40,7 +40,7 @@ fn row(Ranked { item, per_second, .. }: &Ranked<KeyShape>) -> ShapeTableRow<'_> 
     }
 }
 
-fn coverage(shape: &KeyShape) -> String {
+fn coverage(shape: &ShapeCoverage) -> String {
     match shape.ttl {
         None if shape.writes == 0 => "No writes seen".into(),
         None => "Keys are soon gone".into(),
@@ -54,7 +54,7 @@ fn coverage(shape: &KeyShape) -> String {
 }
 
 /// The endpoint, and how much evidence the coverage has.
-fn note(shape: &KeyShape) -> String {
+fn note(shape: &ShapeCoverage) -> String {
     let endpoint = shape.shape.endpoint.as_ref().map(|endpoint| format!("on {endpoint}"));
     let writes = (shape.writes > 0).then(|| format::plural(shape.writes, "write"));
     let checked = shape.ttl.and_then(|ttl| match ttl.checked {

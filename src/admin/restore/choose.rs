@@ -39,7 +39,7 @@ pub struct Chosen {
     pub(super) files: Vec<UndoFile>,
     pub keys: u64,
     pub keys_with_several_copies: u64,
-    /// How many copies passed the filter but for their endpoint, by its name.
+    /// How many copies of each other endpoint matched the rest of the filter.
     pub other_endpoints: BTreeMap<String, u64>,
 }
 
@@ -88,12 +88,12 @@ pub fn choose(
                     continue;
                 }
             };
-            let place = CopyPosition { time: record.time, file, record: index };
+            let position = CopyPosition { time: record.time, file, record: index };
             index += 1;
             if !filter.passes_apart_from_endpoint(&record) {
                 continue;
             } else if record.endpoint == filter.endpoint.as_bytes() {
-                partitions.add(hash_key(&record), place).context(NO_TEMPORARY_FILE)?;
+                partitions.add(hash_key(&record), position).context(NO_TEMPORARY_FILE)?;
             } else if chosen.other_endpoints.len() < MAX_OTHER_ENDPOINTS {
                 let name = String::from_utf8_lossy(record.endpoint).into_owned();
                 *chosen.other_endpoints.entry(name).or_default() += 1;
@@ -119,15 +119,19 @@ impl Chosen {
         let mut list = BufReader::new(list).take(length);
         let mut keys = HashMap::<KeyHash, (CopyPosition, bool)>::default();
         while list.limit() > 0 {
-            let (hash, place) = (read_array(&mut list)?, CopyPosition::read(&mut list)?);
+            let (hash, position) = (read_array(&mut list)?, CopyPosition::read(&mut list)?);
             let keep_better = |(best, has_several): &mut (CopyPosition, bool)| {
-                *best = if prefer == Prefer::Oldest { place.min(*best) } else { place.max(*best) };
+                *best = if prefer == Prefer::Oldest {
+                    position.min(*best)
+                } else {
+                    position.max(*best)
+                };
                 *has_several = true;
             };
-            keys.entry(hash).and_modify(keep_better).or_insert((place, false));
+            keys.entry(hash).and_modify(keep_better).or_insert((position, false));
         }
-        for (place, has_several) in keys.into_values() {
-            self.files[place.file as usize].choose(place.record as usize);
+        for (position, has_several) in keys.into_values() {
+            self.files[position.file as usize].choose(position.record as usize);
             self.keys += 1;
             self.keys_with_several_copies += u64::from(has_several);
         }

@@ -23,7 +23,7 @@ pub struct RestoreMode {
     pub replace: bool,
 }
 
-/// What became of a copy, or without `apply` what would.
+/// The result of restoring a copy. Without `apply`, it is the expected result.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Outcome {
     Restored,
@@ -149,7 +149,7 @@ impl RestoreMode {
     }
 }
 
-/// Whether the error is about the server's state, so that further keys would fail as well.
+/// Whether the error describes the server's state, so that further keys would fail as well.
 fn concerns_every_key(reply: Reply) -> bool {
     const CODES: [&str; 9] = [
         "BUSY",

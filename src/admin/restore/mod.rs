@@ -27,7 +27,7 @@ const BATCH_KEYS: usize = 500;
 const BATCH_BYTES: usize = 1 << 20;
 
 /// RESTORE with REPLACE deletes the present key if the copy expires before the server has it.
-const LEAST_TTL_MILLIS: i64 = 1000;
+const MIN_TTL_MILLIS: i64 = 1000;
 
 /// Restores the chosen copies, and tells `report` what became of each, in the order of the files.
 pub async fn restore(
@@ -41,7 +41,7 @@ pub async fn restore(
     let mut send = async |batch: &mut Vec<u8>| {
         let now = unix_millis(SystemTime::now());
         let has_expired =
-            |record: Record<'_>| record.expires_at.is_some_and(|at| at < now + LEAST_TTL_MILLIS);
+            |record: Record<'_>| record.expires_at.is_some_and(|at| at < now + MIN_TTL_MILLIS);
         let mut copies: Vec<_> = Record::decode_batch(batch)
             .map(|record| PendingKey {
                 record,
@@ -50,7 +50,9 @@ pub async fn restore(
             .collect();
         let result = destination.send(&mut copies).await;
         for PendingKey { record, outcome } in &copies {
-            outcome.iter().for_each(|outcome| report(record, outcome));
+            if let Some(outcome) = outcome {
+                report(record, outcome);
+            }
         }
         progress.inc(copies.len() as u64);
         batch.clear();

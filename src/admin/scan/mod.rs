@@ -4,8 +4,7 @@ mod ttl_plan;
 mod walk;
 
 pub use ttl_plan::TtlPlan;
-
-use std::time::Duration;
+pub use walk::ScanOptions;
 
 use anyhow::{Context, bail};
 use indicatif::ProgressBar;
@@ -17,21 +16,13 @@ use crate::report::scan::{Gap, Tally};
 /// How many databases a server has by default.
 const USUAL_DATABASES: u32 = 16;
 
-pub struct Options<'a> {
-    /// `None` is every database.
-    pub db: Option<u32>,
-    pub plan: TtlPlan<'a>,
-    pub apply: bool,
-    pub pause: Option<Duration>,
-}
-
-/// A database, with its number of keys if the server tells.
+/// A database, with its number of keys if the server reports it.
 type Database = (u32, Option<u64>);
 
 /// A server that fails becomes a gap in the tally. The scan fails only if it has seen no key.
 pub async fn scan(
     servers: &Servers,
-    options: &Options<'_>,
+    options: &ScanOptions<'_>,
     tally: &mut Tally,
     progress: &ProgressBar,
 ) -> anyhow::Result<()> {
@@ -64,10 +55,13 @@ pub async fn scan(
             first_error.get_or_insert(error);
         }
     }
-    first_error.filter(|_| tally.keys() == 0).map_or(Ok(()), Err)
+    match first_error {
+        Some(error) if tally.keys() == 0 => Err(error),
+        _ => Ok(()),
+    }
 }
 
-/// The databases that hold keys, or may.
+/// The databases that may hold keys.
 async fn databases(
     connection: &mut AdminConnection,
     only: Option<u32>,

@@ -8,7 +8,7 @@ use std::{
 use crate::{
     audit::unix_millis,
     guard::{Matcher, Policy, TtlPolicies, TtlPolicy, rules},
-    report::scan::PolicyRow,
+    report::{any_of, scan::PolicyRow},
 };
 
 pub struct TtlPlan<'a> {
@@ -50,17 +50,17 @@ impl<'a> TtlPlan<'a> {
         let policy = self.policies.covering(Some(db), key)?;
         // Who wrote the key is unknown, so an exception's other conditions are taken to hold.
         let is_excepted = self.exceptions.iter().any(|matcher| {
-            (matcher.keys.is_empty() || matcher.keys.iter().any(|glob| glob.matches(key)))
-                && (matcher.dbs.is_empty() || matcher.dbs.contains(&db))
+            any_of(&matcher.keys, |glob| glob.matches(key)) && any_of(&matcher.dbs, |&it| it == db)
         });
         self.policies.all().element_offset(policy).filter(|_| !is_excepted)
     }
 
-    pub(super) fn draw_millis(&self, policy: usize) -> u64 {
+    pub(super) fn random_ttl_millis(&self, policy: usize) -> u64 {
         fastrand::u64(self.millis(&self.policies.all()[policy]))
     }
 
-    /// The keys all get their TTL within moments, so a policy's own jitter may be too little.
+    /// All keys get their TTL at almost the same time, so they need more spread than a policy's
+    /// jitter.
     fn millis(&self, policy: &TtlPolicy) -> RangeInclusive<u64> {
         let ttl = policy.ttl.unwrap_or_default();
         let spread = self.spread.unwrap_or(policy.jitter.max(ttl / 2));

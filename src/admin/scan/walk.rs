@@ -4,12 +4,15 @@
 //! the next page. None of them counts as a use of the key for eviction. While the server works on
 //! a step, the keys of the step before are tallied.
 
-use std::{io, time::Instant};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, ensure};
 use indicatif::ProgressBar;
 
-use super::Options;
+use super::TtlPlan;
 use crate::{
     admin::connection::{AdminConnection, PipelineReplies, error_text},
     report::scan::{Gap, KeyExpiry, ScannedKey, Tally},
@@ -17,13 +20,21 @@ use crate::{
     session::Pace,
 };
 
-/// Stands in for `PEXPIRE NX`, which Redis 6.2 lacks.
+/// Replaces `PEXPIRE NX`, which Redis 6.2 lacks.
 const EXPIRE_SCRIPT: &[u8] =
     b"return redis.call('pttl', KEYS[1]) == -1 and redis.call('pexpire', KEYS[1], ARGV[1]) or 0";
 
+pub struct ScanOptions<'a> {
+    /// `None` is every database.
+    pub db: Option<u32>,
+    pub plan: TtlPlan<'a>,
+    pub apply: bool,
+    pub pause: Option<Duration>,
+}
+
 pub struct ServerScan<'a> {
     connection: AdminConnection,
-    options: &'a Options<'a>,
+    options: &'a ScanOptions<'a>,
     pace: Pace,
     sent_at: Instant,
     may_measure: bool,
@@ -31,7 +42,7 @@ pub struct ServerScan<'a> {
 }
 
 impl<'a> ServerScan<'a> {
-    pub fn new(connection: AdminConnection, options: &'a Options<'a>) -> Self {
+    pub fn new(connection: AdminConnection, options: &'a ScanOptions<'a>) -> Self {
         let (pace, sent_at) = (Pace::default(), Instant::now());
         Self { connection, options, pace, sent_at, may_measure: true, has_expire_nx: true }
     }
@@ -53,7 +64,8 @@ impl<'a> ServerScan<'a> {
         let mut page = self.receive(page_count).await?;
         let mut is_last = self.send_step(&page).await?;
         loop {
-            // The look-ups take most of a step's time, so it is recorded with the COUNT of their page.
+            // The look-ups take most of a step's time, so it is recorded with the COUNT of their
+            // page.
             let step_count = std::mem::replace(&mut page_count, self.pace.count());
             let replies = self.receive(step_count).await?;
             let lookups = replies.iter().skip(usize::from(!is_last));
@@ -175,7 +187,7 @@ impl<'a> ServerScan<'a> {
         let mut digits = itoa::Buffer::new();
         for ScannedKey { name, expiry, .. } in keys {
             let Some(policy) = expiry.due_policy() else { continue };
-            let millis = digits.format(self.options.plan.draw_millis(policy)).as_bytes();
+            let millis = digits.format(self.options.plan.random_ttl_millis(policy)).as_bytes();
             match self.has_expire_nx {
                 true => self.connection.push(&[b"PEXPIRE", name, millis, b"NX"]),
                 false => self.connection.push(&[b"EVAL", EXPIRE_SCRIPT, b"1", name, millis]),

@@ -1,4 +1,4 @@
-//! One finding, and what tells it from another.
+//! One finding, and the key that identifies it.
 
 use std::{fmt, net::IpAddr, sync::Arc, time::SystemTime};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{
     guard::{Action, ShapeFolder},
-    observe::{Sender, printable, rfc3339, wording::Done},
+    observe::{Sender, printable, rfc3339, wording::ActionWords},
 };
 
 /// How many addresses, and how many client names, a finding keeps as examples.
@@ -51,7 +51,7 @@ pub struct Finding {
     pub fix: Arc<str>,
 }
 
-/// What tells one finding from another.
+/// The fields that identify a finding.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FindingKey {
     pub rule: Arc<str>,
@@ -65,8 +65,8 @@ pub struct FindingKey {
 }
 
 impl Finding {
-    pub fn done(&self) -> Done {
-        Done::of(self.action, self.enforced)
+    pub fn done(&self) -> ActionWords {
+        ActionWords::of(self.action, self.enforced)
     }
 
     /// The example, with the shape and the database if the example does not show them.
@@ -105,7 +105,7 @@ impl Finding {
         }
     }
 
-    /// Puts the most forceful and then the most frequent first.
+    /// Sorts by action, the strictest first, and then by count.
     pub fn sort(findings: &mut [Self]) {
         findings.sort_by_cached_key(|it| (std::cmp::Reverse((it.action, it.count)), it.key()));
     }
@@ -127,7 +127,7 @@ impl Finding {
         self.example = refold_example(&self.example, folder);
     }
 
-    /// Makes this the finding that counts a rule's findings for which there is no room.
+    /// Turns this into the `(others)` finding, which counts those that do not fit in the table.
     pub fn for_all_others(self) -> Self {
         Self {
             command: OTHERS.into(),

@@ -1,4 +1,4 @@
-//! Findings: what the rules found, each once, with a count.
+//! Findings: each distinct problem that a rule found, with a count.
 
 mod allow;
 mod finding;

@@ -20,11 +20,13 @@ use crate::{
 
 /// With this many findings of one rule, older ones are counted as `(others)` to make room.
 pub(super) const MAX_PER_RULE: usize = 500;
-/// The table has room for this many full rules. Past that, the rule with the most findings makes room.
+/// The table has room for this many full rules. Past that, the rule with the most findings makes
+/// room.
 pub(super) const FULL_RULES: usize = 40;
 /// Each reload may bring new rules. Past this many, the least recent is counted as `(others)`.
 pub(super) const MAX_RULES: usize = 2000;
-/// How many evicted findings wait for [`Findings::take_added`]. The rest count as `(others)` there too.
+/// How many evicted findings wait for [`Findings::take_added`]. The rest count as `(others)` there
+/// too.
 const MAX_UNTAKEN: usize = 2000;
 /// A finding's texts are formatted for at most this many occurrences in a second.
 pub(super) const REFRESHES_PER_SECOND: u32 = 32;
@@ -59,7 +61,7 @@ struct FindingTable {
 
 #[derive(Debug, Default)]
 struct RuleTable {
-    entries: HashMap<u64, Entry>,
+    entries: HashMap<u64, CountedFinding>,
     others: Others,
     /// The counts of evicted findings, which keep [`Findings::verdicts`] from going down.
     evicted: HashMap<VerdictKind, u64>,
@@ -67,10 +69,10 @@ struct RuleTable {
 }
 
 /// Findings that are counted together, by their action and whether it was enforced.
-type Others = HashMap<(Action, bool), Entry>;
+type Others = HashMap<(Action, bool), CountedFinding>;
 
 #[derive(Debug)]
-struct Entry {
+struct CountedFinding {
     finding: Finding,
     /// The hash of the finding's key without its shape, which changes when a position is folded.
     base: u64,
@@ -86,7 +88,7 @@ impl Findings {
         self.table.lock().raised_limit = per_rule;
     }
 
-    /// Counts an occurrence, and shows `updated` the finding that it belongs to.
+    /// Counts an occurrence, and passes its finding to `updated`.
     pub fn record(
         &self,
         occurrence: &Occurrence,
@@ -114,7 +116,7 @@ impl Findings {
                     table.make_room(&rule.id, id);
                     let rule = table.rules.entry(rule.id.clone()).or_default();
                     rule.last = Some(time);
-                    let new = || Entry::new(base, occurrence, &shape, time);
+                    let new = || CountedFinding::new(base, occurrence, &shape, time);
                     rule.entries.entry(id).or_insert_with(new)
                 }
             };
@@ -123,7 +125,7 @@ impl Findings {
         });
     }
 
-    /// Every finding, the most forceful and then the most frequent first.
+    /// Every finding, in the order of [`Finding::sort`].
     pub fn snapshot(&self) -> Vec<Finding> {
         let mut findings: Vec<_> =
             self.table.lock().entries().map(|entry| entry.finding.clone()).collect();
@@ -136,7 +138,7 @@ impl Findings {
     pub fn take_added(&self) -> Vec<(Finding, u64)> {
         let mut table = self.table.lock();
         let mut added = std::mem::take(&mut table.untaken);
-        added.extend(table.entries().filter_map(Entry::take_added));
+        added.extend(table.entries().filter_map(CountedFinding::take_added));
         added
     }
 
@@ -145,7 +147,7 @@ impl Findings {
         let mut verdicts = HashMap::default();
         for rule in self.table.lock().rules.values() {
             verdicts.extend(rule.evicted.clone());
-            for Entry { finding, .. } in rule.entries.values() {
+            for CountedFinding { finding, .. } in rule.entries.values() {
                 *verdicts.entry(VerdictKind::of(finding)).or_default() += finding.count;
             }
         }
@@ -154,7 +156,7 @@ impl Findings {
 }
 
 impl FindingTable {
-    fn entries(&mut self) -> impl Iterator<Item = &mut Entry> {
+    fn entries(&mut self) -> impl Iterator<Item = &mut CountedFinding> {
         let rules = self.rules.values_mut();
         let entries = rules.flat_map(|it| it.entries.values_mut().chain(it.others.values_mut()));
         entries.chain(self.other_rules.values_mut())
@@ -210,7 +212,7 @@ impl RuleTable {
         by_recency.sort_unstable_by_key(|(_, entry)| Reverse(entry.finding.last));
         let mut per_sender = HashMap::<&Sender, usize>::default();
         let mut candidates = Vec::new();
-        for (&id, Entry { finding, .. }) in by_recency {
+        for (&id, CountedFinding { finding, .. }) in by_recency {
             let more_recent = per_sender.entry(&finding.sender).or_default();
             candidates.push((Reverse(*more_recent), finding.last, id));
             *more_recent += 1;
@@ -230,7 +232,7 @@ impl RuleTable {
 
     /// Merges the findings whose shapes differ only at a position that has just been folded.
     fn refold(&mut self, folder: &ShapeFolder, hasher: &RandomState) {
-        let is_stale = |entry: &Entry| {
+        let is_stale = |entry: &CountedFinding| {
             entry.finding.shape.as_ref().is_some_and(|shape| folder.refold(shape) != *shape)
         };
         let stale: Vec<_> = self.entries.extract_if(|_, entry| is_stale(entry)).collect();
@@ -242,7 +244,7 @@ impl RuleTable {
     }
 }
 
-impl Entry {
+impl CountedFinding {
     fn new(base: u64, occurrence: &Occurrence, shape: &str, time: SystemTime) -> Self {
         let finding = Finding {
             rule: occurrence.rule.id.clone(),

@@ -1,7 +1,8 @@
 //! Whether the keys of one shape get an expiry.
 //!
-//! A write that names an expiry is known to leave one. For the others only the server knows, since an
-//! EXPIRE may follow or the key may have had a TTL before. A sample of them is checked with PTTL.
+//! A write that names an expiry is known to leave one. For the others only the server knows, since
+//! an EXPIRE may follow or the key may have had a TTL before. A sample of them is checked with
+//! PTTL.
 
 use serde::Serialize;
 
@@ -23,7 +24,7 @@ pub struct TtlCoverage {
 
 /// What a write says about its key's expiry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Write {
+pub enum WriteKind {
     /// It names an expiry along with the value.
     Timed,
     /// It gives an existing key an expiry.
@@ -35,18 +36,18 @@ pub enum Write {
 
 /// The weights of one shape's writes.
 #[derive(Debug, Default)]
-pub struct Writes {
+pub struct WriteWeights {
     timed: f64,
     expires: f64,
-    under_policy: Checked,
-    untimed: Checked,
-    /// How many checks were answered. Unlike the weights, it does not fade.
+    under_policy: CheckedWrites,
+    untimed: CheckedWrites,
+    /// How many checks were answered. Unlike the weights, it does not decay.
     checks: u64,
 }
 
-/// Writes of one kind, and what the server said of them.
+/// Writes of one kind, and the results of checking them with PTTL.
 #[derive(Debug, Default)]
-struct Checked {
+struct CheckedWrites {
     all: f64,
     /// The writes since the last one that was checked. The next check stands for them.
     since_check: f64,
@@ -55,7 +56,7 @@ struct Checked {
     gone: f64,
 }
 
-impl Write {
+impl WriteKind {
     pub fn of(exchange: &Exchange, change: Change) -> Option<Self> {
         let command = &exchange.command;
         let is_under_policy = exchange.verdict.is_some_and(|verdict| {
@@ -76,16 +77,16 @@ impl Write {
     }
 }
 
-impl Writes {
+impl WriteWeights {
     /// Counts a write. If it should be checked, returns the weight that the check stands for.
     ///
     /// The first `density` writes are checked, and then fewer and fewer, so that a burst of writes
     /// is sampled from start to end.
-    pub fn add(&mut self, write: Write, weight: f64, density: f64) -> Option<f64> {
+    pub fn add(&mut self, write: WriteKind, weight: f64, density: f64) -> Option<f64> {
         match write {
-            Write::Timed => self.timed += weight,
-            Write::Expire => self.expires += weight,
-            Write::UnderPolicy | Write::Untimed => {}
+            WriteKind::Timed => self.timed += weight,
+            WriteKind::Expire => self.expires += weight,
+            WriteKind::UnderPolicy | WriteKind::Untimed => {}
         }
         let kind = self.checked(write)?;
         kind.all += weight;
@@ -95,7 +96,7 @@ impl Writes {
     }
 
     /// Takes the server's reply to PTTL.
-    pub fn add_check(&mut self, write: Write, weight: f64, pttl: i64) {
+    pub fn add_check(&mut self, write: WriteKind, weight: f64, pttl: i64) {
         let Some(kind) = self.checked(write) else { return };
         match pttl {
             -2 => kind.gone += weight,
@@ -105,7 +106,7 @@ impl Writes {
         self.checks += 1;
     }
 
-    pub fn fade(&mut self, factor: f64) {
+    pub fn decay(&mut self, factor: f64) {
         self.weights().for_each(|weight| *weight *= factor);
     }
 
@@ -136,24 +137,24 @@ impl Writes {
         })
     }
 
-    fn checked(&mut self, write: Write) -> Option<&mut Checked> {
+    fn checked(&mut self, write: WriteKind) -> Option<&mut CheckedWrites> {
         match write {
-            Write::Timed | Write::Expire => None,
-            Write::UnderPolicy => Some(&mut self.under_policy),
-            Write::Untimed => Some(&mut self.untimed),
+            WriteKind::Timed | WriteKind::Expire => None,
+            WriteKind::UnderPolicy => Some(&mut self.under_policy),
+            WriteKind::Untimed => Some(&mut self.untimed),
         }
     }
 
     fn weights(&mut self) -> impl Iterator<Item = &mut f64> {
         let checked = [&mut self.under_policy, &mut self.untimed].into_iter().flat_map(|kind| {
-            let Checked { all, since_check, with_ttl, without_ttl, gone } = kind;
+            let CheckedWrites { all, since_check, with_ttl, without_ttl, gone } = kind;
             [all, since_check, with_ttl, without_ttl, gone]
         });
         checked.chain([&mut self.timed, &mut self.expires])
     }
 }
 
-impl Checked {
+impl CheckedWrites {
     /// The weight of the writes whose key has a TTL, and of those whose key has none.
     fn estimate(&self) -> Option<(f64, f64)> {
         let checked = self.with_ttl + self.without_ttl + self.gone;

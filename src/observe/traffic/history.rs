@@ -24,16 +24,16 @@ pub struct Point {
 
 /// Steps by their start.
 #[derive(Default)]
-pub struct History(BTreeMap<u64, Step>);
+pub struct TrafficHistory(BTreeMap<u64, Interval>);
 
 #[derive(Default)]
-struct Step {
+struct Interval {
     commands: u64,
     errors: u64,
     latencies: [u64; 32],
 }
 
-impl History {
+impl TrafficHistory {
     pub fn add(&mut self, second: u64, counters: &Counters) {
         let start = start_of_step(second);
         if !self.0.contains_key(&start) {
@@ -49,13 +49,13 @@ impl History {
     pub fn points(&self, second: u64) -> Vec<Point> {
         let end = start_of_step(second);
         let first = self.0.keys().next().map_or(end, |&first| first.max(end.saturating_sub(SPAN)));
-        let idle = Step::default();
+        let idle = Interval::default();
         let point = |time| self.0.get(&time).unwrap_or(&idle).point(time);
         (first..end).step_by(STEP as usize).map(point).collect()
     }
 }
 
-impl Step {
+impl Interval {
     fn point(&self, time: u64) -> Point {
         Point {
             time,

@@ -9,7 +9,7 @@ mod samples;
 pub use coverage::TtlCoverage;
 pub use history::{Point, SPAN, STEP};
 pub use ranking::Ranked;
-pub use samples::{ByBytes, HotKey, KeyShape, Shape, TtlCheck};
+pub use samples::{ByBytes, EndpointShape, HotKeyRow, ShapeCoverage, TtlCheck};
 
 use std::{
     sync::Arc,
@@ -22,7 +22,7 @@ use redis_protocol::resp2::types::OwnedFrame;
 use serde::Serialize;
 
 use self::{
-    history::{History, add_each},
+    history::{TrafficHistory, add_each},
     ranking::Ranking,
     samples::Samples,
 };
@@ -46,9 +46,9 @@ pub struct Overview {
     pub history: Vec<Point>,
     pub commands: Vec<Ranked<CommandName>>,
     pub clients: Vec<Ranked<Sender>>,
-    pub hot_keys: Vec<Ranked<HotKey>>,
+    pub hot_keys: Vec<Ranked<HotKeyRow>>,
     /// Those that are written without expiry come first.
-    pub shapes: Vec<Ranked<KeyShape>>,
+    pub shapes: Vec<Ranked<ShapeCoverage>>,
     /// How many shapes are written without expiry. `shapes` may list fewer.
     pub shapes_without_expiry: usize,
     pub bytes_written: ByBytes,
@@ -116,7 +116,7 @@ impl Traffic {
         }
     }
 
-    /// Lets the rankings fade until `time`, and returns it in seconds since the epoch.
+    /// Decays the rankings up to `time`, and returns it in seconds since the epoch.
     fn advance(&self, time: SystemTime) -> u64 {
         let second = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         self.counts.lock().commands.advance(second, |_, _| {});
@@ -128,7 +128,7 @@ impl Traffic {
 #[derive(Default)]
 struct Counts {
     totals: Counters,
-    history: History,
+    history: TrafficHistory,
     commands: Ranking<CommandName>,
 }
 

@@ -25,8 +25,8 @@ pub struct Pacing {
 }
 
 impl Pacing {
-    /// How densely to check a shape's writes. It falls as checks queue up, so that the first shape
-    /// of a burst leaves room for the others.
+    /// How many of a shape's first writes to check. It falls as checks queue up, so that the first
+    /// shape of a burst leaves room for the others.
     pub fn density(&self, client: &Client, now: Instant) -> f64 {
         if self.policies.is_empty()
             || client.db.is_none()

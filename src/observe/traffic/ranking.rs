@@ -1,4 +1,4 @@
-//! The heaviest items of a stream, in fixed space, with old weight fading away.
+//! Ranks the items of a stream by weight, in fixed space. Weights decay exponentially.
 
 use std::collections::hash_map;
 
@@ -9,7 +9,7 @@ use serde::Serialize;
 pub const LISTED: usize = 10;
 const CAPACITY: usize = 512;
 /// An item that was sampled once is forgotten after three times the ranking's window.
-const FORGOTTEN: f64 = 0.05;
+const MIN_SAMPLES: f64 = 0.05;
 
 #[derive(Debug, Serialize)]
 pub struct Ranked<T> {
@@ -32,14 +32,14 @@ impl<T> Ranked<T> {
 /// Weight falls to 1/e in `WINDOW` seconds. A full table drops its lighter half, so a weight can be
 /// too low but never too high.
 pub struct Ranking<T, const WINDOW: u32 = 60> {
-    entries: HashMap<u64, Entry<T>>,
+    entries: HashMap<u64, Weighted<T>>,
     total: f64,
-    /// The time that has passed, faded like the weights, so that their ratio is a rate.
+    /// The time that has passed, decayed like the weights, so that their ratio is a rate.
     seconds: f64,
     now: Option<u64>,
 }
 
-struct Entry<T> {
+struct Weighted<T> {
     item: T,
     weight: f64,
     samples: f64,
@@ -50,7 +50,7 @@ impl<T, const WINDOW: u32> Ranking<T, WINDOW> {
         if self.entries.len() >= CAPACITY && !self.entries.contains_key(&id) {
             self.drop_lighter_half();
         }
-        let entry = self.entries.entry(id).or_insert_with(|| Entry {
+        let entry = self.entries.entry(id).or_insert_with(|| Weighted {
             item: new(),
             weight: 0.0,
             samples: 0.0,
@@ -69,8 +69,8 @@ impl<T, const WINDOW: u32> Ranking<T, WINDOW> {
         self.entries.values_mut().map(|entry| &mut entry.item)
     }
 
-    /// Fades the weights until `second`, and lets `fade` apply the same factor to each item.
-    pub fn advance(&mut self, second: u64, fade: impl Fn(&mut T, f64)) {
+    /// Decays the weights up to `second`, and lets `decay` apply the same factor to each item.
+    pub fn advance(&mut self, second: u64, decay: impl Fn(&mut T, f64)) {
         let now = self.now.get_or_insert(second);
         // Workers read the clock at slightly different times; more than that is a clock set back.
         if (second..=second + 1).contains(now) {
@@ -83,8 +83,8 @@ impl<T, const WINDOW: u32> Ranking<T, WINDOW> {
         self.entries.retain(|_, entry| {
             entry.weight *= factor;
             entry.samples *= factor;
-            fade(&mut entry.item, factor);
-            entry.samples >= FORGOTTEN
+            decay(&mut entry.item, factor);
+            entry.samples >= MIN_SAMPLES
         });
     }
 

@@ -7,7 +7,7 @@ use redis_protocol::resp2::types::OwnedFrame;
 use serde::Serialize;
 
 use super::{
-    coverage::{TtlCoverage, Write, Writes},
+    coverage::{TtlCoverage, WriteKind, WriteWeights},
     pacing::{self, Pacing},
     ranking::{LISTED, Ranked, Ranking},
 };
@@ -20,16 +20,16 @@ use crate::{
 
 /// A key shape on one endpoint.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
-pub struct Shape {
+pub struct EndpointShape {
     pub shape: String,
     pub endpoint: Option<Arc<str>>,
 }
 
 /// One key, without its name.
 #[derive(Debug, Clone, Serialize)]
-pub struct HotKey {
+pub struct HotKeyRow {
     #[serde(flatten)]
-    pub shape: Shape,
+    pub shape: EndpointShape,
     /// Tells keys of one shape apart. It is part of a hash whose seed never leaves the process, so
     /// a guess at the key cannot be checked against it.
     pub tag: String,
@@ -37,9 +37,9 @@ pub struct HotKey {
 }
 
 #[derive(Debug, Serialize)]
-pub struct KeyShape {
+pub struct ShapeCoverage {
     #[serde(flatten)]
-    pub shape: Shape,
+    pub shape: EndpointShape,
     /// About how many writes the last ten minutes had.
     pub writes: u64,
     /// `None` if nothing was written, or if the keys were gone when they were checked.
@@ -50,7 +50,7 @@ pub struct KeyShape {
 #[derive(Debug, Serialize)]
 pub struct ByBytes {
     pub clients: Vec<Ranked<Sender>>,
-    pub shapes: Vec<Ranked<Shape>>,
+    pub shapes: Vec<Ranked<EndpointShape>>,
 }
 
 /// A request to ask the server for the TTL of a key that was just written.
@@ -59,7 +59,7 @@ pub struct TtlCheck {
     pub key: Vec<u8>,
     shape_id: u64,
     login: u64,
-    write: Write,
+    write: WriteKind,
     weight: f64,
 }
 
@@ -80,18 +80,18 @@ pub struct Samples {
     hasher: RandomState,
     folder: ShapeFolder,
     clients: Ranking<Sender>,
-    keys: Ranking<HotKey>,
-    shapes: Ranking<Shape>,
-    /// Keys without expiry stay in Redis after their writer has stopped, so this fades slowly.
-    writes: Ranking<(Shape, Writes), 600>,
-    written: Bytes,
-    read: Bytes,
+    keys: Ranking<HotKeyRow>,
+    shapes: Ranking<EndpointShape>,
+    /// Keys without expiry stay in Redis after their writer has stopped, so this decays slowly.
+    writes: Ranking<(EndpointShape, WriteWeights), 600>,
+    written: ByteRankings,
+    read: ByteRankings,
 }
 
 #[derive(Default)]
-struct Bytes {
+struct ByteRankings {
     clients: Ranking<Sender, 3600>,
-    shapes: Ranking<Shape, 3600>,
+    shapes: Ranking<EndpointShape, 3600>,
 }
 
 impl Samples {
@@ -117,11 +117,11 @@ impl Samples {
         }
 
         let keys = command.keys().take(KEYS_PER_COMMAND).count() as f64;
-        let mut shape = Shape { shape: String::new(), endpoint: client.endpoint.clone() };
+        let mut shape = EndpointShape { shape: String::new(), endpoint: client.endpoint.clone() };
         for key in command.keys().take(KEYS_PER_COMMAND) {
             self.folder.write_shape(key, &mut shape.shape);
             let id = self.hasher.hash_one((&client.endpoint, client.db, key));
-            self.keys.add(id, weight, || HotKey {
+            self.keys.add(id, weight, || HotKeyRow {
                 shape: shape.clone(),
                 tag: format!("{:04x}", id as u16),
                 db: client.db,
@@ -137,7 +137,7 @@ impl Samples {
 
         let (mut budget, mut checks) = (0..KEYS_PER_COMMAND, Vec::new());
         command.for_each_change(exchange.reply.as_ref(), |key, change| {
-            if let Some(write) = budget.next().and_then(|_| Write::of(exchange, change)) {
+            if let Some(write) = budget.next().and_then(|_| WriteKind::of(exchange, change)) {
                 self.folder.write_shape(key, &mut shape.shape);
                 checks.extend(self.add_write(client, key, &shape, write, weight, now));
             }
@@ -165,7 +165,7 @@ impl Samples {
         self.clients.advance(second, |_, _| {});
         self.keys.advance(second, |_, _| {});
         self.shapes.advance(second, |_, _| {});
-        self.writes.advance(second, |(_, writes), factor| writes.fade(factor));
+        self.writes.advance(second, |(_, writes), factor| writes.decay(factor));
         for bytes in [&mut self.written, &mut self.read] {
             bytes.clients.advance(second, |_, _| {});
             bytes.shapes.advance(second, |_, _| {});
@@ -176,9 +176,9 @@ impl Samples {
         self.clients.top()
     }
 
-    pub fn hot_keys(&self) -> Vec<Ranked<HotKey>> {
+    pub fn hot_keys(&self) -> Vec<Ranked<HotKeyRow>> {
         let hot = self.keys.ranked(CHANCE_SAMPLES).take_while(|key| key.share >= HOT_SHARE);
-        hot.take(LISTED).map(|key| key.map(HotKey::clone)).collect()
+        hot.take(LISTED).map(|key| key.map(HotKeyRow::clone)).collect()
     }
 
     /// The bytes that were written, and those that were read.
@@ -189,9 +189,10 @@ impl Samples {
 
     /// The shapes with the most writes without expiry, and then the busiest of the others. The
     /// number is that of all shapes that are written without expiry.
-    pub fn shapes(&self) -> (Vec<Ranked<KeyShape>>, usize) {
-        let mut all = HashMap::<&Shape, Ranked<KeyShape>>::default();
-        let unwritten = |shape: &Shape| KeyShape { shape: shape.clone(), writes: 0, ttl: None };
+    pub fn shapes(&self) -> (Vec<Ranked<ShapeCoverage>>, usize) {
+        let mut all = HashMap::<&EndpointShape, Ranked<ShapeCoverage>>::default();
+        let unwritten =
+            |shape: &EndpointShape| ShapeCoverage { shape: shape.clone(), writes: 0, ttl: None };
         all.extend(self.shapes.ranked(0.0).map(|used| (used.item, used.map(unwritten))));
         for Ranked { item: (shape, writes), total, .. } in self.writes.ranked(0.0) {
             let idle = || Ranked { item: unwritten(shape), total: 0, per_second: 0.0, share: 0.0 };
@@ -215,16 +216,17 @@ impl Samples {
         &mut self,
         client: &Client,
         key: &[u8],
-        shape: &Shape,
-        write: Write,
+        shape: &EndpointShape,
+        write: WriteKind,
         weight: f64,
         now: Instant,
     ) -> Option<TtlCheck> {
         let is_checkable = key.len() <= MAX_CHECKED_KEY
-            && !(write == Write::UnderPolicy && self.pacing.is_too_early_for(client, key));
+            && !(write == WriteKind::UnderPolicy && self.pacing.is_too_early_for(client, key));
         let density = if is_checkable { self.pacing.density(client, now) } else { 0.0 };
         let shape_id = self.hasher.hash_one(shape);
-        let (_, writes) = self.writes.add(shape_id, weight, || (shape.clone(), Writes::default()));
+        let (_, writes) =
+            self.writes.add(shape_id, weight, || (shape.clone(), WriteWeights::default()));
         let weight = writes.add(write, weight, density)?;
         let (due, login) = (self.pacing.reserve(now), pacing::login(client));
         Some(TtlCheck { due, key: key.into(), shape_id, login, write, weight })
@@ -233,7 +235,7 @@ impl Samples {
     /// Merges the rows whose shapes differ only at a position that has just been folded.
     fn refold(&mut self) {
         let (folder, hasher) = (&self.folder, &self.hasher);
-        let rename = |shape: &mut Shape| {
+        let rename = |shape: &mut EndpointShape| {
             shape.shape = folder.refold(&shape.shape);
             hasher.hash_one(shape)
         };
@@ -245,7 +247,7 @@ impl Samples {
     }
 }
 
-impl KeyShape {
+impl ShapeCoverage {
     pub fn writes_without_expiry(&self) -> f64 {
         self.ttl.map_or(0.0, |ttl| ttl.none * self.writes as f64)
     }

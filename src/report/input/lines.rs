@@ -1,4 +1,4 @@
-//! Cuts a stream, gzipped or not, into lines of bounded length.
+//! Splits a stream, gzipped or not, into lines of bounded length.
 
 use std::io::{self, BufRead, BufReader, Read};
 

@@ -9,8 +9,8 @@ mod sequence;
 
 pub use monitor_line::MonitorLine;
 pub use order::sort_oldest_first;
-pub use parts::Parts;
-pub use record::{Event, Key, Record, Text};
+pub use parts::RecordJoiner;
+pub use record::{AuditRecord, Event, RecordedBytes, RecordedText};
 pub use sequence::{Sequence, SequenceStep};
 
 use std::{
@@ -42,7 +42,7 @@ pub struct DamagedLine<'a> {
 /// Takes the lines of one file after another.
 pub trait LogReader {
     /// `text` is the record's JSON, without whatever a log stack put around it.
-    fn record(&mut self, record: Record, text: &[u8], place: Place);
+    fn record(&mut self, record: AuditRecord, text: &[u8], place: Place);
 
     fn monitor_line(&mut self, line: &MonitorLine, place: Place) -> Result<(), String>;
 
@@ -72,8 +72,8 @@ pub trait LogReader {
                 Err(error) => (Err(format!("cannot read from here on: {error}")), true),
             };
             match result {
-                Ok(Taken::Record) => records += 1,
-                Ok(Taken::OtherLine) => has_other_lines = true,
+                Ok(LineKind::Record) => records += 1,
+                Ok(LineKind::OtherLine) => has_other_lines = true,
                 Err(cause) => {
                     self.damaged_line(place);
                     first_damage.get_or_insert_with(|| format!("line {line}: {cause}"));
@@ -101,16 +101,16 @@ pub trait LogReader {
     }
 }
 
-enum Taken {
+enum LineKind {
     Record,
     /// A line that was never a record, such as one of respguard's own log on stderr.
     OtherLine,
 }
 
-fn take_line(reader: &mut impl LogReader, text: &[u8], place: Place) -> Result<Taken, String> {
+fn take_line(reader: &mut impl LogReader, text: &[u8], place: Place) -> Result<LineKind, String> {
     let mut take_record = |json: &[u8]| {
-        reader.record(Record::parse(json)?, json, place);
-        Ok(Taken::Record)
+        reader.record(AuditRecord::parse(json)?, json, place);
+        Ok(LineKind::Record)
     };
     if matches!(text, b"[" | b"{" | [b'[', b'{', ..]) {
         return Err(
@@ -120,7 +120,7 @@ fn take_line(reader: &mut impl LogReader, text: &[u8], place: Place) -> Result<T
         return take_record(text).or_else(|cause| {
             match serde_json::from_slice::<Map<_, _>>(text) {
                 Ok(object) if !object.contains_key("seq") && !object.contains_key("v") => {
-                    wrapped_record(&object).map_or(Ok(Taken::OtherLine), take_record)
+                    wrapped_record(&object).map_or(Ok(LineKind::OtherLine), take_record)
                 }
                 _ => Err(cause),
             }
@@ -129,11 +129,11 @@ fn take_line(reader: &mut impl LogReader, text: &[u8], place: Place) -> Result<T
     match (MonitorLine::parse(text), text.find(RECORD_START)) {
         // Syslog and `kubectl logs --prefix` put a header before each line.
         (None, Some(start)) => take_record(&text[start..]),
-        (Some(line), _) => reader.monitor_line(&line, place).map(|()| Taken::Record),
+        (Some(line), _) => reader.monitor_line(&line, place).map(|()| LineKind::Record),
         _ if text.contains_str("\"event\":") || text.contains_str("] \"") => {
             Err("neither a whole audit record nor a whole line of MONITOR".into())
         }
-        _ => Ok(Taken::OtherLine),
+        _ => Ok(LineKind::OtherLine),
     }
 }
 

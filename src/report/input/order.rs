@@ -2,7 +2,7 @@
 
 use std::{fs::File, io::Seek, time::SystemTime};
 
-use super::{LogReader, MonitorLine, Place, Record, lines::Lines, take_line};
+use super::{AuditRecord, LogReader, MonitorLine, Place, lines::Lines, take_line};
 
 /// How many lines of other output may come before a file's first record.
 const SEARCHED_LINES: usize = 100;
@@ -30,7 +30,7 @@ struct FirstRecord {
 
 /// Keeps the record of the line that it is given.
 impl LogReader for Option<FirstRecord> {
-    fn record(&mut self, record: Record, _: &[u8], _: Place) {
+    fn record(&mut self, record: AuditRecord, _: &[u8], _: Place) {
         let (time, log_id) = (record.time(), record.log_id().into());
         *self = Some(FirstRecord { time, log_id, number: record.seq });
     }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Event, Place, Record};
+use super::{AuditRecord, Event, Place};
 
 /// One proxy writes a record's parts together, so only the logs of several can interleave them.
 const MAX_OPEN: usize = 64;
@@ -10,7 +10,7 @@ const MAX_OPEN: usize = 64;
 const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
-pub struct Parts {
+pub struct RecordJoiner {
     open: VecDeque<OpenRecord>,
 }
 
@@ -24,15 +24,15 @@ struct OpenRecord {
     bytes: usize,
 }
 
-impl Parts {
+impl RecordJoiner {
     /// Calls `whole` for each record that this one completes. Parts whose neighbours are missing
     /// are passed on as they are, so that no key is overlooked.
     pub fn add(
         &mut self,
-        record: Record,
+        record: AuditRecord,
         text: &[u8],
         place: Place,
-        mut whole: impl FnMut(Record, Place),
+        mut whole: impl FnMut(AuditRecord, Place),
     ) {
         let Some(part) = record.part else { return whole(record, place) };
         let writer = (record.log_id().to_owned(), record.conn);
@@ -45,7 +45,9 @@ impl Parts {
                 open
             }
             unrelated => {
-                unrelated.inspect(|open| open.join(&mut whole));
+                if let Some(open) = unrelated {
+                    open.join(&mut whole);
+                }
                 let (file, line) = (place.file.into(), place.line);
                 OpenRecord { writer, file, line, last_part: 0, texts: Vec::new(), bytes: 0 }
             }
@@ -55,22 +57,24 @@ impl Parts {
         if !record.more || (open.bytes > MAX_BYTES && !record.split) || open.bytes > 2 * MAX_BYTES {
             return open.join(&mut whole);
         }
-        if self.open.len() == MAX_OPEN {
-            self.open.pop_front().inspect(|oldest| oldest.join(&mut whole));
+        if self.open.len() == MAX_OPEN
+            && let Some(oldest) = self.open.pop_front()
+        {
+            oldest.join(&mut whole);
         }
         self.open.push_back(open);
     }
 
     /// Passes on the records whose last parts never came.
-    pub fn finish(self, mut whole: impl FnMut(Record, Place)) {
+    pub fn finish(self, mut whole: impl FnMut(AuditRecord, Place)) {
         self.open.iter().for_each(|open| open.join(&mut whole));
     }
 }
 
 impl OpenRecord {
-    fn join(&self, whole: &mut impl FnMut(Record, Place)) {
-        let parts = self.texts.iter().filter_map(|text| Record::parse(text).ok());
-        if let Some(record) = parts.reduce(Record::continued_by) {
+    fn join(&self, whole: &mut impl FnMut(AuditRecord, Place)) {
+        let parts = self.texts.iter().filter_map(|text| AuditRecord::parse(text).ok());
+        if let Some(record) = parts.reduce(AuditRecord::continued_by) {
             whole(record, Place { file: &self.file, line: self.line });
         }
     }

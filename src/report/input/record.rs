@@ -22,39 +22,39 @@ use crate::{
 
 /// Fields that a later release added are ignored.
 #[derive(Debug, Default, Deserialize)]
-pub struct Record<'a> {
+pub struct AuditRecord<'a> {
     pub v: u32,
     pub seq: Option<u64>,
-    pub instance: Option<Text<'a>>,
+    pub instance: Option<RecordedText<'a>>,
     pub time: Timestamp,
     pub event: Event,
     pub conn: Option<u64>,
     #[serde(borrow)]
-    pub addr: Option<Text<'a>>,
-    pub endpoint: Option<Text<'a>>,
-    pub service: Option<Text<'a>>,
-    pub user: Option<Text<'a>>,
-    pub name: Option<Text<'a>>,
-    pub lib: Option<Text<'a>>,
+    pub addr: Option<RecordedText<'a>>,
+    pub endpoint: Option<RecordedText<'a>>,
+    pub service: Option<RecordedText<'a>>,
+    pub user: Option<RecordedText<'a>>,
+    pub name: Option<RecordedText<'a>>,
+    pub lib: Option<RecordedText<'a>>,
     pub db: Option<u32>,
-    pub cmd: Option<Text<'a>>,
+    pub cmd: Option<RecordedText<'a>>,
     #[serde(default)]
-    pub keys: Vec<Key<'a>>,
+    pub keys: Vec<RecordedBytes<'a>>,
     #[serde(default)]
-    pub shapes: Vec<Key<'a>>,
+    pub shapes: Vec<RecordedBytes<'a>>,
     #[serde(default)]
     pub keys_omitted: u64,
     #[serde(default)]
-    pub prefixes: Vec<Key<'a>>,
+    pub prefixes: Vec<RecordedBytes<'a>>,
     #[serde(default)]
     pub all_keys: bool,
     #[serde(default)]
-    pub args: Vec<Key<'a>>,
+    pub args: Vec<RecordedBytes<'a>>,
     pub ttl_ms: Option<i64>,
     #[serde(default)]
     pub keepttl: bool,
     pub verdict: Option<Action>,
-    pub rule: Option<Text<'a>>,
+    pub rule: Option<RecordedText<'a>>,
     pub enforced: Option<bool>,
     pub exception: Option<Box<RecordedException>>,
     #[serde(default, rename = "in")]
@@ -65,7 +65,7 @@ pub struct Record<'a> {
     /// Only a capture shows SET's GET option.
     #[serde(skip)]
     pub asks_old_value: bool,
-    pub outcome: Option<Text<'a>>,
+    pub outcome: Option<RecordedText<'a>>,
     #[serde(default)]
     pub noop: bool,
     #[serde(default)]
@@ -73,12 +73,12 @@ pub struct Record<'a> {
     #[serde(default)]
     pub added: u64,
     pub finding: Option<Box<Finding>>,
-    pub level: Option<Text<'a>>,
-    pub upstream: Option<Text<'a>>,
-    pub hash: Option<Text<'a>>,
-    pub reason: Option<Text<'a>>,
+    pub level: Option<RecordedText<'a>>,
+    pub upstream: Option<RecordedText<'a>>,
+    pub hash: Option<RecordedText<'a>>,
+    pub reason: Option<RecordedText<'a>>,
     #[serde(default)]
-    pub changes: Vec<Key<'a>>,
+    pub changes: Vec<RecordedBytes<'a>>,
     pub part: Option<u64>,
     #[serde(default)]
     pub more: bool,
@@ -118,13 +118,13 @@ pub enum Event {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+pub struct RecordedText<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// A string, or `{"hex":"..."}`.
 #[derive(Debug)]
-pub struct Key<'a>(pub Cow<'a, [u8]>);
+pub struct RecordedBytes<'a>(pub Cow<'a, [u8]>);
 
-impl<'a> Record<'a> {
+impl<'a> AuditRecord<'a> {
     /// The error quotes nothing of the line, since a damaged one may hold anything.
     pub fn parse(line: &'a [u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
@@ -160,7 +160,7 @@ impl<'a> Record<'a> {
 
     /// A command about which nothing else is known yet.
     pub fn of_command(time: SystemTime, name: Cow<'a, str>) -> Self {
-        Self { time: Timestamp(time), cmd: Some(Text(name)), ..Self::default() }
+        Self { time: Timestamp(time), cmd: Some(RecordedText(name)), ..Self::default() }
     }
 
     /// Adds the list of the record's next part.
@@ -207,7 +207,7 @@ impl<'a> Record<'a> {
         self.cmd.as_deref().unwrap_or_default()
     }
 
-    pub fn keys_or_shapes(&self) -> &[Key<'a>] {
+    pub fn keys_or_shapes(&self) -> &[RecordedBytes<'a>] {
         if self.shapes.is_empty() { &self.keys } else { &self.shapes }
     }
 
@@ -267,7 +267,7 @@ fn field_before(line: &str, column: usize) -> Option<&str> {
     (is_plain && name.len() <= 16).then_some(name)
 }
 
-impl Deref for Text<'_> {
+impl Deref for RecordedText<'_> {
     type Target = str;
 
     fn deref(&self) -> &str {
@@ -275,7 +275,7 @@ impl Deref for Text<'_> {
     }
 }
 
-impl Deref for Key<'_> {
+impl Deref for RecordedBytes<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -283,15 +283,15 @@ impl Deref for Key<'_> {
     }
 }
 
-impl<'de: 'a, 'a> Deserialize<'de> for Key<'a> {
+impl<'de: 'a, 'a> Deserialize<'de> for RecordedBytes<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(KeyVisitor).map(Key)
+        deserializer.deserialize_any(BytesVisitor).map(RecordedBytes)
     }
 }
 
-struct KeyVisitor;
+struct BytesVisitor;
 
-impl<'de> Visitor<'de> for KeyVisitor {
+impl<'de> Visitor<'de> for BytesVisitor {
     type Value = Cow<'de, [u8]>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -1,6 +1,6 @@
 //! Finds the sequence numbers that are missing from a log, in whatever order its records come.
 
-use super::{Event, Place, Record};
+use super::{AuditRecord, Event, Place};
 use crate::report::style::counted;
 
 /// Past this many separate ranges, further holes are only counted.
@@ -9,12 +9,12 @@ const MAX_RANGES: usize = 1_000;
 #[derive(Debug, Default)]
 pub struct Sequence {
     /// Sorted, and never adjacent.
-    ranges: Vec<Range>,
+    ranges: Vec<NumberRange>,
     unlisted_missing: u64,
 }
 
 #[derive(Debug)]
-struct Range {
+struct NumberRange {
     first: u64,
     last: u64,
     /// Where the record numbered `first` is.
@@ -43,7 +43,7 @@ pub struct Hole<'a> {
 
 impl Sequence {
     /// A `gap` record also accounts for the numbers of the records that it declares lost.
-    pub fn add(&mut self, record: &Record, number: u64, place: Place) -> SequenceStep {
+    pub fn add(&mut self, record: &AuditRecord, number: u64, place: Place) -> SequenceStep {
         let lost = if record.event == Event::Gap { record.lost } else { 0 };
         self.add_range(number.saturating_sub(lost), number, place)
     }
@@ -51,7 +51,7 @@ impl Sequence {
     pub fn add_range(&mut self, first: u64, last: u64, place: Place) -> SequenceStep {
         let (at, count) =
             (self.ranges.partition_point(|range| range.first <= last), self.ranges.len());
-        let arrival = match at.checked_sub(1).map(|before| &mut self.ranges[before]) {
+        let step = match at.checked_sub(1).map(|before| &mut self.ranges[before]) {
             Some(before) if last <= before.last => return SequenceStep::Repeated,
             Some(before) if first <= before.last + 1 || count >= MAX_RANGES => {
                 let skipped = first.saturating_sub(before.last + 1);
@@ -62,12 +62,12 @@ impl Sequence {
             }
             None if count > MAX_RANGES => return SequenceStep::Late,
             _ => {
-                self.ranges.insert(at, Range { first, last, place: place.to_string() });
+                self.ranges.insert(at, NumberRange { first, last, place: place.to_string() });
                 self.join_with_next(at);
                 if count == 0 { SequenceStep::First } else { SequenceStep::AfterHole }
             }
         };
-        if at < count { SequenceStep::Late } else { arrival }
+        if at < count { SequenceStep::Late } else { step }
     }
 
     pub fn first(&self) -> Option<u64> {

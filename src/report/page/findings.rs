@@ -40,7 +40,7 @@ impl ListStyle {
 }
 
 impl<'a> FindingList<'a> {
-    /// Groups are ordered by force and name, so that they keep their place while the counts grow.
+    /// Groups are ordered by action and name, so that they keep their place while the counts grow.
     pub fn new(
         id: &'static str,
         findings: impl IntoIterator<Item = &'a Finding>,

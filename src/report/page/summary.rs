@@ -6,7 +6,7 @@ use foldhash::HashSet;
 use super::format;
 use crate::{
     guard::Action,
-    observe::{Finding, wording::Done},
+    observe::{Finding, wording::ActionWords},
 };
 
 #[derive(Template)]
@@ -40,7 +40,7 @@ impl Summary {
             ),
         };
         let tile = |(action, is_enforced): (Action, bool)| {
-            let label = Done::of(action, is_enforced).label;
+            let label = ActionWords::of(action, is_enforced).label;
             let counted = findings.iter().filter(|finding| finding.done().label == label);
             let count = counted.fold(0u64, |sum, finding| sum.saturating_add(finding.count));
             let class = if count == 0 { "off" } else { action.as_str() };

@@ -19,7 +19,8 @@ pub enum ScanFormat {
 }
 
 impl ScanReport {
-    /// Text has colours, so give it an `anstream` stream, which strips them off a terminal.
+    /// Text has colours, so give it an `anstream` stream, which removes them where there is no
+    /// terminal.
     pub fn write(&self, format: ScanFormat, out: &mut dyn Write) -> io::Result<()> {
         match format {
             ScanFormat::Text => text::write(self, out),

@@ -123,7 +123,7 @@ pub enum WarningKind {
 }
 
 impl ScanReport {
-    /// A check that could not see all that it needs does not pass.
+    /// Also fails if the scan could not get the data that a chosen warning needs.
     pub fn fails(&self, fail_on: &[WarningKind]) -> bool {
         self.warnings.iter().any(|warning| fail_on.contains(&warning.kind))
             || self.gaps.iter().any(|gap| match gap {

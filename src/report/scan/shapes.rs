@@ -118,7 +118,8 @@ fn first_word(shape: &[u8]) -> &[u8] {
 
 pub fn suggest(shapes: &BTreeMap<String, ShapeTotals>, policies: &TtlPolicies) -> String {
     let facts = |(shape, used): (&String, &ShapeTotals)| {
-        // Only what is left of each TTL is known, so it may lengthen the default but not shorten it.
+        // Only what is left of each TTL is known, so it may lengthen the default but not shorten
+        // it.
         let hours = Some(used.longest_ttl_ms.div_ceil(HOUR_MS)).filter(|&hours| hours > 24);
         ShapeFacts {
             shape: shape.clone(),

@@ -106,7 +106,11 @@ impl Tally {
         self.shapes.add(key.name, key.kind.unwrap_or(b"?"), &used);
         if let KeyExpiry::Due(policy) | KeyExpiry::Attached(policy) = key.expiry {
             let row = &mut self.policies[policy];
-            *(if lacks_expiry { &mut row.without_expiry } else { &mut row.attached }) += 1;
+            if lacks_expiry {
+                row.without_expiry += 1;
+            } else {
+                row.attached += 1;
+            }
             row.queues_and_locks += u64::from(must_stay);
         }
 
@@ -228,8 +232,8 @@ impl ScannedKey<'_> {
             })
     }
 
-    /// Always false for a key with its own expiry, which no policy would change. The shape must pass
-    /// too, since among a million random tokens some spell any short word.
+    /// Always false for a key with its own expiry, which no policy would change. The shape must
+    /// pass too, since among a million random tokens some spell any short word.
     fn is_named(&self, test: impl Fn(&[u8]) -> bool) -> bool {
         !matches!(self.expiry, KeyExpiry::In(_))
             && test(self.name)

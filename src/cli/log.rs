@@ -40,31 +40,31 @@ pub enum LogFormat {
 }
 
 /// Dropping it waits up to a second for the queued lines to be written.
-pub struct Log(Arc<Queue>);
+pub struct Log(Arc<LogQueue>);
 
-struct Queue {
-    entries: SyncSender<Entry>,
+struct LogQueue {
+    messages: SyncSender<LogMessage>,
     health: OnceLock<Arc<Health>>,
 }
 
-enum Entry {
+enum LogMessage {
     Line(Vec<u8>),
     /// The sender is dropped once all earlier lines are written.
     Flush(#[expect(dead_code, reason = "only its drop matters")] mpsc::Sender<()>),
 }
 
 impl Log {
-    /// Installs the process's logger.
+    /// Installs the process's logger. Keep the result until the end, so that no line is lost.
     pub fn start(format: LogFormat, filter: Targets) -> Self {
-        let (entries, queued) = mpsc::sync_channel(QUEUED_LINES);
-        let queue = Arc::new(Queue { entries, health: OnceLock::new() });
+        let (messages, queued) = mpsc::sync_channel(QUEUED_LINES);
+        let queue = Arc::new(LogQueue { messages, health: OnceLock::new() });
         // A write to a file does not wait for a reader, and a queue would lose lines in a crash.
         let writer = if stderr_is_file() {
             BoxMakeWriter::new(io::stderr)
         } else {
             thread::spawn(move || {
-                for entry in queued {
-                    if let Entry::Line(line) = entry {
+                for message in queued {
+                    if let LogMessage::Line(line) = message {
                         _ = io::stderr().write_all(&line);
                     }
                 }
@@ -95,15 +95,15 @@ impl Log {
 impl Drop for Log {
     fn drop(&mut self) {
         let (sender, flushed) = mpsc::channel();
-        _ = self.0.entries.try_send(Entry::Flush(sender));
+        _ = self.0.messages.try_send(LogMessage::Flush(sender));
         _ = flushed.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 
 /// The logger writes each record in one call.
-impl Write for &Queue {
+impl Write for &LogQueue {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if self.entries.try_send(Entry::Line(line.into())).is_err()
+        if self.messages.try_send(LogMessage::Line(line.into())).is_err()
             && let Some(health) = self.health.get()
         {
             health.dropped_log_lines.fetch_add(1, Relaxed);

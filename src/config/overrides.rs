@@ -1,0 +1,32 @@
+//! The settings from flags and variables, which override those of the file.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use secrecy::SecretString;
+
+use super::Address;
+use crate::guard::Mode;
+
+#[derive(Debug, Default, Clone)]
+pub struct Overrides {
+    /// The one `[[endpoint]]` to use.
+    pub endpoint: Option<String>,
+    /// The service that every client belongs to.
+    pub service: Option<String>,
+    pub listen: Option<Address>,
+    /// As it was typed, which may be with a password.
+    pub upstream: Option<SecretString>,
+    /// A throwaway server will take the upstream's place.
+    pub sandbox: bool,
+    pub mode: Option<Mode>,
+    pub workers: Option<usize>,
+    pub protected_mode: Option<bool>,
+    pub reuse_port: Option<bool>,
+    pub audit: Option<PathBuf>,
+    pub http: Option<SocketAddr>,
+    pub http_token: Option<SecretString>,
+    /// The variables that hold passwords, by name.
+    pub passwords: Vec<(String, SecretString)>,
+    /// The most memory that the process may use, from which the default buffer limits follow.
+    pub memory_limit: Option<u64>,
+}
