@@ -261,6 +261,18 @@ fn a_replica_does_not_redirect_round_the_proxy() {
     assert!(replies[1].starts_with("-READONLY "), "{replies:?}");
 }
 
+#[test]
+fn idle_clients_of_a_nodes_port_leave_a_connection_for_the_main_port() {
+    let cluster = Cluster::start(1, &[]);
+    let proxy = guard(&cluster.nodes[0], "[limits]\nupstream_connections = 2");
+    let node = address_of(&proxy, payload(&proxy.call("CLUSTER MYID")));
+    let mut idle = [(); 4].map(|()| Wire::connect(&node));
+    for _ in 0..2 {
+        idle.iter_mut().for_each(|client| assert_eq!(client.call("GET k"), "$-1¶"));
+        assert_eq!(proxy.call("GET k"), "$-1¶");
+    }
+}
+
 /// Counts up one key until `done`, and returns the connection.
 fn count(
     seed: &str,

@@ -266,6 +266,21 @@ fn a_large_binary_value_comes_back_whole() {
 }
 
 #[test]
+fn large_requests_keep_their_place_among_small_ones() {
+    let (_server, proxy) = start("");
+    let (mut client, mut total) = (proxy.connect(), 0);
+    let lengths = [1, 300_000, 2, 70_000, 2_000_000, 3, 17_000];
+    let append = |length| {
+        format!("*3\r\n$6\r\nAPPEND\r\n$1\r\nk\r\n${length}\r\n{}\r\n", "v".repeat(length))
+    };
+    client.write(lengths.map(append).concat().as_bytes());
+    for length in lengths {
+        total += length;
+        assert_eq!(client.reply(), format!(":{total}¶"));
+    }
+}
+
+#[test]
 fn a_blocked_client_that_leaves_takes_nothing() {
     let (server, proxy) = start("[[ttl]]\nprefix = 'cache:'\nttl = '1h'");
     for lines in [

@@ -97,6 +97,14 @@ fn the_ttl_arrives_though_the_client_has_left_its_password_has_changed_and_the_p
 }
 
 #[test]
+fn a_stop_cuts_short_a_grace_period_that_outlasts_the_drain() {
+    let (server, mut proxy) = start(&format!("{PATIENT}[limits]\ndrain_timeout = '6s'"));
+    proxy.call("INCR c:k");
+    assert!(proxy.stop(Signal::TERM).success());
+    assert!(POLICYS.contains(&ttl(&server, "c:k")));
+}
+
+#[test]
 fn a_delayed_ttl_that_the_user_may_not_set_is_a_finding() {
     let server = Server::start(&["user narrow on >n ~* +incr"]);
     let proxy = Proxy::start(&server, POLICY, &[]);
