@@ -25,6 +25,17 @@ pub struct Batch {
     pub(super) has_wait: bool,
     /// It asks how durable the client's writes on a lane are, and must take that lane.
     pub needs_write_lane: bool,
+    transactions: Transactions,
+}
+
+/// What a batch holds of MULTI and EXEC.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+enum Transactions {
+    #[default]
+    None,
+    /// The last MULTI has no EXEC behind it.
+    Open,
+    Whole,
 }
 
 impl Batch {
@@ -38,6 +49,22 @@ impl Batch {
     #[inline]
     pub fn must_prove_small(&self) -> bool {
         self.is_unbounded || (self.has_reads && self.has_writes)
+    }
+
+    #[inline]
+    pub fn has_transaction(&self) -> bool {
+        self.transactions != Transactions::None
+    }
+
+    /// A whole transaction leaves no state behind. One that only reads could not be sent again from
+    /// a lane for reads, and must not wait behind writes.
+    #[inline]
+    fn needs_own_connection(&self) -> bool {
+        match self.transactions {
+            Transactions::None => self.is_exclusive,
+            Transactions::Open => true,
+            Transactions::Whole => self.is_exclusive || !self.has_writes,
+        }
     }
 
     /// Counts a command whose bytes are added apart.
@@ -61,6 +88,10 @@ impl Batch {
                 if script.is_some_and(|script| !script.may_raise) =>
             {
                 self.is_unbounded = true
+            }
+            Role::Multi => self.transactions = Transactions::Open,
+            Role::Exec if self.transactions == Transactions::Open => {
+                (self.transactions, self.is_unbounded) = (Transactions::Whole, true)
             }
             role => (self.is_exclusive, self.has_wait) = (true, role == Role::Wait),
         }
@@ -93,7 +124,10 @@ impl Session {
         let is_alone = self.in_flight.len() == self.batch.replies && !self.frame.has_begun();
         // A lane stays authenticated when the server gains a password, so the server must have
         // accepted this client itself.
-        is_alone && self.state.is_logged_in && !self.batch.is_exclusive && self.is_replayable()
+        is_alone
+            && self.state.is_logged_in
+            && !self.batch.needs_own_connection()
+            && self.is_replayable()
     }
 
     #[inline]

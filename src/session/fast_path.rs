@@ -8,7 +8,6 @@ use super::{
     in_flight::{Handling, Pending},
     notes::Notes,
     state::{NextCommand, ReplyMode},
-    transaction::Transaction,
     ttl, undo,
 };
 use crate::{
@@ -81,8 +80,8 @@ impl Session {
         most: usize,
         cx: &mut Context,
     ) -> (usize, usize) {
-        let is_ordinary = matches!(self.transaction, Transaction::None)
-            && !(self.state.is_subscriber() || self.frame.has_begun());
+        let is_ordinary =
+            !(self.is_in_transaction() || self.state.is_subscriber() || self.frame.has_begun());
         let Some(first) = self.in_flight.front().filter(|_| is_ordinary) else { return (0, 0) };
         let (sent_at, latency) = (first.sent_at, cx.now.saturating_duration_since(first.sent_at));
         let (mut in_flight, mut count, mut length) = (std::mem::take(&mut self.in_flight), 0, 0);

@@ -173,7 +173,7 @@ impl Session {
     /// Whether a connection that is given the session's profile is as good as the present one.
     #[inline]
     pub fn is_replayable(&self) -> bool {
-        self.state.is_replayable() && matches!(self.transaction, Transaction::None)
+        self.state.is_replayable() && !self.is_in_transaction()
     }
 
     /// Whether the session needs no connection at the moment.

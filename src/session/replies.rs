@@ -42,7 +42,7 @@ impl PartialFrame {
 }
 
 impl Session {
-    /// Takes up to `due` frames from the start of `bytes`, counts them off, and returns the rest.
+    /// Takes up to `due` replies from the start of `bytes`, counts them off, and returns the rest.
     #[inline]
     pub fn handle_replies<'a>(
         &mut self,
@@ -64,7 +64,8 @@ impl Session {
                 Ok(end) => {
                     let (piece, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
                     self.handle_piece(piece, end.map(|_| self.scanner.elements()), cx);
-                    (bytes, *due) = (rest, *due - usize::from(end.is_some()));
+                    let is_whole_reply = end.is_some() && !self.transaction.is_executing();
+                    (bytes, *due) = (rest, *due - usize::from(is_whole_reply));
                 }
                 Err(Garbled) if self.client().replies == Replies::Uncounted => {
                     self.state.set_reply_mode(ReplyMode::Raw)
@@ -83,6 +84,12 @@ impl Session {
     /// Whether a reply has begun to arrive and has not ended.
     pub fn is_mid_reply(&self) -> bool {
         self.frame.has_begun()
+    }
+
+    /// Whether the server has answered a MULTI and not yet its EXEC.
+    #[inline]
+    pub fn is_in_transaction(&self) -> bool {
+        !matches!(self.transaction, Transaction::None)
     }
 
     /// From here on replies are relayed as they come, and nothing is rewritten that needs one.

@@ -39,6 +39,11 @@ impl Transaction {
         matches!(self, Self::Open(_))
     }
 
+    #[inline]
+    pub fn is_executing(&self) -> bool {
+        matches!(self, Self::Executing(_))
+    }
+
     /// Ends the transaction, and returns its commands.
     pub fn take_queue(&mut self) -> InFlight {
         match std::mem::take(self) {

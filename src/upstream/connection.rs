@@ -74,6 +74,7 @@ pub struct LaneBatch {
     pub reads: Option<BytesMut>,
     /// It had to prove small, so it may hold a script or another command that keeps the server busy.
     pub may_be_slow: bool,
+    pub has_transaction: bool,
 }
 
 /// An internal command that belongs to the connection and to no session.

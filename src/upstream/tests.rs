@@ -156,6 +156,7 @@ fn answer(mut bytes: &[u8], sent: &mut Vec<String>) -> String {
                 "*2\r\n+name\r\n$12\r\nnormal 0 0 0\r\n".into()
             }
             "INFO server" => "$10\r\nrun_id:1\r\n\r\n".into(),
+            "EXEC" => "*-1\r\n".into(),
             _ if line.starts_with("WAIT") => ":1\r\n".into(),
             _ => "+OK\r\n".to_owned(),
         };
@@ -205,6 +206,29 @@ fn reads_join_the_lane_for_writes_only_while_such_pipelines_have_small_replies()
     assert_eq!(first_shared(&mut network), Some(17));
     network.call(0, "SET k v;GET large");
     assert_eq!(first_shared(&mut network), Some(81));
+}
+
+#[test]
+fn only_a_whole_transaction_that_writes_takes_a_lane() {
+    let whole = "MULTI;SET k v;EXEC";
+    let proved_small = || {
+        let mut network = Network::busy("");
+        assert_eq!((0..200).position(|_| network.takes_lane(whole)), Some(17));
+        network
+    };
+    assert!(proved_small().takes_lane("GET k;MULTI;INCR n;EXEC;MULTI;EXEC"));
+    for commands in [
+        "MULTI;GET k;EXEC",
+        "MULTI;SET k v",
+        "SET k v;EXEC",
+        "MULTI;SET k v;EXEC;MULTI",
+        "MULTI;SET k v;DISCARD",
+        "WATCH k;MULTI;SET k v;EXEC",
+        "MULTI;SET k v;FLUSHALL;EXEC",
+        "MULTI;SET k v;SELECT 1;EXEC",
+    ] {
+        assert!(!proved_small().takes_lane(commands), "{commands}");
+    }
 }
 
 #[test]

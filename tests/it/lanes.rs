@@ -1,6 +1,7 @@
 //! Sharing is invisible. Each condition for taking a lane also has a test beside the router.
 
 mod isolation;
+mod transactions;
 mod wait;
 
 use std::{

@@ -126,7 +126,7 @@ impl<'a> Client<'a> {
         };
         let steps = match self.random.u32(..100) {
             // Reads and writes, which may take a lane.
-            0..22 => (0..self.random.u32(1..8))
+            0..14 => (0..self.random.u32(1..8))
                 .flat_map(|turn| {
                     let value = bulk(&format!("{text}-{turn}"));
                     steps![
@@ -136,6 +136,13 @@ impl<'a> Client<'a> {
                     ]
                 })
                 .collect(),
+            // So may a whole transaction.
+            14..22 => steps![
+                "MULTI" => "+OK¶",
+                "SET plain:{id} {text}" => "+QUEUED¶",
+                "GET plain:{id}" => "+QUEUED¶",
+                "EXEC" => "*2¶+OK¶{value}",
+            ],
             // Rules remember recent keys in tables of a fixed size. These fill them within the first
             // minutes, so that any later growth is a leak.
             22..30 => (0..16)

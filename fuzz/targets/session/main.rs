@@ -43,6 +43,8 @@ struct Scenario {
     audits: bool,
     /// Replies take the fast path only once there have been too many to sample each.
     is_busy: bool,
+    /// Transactions and mixed pipelines take a lane only once such batches have had small replies.
+    proves_small: bool,
     /// With few connections, clients lose theirs to one another.
     connections: Option<u8>,
     /// Each with a number that selects the client or the connection.
@@ -81,7 +83,8 @@ fuzz_target!(|scenario: Scenario| {
         audit_failed: false,
     };
     let connections = scenario.connections.map(|number| usize::from(number % 5) + 1);
-    let mut network = Network::with_lanes(connections, if scenario.is_busy { 7 } else { 1 }, cx);
+    let depth = if scenario.is_busy { 7 } else { 1 };
+    let mut network = Network::with_lanes(connections, depth, scenario.proves_small, cx);
     for (link, direct) in network.links.iter_mut().zip(&direct) {
         link.unsent.clone_from(&direct.requests);
     }

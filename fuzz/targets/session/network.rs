@@ -80,7 +80,12 @@ struct Socket {
 
 impl Network {
     /// Connects the clients, which then take turns at pipelines of this depth until there are lanes.
-    pub fn with_lanes(limit: Option<usize>, depth: usize, cx: &mut Context) -> Self {
+    pub fn with_lanes(
+        limit: Option<usize>,
+        depth: usize,
+        proves_small: bool,
+        cx: &mut Context,
+    ) -> Self {
         let connect_timeout = Duration::from_hours(1);
         let settings = Settings { connect_timeout, explains_outage: false };
         let mut router = Router::new(settings, Arc::new(Capacity::new(limit, 1)), cx.now);
@@ -93,11 +98,16 @@ impl Network {
         let mut network =
             Self { store, links, has_broken: false, router, connections, dials, tasks };
         network.act(cx);
-        for name in [["GET"; 14], ["DEL"; 14]].concat() {
+        let key = Vec::from(format!("other:{CLIENTS}"));
+        let [get, del] = ["GET", "DEL"].map(|name| canonical(&[name.into(), key.clone()]));
+        let [multi, exec] = ["MULTI", "EXEC"].map(|name| canonical(&[name.into()]));
+        let transaction = [&multi[..], &del, &exec].concat();
+        let transactions = if proves_small { 19 } else { 0 };
+        let batches = [(&get, 1, 14), (&del, 1, 14), (&transaction, 3, transactions)];
+        for (requests, commands, _) in batches.into_iter().flat_map(|batch| vec![batch; batch.2]) {
             for link in &mut network.links {
-                link.unsent =
-                    canonical(&[name.into(), format!("other:{CLIENTS}").into()]).repeat(depth);
-                link.earlier_commands += depth;
+                link.unsent = requests.repeat(depth);
+                link.earlier_commands += commands * depth;
             }
             while network.step(0, Step::Round(u8::MAX), cx) {}
         }

@@ -171,7 +171,7 @@ impl Router {
             member.write_lane = Some(lane);
             member.session.handle_writes_on_lane();
         }
-        let may_be_slow = batch.must_prove_small();
+        let (may_be_slow, has_transaction) = (batch.must_prove_small(), batch.has_transaction());
         let reads = (!(batch.has_writes || batch.needs_write_lane)).then_some(batch.bytes);
         let (replies, due) = (batch.replies, batch.replies);
         connection.awaited.push_back(Awaited::Batch(LaneBatch {
@@ -180,6 +180,7 @@ impl Router {
             due,
             reads,
             may_be_slow,
+            has_transaction,
         }));
         (member.lane, member.reply_bytes, member.has_shared_since_lease) = (Some(lane), 0, true);
         cx.worker.counters.shared_commands += replies as u64;
@@ -201,6 +202,10 @@ impl Router {
             return Err(Garbled);
         }
         let rest = member.session.handle_replies(bytes, &mut batch.due, cx)?;
+        // The server did not take EXEC for the end, and would queue the next client's commands.
+        if batch.due == 0 && batch.has_transaction && member.session.is_in_transaction() {
+            return Err(Garbled);
+        }
         if batch.may_be_slow {
             member.session.handle_replies_on_lane();
         }

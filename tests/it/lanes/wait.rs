@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use super::{busy_pair, lanes};
 use crate::support::*;
 
-fn replicated(config: &str) -> (Server, Server, Proxy) {
+pub fn replicated(config: &str) -> (Server, Server, Proxy) {
     let primary = Server::start(&["repl-diskless-sync-delay 0"]);
     let replica = Server::start(&[&format!("replicaof 127.0.0.1 {}", primary.port)]);
     eventually("the replica follows", || {

@@ -1,0 +1,107 @@
+//! A whole transaction may take a lane, and behaves there as on a connection of its own.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
+
+use rustix::process::Signal;
+
+use super::{lanes, wait::replicated};
+use crate::support::*;
+
+const WHOLE: [&str; 3] = ["MULTI", "DEL none", "EXEC"];
+
+/// Two clients whose transactions take a lane.
+fn sharing_pair(proxy: &Proxy, admin: &mut Wire, login: &str) -> [Wire; 2] {
+    let mut pair = [proxy.connect(), proxy.connect()];
+    pair.iter_mut().for_each(|client| _ = client.call(login));
+    eventually("a lane has carried a transaction", || {
+        (0..50).for_each(|turn| assert_eq!(pair[turn % 2].pipeline(&WHOLE)[2], "*1¶:0¶"));
+        lanes(admin).iter().any(|lane| lane.contains("cmd=exec"))
+    });
+    pair
+}
+
+#[test]
+fn one_that_fails_gets_the_servers_replies_and_leaves_the_next_client_alone() {
+    let server = Server::start(&["user app on >a ~* +@all"]);
+    let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+    admin.call("SET text a");
+    let cases: [(&str, &[&str]); 8] = [
+        ("+@all", &["MULTI", "INCR text", "SET k v", "GET k", "EXEC"]),
+        ("+@all", &["MULTI", "SET k", "SET k v", "EXEC"]),
+        ("+@all", &["MULTI", "MULTI", "SET k v", "EXEC"]),
+        ("+@all", &["MULTI", "SET k v", "EXEC now"]),
+        ("+@all", &["MULTI now", "SET k v", "EXEC"]),
+        ("-set", &["MULTI", "SET k v", "EXEC"]),
+        ("-multi", &["MULTI", "SET k v", "EXEC"]),
+        ("-exec", &["MULTI", "SET k v", "EXEC"]),
+    ];
+    for (rights, commands) in cases {
+        admin.call("ACL SETUSER app +@all");
+        let [mut client, mut other] = sharing_pair(&proxy, &mut admin, "AUTH app a");
+        admin.call(&format!("ACL SETUSER app {rights}"));
+        let mut direct = server.connect();
+        direct.call("AUTH app a");
+        client.send(commands);
+        assert_eq!(other.call("DEL none"), ":0¶", "{commands:?}");
+        assert_eq!(client.replies(commands.len()), direct.pipeline(commands), "{rights}");
+    }
+}
+
+#[test]
+fn its_keys_get_their_policys_ttl() {
+    let (server, proxy) = start("[[ttl]]\nprefix = 'c:'\nttl = '1h'");
+    let mut admin = server.connect();
+    let [mut client, _other] = sharing_pair(&proxy, &mut admin, "PING");
+    let writes = ["MULTI", "SET c:s v", "HSET c:h f v", "SADD c:own m", "EXPIRE c:own 60", "EXEC"];
+    assert_eq!(client.pipeline(&writes)[5], "*4¶+OK¶:1¶:1¶:1¶");
+    let ttls = ["TTL c:s", "TTL c:h", "TTL c:own"].map(|line| client.integer(line));
+    assert!(matches!(ttls, [3500..=3600, 3500..=3600, 1..=60]), "{ttls:?}");
+}
+
+#[test]
+fn wait_counts_its_writes() {
+    let (primary, replica, proxy) = replicated("");
+    let mut admin = primary.connect();
+    let [mut client, _other] = sharing_pair(&proxy, &mut admin, "PING");
+    replica.signal(Signal::STOP);
+    client.pipeline(&["MULTI", "INCR n", "EXEC"]);
+    assert_eq!(client.call("WAIT 1 50"), ":0¶");
+    replica.signal(Signal::CONT);
+    assert_eq!(client.call("WAIT 1 0"), ":1¶");
+}
+
+#[test]
+fn those_of_many_clients_stay_atomic_through_two_proxies() {
+    let (server, first) = start_with_http("");
+    let second = Proxy::start(&server, "", &["--http", "127.0.0.1:0"]);
+    let over = AtomicBool::new(false);
+    let transfer = |proxy: &Proxy| {
+        let (mut client, mut transfers) = (proxy.connect(), 0);
+        while !over.load(Relaxed) {
+            let replies = client.pipeline(&["MULTI", "INCR to", "DECR from", "EXEC"]);
+            let to = replies[3].split([':', '¶']).nth(2).unwrap();
+            assert_eq!(replies.concat(), format!("+OK¶+QUEUED¶+QUEUED¶*2¶:{to}¶:-{to}¶"));
+            transfers += 1;
+        }
+        transfers
+    };
+    let transfers: i64 = thread::scope(|scope| {
+        let stop = SetOnDrop(&over);
+        let clients: Vec<_> = [&first, &second]
+            .repeat(8)
+            .into_iter()
+            .map(|proxy| scope.spawn(move || transfer(proxy)))
+            .collect();
+        for proxy in [&first, &second] {
+            counts_up_to(2000, "lanes carry transactions", || {
+                proxy.metric("respguard_shared_commands_total") as u64
+            });
+        }
+        drop(stop);
+        clients.into_iter().map(|client| client.join().unwrap()).sum()
+    });
+    assert_eq!(server.connect().integer("INCRBY to 0"), transfers);
+}
