@@ -129,6 +129,9 @@ fn explanation(config: &Config, input: &RuleInput, lua: &str) -> TextPage {
         if let Some(exception) = exception_that_applied(config, rule, input, &found) {
             page.heading(format_args!("{}: allowed by an exception", rule.info.id));
             page.paragraph(2, printable(&exception.to_string()));
+        } else if let Some(exception) = exception_that_ended(config, rule, input, &found) {
+            page.heading(format_args!("{}: an exception would match, but has ended", rule.info.id));
+            page.paragraph(2, printable(&exception.to_string()));
         }
     }
     page.gap();
@@ -268,8 +271,22 @@ fn exception_that_applied<'a>(
     let strict = Policy::new(*mode, *share, vec![strict_rule], TtlPolicies::new(ttls.all().into()));
     let (plan, would_find) = judge(&strict, input);
     let would_act = plan.verdict.is_some() || !would_find.checks.is_empty();
-    let did_act = found.findings.iter().any(|finding| finding.rule.id == rule.info.id);
-    (would_act && !did_act).then_some(exception)
+    (would_act && !found.has_finding_of(rule)).then_some(exception)
+}
+
+/// An exception that matches but is past its `until`, if the rule made a finding.
+fn exception_that_ended<'a>(
+    config: &Config,
+    rule: &'a ActiveRule,
+    input: &RuleInput,
+    found: &CollectedFindings,
+) -> Option<&'a Exception> {
+    let unix_millis = || config.policy.clock.unix_millis(input.now);
+    let would_match = |exception: &&Exception| {
+        exception.has_ended(unix_millis)
+            && input.calls().any(|call| exception.matcher.excepts(input, Some(&call), unix_millis))
+    };
+    rule.exceptions.iter().find(would_match).filter(|_| found.has_finding_of(rule))
 }
 
 /// Words as redis-cli takes them, long ones cut short.
@@ -303,6 +320,12 @@ struct ExplainedFinding {
     rule: RuleInfo,
     action: Action,
     detail: String,
+}
+
+impl CollectedFindings {
+    fn has_finding_of(&self, rule: &ActiveRule) -> bool {
+        self.findings.iter().any(|finding| finding.rule.id == rule.info.id)
+    }
 }
 
 impl FindingSink for CollectedFindings {

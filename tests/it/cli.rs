@@ -152,6 +152,16 @@ fn explain_shows_an_exception_only_where_it_made_the_difference() {
 }
 
 #[test]
+fn explain_names_an_exception_that_has_ended() {
+    let config =
+        "[[allow]]\nrule = 'flush'\ndb = 3\nuntil = 2020-01-01T00:00:00Z\nreason = 'a move'";
+    assert_says(&explain(config, "--db 3 FLUSHDB"), &["verdict refused", "has ended", "a move"]);
+    for other in ["--db 4 FLUSHDB", "--db 3 GET k"] {
+        assert!(!explain(config, other).contains("has ended"), "{other}");
+    }
+}
+
+#[test]
 fn explain_marks_the_line_of_a_script() {
     let line = r#"EVAL "local n = 0\n  while true do\n n = n + 1 end" 0"#;
     let text = output(respguard("explain").arg(line));
