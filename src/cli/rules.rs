@@ -106,12 +106,21 @@ safe way. `block` answers with an error such as `-NOPERM respguard[flush]: ...`;
 open, and a transaction is aborted. [Configuration](configuration.md) shows how to set actions, make
 exceptions and add your own rules. `respguard rules ID` prints the same text in a terminal.
 
+The rules use four terms:
+
+- A *finding* is a report that a rule has acted, with the harm and the fix. Repeats are counted in one finding.
+- A *sender* is the app that sent a command: its [service](configuration.md#services), or else its address and user.
+  Findings are also [split by client name](monitoring.md#findings).
+- A *[key shape](audit.md#key-shapes)* is a key with its variable parts replaced, such as `user:{id}:cart`.
+- A *walk* is the series of SCAN commands that the proxy sends instead of KEYS.
+
 The examples have one command on each line, as `redis-cli` takes it, and a short notation for traffic:
 
 | Notation | Meaning |
 |---|---|
 | `100 times: ...` | One client sends the command 100 times |
 | `10 clients: ...` | Each of 10 clients sends it once |
+| `150 connections: ...` | 150 connections each send it once, and close |
 | `for 5s: ...` | One client keeps sending it for 5 seconds |
 | `on the server: ...` | It goes straight to Redis, not through the proxy |
 | `{n}` | The number of the repetition or client: 1, 2, 3 and so on |

@@ -5,8 +5,8 @@ use std::{ops::RangeInclusive, path::Path, sync::Arc};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
-    ClusterConfig, EndpointConfig, Mistake, Overrides, SentinelConfig, TlsConfig, TlsIdentity,
-    Topology, Upstream,
+    Address, ClusterConfig, EndpointConfig, Mistake, Overrides, SentinelConfig, TlsConfig,
+    TlsIdentity, Topology, Upstream,
     address::{parse_host, parse_listen, parse_server, parse_upstream},
     table::{Parsed, TomlTable},
     units,
@@ -113,14 +113,16 @@ fn apply_addresses(
     is_ambiguous: bool,
 ) -> Parsed<()> {
     const UPSTREAM: &str = "--upstream or RESPGUARD_UPSTREAM";
-    let ambiguous = |setting| {
-        Mistake::new("it differs from the first [[endpoint]], and there are several")
-            .help("remove it, give it the first endpoint's value, or choose one with --endpoint")
-            .about(setting)
+    let ambiguous = |setting, first: &Address| {
+        Mistake::new(format!(
+            "it differs from the first [[endpoint]]'s {first}, and there are several"
+        ))
+        .help("remove it, give it the first endpoint's value, or choose one with --endpoint")
+        .about(setting)
     };
     if let Some(listen) = &overrides.listen {
         if is_ambiguous && *listen != endpoint.listen && !listen.is_any_port() {
-            return Err(ambiguous("--listen or RESPGUARD_LISTEN"));
+            return Err(ambiguous("--listen or RESPGUARD_LISTEN", &endpoint.listen));
         }
         endpoint.listen = listen.clone();
     }
@@ -128,7 +130,7 @@ fn apply_addresses(
         let upstream =
             parse_upstream(url.expose_secret()).map_err(|fault| fault.about(UPSTREAM))?;
         if is_ambiguous && upstream != endpoint.upstream {
-            return Err(ambiguous(UPSTREAM));
+            return Err(ambiguous(UPSTREAM, &endpoint.upstream.address));
         }
         endpoint.upstream = upstream;
     }

@@ -66,7 +66,7 @@ impl Exits<'_> {
                 exit_conditions.extend(
                     self.exit_conditions(tests, budget)?
                         .into_iter()
-                        .filter(|wait| *wait != ExitCondition::Found),
+                        .filter(|condition| *condition != ExitCondition::Found),
                 );
             }
         }
@@ -101,10 +101,10 @@ impl Exits<'_> {
                     let sides = [(left, ends, right), (right, ends.mirrored(), left)];
                     if let Some(causes) = sides.iter().find_map(|&it| self.causes(it, budget)) {
                         tests.extend(causes);
-                    } else if let Some(wait) =
+                    } else if let Some(condition) =
                         sides.iter().find_map(|&it| self.compared(it, budget))
                     {
-                        exit_conditions.insert(wait);
+                        exit_conditions.insert(condition);
                     } else {
                         let is_search = ends.is_equality() && self.0.inspects_data(id, budget);
                         exit_conditions.insert(if is_search {
@@ -150,8 +150,7 @@ impl Exits<'_> {
         Some(causes).filter(|causes| !causes.is_empty())
     }
 
-    /// The tests behind a comparison of a flag with a literal, such as `done == true` or `hit ==
-    /// 1`.
+    /// The tests behind a comparison of a flag with a literal, such as `done == true`.
     fn causes(&self, (subject, ends, other): Compare, budget: &mut Budget) -> Option<Vec<Test>> {
         let literal = self.literal(other)?;
         if matches!(literal, Value::Bool(_) | Value::Nil) {

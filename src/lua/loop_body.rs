@@ -161,8 +161,8 @@ impl LoopBody<'_> {
         found
     }
 
-    /// Whether the expression uses a variable that the loop computes from itself, as in `n = n +
-    /// 1`.
+    /// Whether the expression uses a variable that the loop computes from itself, as in
+    /// `n = n + 1`.
     pub fn is_counter(&self, expression: Id, budget: &mut Budget) -> bool {
         let (scopes, syntax) = (self.code.flow.scopes, self.code.flow.syntax);
         let mut counts = |name: Id| {

@@ -48,7 +48,7 @@ impl ScriptCode<'_> {
         let exits = Exits(LoopBody { code: self, id });
         let in_body = exits.of_body(budget)?;
         let mut exit_conditions = exits.exit_conditions(vec![(condition, ends_when)], budget)?;
-        if in_body.is_empty() && exit_conditions.iter().all(|wait| *wait == ExitCondition::Fixed) {
+        if in_body.is_empty() && exit_conditions.iter().all(|exit| *exit == ExitCondition::Fixed) {
             return (!self.can_raise(id, budget)?).then_some(LoopKind::Endless);
         }
         exit_conditions.extend(in_body);

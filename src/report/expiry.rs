@@ -120,7 +120,7 @@ impl ShapeUse {
 pub struct KeyExpiries {
     /// `None` for a key with an expiry, and otherwise its updates so far.
     keys: HashMap<u64, Option<u64>>,
-    /// One key in `2^rarity` is kept.
+    /// One key in `2^sample_shift` is kept.
     sample_shift: u32,
 }
 

@@ -1,4 +1,4 @@
-//! How many connections the routers of all workers may have to one server, and who is next in line for one.
+//! How many connections the routers of all workers may have to one server, and who is next.
 
 use std::{
     sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},

@@ -40,7 +40,7 @@ fn shapes_are_ranked_by_memory_in_every_database() {
         .says(0, &["1,304 keys", "42% without expiry", "25%  string  cache:{id}"]);
     scan(&server, "", &["--db", "5"]).says(0, &["300 keys", "Only database 5"]).omits("blob");
     scan(&server, "", &["--db", "99"]).says(1, &["cannot select database 99"]);
-    scan(&Server::start(&[]), "", &[]).says(0, &["0 keys on", "No warnings"]);
+    scan(&Server::start(&[]), "", &[]).says(0, &["0 keys on", "No warnings"]).omits("%");
 }
 
 #[test]

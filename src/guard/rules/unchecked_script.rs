@@ -8,7 +8,7 @@ pub static RULE: Rule = Rule {
     default: Action::Warn,
     actions: &[Action::Warn, Action::Block],
     summary: "A script whose text the proxy has not seen or cannot analyse",
-    harm: "The flush and unbounded-script rules cannot vouch for it.",
+    harm: "The flush and unbounded-script rules cannot check what it does.",
     fix: "Send the script's text through the proxy, or SCRIPT FLUSH at a quiet time so that every client does.",
     details: "\
 Clients that try EVALSHA first never send the text of a script that Redis already has. The proxy reads \

@@ -12,7 +12,11 @@ pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
     let share = report.total.percent_without_expiry();
     let (headline, place) = (report.headline(), report.place());
     let of = if report.total.expiry_unknown > 0 { " of those examined" } else { "" };
-    writeln!(out, "{BOLD}{headline}{BOLD:#} on {place}, {share}{of} without expiry")?;
+    write!(out, "{BOLD}{headline}{BOLD:#} on {place}")?;
+    if report.total.keys > 0 {
+        write!(out, ", {share}{of} without expiry")?;
+    }
+    writeln!(out)?;
     for notice in &report.notices {
         writeln!(out, "{CAUTION}{notice}{CAUTION:#}")?;
     }

@@ -35,7 +35,8 @@ fn mistakes_are_named_with_their_fix() {
 #[test]
 fn an_address_flag_must_say_which_endpoint_it_is_for() {
     let listen = Overrides { listen: parse_listen("7009").ok(), ..Overrides::default() };
-    assert!(with(listen.clone(), TWO).unwrap_err().contains("--endpoint"));
+    let error = with(listen.clone(), TWO).unwrap_err();
+    assert!(error.contains("127.0.0.1:7001") && error.contains("--endpoint"), "{error}");
     let chosen = with(Overrides { endpoint: Some("b-2".into()), ..listen }, TWO).unwrap();
     let [only] = &chosen.server.endpoints[..] else { panic!("not one endpoint") };
     assert_eq!(
