@@ -79,11 +79,13 @@ impl Entry {
     fn read(info: &Reply) -> Option<Self> {
         // A command that the server has renamed is described under its original name.
         if let Some(spec) = find(&name_of(info)?) {
-            let is_replayed_by_name = !spec.role.is_self_contained()
-                && !matches!(spec.role, Role::Container | Role::Disruptive | Role::Blocking);
-            let spec = match is_replayed_by_name {
-                true => intern(spec.name.into(), Spec { id: 0, role: Role::Unknown, ..*spec })?,
-                false => spec,
+            let with_role = |role| intern(spec.name.into(), Spec { id: 0, role, ..*spec });
+            let spec = match spec.role {
+                Role::Container | Role::Disruptive | Role::Blocking => spec,
+                role if role.is_self_contained() => spec,
+                // The proxy follows and replays a connection's state only by the usual names.
+                role if role.changes_conversation() => with_role(Role::Uncounted)?,
+                _ => with_role(Role::Unknown)?,
             };
             return Some(Self { spec, subcommands: Vec::new() });
         }

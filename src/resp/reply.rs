@@ -42,6 +42,10 @@ impl<'a> Reply<'a> {
         self.bytes == b"+QUEUED\r\n"
     }
 
+    pub fn is_unknown_command(&self) -> bool {
+        self.bytes.starts_with(b"-ERR unknown command")
+    }
+
     /// An error's first word, such as `WRONGTYPE`.
     #[inline]
     pub fn error_code(&self) -> Option<&'a [u8]> {

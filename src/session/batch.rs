@@ -59,11 +59,11 @@ impl Batch {
     /// A whole transaction leaves no state behind. One that only reads could not be sent again from
     /// a lane for reads, and must not wait behind writes.
     #[inline]
-    fn needs_own_connection(&self) -> bool {
+    fn needs_own_connection(&self, is_exec_known: bool) -> bool {
         match self.transactions {
             Transactions::None => self.is_exclusive,
             Transactions::Open => true,
-            Transactions::Whole => self.is_exclusive || !self.has_writes,
+            Transactions::Whole => self.is_exclusive || !(self.has_writes && is_exec_known),
         }
     }
 
@@ -126,7 +126,7 @@ impl Session {
         // accepted this client itself.
         is_alone
             && self.state.is_logged_in
-            && !self.batch.needs_own_connection()
+            && !self.batch.needs_own_connection(self.state.has_executed)
             && self.is_replayable()
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::subscriptions::Subscriptions;
 use crate::{
-    command::{Command, Role},
+    command::{self, Command, Role},
     guard::{Client, Credentials, Replies},
     resp::Reply,
 };
@@ -23,6 +23,8 @@ pub struct ClientState {
     /// The server has accepted a command since the client connected or sent RESET.
     pub(super) is_logged_in: bool,
     pub(super) is_watching: bool,
+    /// The server has accepted an EXEC, so it has not renamed that command.
+    pub(super) has_executed: bool,
     /// The connection has state that cannot be replayed, or other clients can refer to it.
     pub(super) is_pinned: bool,
     pub(super) subscriptions: Subscriptions,
@@ -90,6 +92,7 @@ impl ClientState {
             resp3: false,
             is_logged_in: false,
             is_watching: false,
+            has_executed: false,
             is_pinned: false,
             subscriptions: Subscriptions::default(),
             framing: Framing::Sound,
@@ -163,6 +166,7 @@ impl ClientState {
             Role::SetInfo if command.is_option(2, "LIB-VER") => {
                 self.library_version = self.label(command.arg(3))
             }
+            Role::Uncounted => self.forget_what_may_change(command),
             Role::Watch => self.is_watching = true,
             Role::Unwatch => self.is_watching = false,
             Role::Container => self.is_pinned |= command.name() == "CLIENT",
@@ -176,12 +180,15 @@ impl ClientState {
     /// For a command whose reply will not be recognised. A fact that may be wrong must not open an
     /// exception.
     pub(super) fn forget_what_may_change(&mut self, command: &Command) {
-        let role = command.spec.role;
+        let is_renamed = command.spec.is_outside_table();
+        let original = is_renamed.then(|| command::find(command.name())).flatten();
+        let role = original.unwrap_or(command.spec).role;
         if matches!(role, Role::Select | Role::Reset) {
             self.set_db(None);
         }
         self.is_logged_in &= role != Role::Reset;
-        let is_login = matches!(role, Role::Auth | Role::Hello) && command.hello().login.is_some();
+        let is_login = matches!(role, Role::Auth | Role::Hello)
+            && (is_renamed || command.hello().login.is_some());
         if role == Role::Reset || is_login {
             self.set_login(None, None);
         }

@@ -114,7 +114,8 @@ impl Session {
             } else if role.changes_conversation() || role == Role::ReplyMode {
                 self.stop_counting(cx);
             }
-        } else if role == Role::Exec {
+        } else if role == Role::Exec && !reply.is_unknown_command() {
+            self.state.has_executed |= !reply.is_error();
             self.handle_exec(reply, cx);
         } else {
             open.has_failed |= reply.is_error();

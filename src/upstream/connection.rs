@@ -30,8 +30,7 @@ pub struct Connection {
     pub profile: Profile,
     pub reset: Reset,
     pub server: ServerId,
-    /// Whether the server may close it for large replies. `None` until that has been asked.
-    pub may_limit_output: Option<bool>,
+    pub output_limit: OutputLimit,
     /// The server is on this host.
     pub is_local: bool,
     pub is_half_closed: bool,
@@ -57,6 +56,14 @@ pub enum Holder {
         writes: bool,
         is_retired: bool,
     },
+}
+
+/// Whether the server may close a connection for large replies.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OutputLimit {
+    NotAsked,
+    Possible,
+    Absent,
 }
 
 pub enum Awaited {
@@ -94,7 +101,9 @@ pub enum Step {
     /// INFO server.
     Identify,
     /// CONFIG GET client-output-buffer-limit.
-    OutputLimit,
+    BufferLimit,
+    /// CONFIG GET maxmemory-clients.
+    ClientEviction,
     /// INFO clients.
     Survey,
     /// CONFIG GET timeout, for a client whose last connection was closed after being idle this long.
@@ -143,7 +152,7 @@ impl Connection {
             profile: Profile::default(),
             reset: Reset::Checked,
             server: ServerId::NotAsked,
-            may_limit_output: None,
+            output_limit: OutputLimit::NotAsked,
             is_local: false,
             is_half_closed: false,
             used_at: now,
@@ -260,10 +269,16 @@ impl Connection {
                 self.server =
                     run_id.map_or(ServerId::Unknown, |id| ServerId::Known(fingerprint_of(id)));
             }
-            Step::OutputLimit => {
-                let limits = reply.elements().nth(1).and_then(|limits| limits.bulk());
-                self.may_limit_output =
-                    Some(!limits.is_some_and(|limits| limits.starts_with(b"normal 0 0 ")));
+            Step::BufferLimit => {
+                if setting(reply).is_some_and(|limits| limits.starts_with(b"normal 0 0 ")) {
+                    self.send(Step::ClientEviction, &[b"CONFIG", b"GET", b"maxmemory-clients"]);
+                }
+            }
+            // Redis 6.2 lacks this setting.
+            Step::ClientEviction => {
+                if !reply.is_error() && setting(reply).is_none_or(|limit| limit == b"0") {
+                    self.output_limit = OutputLimit::Absent;
+                }
             }
             Step::RequirePassword => return needs_login,
             Step::ExplainClose(idle) => {
@@ -342,4 +357,9 @@ impl Connection {
     fn has_library(&self) -> bool {
         self.profile.library.is_some() || self.profile.library_version.is_some()
     }
+}
+
+/// The value in a reply to CONFIG GET of one setting.
+fn setting<'a>(reply: &Reply<'a>) -> Option<&'a [u8]> {
+    reply.elements().nth(1)?.bulk()
 }

@@ -155,6 +155,7 @@ fn answer(mut bytes: &[u8], sent: &mut Vec<String>) -> String {
             "CONFIG GET client-output-buffer-limit" => {
                 "*2\r\n+name\r\n$12\r\nnormal 0 0 0\r\n".into()
             }
+            "CONFIG GET maxmemory-clients" => "*0\r\n".into(),
             "INFO server" => "$10\r\nrun_id:1\r\n\r\n".into(),
             "EXEC" => "*-1\r\n".into(),
             _ if line.starts_with("WAIT") => ":1\r\n".into(),

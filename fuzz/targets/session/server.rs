@@ -115,6 +115,7 @@ impl Peer {
                 self.say(&blob('$', b"run_id:1\r\nconnected_clients:1\r\nmaxclients:99\r\n"))
             }
             ["CONFIG", "GET", "timeout"] => self.say(&canonical(&["timeout".into(), "0".into()])),
+            ["CONFIG", "GET", "maxmemory-clients"] => self.line("*0"),
             ["CONFIG", "GET", name] => self.say(&canonical(&[name.into(), "normal 0 0 0".into()])),
             ["WAIT", ..] => {
                 self.waits.push(self.offset);

@@ -9,7 +9,7 @@ use crate::{
     session::Context,
     upstream::{
         Action, Notice, Router,
-        connection::{Awaited, Holder, LaneBatch},
+        connection::{Awaited, Holder, LaneBatch, OutputLimit},
     },
 };
 
@@ -94,6 +94,10 @@ impl Router {
         for lane in self.lanes.open.clone() {
             let connection = &mut self.connections[lane];
             let Holder::Lane { writes, is_retired } = connection.holder else { continue };
+            // The server may be given a limit while the lane is open.
+            if sweeps && connection.output_limit == OutputLimit::Absent {
+                connection.output_limit = OutputLimit::NotAsked;
+            }
             let (silence, head) = (cx.now - connection.used_at, connection.awaited.front());
             let is_needed = writes && needed.as_ref().is_none_or(|needed| needed.contains(&lane));
             match head {

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 
 use super::{
     Action, Peer, Router,
-    connection::{Awaited, Connection, Holder, LaneBatch, ServerId, Step},
+    connection::{Awaited, Connection, Holder, LaneBatch, OutputLimit, ServerId, Step},
     member::{Lease, Member},
 };
 use crate::{
@@ -259,7 +259,7 @@ impl Router {
         // The server's limit on output would close the lane on other clients' writes.
         if writes
             && member.session.batch().must_prove_small()
-            && connection.may_limit_output != Some(false)
+            && connection.output_limit != OutputLimit::Absent
         {
             self.ask_output_limit(lane);
             return None;
@@ -324,9 +324,9 @@ impl Router {
 
     fn ask_output_limit(&mut self, lane: usize) {
         let connection = &mut self.connections[lane];
-        if connection.may_limit_output.is_none() {
-            connection.may_limit_output = Some(true);
-            connection.send(Step::OutputLimit, &[b"CONFIG", b"GET", b"client-output-buffer-limit"]);
+        if connection.output_limit == OutputLimit::NotAsked {
+            connection.output_limit = OutputLimit::Possible;
+            connection.send(Step::BufferLimit, &[b"CONFIG", b"GET", b"client-output-buffer-limit"]);
             self.actions.push_back(Action::Write(Peer::Server(lane)));
         }
     }

@@ -68,19 +68,22 @@ fn the_servers_output_limit_closes_only_the_client_that_passes_it() {
 }
 
 #[test]
-fn a_pipeline_with_reads_shares_with_writes_only_if_the_server_has_no_output_limit() {
-    for (limit, is_shared) in [("0", true), ("16mb", false)] {
-        let server = Server::start(&[&format!("client-output-buffer-limit normal {limit} 0 0")]);
-        let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+fn a_pipeline_with_reads_shares_with_writes_only_while_the_server_has_no_output_limit() {
+    for limit in ["client-output-buffer-limit 'normal 16mb 0 0'", "maxmemory-clients 16mb"] {
+        let (server, proxy) = start("");
+        let mut admin = server.connect();
         let mut pair = busy_pair(&proxy, &mut admin, "PING", "SET k v");
         let mut carries_reads = || {
+            (0..100).for_each(|turn| _ = pair[turn % 2].call("SET k v"));
             (0..100).for_each(|turn| _ = pair[turn % 2].pipeline(&["SET k v", "STRLEN k"]));
             lanes(&mut admin).iter().any(|lane| lane.contains("cmd=strlen"))
         };
-        match is_shared {
-            true => eventually("a lane carries them", carries_reads),
-            false => assert!(!(0..5).any(|_| carries_reads())),
+        eventually("a lane carries them", &mut carries_reads);
+        if server.call(&format!("CONFIG SET {limit}")) != "+OK¶" {
+            assert!(!server.is_at_least(7, 0));
+            continue;
         }
+        eventually("the limit is noticed", || (0..5).all(|_| !carries_reads()));
     }
 }
 

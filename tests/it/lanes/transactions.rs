@@ -51,6 +51,22 @@ fn one_that_fails_gets_the_servers_replies_and_leaves_the_next_client_alone() {
 }
 
 #[test]
+fn where_exec_is_disabled_a_transaction_stays_open_for_its_own_client_only() {
+    let server = Server::start(&["rename-command EXEC ''"]);
+    let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+    let mut pair = [proxy.connect(), proxy.connect()];
+    eventually("a lane carries mixed pipelines", || {
+        (0..100).for_each(|turn| _ = pair[turn % 2].pipeline(&["SET k v", "STRLEN k"]));
+        lanes(&mut admin).iter().any(|lane| lane.contains("cmd=strlen"))
+    });
+    let [client, other] = &mut pair;
+    assert!(client.pipeline(&WHOLE)[2].starts_with("-ERR unknown command"));
+    assert_eq!(other.call("INCR n"), ":1¶");
+    assert_eq!([client.call("INCR n"), client.call("DISCARD")], ["+QUEUED¶", "+OK¶"]);
+    assert_eq!(client.call("INCR n"), ":2¶");
+}
+
+#[test]
 fn its_keys_get_their_policys_ttl() {
     let (server, proxy) = start("[[ttl]]\nprefix = 'c:'\nttl = '1h'");
     let mut admin = server.connect();
