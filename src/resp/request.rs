@@ -235,6 +235,12 @@ impl RequestReader {
         if self.expected == 0 { 0 } else { size_of_val(&self.args[..]) }
     }
 
+    /// How long the request is at least, by the header of the argument that is still arriving.
+    #[inline]
+    pub fn announced_length(&self) -> usize {
+        self.awaited.map_or(0, |length| self.position + length)
+    }
+
     /// Whether the next read must go on with the same request.
     #[inline]
     pub fn is_partial(&self) -> bool {

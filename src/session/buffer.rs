@@ -34,6 +34,19 @@ pub fn append(buffer: &mut BytesMut, bytes: &[u8]) {
     buffer.extend_from_slice(bytes);
 }
 
+/// Appends `bytes` to a buffer that is expected to reach `length`. Growing in few steps saves copies
+/// and memory, but a length that a client only announces must not be allocated at once.
+pub fn append_toward(buffer: &mut BytesMut, bytes: &[u8], length: usize) {
+    const MOST_GROWTH: usize = 8;
+    /// For the arguments and requests that follow a large value.
+    const SPARE: usize = 16 * 1024;
+    let needed = buffer.len() + bytes.len();
+    if buffer.capacity() < needed && needed < length {
+        buffer.reserve((length + SPARE).min(needed * MOST_GROWTH) - buffer.len());
+    }
+    buffer.extend_from_slice(bytes);
+}
+
 /// Grows a small buffer in large steps, since it is allocated anew for each pipeline.
 #[inline]
 pub fn reserve(buffer: &mut BytesMut, more: usize) {
@@ -43,5 +56,22 @@ pub fn reserve(buffer: &mut BytesMut, more: usize) {
         *buffer = BytesMut::with_capacity(more.max(LEAST));
     } else if buffer.capacity() - buffer.len() < more {
         buffer.reserve(more.max(SMALL.saturating_sub(buffer.len())));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_grows_in_few_steps_and_in_proportion_to_what_has_arrived() {
+        let (mut buffer, mut capacities, length) = (BytesMut::new(), Vec::new(), 40 << 20);
+        while buffer.len() < length {
+            append_toward(&mut buffer, &[0; 64 << 10], length);
+            assert!(buffer.capacity() <= 8 * buffer.len());
+            capacities.push(buffer.capacity());
+        }
+        capacities.dedup();
+        assert!(capacities.len() <= 4, "{capacities:?}");
     }
 }

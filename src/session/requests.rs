@@ -35,7 +35,8 @@ impl Session {
             };
             self.input.extend_from_slice(&bytes[taken..]);
         } else {
-            self.input.extend_from_slice(bytes);
+            let announced = self.partial.as_ref().map_or(0, |reader| reader.announced_length());
+            buffer::append_toward(&mut self.input, bytes, announced);
             self.take_buffered(cx);
         }
     }
