@@ -30,6 +30,8 @@ pub struct Life {
     pub(super) eof_at: Option<Instant>,
     pub(super) commands: u64,
     is_established: bool,
+    /// How many of the last commands were certainly never sent, once the session has ended.
+    pub(super) unsent: u16,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -124,6 +126,8 @@ impl Session {
     pub fn end(&mut self, reason: &'static str) {
         if self.ending().is_none() {
             self.life.stage = Stage::Ended(reason);
+            let unsent = if self.batch.is_exclusive { 0 } else { self.batch.replies };
+            self.life.unsent = unsent.try_into().unwrap_or(u16::MAX);
         }
         (self.input, self.partial, self.pause) = (BytesMut::new(), None, None);
         (self.batch, self.walk, self.deletes) = Default::default();

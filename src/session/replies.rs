@@ -105,10 +105,14 @@ impl Session {
         let mut queued = self.transaction.take_queue();
         while let Some((pending, request)) = queued.pop().or_else(|| self.in_flight.pop()) {
             self.report(&pending, &request, None, cx);
-            cx.reread(&pending, &request, |command, cx| {
-                self.note_ttls(command, &pending, None, cx);
-                self.state.forget_what_may_change(command);
-            });
+            if self.in_flight.len() < self.life.unsent.into() {
+                pending.ttl().into_iter().for_each(|note| note.give_back(&cx.shared.ttls, cx.now));
+            } else {
+                cx.reread(&pending, &request, |command, cx| {
+                    self.note_ttls(command, &pending, None, cx);
+                    self.state.forget_what_may_change(command);
+                });
+            }
             if let Some(check) = pending.notes.and_then(|notes| notes.check) {
                 check.conclude(None, cx.observer);
             }

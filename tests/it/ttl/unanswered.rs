@@ -1,5 +1,7 @@
 //! Writes whose replies the client has turned off, or the proxy cannot count.
 
+use rustix::process::Signal;
+
 use super::{POLICY, POLICYS, ttl};
 use crate::support::*;
 
@@ -86,4 +88,16 @@ fn with_replies_off_the_policys_ttl_is_dropped_before_the_next_command() {
     client.send(&["CLIENT REPLY OFF", "RENAME c:a kept", "SET done 1"]);
     eventually("the commands have run", || server.call("EXISTS done") == ":1¶");
     assert_eq!(ttl(&server, "kept"), -1);
+}
+
+#[test]
+fn a_write_that_never_reached_the_server_needs_no_ttl() {
+    let address = format!("127.0.0.1:{}", free_port());
+    let mut proxy = Proxy::launch(POLICY, &["--upstream", &address]);
+    for writes in [&["HSET c:h f v", "INCR c:n"][..], &["MULTI", "RPUSH c:l v", "EXEC"]] {
+        assert!(proxy.connect().send(writes).rest().starts_with("-ERR respguard[upstream]"));
+    }
+    // A stop waits for the TTLs that are due, or reports them.
+    assert!(proxy.stop(Signal::TERM).success());
+    assert_eq!(proxy.findings(), [] as [serde_json::Value; 0]);
 }
