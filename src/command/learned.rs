@@ -55,7 +55,12 @@ impl LearnedCommands {
             let word = row.name.rsplit(' ').next().unwrap_or_default();
             command.arg(1).is_some_and(|arg| arg.eq_ignore_ascii_case(word.as_bytes()))
         };
-        Some(Command::with_spec(subcommands.iter().find(is_named).unwrap_or(spec), command.request))
+        let row = subcommands.iter().find(is_named).unwrap_or(spec);
+        let command = Command::with_spec(row, command.request);
+        match command.spec.role {
+            Role::ReplyMode => Some(Command::with_spec(renamed(command.spec)?, command.request)),
+            _ => Some(command),
+        }
     }
 
     /// Takes in the whole reply to `COMMAND INFO name`, in RESP2 or RESP3.
@@ -79,20 +84,27 @@ impl Entry {
     fn read(info: &Reply) -> Option<Self> {
         // A command that the server has renamed is described under its original name.
         if let Some(spec) = find(&name_of(info)?) {
-            let with_role = |role| intern(spec.name.into(), Spec { id: 0, role, ..*spec });
-            let spec = match spec.role {
-                Role::Container | Role::Disruptive | Role::Blocking => spec,
-                role if role.is_self_contained() => spec,
-                // The proxy follows and replays a connection's state only by the usual names.
-                role if role.changes_conversation() => with_role(Role::Uncounted)?,
-                _ => with_role(Role::Unknown)?,
-            };
-            return Some(Self { spec, subcommands: Vec::new() });
+            return Some(Self { spec: renamed(spec)?, subcommands: Vec::new() });
         }
         let subcommands = info.elements().nth(9).into_iter().flat_map(|list| list.elements());
         let subcommands = subcommands.map(|info| row(&info)).collect::<Option<_>>()?;
         Some(Self { spec: row(info)?, subcommands })
     }
+}
+
+/// The row for a command under another name. A session follows and replays a connection's state
+/// only by the usual names, so it stops counting replies where that state affects them.
+fn renamed(spec: &'static Spec) -> Option<&'static Spec> {
+    use Role::*;
+    let role = match spec.role {
+        role if role.is_self_contained() => return Some(spec),
+        Container | Disruptive | Blocking => return Some(spec),
+        Auth | Select => Unknown,
+        Exec | Discard | ReplyMode | Unanswered | Replication => Unanswered,
+        role if role.changes_conversation() => Unanswered,
+        _ => Unknown,
+    };
+    intern(spec.name.into(), Spec { id: 0, role, ..*spec })
 }
 
 fn name_of(info: &Reply) -> Option<String> {

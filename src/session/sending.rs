@@ -115,7 +115,7 @@ impl Session {
             return self.state.forget_what_may_change(command);
         }
         self.batch.is_login |= matches!(role, Role::Auth | Role::Hello) && self.is_idle();
-        let next_command_depends_on_reply = match role {
+        let next_command_depends_on_reply = match self.state.presumed_role(command) {
             Role::Auth | Role::Hello | Role::Reset | Role::Select | Role::Uncounted => true,
             // Services, exceptions and findings go by the client's name.
             Role::SetName => true,

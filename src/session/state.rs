@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::subscriptions::Subscriptions;
 use crate::{
-    command::{self, Command, Role},
+    command::{self, Command, Role, UNKNOWN},
     guard::{Client, Credentials, Replies},
     resp::Reply,
 };
@@ -125,8 +125,8 @@ impl ClientState {
 
     /// Assumes that a command that has just been sent will succeed.
     pub fn forecast(&mut self, command: &Command) {
-        let client = &mut self.client;
-        match command.spec.role {
+        let (role, client) = (self.presumed_role(command), &mut self.client);
+        match role {
             Role::Multi => client.in_transaction = true,
             Role::Exec | Role::Discard | Role::Reset => {
                 (client.in_transaction, client.watching) = (false, false)
@@ -135,7 +135,7 @@ impl ClientState {
             Role::Unwatch => client.watching &= client.in_transaction,
             _ => {}
         }
-        self.next_command = match command.spec.role {
+        self.next_command = match role {
             Role::Asking => NextCommand::Asking,
             Role::Sticky => NextCommand::Flagged,
             _ if client.in_transaction => self.next_command,
@@ -166,13 +166,14 @@ impl ClientState {
             Role::SetInfo if command.is_option(2, "LIB-VER") => {
                 self.library_version = self.label(command.arg(3))
             }
-            Role::Uncounted => self.forget_what_may_change(command),
+            Role::Unknown | Role::Unanswered => {
+                self.is_pinned = true;
+                self.forget_what_may_change(command);
+            }
             Role::Watch => self.is_watching = true,
             Role::Unwatch => self.is_watching = false,
             Role::Container => self.is_pinned |= command.name() == "CLIENT",
-            Role::SetInfo | Role::Sticky | Role::Identifies | Role::Unknown | Role::Quit => {
-                self.is_pinned = true
-            }
+            Role::SetInfo | Role::Sticky | Role::Identifies | Role::Quit => self.is_pinned = true,
             _ => {}
         }
     }
@@ -180,17 +181,30 @@ impl ClientState {
     /// For a command whose reply will not be recognised. A fact that may be wrong must not open an
     /// exception.
     pub(super) fn forget_what_may_change(&mut self, command: &Command) {
-        let is_renamed = command.spec.is_outside_table();
-        let original = is_renamed.then(|| command::find(command.name())).flatten();
-        let role = original.unwrap_or(command.spec).role;
+        let role = self.presumed_role(command);
         if matches!(role, Role::Select | Role::Reset) {
             self.set_db(None);
         }
         self.is_logged_in &= role != Role::Reset;
         let is_login = matches!(role, Role::Auth | Role::Hello)
-            && (is_renamed || command.hello().login.is_some());
+            && (command.spec.is_outside_table() || command.hello().login.is_some());
         if role == Role::Reset || is_login {
             self.set_login(None, None);
+        }
+    }
+
+    /// The role that a command may have under another name. If the server has not described it,
+    /// only AUTH succeeds before a login, and SELECT is told by its one number.
+    #[inline]
+    pub(super) fn presumed_role(&self, command: &Command) -> Role {
+        let is_from_module = || command.arg(0).is_some_and(|name| name.contains(&b'.'));
+        match command.spec {
+            spec if !spec.is_outside_table() => spec.role,
+            spec if !std::ptr::eq(spec, UNKNOWN) => command::find(spec.name).unwrap_or(spec).role,
+            _ if is_from_module() => Role::Unknown,
+            _ if command.arg_count() == 2 && command.integer(1).is_some() => Role::Select,
+            _ if self.client.may_lack_login => Role::Auth,
+            _ => Role::Unknown,
         }
     }
 

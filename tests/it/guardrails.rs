@@ -1,6 +1,7 @@
 //! The refusals and warnings, as a client and an operator meet them.
 
 mod indirect;
+mod renamed;
 
 use crate::support::*;
 

@@ -180,19 +180,6 @@ fn a_renamed_command_is_judged_as_the_original() {
     assert_verdicts(&proxy, "server-admin", &lines);
 }
 
-#[test]
-fn a_renamed_multi_or_select_is_not_disturbed_by_internal_commands() {
-    let renames =
-        ["MULTI begin", "EXEC commit", "SELECT use"].map(|names| format!("rename-command {names}"));
-    let server = Server::start(&renames.each_ref().map(String::as_str));
-    let proxy = Proxy::start(&server, "[[ttl]]\nprefix = 'c:'\ndb = 0\nttl = '1h'", &[]);
-    let mut client = proxy.connect();
-    let replies = ["begin", "HSET c:h f v", "commit"].map(|line| client.call(line));
-    assert_eq!(replies, ["+OK¶", "+QUEUED¶", "*1¶:1¶"]);
-    // The policy is for database 0.
-    assert_eq!(proxy.connect().pipeline(&["use 1", "SET c:s v", "TTL c:s"])[2], ":-1¶");
-}
-
 /// Checks for each command whether `rule` refuses it.
 #[track_caller]
 fn assert_verdicts(proxy: &Proxy, rule: &str, lines: &[(&str, bool)]) {
