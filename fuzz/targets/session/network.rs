@@ -9,7 +9,7 @@ use std::{
 
 use arbitrary::Arbitrary;
 use respguard::{
-    guard::{Client, ScriptSource},
+    guard::{Client, ScriptSource, Share},
     session::{Context, Session, Task, TaskResult},
     upstream::{Action, Capacity, Peer, Router, Settings},
 };
@@ -100,20 +100,28 @@ impl Network {
         network.act(cx);
         let key = Vec::from(format!("other:{CLIENTS}"));
         let [get, del] = ["GET", "DEL"].map(|name| canonical(&[name.into(), key.clone()]));
-        let [multi, exec] = ["MULTI", "EXEC"].map(|name| canonical(&[name.into()]));
-        let transaction = [&multi[..], &del, &exec].concat();
-        let transactions = if proves_small { 19 } else { 0 };
-        let batches = [(&get, 1, 14), (&del, 1, 14), (&transaction, 3, transactions)];
-        for (requests, commands, _) in batches.into_iter().flat_map(|batch| vec![batch; batch.2]) {
-            for link in &mut network.links {
-                link.unsent = requests.repeat(depth);
-                link.earlier_commands += commands * depth;
-            }
-            while network.step(0, Step::Round(u8::MAX), cx) {}
+        (0..14).for_each(|_| _ = network.take_turns(&get.repeat(depth), depth, cx));
+        (0..14).for_each(|_| _ = network.take_turns(&del.repeat(depth), depth, cx));
+        if proves_small {
+            let [multi, exec] = ["MULTI", "EXEC"].map(|name| canonical(&[name.into()]));
+            let transaction = [multi, del, exec].concat();
+            let shared: u64 = (0..20).map(|_| network.take_turns(&transaction, 3, cx)).sum();
+            assert!(shared > 0 || limit.is_some() || cx.policy.share != Share::All);
         }
         assert!(limit.is_some() || network.router.lane_count() > 0);
         network.links.iter_mut().for_each(|link| link.received.clear());
         network
+    }
+
+    /// Has each client send these commands, and returns how many of them took a lane.
+    fn take_turns(&mut self, requests: &[u8], commands: usize, cx: &mut Context) -> u64 {
+        let before = cx.worker.counters.shared_commands;
+        for link in &mut self.links {
+            link.unsent = requests.into();
+            link.earlier_commands += commands;
+        }
+        while self.step(0, Step::Round(u8::MAX), cx) {}
+        cx.worker.counters.shared_commands - before
     }
 
     /// Lets each client say all that it has to say and leave, until the router has nothing left.
