@@ -115,6 +115,12 @@ fuzz_target!(|scenario: Scenario| {
             assert!(asked.starts_with(&ran), "{ran:?} is not the start of {asked:?}");
             continue;
         }
+        // A walk ends a second after its client has half-closed, and a wait for a connection counts.
+        let gave_up = got.iter().position(|line| line.contains("the client closed its side"));
+        if let Some(at) = gave_up.filter(|_| link.has_sent_eof && connections.is_some()) {
+            assert_eq!((&got[..at], ran), (&expected[..at], asked));
+            continue;
+        }
         assert_eq!(got, expected);
         assert_eq!(link.received.last(), direct.peer.output.last());
         assert_eq!(ran, asked);
