@@ -64,6 +64,7 @@ struct Direct {
     peer: Peer,
     requests: Vec<u8>,
     commands: usize,
+    has_queued_keys: bool,
 }
 
 fuzz_target!(|scenario: Scenario| {
@@ -110,6 +111,16 @@ fuzz_target!(|scenario: Scenario| {
         }
         let audited = auditor.0[client].saturating_sub(link.earlier_commands);
         assert!(audited <= direct.commands);
+        // KEYS in a transaction is refused if the connection that asks for DBSIZE breaks.
+        let first_difference = got.iter().zip(&expected).find(|(got, expected)| got != expected);
+        if network.has_broken
+            && direct.has_queued_keys
+            && first_difference.is_some_and(|(got, expected)| {
+                got.starts_with(REFUSED) && expected.starts_with("+QUEUED")
+            })
+        {
+            continue;
+        }
         if link.has_vanished || network.has_broken {
             assert!(expected.starts_with(&got), "{got:?} is not the start of {expected:?}");
             assert!(asked.starts_with(&ran), "{ran:?} is not the start of {asked:?}");
@@ -154,6 +165,7 @@ fn converse(scenario: &Scenario, client: usize, store: &mut Store) -> Direct {
         };
         if usize::from(*speaker) % CLIENTS == client && !is_refused {
             let words = line.words(client, serial);
+            direct.has_queued_keys |= matches!(line, Line::Keys) && !direct.peer.is_plain();
             direct.commands += usize::from(!words.is_empty());
             direct.requests.extend(spelling.write(words.clone()));
             direct.peer.take(words, store);
