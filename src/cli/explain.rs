@@ -126,11 +126,16 @@ fn explanation(config: &Config, input: &RuleInput, lua: &str) -> TextPage {
         show_rule(&mut page, &pending.rule, pending.action, ("only if", check));
     }
     for rule in config.policy.rules() {
-        if let Some(exception) = exception_that_applied(config, rule, input, &found) {
-            page.heading(format_args!("{}: allowed by an exception", rule.info.id));
-            page.paragraph(2, printable(&exception.to_string()));
-        } else if let Some(exception) = exception_that_ended(config, rule, input, &found) {
-            page.heading(format_args!("{}: an exception would match, but has ended", rule.info.id));
+        let has_acted = found.findings.iter().any(|finding| finding.rule.id == rule.info.id);
+        let (exception, effect) = match has_acted {
+            true => (
+                exception_that_ended(config, rule, input),
+                "an exception would match, but has ended",
+            ),
+            false => (exception_that_applied(config, rule, input), "allowed by an exception"),
+        };
+        if let Some(exception) = exception {
+            page.heading(format_args!("{}: {effect}", rule.info.id));
             page.paragraph(2, printable(&exception.to_string()));
         }
     }
@@ -252,12 +257,11 @@ fn mark_line(lua: &str, detail: &str) -> Option<String> {
     Some(Renderer::styled().render(&[Group::with_level(Level::WARNING).element(snippet)]))
 }
 
-/// An exception that matches, if the rule made no finding and would have acted without it.
+/// An exception that matches, if the rule would have acted without it.
 fn exception_that_applied<'a>(
     config: &Config,
     rule: &'a ActiveRule,
     input: &RuleInput,
-    found: &CollectedFindings,
 ) -> Option<&'a Exception> {
     let unix_millis = || config.policy.clock.unix_millis(input.now);
     let exception =
@@ -271,22 +275,21 @@ fn exception_that_applied<'a>(
     let strict = Policy::new(*mode, *share, vec![strict_rule], TtlPolicies::new(ttls.all().into()));
     let (plan, would_find) = judge(&strict, input);
     let would_act = plan.verdict.is_some() || !would_find.checks.is_empty();
-    (would_act && !found.has_finding_of(rule)).then_some(exception)
+    would_act.then_some(exception)
 }
 
-/// An exception that matches but is past its `until`, if the rule made a finding.
+/// An exception that matches but is past its `until`.
 fn exception_that_ended<'a>(
     config: &Config,
     rule: &'a ActiveRule,
     input: &RuleInput,
-    found: &CollectedFindings,
 ) -> Option<&'a Exception> {
     let unix_millis = || config.policy.clock.unix_millis(input.now);
     let would_match = |exception: &&Exception| {
         exception.has_ended(unix_millis)
             && input.calls().any(|call| exception.matcher.excepts(input, Some(&call), unix_millis))
     };
-    rule.exceptions.iter().find(would_match).filter(|_| found.has_finding_of(rule))
+    rule.exceptions.iter().find(would_match)
 }
 
 /// Words as redis-cli takes them, long ones cut short.
@@ -320,12 +323,6 @@ struct ExplainedFinding {
     rule: RuleInfo,
     action: Action,
     detail: String,
-}
-
-impl CollectedFindings {
-    fn has_finding_of(&self, rule: &ActiveRule) -> bool {
-        self.findings.iter().any(|finding| finding.rule.id == rule.info.id)
-    }
 }
 
 impl FindingSink for CollectedFindings {

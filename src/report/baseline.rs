@@ -46,9 +46,8 @@ impl Baseline {
     pub fn apply(self, report: &mut Report) {
         let current = std::mem::take(&mut report.findings);
         let (earlier, present) = (FindingIndex::new(&self.0), FindingIndex::new(&current));
-        let (known, new): (Vec<_>, Vec<_>) =
-            current.iter().cloned().partition(|it| earlier.has(it));
         let fixed: Vec<_> = self.0.iter().filter(|it| !present.has(it)).cloned().collect();
+        let (known, new): (Vec<_>, Vec<_>) = current.into_iter().partition(|it| earlier.has(it));
         let [new_count, known_count, fixed_count] =
             [&new, &known, &fixed].map(|list| grouped(list.len() as u64));
         let summary = format!("{new_count} new, {known_count} known, {fixed_count} fixed");

@@ -56,14 +56,14 @@ impl Batch {
         self.transactions != Transactions::None
     }
 
-    /// A whole transaction leaves no state behind. One that only reads could not be sent again from
-    /// a lane for reads, and must not wait behind writes.
+    /// A whole transaction that writes may take the lane for writes. One that only reads takes no
+    /// lane: half of it could not be sent again like other reads, and it must not wait behind writes.
     #[inline]
-    fn needs_own_connection(&self, is_exec_known: bool) -> bool {
+    fn needs_own_connection(&self, has_run_exec: bool) -> bool {
         match self.transactions {
             Transactions::None => self.is_exclusive,
             Transactions::Open => true,
-            Transactions::Whole => self.is_exclusive || !(self.has_writes && is_exec_known),
+            Transactions::Whole => self.is_exclusive || !(self.has_writes && has_run_exec),
         }
     }
 
@@ -126,7 +126,7 @@ impl Session {
         // accepted this client itself.
         is_alone
             && self.state.is_logged_in
-            && !self.batch.needs_own_connection(self.state.has_executed)
+            && !self.batch.needs_own_connection(self.state.has_run_exec)
             && self.is_replayable()
     }
 

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Instant};
 
 use bytes::BytesMut;
 
-use super::{buffer, notes::Notes, ttl::TtlNote};
+use super::{Context, buffer, notes::Notes, ttl::TtlNote};
 use crate::{
     command::{Command, Role, Spec, UNKNOWN},
     resp::{encode_bulk, encode_header},
@@ -86,6 +86,13 @@ impl Pending {
 
     pub fn ttl(&self) -> Option<&TtlNote> {
         self.notes.as_ref()?.ttl.as_ref()
+    }
+
+    /// Call for a command that will not run; see [`TtlNote::give_back`].
+    pub fn give_back_ttl_claim(&self, cx: &Context) {
+        if let Some(note) = self.ttl() {
+            note.give_back(&cx.shared.ttls, cx.now);
+        }
     }
 
     /// Whether the journal holds exactly what was sent for this command.

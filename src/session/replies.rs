@@ -86,12 +86,6 @@ impl Session {
         self.frame.has_begun()
     }
 
-    /// Whether the server has answered a MULTI and not yet its EXEC.
-    #[inline]
-    pub fn is_in_transaction(&self) -> bool {
-        !matches!(self.transaction, Transaction::None)
-    }
-
     /// From here on replies are relayed as they come, and nothing is rewritten that needs one.
     pub(super) fn stop_counting(&mut self, cx: &mut Context) {
         self.state.set_reply_mode(ReplyMode::Uncounted);
@@ -106,7 +100,7 @@ impl Session {
         while let Some((pending, request)) = queued.pop().or_else(|| self.in_flight.pop()) {
             self.report(&pending, &request, None, cx);
             if self.in_flight.len() < self.life.unsent.into() {
-                pending.ttl().into_iter().for_each(|note| note.give_back(&cx.shared.ttls, cx.now));
+                pending.give_back_ttl_claim(cx);
             } else {
                 cx.reread(&pending, &request, |command, cx| {
                     self.note_ttls(command, &pending, None, cx);

@@ -24,7 +24,7 @@ pub struct ClientState {
     pub(super) is_logged_in: bool,
     pub(super) is_watching: bool,
     /// The server has accepted an EXEC, so it has not renamed that command.
-    pub(super) has_executed: bool,
+    pub(super) has_run_exec: bool,
     /// The connection has state that cannot be replayed, or other clients can refer to it.
     pub(super) is_pinned: bool,
     pub(super) subscriptions: Subscriptions,
@@ -92,7 +92,7 @@ impl ClientState {
             resp3: false,
             is_logged_in: false,
             is_watching: false,
-            has_executed: false,
+            has_run_exec: false,
             is_pinned: false,
             subscriptions: Subscriptions::default(),
             framing: Framing::Sound,
@@ -193,8 +193,8 @@ impl ClientState {
         }
     }
 
-    /// The role that a command may have under another name. If the server has not described it,
-    /// only AUTH succeeds before a login, and SELECT is told by its one number.
+    /// The role of a command that the server may have renamed. Without its COMMAND INFO, one with a
+    /// single integer argument is taken for SELECT, and any other before a login for AUTH.
     #[inline]
     pub(super) fn presumed_role(&self, command: &Command) -> Role {
         let is_from_module = || command.arg(0).is_some_and(|name| name.contains(&b'.'));

@@ -93,6 +93,12 @@ impl Transaction {
 }
 
 impl Session {
+    /// Whether the server has answered a MULTI and not yet its EXEC.
+    #[inline]
+    pub fn is_in_transaction(&self) -> bool {
+        !matches!(self.transaction, Transaction::None)
+    }
+
     pub(super) fn awaits_exec(&self) -> bool {
         let is_exec = self.in_flight.front().is_some_and(|head| head.spec.role == Role::Exec);
         is_exec && self.transaction.is_open()
@@ -115,7 +121,7 @@ impl Session {
                 self.stop_counting(cx);
             }
         } else if role == Role::Exec && !reply.is_unknown_command() {
-            self.state.has_executed |= !reply.is_error();
+            self.state.has_run_exec |= !reply.is_error();
             self.handle_exec(reply, cx);
         } else {
             open.has_failed |= reply.is_error();
@@ -169,7 +175,7 @@ impl Session {
     fn abort_transaction(&mut self, error: Option<&[u8]>, cx: &mut Context) {
         let mut queued = self.leave_transaction();
         while let Some((pending, request)) = queued.pop() {
-            pending.ttl().into_iter().for_each(|note| note.give_back(&cx.shared.ttls, cx.now));
+            pending.give_back_ttl_claim(cx);
             self.report(&pending, &request, error.map(Reply::new).as_ref(), cx);
         }
     }

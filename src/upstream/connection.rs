@@ -62,6 +62,7 @@ pub enum Holder {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OutputLimit {
     NotAsked,
+    /// The server has a limit, has not answered yet, or refuses CONFIG GET.
     Possible,
     Absent,
 }
@@ -252,10 +253,11 @@ impl Connection {
     /// Takes in what a reply says of the connection itself. Returns whether the step succeeded.
     pub fn learn(&mut self, step: Step, reply: &Reply) -> bool {
         let needs_login = reply.error_code() == Some(b"NOAUTH");
+        let field = |name| reply.field(name)?.bulk();
         match step {
             // Only Redis 7 and later answer RESET before a login, or give such a version.
             Step::Greet => {
-                let version = reply.field("version").and_then(|version| version.bulk());
+                let version = field("version");
                 let is_new = version.is_some_and(|version| !version.starts_with(b"6."));
                 self.reset = if needs_login || is_new { Reset::Always } else { Reset::Checked };
             }
@@ -270,20 +272,21 @@ impl Connection {
                     run_id.map_or(ServerId::Unknown, |id| ServerId::Known(fingerprint_of(id)));
             }
             Step::BufferLimit => {
-                if setting(reply).is_some_and(|limits| limits.starts_with(b"normal 0 0 ")) {
+                let limits = field("client-output-buffer-limit");
+                if limits.is_some_and(|limits| limits.starts_with(b"normal 0 0 ")) {
                     self.send(Step::ClientEviction, &[b"CONFIG", b"GET", b"maxmemory-clients"]);
                 }
             }
             // Redis 6.2 lacks this setting.
             Step::ClientEviction => {
-                if !reply.is_error() && setting(reply).is_none_or(|limit| limit == b"0") {
+                if !reply.is_error() && field("maxmemory-clients").is_none_or(|limit| limit == b"0")
+                {
                     self.output_limit = OutputLimit::Absent;
                 }
             }
             Step::RequirePassword => return needs_login,
             Step::ExplainClose(idle) => {
-                let timeout =
-                    reply.field("timeout").and_then(|seconds| parse_integer(seconds.bulk()?));
+                let timeout = field("timeout").and_then(parse_integer);
                 return timeout
                     .is_none_or(|seconds| (1..=idle.as_secs() as i64).contains(&seconds));
             }
@@ -357,9 +360,4 @@ impl Connection {
     fn has_library(&self) -> bool {
         self.profile.library.is_some() || self.profile.library_version.is_some()
     }
-}
-
-/// The value in a reply to CONFIG GET of one setting.
-fn setting<'a>(reply: &Reply<'a>) -> Option<&'a [u8]> {
-    reply.elements().nth(1)?.bulk()
 }

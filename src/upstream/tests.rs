@@ -153,7 +153,7 @@ fn answer(mut bytes: &[u8], sent: &mut Vec<String>) -> String {
             "RESET" => "+RESET\r\n".into(),
             "GET large" => format!("$99999\r\n{}\r\n", "v".repeat(99_999)),
             "CONFIG GET client-output-buffer-limit" => {
-                "*2\r\n+name\r\n$12\r\nnormal 0 0 0\r\n".into()
+                "*2\r\n$26\r\nclient-output-buffer-limit\r\n$12\r\nnormal 0 0 0\r\n".into()
             }
             "CONFIG GET maxmemory-clients" => "*0\r\n".into(),
             "INFO server" => "$10\r\nrun_id:1\r\n\r\n".into(),

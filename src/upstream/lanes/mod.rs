@@ -202,7 +202,7 @@ impl Router {
             return Err(Garbled);
         }
         let rest = member.session.handle_replies(bytes, &mut batch.due, cx)?;
-        // The server did not take EXEC for the end, and would queue the next client's commands.
+        // If EXEC has left the transaction open, the server would queue the next client's commands.
         if batch.due == 0 && batch.has_transaction && member.session.is_in_transaction() {
             return Err(Garbled);
         }
