@@ -25,11 +25,23 @@ fn lanes(admin: &mut Wire) -> Vec<String> {
 
 /// Two clients take turns at `line` until a lane has carried it.
 fn busy_pair(proxy: &Proxy, admin: &mut Wire, login: &str, line: &str) -> [Wire; 2] {
+    let name = line.split(' ').next().unwrap();
+    pair_on_lane(proxy, admin, login, name, |client| assert!(!client.call(line).starts_with('-')))
+}
+
+/// Two clients take turns at `send` until a lane has carried the command called `last`.
+fn pair_on_lane(
+    proxy: &Proxy,
+    admin: &mut Wire,
+    login: &str,
+    last: &str,
+    send: impl Fn(&mut Wire),
+) -> [Wire; 2] {
     let mut pair = [proxy.connect(), proxy.connect()];
     pair.iter_mut().for_each(|client| _ = client.call(login));
-    let carried = format!("cmd={}", line.split(' ').next().unwrap().to_lowercase());
+    let carried = format!("cmd={}", last.to_lowercase());
     eventually("a lane is in use", || {
-        (0..50).for_each(|turn| assert!(!pair[turn % 2].call(line).starts_with('-')));
+        (0..50).for_each(|turn| send(&mut pair[turn % 2]));
         lanes(admin).iter().any(|lane| lane.contains(&carried))
     });
     pair

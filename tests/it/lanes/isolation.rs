@@ -68,16 +68,27 @@ fn the_servers_output_limit_closes_only_the_client_that_passes_it() {
 }
 
 #[test]
+fn a_pipeline_with_reads_never_shares_with_writes_on_a_server_that_starts_with_an_output_limit() {
+    let server = Server::start(&["client-output-buffer-limit normal 16mb 0 0"]);
+    let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+    let mut pair = busy_pair(&proxy, &mut admin, "PING", "SET k v");
+    assert!(!(0..5).any(|_| lane_carries_mixed_pipelines(&mut pair, &mut admin)));
+}
+
+fn lane_carries_mixed_pipelines(pair: &mut [Wire; 2], admin: &mut Wire) -> bool {
+    // Plain writes keep the lane open.
+    (0..100).for_each(|turn| _ = pair[turn % 2].call("SET k v"));
+    (0..100).for_each(|turn| _ = pair[turn % 2].pipeline(&["SET k v", "STRLEN k"]));
+    lanes(admin).iter().any(|lane| lane.contains("cmd=strlen"))
+}
+
+#[test]
 fn a_pipeline_with_reads_shares_with_writes_only_while_the_server_has_no_output_limit() {
     for limit in ["client-output-buffer-limit 'normal 16mb 0 0'", "maxmemory-clients 16mb"] {
         let (server, proxy) = start("");
         let mut admin = server.connect();
         let mut pair = busy_pair(&proxy, &mut admin, "PING", "SET k v");
-        let mut carries_reads = || {
-            (0..100).for_each(|turn| _ = pair[turn % 2].call("SET k v"));
-            (0..100).for_each(|turn| _ = pair[turn % 2].pipeline(&["SET k v", "STRLEN k"]));
-            lanes(&mut admin).iter().any(|lane| lane.contains("cmd=strlen"))
-        };
+        let mut carries_reads = || lane_carries_mixed_pipelines(&mut pair, &mut admin);
         eventually("a lane carries them", &mut carries_reads);
         if server.call(&format!("CONFIG SET {limit}")) != "+OK¶" {
             assert!(!server.is_at_least(7, 0));

@@ -7,20 +7,16 @@ use std::{
 
 use rustix::process::Signal;
 
-use super::{lanes, wait::replicated};
+use super::{pair_on_lane, wait::replicated};
 use crate::support::*;
 
 const WHOLE: [&str; 3] = ["MULTI", "DEL none", "EXEC"];
 
 /// Two clients whose transactions take a lane.
 fn sharing_pair(proxy: &Proxy, admin: &mut Wire, login: &str) -> [Wire; 2] {
-    let mut pair = [proxy.connect(), proxy.connect()];
-    pair.iter_mut().for_each(|client| _ = client.call(login));
-    eventually("a lane has carried a transaction", || {
-        (0..50).for_each(|turn| assert_eq!(pair[turn % 2].pipeline(&WHOLE)[2], "*1¶:0¶"));
-        lanes(admin).iter().any(|lane| lane.contains("cmd=exec"))
-    });
-    pair
+    pair_on_lane(proxy, admin, login, "EXEC", |client| {
+        assert_eq!(client.pipeline(&WHOLE)[2], "*1¶:0¶")
+    })
 }
 
 #[test]
@@ -54,12 +50,8 @@ fn one_that_fails_gets_the_servers_replies_and_leaves_the_next_client_alone() {
 fn where_exec_is_disabled_a_transaction_stays_open_for_its_own_client_only() {
     let server = Server::start(&["rename-command EXEC ''"]);
     let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
-    let mut pair = [proxy.connect(), proxy.connect()];
-    eventually("a lane carries mixed pipelines", || {
-        (0..100).for_each(|turn| _ = pair[turn % 2].pipeline(&["SET k v", "STRLEN k"]));
-        lanes(&mut admin).iter().any(|lane| lane.contains("cmd=strlen"))
-    });
-    let [client, other] = &mut pair;
+    let mixed = |client: &mut Wire| _ = client.pipeline(&["SET k v", "STRLEN k"]);
+    let [mut client, mut other] = pair_on_lane(&proxy, &mut admin, "PING", "STRLEN", mixed);
     assert!(client.pipeline(&WHOLE)[2].starts_with("-ERR unknown command"));
     assert_eq!(other.call("INCR n"), ":1¶");
     assert_eq!([client.call("INCR n"), client.call("DISCARD")], ["+QUEUED¶", "+OK¶"]);
