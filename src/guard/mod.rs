@@ -1,75 +1,38 @@
 //! Judges commands: a [`Policy`] and a command go in, a [`Plan`] and findings come out.
 
-mod action;
-mod active_rule;
-mod call;
-mod check;
 mod client;
-mod clock;
-mod connections;
-mod context;
+mod detectors;
 mod example;
-mod exception;
 mod finding;
-mod glob;
-mod growth;
-mod hooks;
 mod input;
-mod key_sample;
-mod matcher;
-mod matcher_index;
+mod keys;
+mod matching;
 mod origin;
 mod plan;
 mod policy;
-mod rate;
-mod recent;
-mod rule;
 pub mod rules;
-mod script;
-mod script_cache;
-mod script_keys;
-mod service;
-mod settings;
-mod shape;
-mod shape_folder;
-mod shape_id;
-mod shrinkage;
-mod slow_log;
-mod team;
-mod ttl;
-mod window;
-mod words;
+mod scripts;
+mod tables;
 
-pub use action::Action;
-pub use active_rule::ActiveRule;
-pub use call::{Call, Reach};
-pub use check::{Check, ConnectionEvent, TimedReply, Trigger};
 pub use client::{Client, Credentials, Mode, Replies};
-pub use clock::WallClock;
-pub use context::RuleContext;
+pub use detectors::{LANE_NAME, SlowLog};
 pub use example::Example;
-pub use exception::{Exception, ExceptionUses, Exceptions};
 pub use finding::{DeferredCheck, FindingSink, Occurrence, PendingFinding, RuleInfo};
-pub use glob::Glob;
 pub use input::RuleInput;
-pub use matcher::{CommandPattern, Matcher};
+pub use keys::{
+    Glob, PLACEHOLDERS, ShapeFolder, has_word, is_named_like_a_job, is_named_like_a_lock, shape,
+    shape_fingerprint, write_shape,
+};
+pub use matching::{Call, CommandPattern, Matcher, Reach};
 pub use origin::Origin;
 pub use plan::{Plan, Rewrite, UsedException, Verdict, WalkLimits};
-pub use policy::{Policy, Share};
-pub use rate::{Allowance, Rate};
-pub use recent::{RecentMap, fingerprint, fingerprint_of};
-pub use rule::Rule;
-pub use script::{Script, ScriptName, ScriptSource, Sha};
-pub use script_cache::Scripts;
-pub use service::Service;
-pub use settings::{Setting, Settings, Value};
-pub use shape::{PLACEHOLDERS, shape, write_shape};
-pub use shape_folder::ShapeFolder;
-pub use shape_id::shape_fingerprint;
-pub use slow_log::{LANE_NAME, SlowLog};
-pub use team::{RateLimit, RateScope, TeamRule};
-pub use ttl::{TtlPolicies, TtlPolicy, job_queue_under};
-pub use words::{has_word, is_named_like_a_job, is_named_like_a_lock};
+pub use policy::{
+    Action, ActiveRule, Check, ConnectionEvent, Exception, ExceptionUses, Exceptions, Policy,
+    RateLimit, RateScope, Rule, RuleContext, Service, Setting, Settings, Share, TeamRule,
+    TimedReply, Trigger, TtlPolicies, TtlPolicy, Value, WallClock, job_queue_under,
+};
+pub use scripts::{Script, ScriptName, ScriptSource, Scripts, Sha};
+pub use tables::{Allowance, Rate, RecentMap, fingerprint, fingerprint_of};
 
 #[cfg(test)]
 pub(crate) mod testing;

@@ -2,7 +2,7 @@
 
 use std::{fmt, net::IpAddr, sync::Arc};
 
-use super::{client::Client, recent::fingerprint_of};
+use super::{client::Client, fingerprint_of};
 
 /// A client's service if it has one, and otherwise its address and user.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 
 use crate::{
     command::Spec,
-    guard::{connections::OpenConnections, window::Window, *},
+    guard::{detectors::connections::OpenConnections, tables::Window, *},
 };
 
 pub static RULE: Rule = Rule {

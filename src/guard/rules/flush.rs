@@ -1,6 +1,9 @@
 use crate::{
     command::{Role, Spec},
-    guard::{script::matches_every_key, script_keys::joined_text, *},
+    guard::{
+        scripts::{joined_text, matches_every_key},
+        *,
+    },
     lua::KeySource,
 };
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 use crate::{
     command::{Effect, Elements, Spec},
     guard::{
-        growth::{Collection, Growth, Measure},
+        detectors::growth::{Collection, Growth, Measure},
         *,
     },
 };

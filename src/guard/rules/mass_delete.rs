@@ -3,10 +3,9 @@ use std::time::Duration;
 use crate::{
     command::{Effect, Role, Spec},
     guard::{
-        script::matches_every_key,
-        script_keys::{Deletion, joined_text},
-        shrinkage::{Certainty, Deleted, Limits, Shrinkage},
-        window::Window,
+        detectors::shrinkage::{Certainty, Deleted, Limits, Shrinkage},
+        scripts::{Deletion, joined_text, matches_every_key},
+        tables::Window,
         *,
     },
     lua::KeySource,

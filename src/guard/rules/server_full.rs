@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::{
     command::{Access, Change, Effect, Role, Spec},
-    guard::{connections::OpenConnections, *},
+    guard::{detectors::connections::OpenConnections, *},
 };
 
 pub static RULE: Rule = Rule {

@@ -3,7 +3,7 @@ use std::time::Duration;
 use crate::{
     command::{Command, Elements, Spec},
     guard::{
-        growth::{Collection, Growth, Measure},
+        detectors::growth::{Collection, Growth, Measure},
         *,
     },
 };
@@ -108,7 +108,7 @@ mod tests {
             add(&mut harness, "XADD s * f v", 10_000);
             harness.answer_checks(length);
             assert_eq!(harness.found.findings.len(), findings, "{length}");
-            harness.now += growth::DELAY;
+            harness.now += detectors::growth::DELAY;
         }
     }
 

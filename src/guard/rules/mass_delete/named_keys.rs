@@ -2,7 +2,7 @@
 
 use crate::{
     command::{Command, Effect, Spec},
-    guard::{Action, RuleContext, Script, script_keys::texts},
+    guard::{Action, RuleContext, Script, scripts::texts},
     lua::{KeySource, Word},
 };
 

@@ -1,7 +1,7 @@
 use redis_protocol::resp2::types::OwnedFrame;
 
 use super::*;
-use crate::guard::{shrinkage::CHECK_TIME, testing::Harness};
+use crate::guard::{detectors::shrinkage::CHECK_TIME, testing::Harness};
 
 /// The rule with a limit of 1,000 keys a minute.
 fn harness(action: Action) -> Harness {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Rate;
+use crate::guard::Rate;
 
 /// A field of a rule's table in the configuration. Its default also gives its type.
 #[derive(Debug, Clone, Copy)]

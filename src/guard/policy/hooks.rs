@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Action, ActiveRule, Trigger, TtlPolicies};
-use crate::command::{Command, Role, Spec};
+use crate::{
+    command::{Command, Role, Spec},
+    guard::{Action, ActiveRule, Trigger, TtlPolicies},
+};
 
 /// The rules that concern one command, and the least that it takes to trigger any of them.
 #[derive(Debug)]

@@ -8,7 +8,7 @@ use std::{
     time::Instant,
 };
 
-use super::fingerprint_of;
+use crate::guard::fingerprint_of;
 
 /// From this weight of a sampled command, traffic is heavy.
 const HEAVY: u32 = 32;
@@ -31,7 +31,7 @@ impl KeySample {
     }
 
     /// `weight` is that of a sampled command.
-    pub(super) fn follow_traffic(&self, weight: u32, now: Instant) {
+    pub(in crate::guard) fn follow_traffic(&self, weight: u32, now: Instant) {
         let seconds = now.saturating_duration_since(*self.start.get_or_init(|| now)).as_secs();
         let part = if weight < HEAVY { 0 } else { seconds / SECONDS_PER_PART % PARTS + 1 };
         // Other workers keep their cached copy as long as nothing is stored.

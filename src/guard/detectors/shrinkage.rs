@@ -7,7 +7,7 @@ use std::{
 
 use redis_protocol::resp2::types::OwnedFrame;
 
-use super::{Origin, RecentMap, RuleContext, fingerprint_of, shape, window::Window};
+use crate::guard::{Origin, RecentMap, RuleContext, fingerprint_of, shape, tables::Window};
 
 /// The time between the two readings of DBSIZE.
 pub const CHECK_TIME: Duration = Duration::from_secs(3);

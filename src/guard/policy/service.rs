@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Client, Matcher, Mode};
+use crate::guard::{Client, Matcher, Mode};
 
 #[derive(Debug, Clone)]
 pub struct Service {

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use redis_protocol::resp2::types::{OwnedFrame, Resp2Frame};
 
-use super::{
+use crate::guard::{
     PendingFinding, RecentMap, RuleContext, RuleInput, TimedReply, Trigger, fingerprint_of,
 };
 

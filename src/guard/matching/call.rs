@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::{RuleInput, Script, script::word_text};
 use crate::{
     command::{Command, Keys, Role, Spec, UNKNOWN},
+    guard::{RuleInput, Script, scripts::word_text},
     lua::{self, Word},
 };
 

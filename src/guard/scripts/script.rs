@@ -25,7 +25,7 @@ pub struct Script {
     literal_calls: Vec<Option<&'static Spec>>,
     /// The same for its uses of keys.
     literal_uses: Vec<Option<&'static Spec>>,
-    pub(super) functions: Vec<(ScriptName, Arc<Script>)>,
+    pub(in crate::guard) functions: Vec<(ScriptName, Arc<Script>)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -98,7 +98,7 @@ impl Script {
     }
 
     /// Each use of keys whose command is known when `command` runs the script.
-    pub(super) fn key_uses<'a>(
+    pub(in crate::guard) fn key_uses<'a>(
         &'a self,
         command: Command<'a>,
     ) -> impl Iterator<Item = (&'static Spec, &'a KeyUse)> {
@@ -120,7 +120,7 @@ impl Script {
             .any(|(_, called)| called.is_some_and(|called| called.role == Role::Select))
     }
 
-    pub(super) fn new(sha: Option<Sha>, mut analysis: Analysis, may_raise: bool) -> Self {
+    pub(in crate::guard) fn new(sha: Option<Sha>, mut analysis: Analysis, may_raise: bool) -> Self {
         let may_raise = may_raise || analysis.unchecked.is_some();
         let function = |(name, analysis): (String, _)| {
             (ScriptName::function(name.as_bytes()), Arc::new(Self::new(sha, analysis, may_raise)))
@@ -146,7 +146,7 @@ impl Script {
         }
     }
 
-    pub(super) fn weight(&self) -> u64 {
+    pub(in crate::guard) fn weight(&self) -> u64 {
         let functions: u64 = self.functions.iter().map(|(_, function)| function.weight()).sum();
         functions + 400 + 100 * self.analysis.fact_count() as u64
     }
@@ -178,7 +178,7 @@ fn resolve(name: &Word, first: Option<&Word>, command: Option<Command>) -> Optio
 }
 
 /// The word's text, from the source or from the command that runs the script.
-pub(super) fn word_text<'a>(word: &'a Word, command: Option<Command<'a>>) -> Option<&'a [u8]> {
+pub fn word_text<'a>(word: &'a Word, command: Option<Command<'a>>) -> Option<&'a [u8]> {
     let key_count = || usize::try_from(command?.integer(2)?).ok();
     let offset = match word {
         Word::Literal(text) => return Some(text),

@@ -7,7 +7,7 @@ use std::{
 
 use redis_protocol::resp2::types::OwnedFrame;
 
-use super::{RecentMap, RuleContext, fingerprint_of};
+use crate::guard::{RecentMap, RuleContext, fingerprint_of};
 
 /// Lets a burst end, and the removal that follows it arrive.
 pub const DELAY: Duration = Duration::from_secs(2);

@@ -2,11 +2,13 @@
 
 use std::{fmt, sync::Arc, time::Instant};
 
-use super::{
-    Allowance, Call, Check, Client, CommandPattern, Glob, Matcher, Rate, Reach, RecentMap,
-    RuleContext, Trigger, fingerprint_of,
+use crate::{
+    command::{Keys, Role, Spec, UNKNOWN},
+    guard::{
+        Allowance, Call, Check, Client, CommandPattern, Glob, Matcher, Rate, Reach, RecentMap,
+        RuleContext, Trigger, fingerprint_of,
+    },
 };
-use crate::command::{Keys, Role, Spec, UNKNOWN};
 
 /// Flags the commands that the matcher selects. `allowed_keys` and `limit` each narrow that.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{Action, Check, Exceptions, Rule, RuleInfo, Settings, TeamRule, rules};
+use crate::guard::{Action, Check, Exceptions, Rule, RuleInfo, Settings, TeamRule, rules};
 
 pub struct ActiveRule {
     pub info: RuleInfo,

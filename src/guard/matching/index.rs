@@ -7,7 +7,7 @@ use aho_corasick::AhoCorasick;
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use super::{CommandPattern, Glob, Matcher, Reach, RuleInput, fingerprint_of};
+use crate::guard::{CommandPattern, Glob, Matcher, Reach, RuleInput, fingerprint_of};
 
 /// Up to this many matchers are quicker to try than to look up.
 const FEW: usize = 3;

@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
-use super::{Reach, RuleInput, Script, script::word_text};
+use super::script::word_text;
 use crate::{
     command::{Command, Effect, Spec},
+    guard::{Reach, RuleInput, Script},
     lua::{Expiry, KeySource, KeyUse, Word},
     resp::parse_integer,
 };
@@ -37,7 +38,7 @@ impl<'a> RuleInput<'a> {
     }
 
     /// Whether `test` holds for any keys that the script picks by a pattern or by a loop over ARGV.
-    pub(super) fn script_reaches(&self, mut test: impl FnMut(Reach<'a>) -> bool) -> bool {
+    pub(in crate::guard) fn script_reaches(&self, mut test: impl FnMut(Reach<'a>) -> bool) -> bool {
         let command = self.command;
         self.key_uses().any(|(spec, KeyUse { keys, .. })| match keys {
             KeySource::SortPattern(pattern) => {

@@ -4,8 +4,10 @@ use std::fmt;
 
 use ipnet::IpNet;
 
-use super::{Call, Client, Glob, Reach, RuleInput, Sha};
-use crate::command::{Access, Effect, Role, Spec};
+use crate::{
+    command::{Access, Effect, Role, Spec},
+    guard::{Call, Client, Glob, Reach, RuleInput, Sha},
+};
 
 /// Matches when every field that is not empty has a value that matches.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -154,7 +156,7 @@ impl RuleInput<'_> {
 
 impl Reach<'_> {
     /// Whether the key may match any of the patterns.
-    pub(super) fn may_match(self, globs: &[Glob]) -> bool {
+    pub(in crate::guard) fn may_match(self, globs: &[Glob]) -> bool {
         globs.iter().any(|glob| match self {
             Self::Key(key) | Self::Argument(key) => glob.matches(key),
             Self::Prefix(prefix) => glob.may_match_after(prefix),
@@ -162,7 +164,7 @@ impl Reach<'_> {
     }
 
     /// Whether the key is sure to match one of the patterns.
-    pub(super) fn must_match(self, globs: &[Glob]) -> bool {
+    pub(in crate::guard) fn must_match(self, globs: &[Glob]) -> bool {
         globs.iter().any(|glob| match self {
             Self::Key(key) | Self::Argument(key) => glob.matches(key),
             Self::Prefix(prefix) => glob.matches_all_after(prefix),
@@ -172,7 +174,7 @@ impl Reach<'_> {
 
 impl CommandPattern {
     /// Whether the pattern is the name of the command.
-    pub(super) fn names(&self, call: &Call) -> bool {
+    pub(in crate::guard) fn names(&self, call: &Call) -> bool {
         match self {
             Self::Other(name) => {
                 call.first_word().is_some_and(|word| word.eq_ignore_ascii_case(name.as_bytes()))

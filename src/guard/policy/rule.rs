@@ -1,6 +1,6 @@
 //! What a built-in rule is made of.
 
-use super::{Action, Check, Setting, Settings};
+use crate::guard::{Action, Check, Setting, Settings};
 
 /// A built-in rule: its reference text, its settings and its check.
 #[derive(Debug)]

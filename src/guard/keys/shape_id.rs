@@ -4,11 +4,7 @@ use std::{cell::RefCell, time::Instant};
 
 use foldhash::HashMap;
 
-use super::{
-    recent::{RecentMap, fingerprint, fingerprint_of},
-    shape::write_shape,
-    shape_folder::ShapeFolder,
-};
+use crate::guard::{RecentMap, ShapeFolder, fingerprint, fingerprint_of, write_shape};
 
 /// Bounds the table of folded shapes, which is emptied when it is full.
 const REMEMBERED: usize = 1024;

@@ -7,10 +7,8 @@ use std::mem::take;
 
 use foldhash::{HashMap, HashSet};
 
-use super::{
-    recent::fingerprint_of,
-    shape::{ID, PLACEHOLDERS, is_separator, write_shape},
-};
+use super::{shape::ID, shape::is_separator};
+use crate::guard::{PLACEHOLDERS, fingerprint_of, write_shape};
 
 /// A position folds once it has had this many different words.
 const MAX_WORDS: usize = 32;

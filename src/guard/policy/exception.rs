@@ -11,7 +11,7 @@ use std::{
 
 use chrono::{DateTime, SecondsFormat, Utc};
 
-use super::{Call, Matcher, RuleInput, matcher_index::MatcherIndex};
+use crate::guard::{Call, Matcher, RuleInput, matching::MatcherIndex};
 
 /// An `[[allow]]` entry, for one rule. Clones share the count of uses.
 #[derive(Debug, Default, Clone)]
@@ -34,7 +34,7 @@ pub struct Exceptions {
 
 /// A policy's exceptions, each with its rule's id. It keeps counting while the policy is in use.
 #[derive(Debug, Clone)]
-pub struct ExceptionUses(pub(super) Vec<(Arc<str>, Exception)>);
+pub struct ExceptionUses(pub(in crate::guard) Vec<(Arc<str>, Exception)>);
 
 impl Exception {
     pub fn new(matcher: Matcher, reason: &str) -> Self {

@@ -8,15 +8,15 @@ use std::{
 
 use foldhash::{HashMap, HashSet};
 
-use super::{
-    Action, ActiveRule, Check, Client, ConnectionEvent, ExceptionUses, FindingSink, Mode, Plan,
-    Rule, RuleContext, RuleInput, Service, TimedReply, TtlPolicies, WallClock,
-    hooks::{Hooks, RequestHooks},
-    key_sample::KeySample,
-    matcher_index::MatcherIndex,
-    rules, service,
+use super::{hooks::Hooks, hooks::RequestHooks, service};
+use crate::{
+    command::{COMMANDS, Command, Expiry, Spec},
+    guard::{
+        Action, ActiveRule, Check, Client, ConnectionEvent, ExceptionUses, FindingSink, Mode, Plan,
+        Rule, RuleContext, RuleInput, Service, TimedReply, TtlPolicies, WallClock, keys::KeySample,
+        matching::MatcherIndex, rules,
+    },
 };
-use crate::command::{COMMANDS, Command, Expiry, Spec};
 
 #[derive(Debug)]
 pub struct Policy {

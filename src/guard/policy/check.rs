@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Call, RuleContext};
-use crate::{command::Spec, resp::Reply};
+use crate::{
+    command::Spec,
+    guard::{Call, RuleContext},
+    resp::Reply,
+};
 
 /// A rule's logic. One value serves every worker.
 pub trait Check: Send + Sync {

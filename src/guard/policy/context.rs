@@ -4,10 +4,10 @@ use std::{cell::OnceCell, fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use redis_protocol::resp2::types::OwnedFrame;
 
-use super::{
+use crate::guard::{
     Action, Call, DeferredCheck, Example, Exception, Exceptions, FindingSink, Occurrence,
     PendingFinding, Plan, Rewrite, RuleInfo, RuleInput, TtlPolicies, UsedException, Verdict,
-    WallClock, key_sample::KeySample,
+    WallClock, keys::KeySample,
 };
 
 const REFUSAL_CODE: &str = "NOPERM";
@@ -17,7 +17,7 @@ pub struct RuleContext<'a, 'w> {
     pub ttls: &'a TtlPolicies,
     /// The proxy gives keys their policy's TTL, for clients on which it enforces.
     pub attaches_ttls: bool,
-    pub(super) key_sample: &'a KeySample,
+    pub(in crate::guard) key_sample: &'a KeySample,
     pub(super) clock: &'a WallClock,
     pub(super) is_enforced: bool,
     pub(super) input: &'a RuleInput<'a>,
@@ -83,7 +83,7 @@ impl<'a> RuleContext<'a, '_> {
         }
     }
 
-    /// Asks for [`Check::reply`](super::Check::reply) to be called when the command is answered.
+    /// Asks for [`Check::reply`](crate::guard::Check::reply) to be called when the command is answered.
     pub fn watch_reply(&mut self) {
         self.plan.watch_reply = true;
     }

@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::{Client, ConnectionEvent, Origin};
+use crate::guard::{Client, ConnectionEvent, Origin};
 
 /// Connections beyond this many are not counted.
 const MAX_CONNECTIONS: usize = 100_000;

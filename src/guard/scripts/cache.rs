@@ -7,8 +7,10 @@ use std::{
 
 use quick_cache::{Weighter, sync::Cache};
 
-use super::{Script, ScriptName, ScriptSource};
-use crate::lua;
+use crate::{
+    guard::{Script, ScriptName, ScriptSource},
+    lua,
+};
 
 /// The scripts seen lately, in at most about 16 MB.
 #[derive(Debug)]

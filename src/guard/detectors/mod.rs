@@ -1,0 +1,8 @@
+//! Follows traffic from one command to the next, for the rules that need its history.
+
+pub(super) mod connections;
+pub(super) mod growth;
+pub(super) mod shrinkage;
+mod slow_log;
+
+pub use slow_log::{LANE_NAME, SlowLog};

@@ -1,0 +1,15 @@
+//! What a key's name says: its shape, its words, and the patterns that it matches.
+
+mod glob;
+mod sample;
+mod shape;
+mod shape_folder;
+mod shape_id;
+mod words;
+
+pub use glob::Glob;
+pub(super) use sample::KeySample;
+pub use shape::{PLACEHOLDERS, shape, write_shape};
+pub use shape_folder::ShapeFolder;
+pub use shape_id::shape_fingerprint;
+pub use words::{has_word, is_named_like_a_job, is_named_like_a_lock};
