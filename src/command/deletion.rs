@@ -18,7 +18,13 @@ impl Spec {
             || (self.role == Role::Unknown && self.writes())
             || self.damage().is_some()
             || self.removes_elements()
+            || matches!(self.name, "HEXPIRE" | "HPEXPIRE" | "HEXPIREAT" | "HPEXPIREAT")
             || (self.is_outside_table() && self.writes() && is_named_so())
+    }
+
+    /// Whether such a command deletes with some options: REPLACE, or an expiry that has passed.
+    pub fn may_delete_by_option(&self) -> bool {
+        self.may_destroy_keys() || matches!(self.name, "HGETEX" | "HSETEX")
     }
 
     /// Whether [`Command::for_each_destroyed_key`] can visit a key of such a command.
@@ -55,7 +61,13 @@ impl Spec {
 impl<'a> Command<'a> {
     /// [`Spec::may_delete`], a write whose expiry has passed at this Unix time, or one with REPLACE.
     pub fn may_delete(&self, unix_millis: i64) -> bool {
-        let mut deletes = self.spec.may_delete() || self.expires_at_once(unix_millis);
+        let expires_fields = match self.field_expiry() {
+            Expiry::In(millis) => millis <= 0,
+            Expiry::At(millis) => millis <= unix_millis,
+            Expiry::Unnamed | Expiry::Keep | Expiry::Persist => false,
+        };
+        let mut deletes =
+            self.spec.may_delete() || self.expires_at_once(unix_millis) || expires_fields;
         if matches!(self.spec.effect, Effect::Copies | Effect::Restores) {
             self.for_each_destroyed_key(unix_millis, |_| deletes = true);
         }
@@ -162,6 +174,26 @@ mod tests {
             ("FT.DROP idx KEEPDOCS", false),
         ] {
             assert_eq!(CommandBuf::from_line(line).command().damage().is_some(), erases, "{line}");
+        }
+    }
+
+    #[test]
+    fn removing_fields_or_elements_can_make_a_key_go_away() {
+        for (line, deletes) in [
+            ("HEXPIRE k 0 FIELDS 1 f", true),
+            ("HPEXPIREAT k 9000 FIELDS 1 f", true),
+            ("HGETEX k EX 0 FIELDS 1 f", true),
+            ("HSETEX k PXAT 5000 FIELDS 1 f v", true),
+            ("LMOVEM a b LEFT LEFT COUNT 9 BULK", true),
+            ("BLMOVEM a b LEFT LEFT 0", true),
+            ("HSETEX k PXAT 5001 FIELDS 1 f v", false),
+            ("HSETEX k FIELDS 1 EX 0", false),
+            ("HGETEX k PERSIST FIELDS 1 f", false),
+        ] {
+            let mut buffer = CommandBuf::from_line(line);
+            let command = buffer.command();
+            assert_eq!(command.may_delete(5000), deletes, "{line}");
+            assert!(command.spec.may_delete() || command.spec.may_delete_by_option(), "{line}");
         }
     }
 }

@@ -29,7 +29,7 @@ impl Spec {
             | "XACKDEL" | "XTRIM" | "ARDEL" | "ARDELRANGE" | "VREM" => Elements::Removes,
             "LPOP" | "RPOP" | "LMPOP" | "LMOVE" | "RPOPLPUSH" | "SPOP" | "ZPOPMIN" | "ZPOPMAX"
             | "ZMPOP" | "BLPOP" | "BRPOP" | "BLMPOP" | "BLMOVE" | "BRPOPLPUSH" | "BZPOPMIN"
-            | "BZPOPMAX" | "BZMPOP" => Elements::Pops,
+            | "BZPOPMAX" | "BZMPOP" | "LMOVEM" | "BLMOVEM" => Elements::Pops,
             "LLEN" | "SCARD" | "ZCARD" | "HLEN" | "XLEN" | "DBSIZE" => Elements::Counts,
             "EXISTS" | "RANDOMKEY" | "LINDEX" | "LRANGE" | "SRANDMEMBER" | "HRANDFIELD"
             | "XRANGE" | "XREVRANGE" | "ZCOUNT" | "ZRANDMEMBER" | "ZRANGE" | "ZREVRANGE"

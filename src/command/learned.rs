@@ -128,11 +128,22 @@ fn row(info: &Reply) -> Option<&'static Spec> {
     };
     let keys = keys.unwrap_or(Keys::None);
     let effect = match lists(2, "write") && keys != Keys::None {
+        true if fields.get(8).is_some_and(deletes_data) => Effect::Opaque,
         true => Effect::UpdatesAll(Success::NotEmpty),
         false => Effect::None,
     };
-    let access = if writes { Access::Write } else { Access::Read };
+    let access = match writes {
+        true if lists(2, "admin") => Access::Admin,
+        true => Access::Write,
+        false => Access::Read,
+    };
     intern(name_of(info)?, Spec { access, role, keys, effect, ..*UNKNOWN })
+}
+
+/// Whether any of the key specifications says that the command removes data from its key.
+fn deletes_data(specs: &Reply) -> bool {
+    let flags = specs.elements().filter_map(|spec| field(&spec, "flags"));
+    flags.flat_map(|list| list.elements()).any(|flag| text(&flag) == Some("delete"))
 }
 
 /// `None` if the description does not say where all of the keys are.

@@ -192,6 +192,12 @@ impl Spec {
         self.keys == Keys::Pattern
     }
 
+    /// Whether this is `other`, or one of its subcommands.
+    pub fn belongs_to(&self, other: &Self) -> bool {
+        let rest = self.name.strip_prefix(other.name);
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(' '))
+    }
+
     /// Whether the table lacks the command. The server may have described it.
     pub fn is_outside_table(&self) -> bool {
         self.id == 0

@@ -116,3 +116,22 @@ fn a_learned_command_has_the_keys_and_access_of_its_description() {
         assert_eq!(described, Described::Absent);
     }
 }
+
+#[test]
+fn a_learned_command_administers_or_deletes_if_its_description_says_so() {
+    let server = Server::start(&[]);
+    let mut client = server.connect();
+    let mut learn = |name: &str| {
+        let info = client.call(&format!("COMMAND INFO {name}")).replace('¶', "\r\n");
+        let alias = "_".repeat(name.len());
+        let info = info.replacen(&format!("\n{name}"), &format!("\n{alias}"), 1);
+        let learned = LearnedCommands::default();
+        learned.learn(alias.as_bytes(), &Reply::new(info.as_bytes()));
+        learned.get(CommandBuf::from_line(&alias).command()).unwrap().spec
+    };
+    assert_eq!(learn("shutdown").access, Access::Admin);
+    assert_eq!(learn("sadd").access, Access::Write);
+    assert!(!learn("sadd").may_delete());
+    // Key specifications came with Redis 7.
+    assert_eq!(learn("smove").may_delete(), server.is_at_least(7, 0));
+}

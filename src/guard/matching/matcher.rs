@@ -96,7 +96,7 @@ impl Matcher {
             CommandPattern::Other(_) => false,
             CommandPattern::Reads => spec.access == Access::Read,
             CommandPattern::Writes => spec.writes(),
-            CommandPattern::Deletes => spec.may_delete() || spec.may_destroy_keys(),
+            CommandPattern::Deletes => spec.may_delete() || spec.may_delete_by_option(),
         })
     }
 
@@ -184,10 +184,7 @@ impl CommandPattern {
     }
 
     fn names_row(&self, spec: &Spec) -> bool {
-        let Self::Known(known) = self else { return false };
-        spec.name
-            .strip_prefix(known.name)
-            .is_some_and(|rest| rest.is_empty() || rest.starts_with(' '))
+        matches!(self, Self::Known(known) if spec.belongs_to(known))
     }
 
     fn selects(
@@ -223,13 +220,13 @@ impl CommandPattern {
             (Self::Writes, _) => writes(),
             (Self::Deletes, None) => input.command.may_delete(unix_millis()),
             (Self::Deletes, Some(script)) => {
-                // The options of a call inside a script are unknown, so REPLACE may be among them.
-                let may_replace =
-                    |spec: &Spec| matches!(spec.effect, Effect::Copies | Effect::Restores);
+                // The options of a call inside a script are unknown, except for the expiry of a key.
+                let may_delete = |spec: &Spec| {
+                    let sets_expiry = matches!(spec.effect, Effect::Sets | Effect::MayExpire);
+                    spec.may_delete() || (spec.may_delete_by_option() && !sets_expiry)
+                };
                 let deletes = || {
-                    input
-                        .script_calls()
-                        .any(|call| call.spec.may_delete() || may_replace(call.spec))
+                    input.script_calls().any(|call| may_delete(call.spec))
                         || input.script_deletions(unix_millis()).any(|it| it.is_certain)
                 };
                 writes() && (script.analysis.unchecked.is_some() || deletes())
