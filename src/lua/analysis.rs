@@ -47,6 +47,13 @@ pub enum Word {
     Unknown,
 }
 
+impl Word {
+    /// Whether the script's caller chooses it.
+    pub fn is_given(&self) -> bool {
+        matches!(self, Self::Argv(_) | Self::Key(_))
+    }
+}
+
 /// A call that may delete keys, expire them, or read them through SORT.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct KeyUse {

@@ -60,7 +60,7 @@ impl KeyUseFinder<'_> {
         };
         let (first, time) = (site.first, site.first.plus(1));
         Some(match spec.map(|spec| (spec.name, spec.effect)) {
-            None if matches!(name, Word::Argv(_) | Word::Key(_)) => {
+            None if name.is_given() => {
                 let mut sources = self.sources(first, 1, budget)?;
                 sources.extend(self.sort_patterns(first, budget)?);
                 uses(&name, Some(self.expiry(time)), sources)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     command::Spec,
-    guard::{Call, RuleContext},
+    guard::{Call, RuleContext, Script},
     resp::Reply,
 };
 
@@ -18,6 +18,11 @@ pub trait Check: Send + Sync {
 
     /// Judges a command by its name before it is sent, whether the client sends it or a script calls it.
     fn call(&self, _cx: &mut RuleContext, _call: &Call) {}
+
+    /// Whether this rule, if it blocks, refuses some call of the script because of what its text says.
+    fn may_refuse(&self, _script: &Script) -> bool {
+        false
+    }
 
     /// Whether [`request`](Self::request) charges commands to an allowance. The session then finds
     /// out first whether the client is logged in.
@@ -48,6 +53,11 @@ pub enum ConnectionEvent {
     },
     /// The server refused a connection for this client, because it has reached `maxclients`.
     ServerFull,
+    /// The connection is ending for want of a server: there was none, it closed the connection, or
+    /// the client gave up waiting for a reply. `Closed` follows.
+    Failed,
+    /// The server closed the connection while the client was subscribed. `Failed` follows.
+    SubscriberDropped,
 }
 
 /// A cheap test that the policy makes on a rule's behalf, so that most commands call no rule.

@@ -8,6 +8,7 @@ mod compiled;
 mod context;
 mod exception;
 mod hooks;
+mod refusable;
 mod rule;
 mod service;
 mod settings;

@@ -4,7 +4,7 @@ use crate::{
         scripts::{joined_text, matches_every_key},
         *,
     },
-    lua::KeySource,
+    lua::{KeySource, KeyUse, Word},
 };
 
 pub static RULE: Rule = Rule {
@@ -66,6 +66,25 @@ impl Check for Flush {
         if let Some(damage) = damage {
             cx.flag_call(call, None, format_args!("{call} would {damage}"));
         }
+    }
+
+    fn may_refuse(&self, script: &Script) -> bool {
+        let may_list_every_key = |it: &KeyUse| {
+            matches!(&it.keys, KeySource::Matching(pattern)
+                if matches_every_key(&widest(pattern)))
+        };
+        script.may_call(|spec| spec.damage().is_some())
+            || script.analysis.key_uses.iter().any(may_list_every_key)
+    }
+}
+
+/// The pattern with `*` for each part that the caller gives. A computed part is never refused.
+fn widest(pattern: &Word) -> Vec<u8> {
+    match pattern {
+        Word::Literal(text) => text.to_vec(),
+        Word::Argv(_) | Word::Key(_) => b"*".into(),
+        Word::Joined(parts) => parts.iter().flat_map(widest).collect(),
+        Word::AnyArgv | Word::Unknown => b"unknown".into(),
     }
 }
 

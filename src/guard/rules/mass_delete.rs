@@ -110,6 +110,11 @@ impl Check for MassDelete {
         true
     }
 
+    fn may_refuse(&self, script: &Script) -> bool {
+        script.may_call(|spec| matches!(spec.effect, Effect::Deletes(_)))
+            || script.analysis.key_uses.iter().any(|it| it.expiry.is_some())
+    }
+
     fn request(&self, cx: &mut RuleContext) {
         let RuleInput { command, client, now, .. } = **cx;
         let (blocks, sees_reply) =

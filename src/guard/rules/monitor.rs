@@ -29,6 +29,10 @@ impl Check for Monitor {
         }
         cx.flag_call(call, None, format_args!("{call} streams every command that the server runs"));
     }
+
+    fn may_refuse(&self, script: &Script) -> bool {
+        script.may_call(|spec| spec.name == "MONITOR")
+    }
 }
 
 #[cfg(test)]

@@ -11,9 +11,10 @@ pub static RULE: Rule = Rule {
     harm: "One such command from an app takes the server, its data or its clients away from everybody.",
     fix: "Run it on the server itself, or add an [[allow]] entry for the user who administers it.",
     details: "\
-It covers SHUTDOWN, DEBUG, SAVE, CONFIG SET and REWRITE, REPLICAOF, FAILOVER, SYNC, PSYNC, TRIMSLOTS, \
+It covers SHUTDOWN, DEBUG, SAVE, CONFIG SET and REWRITE, REPLICAOF, FAILOVER, SYNC, PSYNC, TRIMSLOTS, BACKUP, \
 MODULE LOAD and UNLOAD, CLIENT PAUSE and KILL, changes to ACLs and to the cluster, SCRIPT DEBUG, \
-FT.CONFIG SET, and FUNCTION DELETE, FLUSH and RESTORE, also when a script calls them. Reads such as INFO, CONFIG GET and CLIENT LIST pass, and so does \
+FT.CONFIG SET, and FUNCTION DELETE, FLUSH and RESTORE, also when a script calls them. So it does any other command that the \
+server flags as `admin`, such as a module's. Reads such as INFO, CONFIG GET and CLIENT LIST pass, and so does \
 `CONFIG SET notify-keyspace-events`, which Spring Session needs.",
     example_config: "",
     bad: "CONFIG SET maxmemory 0",
@@ -36,6 +37,10 @@ impl Check for ServerAdmin {
         if call.spec.access == Access::Admin && !is_harmless() {
             cx.flag_call(call, None, format_args!("{call} acts on the whole server"));
         }
+    }
+
+    fn may_refuse(&self, script: &Script) -> bool {
+        script.may_call(|spec| spec.access == Access::Admin)
     }
 }
 
@@ -60,6 +65,8 @@ mod tests {
             "CLUSTER MIGRATION CANCEL ALL",
             "EVAL redis.call('CLUSTER','FLUSHSLOTS') 0",
             "EVAL redis.call(ARGV[1],ARGV[2]) 0 cluster bumpepoch",
+            "EVAL redis.call('cluster',ARGV[1]) 0 bumpepoch",
+            "BACKUP CLEANUP",
             "SCRIPT DEBUG SYNC",
             "FUNCTION DELETE library",
             "FT.CONFIG SET TIMEOUT 0",
@@ -71,6 +78,8 @@ mod tests {
             "INFO",
             "CLIENT LIST",
             "ACL WHOAMI",
+            "BACKUP STATUS",
+            "EVAL redis.call('cluster',ARGV[1]) 0 info",
             "CLUSTER SLOTS",
             "cluster migration status all",
             "EVAL redis.call('CLUSTER','KEYSLOT','k') 0",

@@ -58,6 +58,11 @@ impl Check for UnboundedScript {
         }
     }
 
+    fn may_refuse(&self, script: &Script) -> bool {
+        script.analysis.loops.iter().any(|found| found.kind != LoopKind::WholeCollection)
+            || script.may_call(Spec::lists_keys)
+    }
+
     fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
         let Some(script) = cx.script else { return };
         let whole =

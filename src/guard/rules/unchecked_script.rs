@@ -52,6 +52,10 @@ impl Check for UncheckedScript {
         }
     }
 
+    fn may_refuse(&self, script: &Script) -> bool {
+        script.analysis.unchecked.is_some()
+    }
+
     /// Waits for the reply, since a script that Redis does not have, or cannot compile, never ran.
     fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
         if let Some((script, reason)) = unchecked(cx)

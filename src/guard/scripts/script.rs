@@ -5,8 +5,8 @@ use std::{fmt, sync::Arc};
 use sha1::{Digest, Sha1};
 
 use crate::{
-    command::{Access, Command, CommandBuf, Role, ScriptRole, Spec},
-    lua::{Analysis, KeySource, KeyUse, Word},
+    command::{Access, COMMANDS, Command, CommandBuf, Keys, Role, ScriptRole, Spec},
+    lua::{Analysis, Call, KeySource, KeyUse, Word},
 };
 
 pub type Sha = [u8; 20];
@@ -21,7 +21,7 @@ pub struct Script {
     pub may_raise: bool,
     /// It may delete or expire what KEYS or SCAN returns. Few scripts do, and the others skip those checks.
     pub deletes_by_pattern: bool,
-    /// The row of each of the analysis's calls whose name is in the source.
+    /// The row of each of the analysis's calls, unless the caller's arguments decide it.
     literal_calls: Vec<Option<&'static Spec>>,
     /// The same for its uses of keys.
     literal_uses: Vec<Option<&'static Spec>>,
@@ -108,6 +108,33 @@ impl Script {
         })
     }
 
+    /// Whether some arguments make the script call a command for which `test` holds. A name that
+    /// the script computes does not count, since no rule can act on it.
+    pub fn may_call(&self, test: impl Fn(&Spec) -> bool) -> bool {
+        self.analysis.calls.iter().zip(&self.literal_calls).any(|(call, literal)| {
+            match (literal, resolve(&call.name, None, None)) {
+                (Some(spec), _) => test(spec),
+                (None, Some(container)) => {
+                    COMMANDS.iter().any(|row| row.belongs_to(container) && test(row))
+                }
+                (None, None) => call.name.is_given() && COMMANDS.iter().any(&test),
+            }
+        })
+    }
+
+    /// Whether some arguments make the script use a key that the rules can tell, and that is not in KEYS.
+    pub fn may_reach_undeclared_keys(&self) -> bool {
+        let names_key = |(call, literal): (&Call, &Option<&Spec>)| {
+            matches!(call.first, Some(Word::Literal(_) | Word::Argv(_)))
+                && literal.is_none_or(|spec| spec.keys != Keys::None)
+        };
+        self.analysis.calls.iter().zip(&self.literal_calls).any(names_key)
+            || self.analysis.key_uses.iter().any(|it| match it.keys {
+                KeySource::Argument { is_whole, .. } => is_whole,
+                ref source => *source != KeySource::Other,
+            })
+    }
+
     pub fn may_write(&self, command: Command) -> bool {
         let writes = |called: &Spec| matches!(called.access, Access::Write | Access::Admin);
         !self.analysis.no_writes
@@ -129,7 +156,12 @@ impl Script {
         let literal_calls = analysis
             .calls
             .iter()
-            .map(|call| resolve(&call.name, call.first.as_ref(), None))
+            .map(|call| {
+                let spec = resolve(&call.name, call.first.as_ref(), None)?;
+                let has_subcommands = spec.role == Role::Container;
+                (!(has_subcommands && call.first.as_ref().is_some_and(Word::is_given)))
+                    .then_some(spec)
+            })
             .collect();
         let literal_uses =
             analysis.key_uses.iter().map(|it| resolve(&it.name, None, None)).collect();
