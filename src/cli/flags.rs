@@ -7,7 +7,7 @@ use secrecy::SecretString;
 
 use super::log::LogFormat;
 use crate::{
-    config::{self, Address, Overrides, Source, UrlLogin},
+    config::{self, Address, Drills, Overrides, Source, UrlLogin},
     guard::Mode,
 };
 
@@ -29,6 +29,14 @@ pub struct ServeFlags {
     /// Start a throwaway Redis or Valkey from PATH as the upstream, and stop it on exit
     #[arg(long, env = "RESPGUARD_SANDBOX", value_parser = BoolishValueParser::new())]
     pub sandbox: bool,
+
+    /// Accept the configuration's drills, which inject faults; not for production
+    #[arg(long, env = "RESPGUARD_DRILLS", value_parser = BoolishValueParser::new())]
+    pub drills: bool,
+
+    /// Decides which commands a drill's `chance` picks [default: random]
+    #[arg(long, env = "RESPGUARD_SEED", value_name = "N")]
+    pub seed: Option<u32>,
 
     /// Threads that serve clients [default: one for each core, at most 4]
     #[arg(long, env = "RESPGUARD_WORKERS", value_name = "N", value_parser = config::units::workers)]
@@ -84,7 +92,9 @@ pub struct PolicyFlags {
 impl ServeFlags {
     pub fn source(&self) -> Source {
         let Source { file, overrides } = self.policy.source();
+        let seed = self.seed.unwrap_or_else(|| fastrand::u32(..)).into();
         let overrides = Overrides {
+            drills: if self.drills { Drills::Injected { seed } } else { Drills::Refused },
             listen: self.listen.clone(),
             upstream: self.upstream.clone().map(Into::into),
             sandbox: self.sandbox,

@@ -87,7 +87,7 @@ impl TextPage {
 pub fn coloured(action: Action, text: impl Display) -> String {
     let style = match action {
         Action::Off => DIM,
-        Action::Warn => AnsiColor::Yellow.on_default(),
+        Action::Drill | Action::Warn | Action::Delay => AnsiColor::Yellow.on_default(),
         Action::Rewrite => AnsiColor::Cyan.on_default(),
         Action::Block => AnsiColor::Red.on_default(),
     };

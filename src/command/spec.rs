@@ -198,6 +198,17 @@ impl Spec {
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(' '))
     }
 
+    /// Whether the command logs in, sets the connection up, or begins or ends a transaction.
+    pub fn controls_connection(&self) -> bool {
+        use Role::*;
+        self.name == "QUIT"
+            || matches!(self.role, Auth | Hello | Reset | Select | SetName | SetInfo | ReplyMode)
+            || matches!(
+                self.role,
+                Multi | Exec | Discard | Watch | Unwatch | Unsubscribe(_) | Asking
+            )
+    }
+
     /// Whether the table lacks the command. The server may have described it.
     pub fn is_outside_table(&self) -> bool {
         self.id == 0

@@ -6,7 +6,7 @@ use bstr::BStr;
 use humantime::format_duration;
 
 use super::units::{MODES, SHARES, show_value};
-use crate::guard::{ActiveRule, Policy, Service, TtlPolicy, rules};
+use crate::guard::{ActiveRule, Mode, Policy, Service, TtlPolicy, rules};
 
 /// Depends on the policy alone, and not on the layout or the comments of its file.
 pub fn hash(policy: &Policy) -> String {
@@ -21,28 +21,29 @@ pub fn changes(old: &Policy, new: &Policy) -> Vec<String> {
     removed.chain(new.difference(&old).map(|line| format!("+ {line}"))).collect()
 }
 
-/// A built-in rule's settings, or the conditions of a `[[rule]]`.
+/// A built-in rule's settings or the conditions of a `[[rule]]`, and its mode.
 pub fn rule_details(rule: &ActiveRule) -> Vec<String> {
-    if let Some(team) = &rule.team {
-        return team.conditions();
-    }
     let settings = rules::find(&rule.info.id).into_iter().flat_map(|rule| rule.settings);
-    settings
-        .map(|setting| format!("{} {}", setting.name, show_value(rule.settings.value(setting))))
-        .collect()
+    let settings = settings
+        .map(|setting| format!("{} {}", setting.name, show_value(rule.settings.value(setting))));
+    let conditions = rule.team.iter().flat_map(|team| team.details());
+    settings.chain(conditions).chain(rule.mode.map(show_mode)).collect()
 }
 
-/// A service's conditions and its mode.
+/// A service's conditions, its mode and its limit.
 pub fn service_details(service: &Service) -> Vec<String> {
-    let mode = service.mode.map(|mode| format!("mode {}", MODES.name(mode)));
-    service.matcher.conditions().into_iter().chain(mode).collect()
+    let limit = service.max_clients.map(|limit| format!("max_clients {limit}"));
+    let conditions = service.matcher.conditions().into_iter();
+    conditions.chain(service.mode.map(show_mode)).chain(limit).collect()
+}
+
+fn show_mode(mode: Mode) -> String {
+    format!("mode {}", MODES.name(mode))
 }
 
 fn lines(policy: &Policy) -> BTreeSet<String> {
-    let mut lines = BTreeSet::from([
-        format!("mode {}", MODES.name(policy.mode)),
-        format!("share {}", SHARES.name(policy.share)),
-    ]);
+    let mut lines =
+        BTreeSet::from([show_mode(policy.mode), format!("share {}", SHARES.name(policy.share))]);
     for rule in policy.rules() {
         let (id, mut parts) = (&rule.info.id, vec![rule.action.to_string()]);
         parts.extend(rule_details(rule));

@@ -7,6 +7,24 @@ use secrecy::SecretString;
 use super::Address;
 use crate::guard::Mode;
 
+/// What becomes of the drills in the file.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum Drills {
+    /// They are valid and inject nothing, as for a subcommand that serves no client.
+    #[default]
+    Idle,
+    Refused,
+    Injected {
+        seed: u64,
+    },
+}
+
+impl Drills {
+    pub fn seed(self) -> Option<u64> {
+        if let Self::Injected { seed } = self { Some(seed) } else { None }
+    }
+}
+
 #[derive(Debug, Default, Clone)]
 pub struct Overrides {
     /// The one `[[endpoint]]` to use.
@@ -19,6 +37,7 @@ pub struct Overrides {
     /// A throwaway server will take the upstream's place.
     pub sandbox: bool,
     pub mode: Option<Mode>,
+    pub drills: Drills,
     pub workers: Option<usize>,
     pub protected_mode: Option<bool>,
     pub reuse_port: Option<bool>,

@@ -19,7 +19,10 @@ pub fn read(
     let mode = mode_override.or(top.get("mode", |text| MODES.parse(text))?).unwrap_or_default();
     let share = top.get("share", |text| SHARES.parse(text))?.unwrap_or_default();
     let mut rules = top.section("rules", built_in_rules)?.unwrap_or_else(ActiveRule::defaults);
-    rules.extend(team.iter().map(|entry| entry.rule.clone().activate(&entry.id, entry.action)));
+    rules.extend(team.iter().map(TeamEntry::activate));
+    if mode_override == Some(Mode::Observe) {
+        rules.iter_mut().for_each(|rule| rule.mode = None);
+    }
     top.each("allow", |entry| exception(entry, &mut rules, endpoints))?;
     Ok(Policy::new(mode, share, rules, ttl::read(top, endpoints, endpoint.name.as_deref())?))
 }
@@ -27,21 +30,21 @@ pub fn read(
 fn built_in_rules(tables: &mut TomlTable) -> Parsed<Vec<ActiveRule>> {
     let configure = |rule: &&'static Rule| {
         let chosen = tables.section(rule.id, |table| built_in_rule(table, rule))?;
-        let (action, settings) = chosen.unwrap_or((rule.default, Settings::default()));
-        Ok(ActiveRule::built_in(rule, action, settings))
+        Ok(chosen.unwrap_or_else(|| ActiveRule::built_in(rule, rule.default, Settings::default())))
     };
     rules::ALL.iter().map(configure).collect()
 }
 
-fn built_in_rule(table: &mut TomlTable, rule: &Rule) -> Parsed<(Action, Settings)> {
+fn built_in_rule(table: &mut TomlTable, rule: &Rule) -> Parsed<ActiveRule> {
     let action =
         table.get("action", |text| units::action(text, rule.actions))?.unwrap_or(rule.default);
+    let mode = table.get("mode", |text| MODES.parse(text))?;
     let mut changed = Vec::new();
     for setting in rule.settings {
         let value = table.get(setting.name, |text| units::value_like(setting.default, text))?;
         changed.extend(value.map(|value| (setting.name, value)));
     }
-    Ok((action, Settings(changed)))
+    Ok(ActiveRule { mode, ..ActiveRule::built_in(rule, action, Settings(changed)) })
 }
 
 fn exception(entry: &mut TomlTable, rules: &mut [ActiveRule], endpoints: &[String]) -> Parsed<()> {

@@ -36,12 +36,13 @@ impl Source {
             let endpoint::Endpoints { served, names } = endpoint::read(top, overrides, folder)?;
             let server = server::read(top, served, overrides, folder)?;
             let services = service::read(top, overrides, &names)?;
-            let team_rules = team::read(top, &names)?;
+            let team_rules = team::read(top, overrides.drills, &names)?;
             let mut policy_of = |endpoint: &EndpointConfig| {
                 let policy = policy::read(top, overrides.mode, &team_rules, &names, endpoint)?;
                 let mut policy = policy.with_services(services.clone());
                 // Sidecars that share a file share a hash, whatever their services are called.
                 policy.hash = outline::hash(&policy);
+                policy.drill_seed = overrides.drills.seed();
                 set_clock(&policy);
                 Ok(match &overrides.service {
                     Some(name) => policy.with_services(service::name_every_client(name, &services)),

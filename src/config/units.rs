@@ -14,7 +14,7 @@ use secrecy::SecretString;
 
 use super::{Mistake, table::Parsed};
 use crate::{
-    guard::{Action, Mode, Rate, Share, Value},
+    guard::{Action, Mode, Rate, RateUnit, Share, Value},
     session::AuditLevel,
 };
 
@@ -183,13 +183,26 @@ pub fn time(text: &str, longest: Duration) -> Parsed<Duration> {
 }
 
 pub(super) fn rate(text: &str) -> Parsed<Rate> {
+    rate_of(text, |count| number(count, NonZeroU32::MIN..=NonZeroU32::MAX))
+}
+
+/// A rate of commands, or of bytes as in `5mb/s`.
+pub(super) fn rate_with_unit(text: &str) -> Parsed<(Rate, RateUnit)> {
+    if !text.split('/').take(1).any(|amount| amount.trim_end().ends_with(['b', 'B'])) {
+        return Ok((rate(text)?, RateUnit::Commands));
+    }
+    let bytes = |amount: &str| size(amount, 1..=3 << 30).map(|bytes| bytes as u32);
+    let rate = rate_of(text, |amount| Ok(bytes(amount)?.try_into().unwrap_or(NonZeroU32::MIN)))?;
+    Ok((rate, RateUnit::Bytes))
+}
+
+fn rate_of(text: &str, amount: impl Fn(&str) -> Parsed<NonZeroU32>) -> Parsed<Rate> {
     let (count, period) = text.split_once('/').ok_or_else(|| {
         Mistake::new("expected a rate").help(r#"write "10/s", "600/min" or "100/10s""#)
     })?;
     let period = period.trim();
     let one = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
-    let count = number(count, NonZeroU32::MIN..=NonZeroU32::MAX)?;
-    Ok(Rate { count, period: time(&format!("{one}{period}"), 30 * DAY)? })
+    Ok(Rate { count: amount(count)?, period: time(&format!("{one}{period}"), 30 * DAY)? })
 }
 
 /// A date and time with its offset, since the file may be read in any time zone.
@@ -207,7 +220,7 @@ pub(super) fn action(text: &str, allowed: &[Action]) -> Parsed<Action> {
     let words = |actions: &[Action]| -> Vec<_> {
         [Action::Off].iter().chain(actions).map(|&action| (action.as_str(), action)).collect()
     };
-    let all = words(&[Action::Warn, Action::Rewrite, Action::Block]);
+    let all = words(&[Action::Warn, Action::Delay, Action::Rewrite, Action::Block]);
     let allowed = words(allowed);
     choose("action", text, &allowed).map_err(|unknown| {
         let Ok(action) = choose("action", text, &all) else { return unknown };

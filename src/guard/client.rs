@@ -30,6 +30,10 @@ pub struct Client {
     pub revision: u32,
     /// The policy and the revision for which `service` and `mode` were last worked out.
     pub identified: (u32, u32),
+    /// A `[[rule]]` may match its commands.
+    pub has_team_rules: bool,
+    /// Its service has `max_clients`, and does not count it yet.
+    pub awaits_admission: bool,
     pub credentials: Option<Arc<Credentials>>,
     /// The server has answered NOAUTH, or may: no reply has shown yet that the client is let in.
     pub may_lack_login: bool,
@@ -85,6 +89,8 @@ impl Client {
             may_lack_login: false,
             revision: 0,
             identified: (0, 0),
+            has_team_rules: true,
+            awaits_admission: false,
             credentials: None,
             in_transaction: false,
             watching: false,

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Instant};
 
 use redis_protocol::resp2::types::OwnedFrame;
 
-use super::{Action, Client, Sha};
+use super::{Action, Client, Injection, Sha};
 
 /// Takes what the rules find.
 pub trait FindingSink {
@@ -12,6 +12,9 @@ pub trait FindingSink {
 
     /// Asks for the check to be run once it is due. It may be dropped under load.
     fn defer(&mut self, check: DeferredCheck);
+
+    /// Hears of a fault that a drill injects.
+    fn drill(&mut self, _injection: &Injection) {}
 }
 
 /// What a finding says about its rule, built in or a team's own.

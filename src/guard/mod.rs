@@ -13,6 +13,7 @@ mod policy;
 pub mod rules;
 mod scripts;
 mod tables;
+mod team;
 
 pub use client::{Client, Credentials, Mode, Replies};
 pub use detectors::{LANE_NAME, SlowLog};
@@ -27,12 +28,13 @@ pub use matching::{Call, CommandPattern, Matcher, Reach};
 pub use origin::Origin;
 pub use plan::{Plan, Rewrite, UsedException, Verdict, WalkLimits};
 pub use policy::{
-    Action, ActiveRule, Check, ConnectionEvent, Exception, ExceptionUses, Exceptions, Policy,
-    RateLimit, RateScope, Rule, RuleContext, Service, Setting, Settings, Share, TeamRule,
-    TimedReply, Trigger, TtlPolicies, TtlPolicy, Value, WallClock, job_queue_under,
+    Action, ActiveRule, Check, ConnectionEvent, Exception, ExceptionUses, Exceptions, Policy, Rule,
+    RuleContext, Service, Setting, Settings, Share, TimedReply, Trigger, TtlPolicies, TtlPolicy,
+    Value, WallClock, job_queue_under,
 };
 pub use scripts::{Script, ScriptName, ScriptSource, Scripts, Sha};
 pub use tables::{Allowance, Rate, RecentMap, fingerprint, fingerprint_of};
+pub use team::{Drill, Fault, Injection, RateLimit, RateScope, RateUnit, ServerError, TeamRule};
 
 #[cfg(test)]
 pub(crate) mod testing;

@@ -1,14 +1,25 @@
 //! What the guard tells a session to do with a command.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::BytesMut;
 
 use super::Action;
 
 /// What is to become of a command.
 #[derive(Debug, Default)]
 pub struct Plan {
+    /// The command, and all behind it, wait until then. The rest of the plan applies afterwards.
+    pub delay_until: Option<Instant>,
     /// The error to answer with instead of running the command.
     pub refusal: Option<String>,
+    /// Close the client instead of running the command, after the earlier replies and any refusal.
+    pub disconnects: bool,
+    /// The request to send instead. Only its keys differ, and the plan then has no rewrite.
+    pub replacement: Option<BytesMut>,
     pub rewrite: Option<Rewrite>,
     /// The most forceful finding.
     pub verdict: Option<Verdict>,
@@ -18,10 +29,19 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Whether the command is to be sent as it is.
+    /// Whether the command is not to run at all.
+    #[inline]
+    pub fn stops_command(&self) -> bool {
+        self.refusal.is_some() || self.disconnects
+    }
+
+    /// Whether the command is to be sent at once, and as it is.
     #[inline]
     pub fn keeps_request(&self) -> bool {
-        self.refusal.is_none() && matches!(self.rewrite, None | Some(Rewrite::AttachExpiry))
+        !self.stops_command()
+            && self.delay_until.is_none()
+            && self.replacement.is_none()
+            && matches!(self.rewrite, None | Some(Rewrite::AttachExpiry))
     }
 
     #[inline]
@@ -29,7 +49,10 @@ impl Plan {
         matches!(
             self,
             Self {
+                delay_until: None,
                 refusal: None,
+                disconnects: false,
+                replacement: None,
                 rewrite: None,
                 verdict: None,
                 exception: None,

@@ -19,7 +19,9 @@ impl ActionWords {
             (Action::Block, false) => ("would block", "Would block", "would block"),
             (Action::Rewrite, true) => ("rewritten", "Rewritten", "rewrote"),
             (Action::Rewrite, false) => ("would rewrite", "Would rewrite", "would rewrite"),
-            (Action::Warn | Action::Off, _) => ("warning", "Warned", "saw"),
+            (Action::Delay, true) => ("delayed", "Delayed", "delayed"),
+            (Action::Delay, false) => ("would delay", "Would delay", "would delay"),
+            (Action::Warn | Action::Drill | Action::Off, _) => ("warning", "Warned", "saw"),
         };
         Self { tag, label, verb }
     }

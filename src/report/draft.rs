@@ -18,8 +18,8 @@ use crate::{
     audit::unix_millis,
     command::{Change, Command, CommandBuf, Effect, Keys, Role, Spec},
     guard::{
-        Action, ActiveRule, Client, DeferredCheck, FindingSink, Mode, Occurrence, Policy,
-        RuleInput, TimedReply, Verdict, rules, shape,
+        Action, ActiveRule, Client, DeferredCheck, FindingSink, Occurrence, Policy, RuleInput,
+        TimedReply, Verdict, rules, shape,
     },
     observe::wording::ActionWords,
     resp::Reply,
@@ -215,7 +215,7 @@ fn judge_recorded_again(
     let has_default_action =
         rules::find(id).is_some_and(|built_in| built_in.default == rule.action);
     let action = record.verdict.filter(|&recorded| has_default_action && recorded <= rule.action);
-    let enforced = policy.mode_for(input.client) == Mode::Enforce;
+    let enforced = policy.is_enforced(rule, input.client);
     Some(Verdict { rule: rule.info.id.clone(), action: action.unwrap_or(rule.action), enforced })
 }
 

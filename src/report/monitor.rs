@@ -16,8 +16,8 @@ use crate::{
     audit::{ttl_millis, unix_millis},
     command::{Command, Expiry, Role, ScriptRole},
     guard::{
-        Client, DeferredCheck, FindingSink, Mode, Occurrence, Policy, RuleInput, Script,
-        ScriptSource, Scripts,
+        Client, DeferredCheck, FindingSink, Occurrence, Policy, RuleInput, Script, ScriptSource,
+        Scripts,
     },
     observe::{Finding, Findings},
     resp::{Read, Reply, RequestLimits, RequestReader},
@@ -47,7 +47,7 @@ struct CapturedClient {
 
 impl Capture {
     pub fn new(mut policy: Policy) -> Self {
-        policy.mode = Mode::Observe;
+        policy.observe_only();
         Self {
             policy,
             findings: Findings::default(),

@@ -128,7 +128,7 @@ fn write_list(title: &str, rows: &[String], out: &mut dyn Write) -> io::Result<(
 
 fn write_summary(findings: &[Finding], rules: usize, out: &mut dyn Write) -> io::Result<()> {
     let Some(worst) = findings.first() else { return writeln!(out, "{GOOD}No findings.{GOOD:#}") };
-    let by_action = [Action::Block, Action::Rewrite, Action::Warn]
+    let by_action = [Action::Block, Action::Rewrite, Action::Delay, Action::Warn]
         .map(|action| (action, findings.iter().filter(|finding| finding.action == action).count()));
     let parts: Vec<_> = by_action
         .iter()
@@ -221,6 +221,6 @@ fn colour(action: Action) -> Style {
     match action {
         Action::Block => BAD,
         Action::Rewrite => AnsiColor::Magenta.on_default().bold(),
-        Action::Warn | Action::Off => CAUTION,
+        Action::Delay | Action::Warn | Action::Drill | Action::Off => CAUTION,
     }
 }

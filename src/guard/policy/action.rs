@@ -9,7 +9,11 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "lowercase")]
 pub enum Action {
     Off,
+    /// Injects a fault, which is never a finding.
+    Drill,
     Warn,
+    /// Makes the commands over a rate wait.
+    Delay,
     Rewrite,
     Block,
 }
@@ -18,7 +22,9 @@ impl Action {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Off => "off",
+            Self::Drill => "drill",
             Self::Warn => "warn",
+            Self::Delay => "delay",
             Self::Rewrite => "rewrite",
             Self::Block => "block",
         }

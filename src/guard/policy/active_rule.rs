@@ -1,24 +1,31 @@
 //! A rule as the configuration has it.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, atomic::AtomicU64},
+};
 
-use crate::guard::{Action, Check, Exceptions, Rule, RuleInfo, Settings, TeamRule, rules};
+use crate::guard::{Action, Check, Exceptions, Mode, Rule, RuleInfo, Settings, TeamRule, rules};
 
 pub struct ActiveRule {
     pub info: RuleInfo,
     pub action: Action,
+    /// Replaces the mode of the policy and of every service, for this rule.
+    pub mode: Option<Mode>,
     pub settings: Settings,
     pub exceptions: Exceptions,
     /// The `[[rule]]` entry, unless the rule is built in.
     pub team: Option<Arc<TeamRule>>,
     /// Holds the rule's state, which survives a reload.
     pub check: Arc<dyn Check>,
+    /// How many faults it has injected, if it is a drill.
+    pub injected: Arc<AtomicU64>,
 }
 
 impl ActiveRule {
     pub fn new(info: RuleInfo, action: Action, check: Arc<dyn Check>) -> Self {
-        let (settings, exceptions) = Default::default();
-        Self { info, action, settings, exceptions, team: None, check }
+        let (settings, exceptions, injected) = Default::default();
+        Self { info, action, mode: None, settings, exceptions, team: None, check, injected }
     }
 
     pub fn built_in(rule: &Rule, action: Action, settings: Settings) -> Self {
@@ -33,15 +40,6 @@ impl ActiveRule {
             .iter()
             .map(|rule| Self::built_in(rule, rule.default, Settings::default()))
             .collect()
-    }
-}
-
-impl TeamRule {
-    pub fn activate(self, id: &str, action: Action) -> ActiveRule {
-        let harm = "It breaks one of the team's own rules.".into();
-        let info = RuleInfo { id: id.into(), harm, fix: self.message.as_str().into() };
-        let rule = Arc::new(self);
-        ActiveRule { team: Some(rule.clone()), ..ActiveRule::new(info, action, rule.into_check()) }
     }
 }
 

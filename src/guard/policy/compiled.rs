@@ -2,21 +2,28 @@
 
 use std::{
     cell::OnceCell,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
 use foldhash::{HashMap, HashSet};
+use parking_lot::Mutex;
 
-use super::{hooks::Hooks, hooks::RequestHooks, service};
+use super::{hooks::Hooks, hooks::RequestHooks, service, service_clients::ServiceClients};
 use crate::{
-    command::{COMMANDS, Command, Expiry, Spec},
+    command::{Command, Expiry, Spec},
     guard::{
         Action, ActiveRule, Check, Client, ConnectionEvent, ExceptionUses, FindingSink, Mode, Plan,
         Rule, RuleContext, RuleInput, Service, TimedReply, TtlPolicies, WallClock, keys::KeySample,
         matching::MatcherIndex, rules,
     },
 };
+
+/// With more `[[rule]]` entries, trying each on every new client would cost more than it saves.
+const MOST_RULES_TRIED_ON_CLIENTS: usize = 64;
 
 #[derive(Debug)]
 pub struct Policy {
@@ -25,16 +32,26 @@ pub struct Policy {
     pub ttls: TtlPolicies,
     /// A hash of the whole policy, so that two proxies can be compared.
     pub hash: String,
+    /// The seed of the drills, if the proxy was started with `--drills`.
+    pub drill_seed: Option<u64>,
     /// Tells when an exception ends, and whether an absolute expiry has passed.
     pub clock: WallClock,
     key_sample: KeySample,
     rules: Vec<ActiveRule>,
     hooks: Vec<Hooks>,
+    /// The same for a client that no `[[rule]]` can match.
+    built_in_hooks: Vec<Hooks>,
+    /// The position in `rules` from which all are `[[rule]]` entries.
+    built_in_count: usize,
     team_index: MatcherIndex,
     services: Vec<Service>,
+    /// It survives a reload.
+    service_clients: Arc<Mutex<ServiceClients>>,
     /// Differs from that of every other policy in this process, and is never zero.
     generation: u32,
     attaches_ttls: bool,
+    /// The mode of the rule that attaches them.
+    ttl_mode: Option<Mode>,
 }
 
 /// Which commands may use a shared lane.
@@ -56,32 +73,42 @@ impl Policy {
         let team_index = MatcherIndex::new(&matchers);
         let unfiled: HashSet<_> = team_index.unfiled().iter().collect();
         let is_indexed = |at: usize| rules[at].team.is_some() && !unfiled.contains(&at);
-        let mut hooks: Vec<_> =
-            COMMANDS.iter().map(|spec| Hooks::compile(spec, &rules, &ttls, is_indexed)).collect();
-        Hooks::watch_scripts(&mut hooks, &COMMANDS);
+        let hooks = Hooks::compile_all(&rules, &ttls, is_indexed);
+        let built_in_count = rules.iter().rposition(|it| it.team.is_none()).map_or(0, |at| at + 1);
+        let built_in_hooks = Hooks::compile_all(&rules[..built_in_count], &ttls, is_indexed);
         let policy = Self {
             mode,
             share,
             ttls,
             hash: String::new(),
+            drill_seed: None,
             clock: WallClock::default(),
             key_sample: KeySample::default(),
             rules,
             hooks,
+            built_in_hooks,
+            built_in_count,
             team_index,
             services: Vec::new(),
+            service_clients: Arc::default(),
             generation: GENERATIONS.fetch_add(1, Relaxed),
             attaches_ttls: false,
+            ttl_mode: None,
         };
         policy.with_services(Vec::new())
     }
 
     /// Takes over the state of each rule whose settings are the same in `old`.
     pub fn inherit(&mut self, old: &Self) {
+        self.service_clients = old.service_clients.clone();
         let old: HashMap<_, _> = old.rules.iter().map(|rule| (&*rule.info.id, rule)).collect();
         for rule in &mut self.rules {
-            if let Some(old) = old.get(&*rule.info.id)
-                && (&old.settings.0, &old.team) == (&rule.settings.0, &rule.team)
+            let Some(old) = old.get(&*rule.info.id) else { continue };
+            rule.injected = old.injected.clone();
+            // These actions have checks of their own, while the others share one.
+            let kind = |action| matches!(action, Action::Delay | Action::Drill).then_some(action);
+            if (&old.settings.0, &old.team) == (&rule.settings.0, &rule.team)
+                && kind(old.action) == kind(rule.action)
             {
                 rule.check = old.check.clone();
             }
@@ -97,9 +124,16 @@ impl Policy {
 
     pub fn with_services(mut self, services: Vec<Service>) -> Self {
         self.services = services;
-        self.attaches_ttls = !self.ttls.is_empty()
-            && self.enforces(rules::MISSING_TTL).is_some_and(|rule| rule.action >= Action::Rewrite);
+        let ttl_rule = self.enforces(rules::MISSING_TTL).filter(|it| it.action >= Action::Rewrite);
+        (self.attaches_ttls, self.ttl_mode) =
+            (!self.ttls.is_empty() && ttl_rule.is_some(), ttl_rule.and_then(|rule| rule.mode));
         self
+    }
+
+    /// Makes every rule observe every client, whatever their own modes are.
+    pub fn observe_only(&mut self) {
+        (self.mode, self.attaches_ttls) = (Mode::Observe, false);
+        self.rules.iter_mut().for_each(|rule| rule.mode = Some(Mode::Observe));
     }
 
     pub fn services(&self) -> &[Service] {
@@ -109,15 +143,26 @@ impl Policy {
     /// Brings the client's service and mode up to date. Call it before judging its commands.
     #[inline]
     pub fn identify(&self, client: &mut Client) {
-        if client.identified != (self.generation, client.revision) {
-            service::assign(&self.services, client);
-            client.identified = (self.generation, client.revision);
+        if !self.has_identified(client) {
+            self.identify_again(client);
         }
     }
 
+    /// The client's mode under a rule that has no mode of its own.
     #[inline]
     pub fn mode_for(&self, client: &Client) -> Mode {
         client.mode.unwrap_or(self.mode)
+    }
+
+    #[inline]
+    pub fn is_enforced(&self, rule: &ActiveRule, client: &Client) -> bool {
+        rule.mode.unwrap_or(self.mode_for(client)) == Mode::Enforce
+    }
+
+    /// Whether the rule is enforced on any client.
+    pub fn is_ever_enforced(&self, rule: &ActiveRule) -> bool {
+        let modes = self.services.iter().filter_map(|service| service.mode);
+        modes.chain([self.mode]).any(|mode| rule.mode.unwrap_or(mode) == Mode::Enforce)
     }
 
     /// All rules, those that are off included.
@@ -126,16 +171,23 @@ impl Policy {
     }
 
     /// The built-in rule, unless it is off or every client is only observed.
-    /// [`mode_for`](Self::mode_for) tells whether it is enforced on a given client.
     pub fn enforces(&self, rule: &Rule) -> Option<&ActiveRule> {
-        let found = self.rules.iter().find(|active| *active.info.id == *rule.id)?;
-        let modes = self.services.iter().filter_map(|service| service.mode);
-        let is_enforced = modes.chain([self.mode]).any(|mode| mode == Mode::Enforce);
-        (is_enforced && found.action != Action::Off).then_some(found)
+        Some(&self.rules[self.position_of(rule)?]).filter(|rule| self.is_ever_enforced(rule))
     }
 
+    /// The built-in rule, unless it is off or only observes this client.
+    pub fn enforces_on(&self, rule: &Rule, client: &Client) -> Option<&ActiveRule> {
+        Some(&self.rules[self.position_of(rule)?]).filter(|rule| self.is_enforced(rule, client))
+    }
+
+    /// Whether any client's keys get their policy's TTL.
     pub fn attaches_ttls(&self) -> bool {
         self.attaches_ttls
+    }
+
+    #[inline]
+    pub fn attaches_ttls_for(&self, client: &Client) -> bool {
+        self.attaches_ttls && self.ttl_mode.unwrap_or(self.mode_for(client)) == Mode::Enforce
     }
 
     /// Whether a rule counts this command, which it may do only once the client is known to be
@@ -149,9 +201,15 @@ impl Policy {
 
     /// Whether any rule wants to see this request. For most traffic none does.
     #[inline]
+    pub fn concerns(&self, client: &Client, command: &Command) -> bool {
+        let hooks = if client.has_team_rules { &self.hooks } else { &self.built_in_hooks };
+        self.triggers(&hooks[command.spec.id], command) || !self.has_identified(client)
+    }
+
+    /// Like [`concerns`](Self::concerns), for any client that has been admitted.
+    #[inline]
     pub fn concerns_request(&self, command: &Command) -> bool {
-        self.hooks[command.spec.id].request.smallest.is_reached_by(command)
-            && self.request_hooks(command).smallest.is_reached_by(command)
+        self.triggers(&self.hooks[command.spec.id], command)
     }
 
     pub fn judge_request(&self, input: &RuleInput, sink: &mut dyn FindingSink) -> Plan {
@@ -162,6 +220,10 @@ impl Policy {
 
     /// Like [`judge_request`](Self::judge_request). No rule runs if the plan has a refusal.
     pub fn add_to_plan(&self, input: &RuleInput, plan: &mut Plan, sink: &mut dyn FindingSink) {
+        // A client that is still logging in may turn out to belong to another service.
+        if input.client.awaits_admission && !input.command.spec.controls_connection() {
+            self.admit(input, plan, sink);
+        }
         let hooks = &self.hooks[input.command.spec.id];
         if input.script.is_some() || !hooks.call.is_empty() {
             for call in input.calls() {
@@ -176,7 +238,7 @@ impl Policy {
                 self.run(rule, input, plan, sink, |check, cx| check.request(cx));
             }
         }
-        for (rule, size) in &self.request_hooks(&input.command).rules {
+        for (rule, size) in &self.request_hooks(hooks, &input.command).rules {
             if size.is_reached_by(&input.command) {
                 self.run(*rule, input, plan, sink, |check, cx| check.request(cx));
             }
@@ -216,22 +278,79 @@ impl Policy {
         self.run_each(due, input, sink, |check, cx| check.sample(cx, answer, weight));
     }
 
+    /// The plan may say that an idle client is to be turned away.
     pub fn judge_connection(
         &self,
         client: &Client,
         event: ConnectionEvent,
         now: Instant,
         sink: &mut dyn FindingSink,
-    ) {
+    ) -> Plan {
         let command = Command::connection();
         let input = RuleInput { command, client, now, script: None, db_size: None };
         let due = self.hooks[command.spec.id].connection.iter().copied();
-        self.run_each(due, &input, sink, |check, cx| check.connection(cx, event));
+        let mut plan = self.run_each(due, &input, sink, |check, cx| check.connection(cx, event));
+        match event {
+            // A service without a limit is counted too, since a reload may give it one.
+            ConnectionEvent::Established if client.service.is_some() => {
+                self.admit(&input, &mut plan, sink);
+            }
+            ConnectionEvent::Closed { .. } => self.service_clients.lock().remove(client),
+            _ => {}
+        }
+        plan
+    }
+
+    /// The position of a built-in rule, unless it is off.
+    fn position_of(&self, rule: &Rule) -> Option<usize> {
+        self.rules.iter().position(|it| *it.info.id == *rule.id && it.action != Action::Off)
     }
 
     #[inline]
-    fn request_hooks(&self, command: &Command) -> &RequestHooks {
-        let hooks = &self.hooks[command.spec.id];
+    fn has_identified(&self, client: &Client) -> bool {
+        client.identified == (self.generation, client.revision)
+    }
+
+    fn identify_again(&self, client: &mut Client) {
+        service::assign(&self.services, client);
+        let team_rules = &self.rules[self.built_in_count..];
+        let mut in_force = team_rules.iter().filter(|rule| rule.action != Action::Off);
+        client.has_team_rules = team_rules.len() > MOST_RULES_TRIED_ON_CLIENTS
+            || in_force
+                .any(|rule| rule.team.iter().all(|it| it.matcher.matches_client(client, true)));
+        let is_counted = !self.services.is_empty() && self.service_clients.lock().follow(client);
+        client.awaits_admission =
+            !is_counted && service::max_clients(&self.services, client).is_some();
+        // Until it is admitted, each of its commands must be judged.
+        let generation = if client.awaits_admission { 0 } else { self.generation };
+        client.identified = (generation, client.revision);
+    }
+
+    /// Counts the client among those of its service, or turns it away.
+    fn admit(&self, input: &RuleInput, plan: &mut Plan, sink: &mut dyn FindingSink) {
+        let limit = service::max_clients(&self.services, input.client);
+        if self.service_clients.lock().admit(input.client, limit) {
+            return;
+        }
+        if let Some((rule, limit)) = self.position_of(rules::TOO_MANY_CLIENTS).zip(limit) {
+            self.run(rule, input, plan, sink, |_, cx| {
+                let detail = format_args!("the service has reached its max_clients of {limit}");
+                cx.turn_away("ERR max number of clients reached", detail);
+            });
+        }
+        if !plan.stops_command() {
+            self.service_clients.lock().admit(input.client, None);
+        }
+    }
+
+    #[inline]
+    fn triggers(&self, hooks: &Hooks, command: &Command) -> bool {
+        hooks.request.smallest.is_reached_by(command)
+            && self.request_hooks(hooks, command).smallest.is_reached_by(command)
+    }
+
+    #[inline]
+    fn request_hooks<'h>(&self, hooks: &'h Hooks, command: &Command) -> &'h RequestHooks {
         let is_sampled = || command.arg(1).is_some_and(|key| self.key_sample.includes(key));
         if command.is_usual_set() && !is_sampled() { &hooks.usual_set } else { &hooks.request }
     }
@@ -258,25 +377,23 @@ impl Policy {
         sink: &mut dyn FindingSink,
         ask: impl Fn(&dyn Check, &mut RuleContext),
     ) {
-        if plan.refusal.is_none() {
+        if !plan.stops_command() {
             let rule = &self.rules[rule];
             let cx = &mut RuleContext {
                 ttls: &self.ttls,
-                attaches_ttls: self.attaches_ttls,
+                attaches_ttls: self.attaches_ttls_for(input.client),
                 key_sample: &self.key_sample,
                 clock: &self.clock,
-                is_enforced: self.mode_for(input.client) == Mode::Enforce,
+                is_enforced: self.is_enforced(rule, input.client),
                 input,
-                rule: &rule.info,
-                action: rule.action,
-                exceptions: &rule.exceptions,
+                rule,
                 plan,
                 sink,
                 exception: OnceCell::new(),
             };
             ask(&*rule.check, cx);
-            if plan.refusal.is_some() {
-                (plan.rewrite, plan.watch_reply) = (None, false);
+            if plan.stops_command() {
+                (plan.rewrite, plan.replacement, plan.watch_reply) = (None, None, false);
             }
         }
     }

@@ -1,12 +1,17 @@
 //! What a rule sees of a command, and how it acts on it.
 
-use std::{cell::OnceCell, fmt, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{
+    cell::OnceCell,
+    fmt,
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
 
 use redis_protocol::resp2::types::OwnedFrame;
 
 use crate::guard::{
-    Action, Call, DeferredCheck, Example, Exception, Exceptions, FindingSink, Occurrence,
-    PendingFinding, Plan, Rewrite, RuleInfo, RuleInput, TtlPolicies, UsedException, Verdict,
+    Action, ActiveRule, Call, DeferredCheck, Example, Exception, Fault, FindingSink, Injection,
+    Occurrence, PendingFinding, Plan, Rewrite, RuleInput, TtlPolicies, UsedException, Verdict,
     WallClock, keys::KeySample,
 };
 
@@ -15,15 +20,13 @@ const REFUSAL_CODE: &str = "NOPERM";
 /// A rule's view of a command. It dereferences to the [`RuleInput`].
 pub struct RuleContext<'a, 'w> {
     pub ttls: &'a TtlPolicies,
-    /// The proxy gives keys their policy's TTL, for clients on which it enforces.
+    /// The proxy gives this client's keys their policy's TTL.
     pub attaches_ttls: bool,
     pub(in crate::guard) key_sample: &'a KeySample,
     pub(super) clock: &'a WallClock,
     pub(super) is_enforced: bool,
     pub(super) input: &'a RuleInput<'a>,
-    pub(super) rule: &'a RuleInfo,
-    pub(super) action: Action,
-    pub(super) exceptions: &'a Exceptions,
+    pub(super) rule: &'a ActiveRule,
     pub(super) plan: &'w mut Plan,
     pub(super) sink: &'w mut dyn FindingSink,
     /// The exception that covers the command, once it has been looked for.
@@ -37,10 +40,10 @@ impl<'a> RuleContext<'a, '_> {
 
     /// The action that the configuration gives this rule.
     pub fn action(&self) -> Action {
-        self.action
+        self.rule.action
     }
 
-    /// False where the proxy only observes this client.
+    /// False where the proxy only observes this client under this rule.
     pub fn is_enforced(&self) -> bool {
         self.is_enforced
     }
@@ -72,7 +75,7 @@ impl<'a> RuleContext<'a, '_> {
 
     /// Changes the command, unless an exception or observe mode says not to.
     pub fn rewrite(&mut self, rewrite: Rewrite) {
-        if !self.is_enforced() {
+        if !self.is_enforced() || self.plan.replacement.is_some() {
             return;
         }
         // This also puts an exception that keeps the rewrite into the plan, so that the findings
@@ -81,6 +84,29 @@ impl<'a> RuleContext<'a, '_> {
             self.rule_on(Action::Rewrite);
             self.plan.rewrite = Some(rewrite);
         }
+    }
+
+    /// Holds the command back, unless the client is only observed.
+    pub fn delay_until(&mut self, time: Instant) {
+        if self.is_enforced() {
+            self.plan.delay_until = self.plan.delay_until.max(Some(time));
+        }
+    }
+
+    /// Reports a finding. If the rule blocks, the client gets exactly `error` and is closed.
+    pub fn turn_away(&mut self, error: &str, detail: impl fmt::Display) {
+        self.flag(None, detail);
+        if let Some(refusal) = &mut self.plan.refusal {
+            (*refusal, self.plan.disconnects) = (error.into(), true);
+        }
+    }
+
+    /// Counts and records a drill's fault, and returns the plan to put it in.
+    pub(in crate::guard) fn inject(&mut self, fault: Fault) -> &mut Plan {
+        let RuleInput { command, client, .. } = *self.input;
+        self.rule.injected.fetch_add(1, Relaxed);
+        self.sink.drill(&Injection { rule: &self.rule.info.id, fault, client, command });
+        self.plan
     }
 
     /// Asks for [`Check::reply`](crate::guard::Check::reply) to be called when the command is answered.
@@ -111,7 +137,7 @@ impl<'a> RuleContext<'a, '_> {
     /// The finding that this command would make, for a deferred check to confirm.
     pub fn pending_finding(&self, key: Option<&[u8]>) -> PendingFinding {
         PendingFinding {
-            rule: self.rule.clone(),
+            rule: self.rule.info.clone(),
             action: Action::Warn,
             enforced: self.is_enforced(),
             command: self.command.name(),
@@ -137,18 +163,18 @@ impl<'a> RuleContext<'a, '_> {
     fn is_waived(&mut self, action: Action, called: Option<&Call>) -> bool {
         let applies = |exception: &&Exception| !(exception.keep_rewrite && action == Action::Block);
         let Some(exception) = self.exception(called).filter(applies) else { return false };
-        let (rule, reason) = (&self.rule.id, &*exception.reason);
+        let (rule, reason) = (&self.rule.info.id, &*exception.reason);
         let used = || UsedException { rule: rule.clone(), reason: reason.into() };
         self.plan.exception.get_or_insert_with(used);
         true
     }
 
     fn exception(&self, called: Option<&Call>) -> Option<&'a Exception> {
-        if self.exceptions.is_empty() {
+        if self.rule.exceptions.is_empty() {
             return None;
         }
         let find = || {
-            let found = self.exceptions.covering(self.input, called, || self.unix_millis());
+            let found = self.rule.exceptions.covering(self.input, called, || self.unix_millis());
             found.inspect(|exception| _ = exception.uses.fetch_add(1, Relaxed))
         };
         match called.filter(|call| call.command().is_none()) {
@@ -164,7 +190,7 @@ impl<'a> RuleContext<'a, '_> {
         detail: &dyn fmt::Display,
         code: &str,
     ) {
-        let (rule, enforced) = (self.rule, self.is_enforced());
+        let (rule, enforced) = (&self.rule.info, self.is_enforced());
         let RuleInput { command, client, .. } = *self.input;
         let (command, example) = (command.name(), &Example(command));
         self.sink.occurrence(&Occurrence {
@@ -188,7 +214,7 @@ impl<'a> RuleContext<'a, '_> {
     fn rule_on(&mut self, action: Action) {
         if self.plan.verdict.as_ref().is_none_or(|verdict| verdict.action < action) {
             let enforced = self.is_enforced();
-            self.plan.verdict = Some(Verdict { rule: self.rule.id.clone(), action, enforced });
+            self.plan.verdict = Some(Verdict { rule: self.rule.info.id.clone(), action, enforced });
         }
     }
 }

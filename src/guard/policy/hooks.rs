@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    command::{Command, Role, Spec},
+    command::{COMMANDS, Command, Role, Spec},
     guard::{Action, ActiveRule, Trigger, TtlPolicies},
 };
 
@@ -32,7 +32,7 @@ pub struct Hooks {
 
 #[derive(Debug)]
 pub struct RequestHooks {
-    /// Those that block come first, so that no rule reports a rewrite that a refusal then prevents.
+    /// Blocks and drills come first, so that no rule reports a rewrite that a refusal then prevents.
     pub rules: Vec<(usize, RequestSize)>,
     pub smallest: RequestSize,
 }
@@ -64,8 +64,19 @@ impl RequestHooks {
 }
 
 impl Hooks {
-    /// `is_indexed` says which of the rules the policy finds through its index.
-    pub fn compile(
+    /// The hooks of each command. `is_indexed` says which rules the policy finds through its index.
+    pub fn compile_all(
+        rules: &[ActiveRule],
+        ttls: &TtlPolicies,
+        is_indexed: impl Fn(usize) -> bool,
+    ) -> Vec<Self> {
+        let mut all: Vec<_> =
+            COMMANDS.iter().map(|spec| Self::compile(spec, rules, ttls, &is_indexed)).collect();
+        Self::watch_scripts(&mut all);
+        all
+    }
+
+    fn compile(
         spec: &Spec,
         rules: &[ActiveRule],
         ttls: &TtlPolicies,
@@ -94,7 +105,7 @@ impl Hooks {
                     hooks.is_counted |= trigger == Trigger::Request;
                     hooks.is_counted_with_expiry |= trigger == Trigger::SetOptions;
                 }
-                if is_indexed(index) {
+                if is_indexed(index) && trigger == Trigger::Request {
                     hooks.has_indexed_rules = true;
                     hooks.judge_every_request();
                 } else if trigger != Trigger::RequestUnderTtl || !ttls.is_empty() {
@@ -103,16 +114,20 @@ impl Hooks {
             }
         }
         for list in [&mut hooks.request, &mut hooks.usual_set] {
-            list.rules.sort_by_key(|&(index, _)| rules[index].action != Action::Block);
+            list.rules.sort_by_key(|&(index, _)| match rules[index].action {
+                Action::Block => 0,
+                Action::Drill => 1,
+                _ => 2,
+            });
         }
         hooks.reply.dedup();
         hooks
     }
 
     /// Makes every script concern the policy, if any rule wants to see a call.
-    pub fn watch_scripts(all: &mut [Self], specs: &[Spec]) {
+    fn watch_scripts(all: &mut [Self]) {
         if all.iter().any(|hooks| !hooks.call.is_empty()) {
-            for spec in specs.iter().filter(|spec| matches!(spec.role, Role::Script(_))) {
+            for spec in COMMANDS.iter().filter(|spec| matches!(spec.role, Role::Script(_))) {
                 all[spec.id].judge_every_request();
             }
         }

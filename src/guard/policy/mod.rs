@@ -11,8 +11,8 @@ mod hooks;
 mod refusable;
 mod rule;
 mod service;
+mod service_clients;
 mod settings;
-mod team;
 mod ttl;
 
 pub use action::Action;
@@ -25,5 +25,4 @@ pub use exception::{Exception, ExceptionUses, Exceptions};
 pub use rule::Rule;
 pub use service::Service;
 pub use settings::{Setting, Settings, Value};
-pub use team::{RateLimit, RateScope, TeamRule};
 pub use ttl::{TtlPolicies, TtlPolicy, job_queue_under};

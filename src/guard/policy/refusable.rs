@@ -2,7 +2,7 @@
 
 use crate::{
     command::{Role, Spec},
-    guard::{Action, ActiveRule, CommandPattern, Mode, Policy, Script, TeamRule},
+    guard::{Action, ActiveRule, CommandPattern, Policy, Script, TeamRule},
 };
 
 impl Policy {
@@ -10,13 +10,13 @@ impl Policy {
     /// its text says. A refusal that needs no text, such as one for a declared key or for a rate,
     /// does not count, since a proxy that knows only the SHA gives it too.
     pub fn may_refuse(&self, script: &Script) -> bool {
-        let mut modes = self.services().iter().filter_map(|service| service.mode);
-        let is_enforced = self.mode == Mode::Enforce || modes.any(|mode| mode == Mode::Enforce);
         let may_refuse = |rule: &ActiveRule| match &rule.team {
             Some(team) => depends_on_text(team, !rule.exceptions.is_empty(), script),
             None => rule.check.may_refuse(script),
         };
-        is_enforced && self.rules().iter().any(|it| it.action == Action::Block && may_refuse(it))
+        let blocks =
+            |rule: &&ActiveRule| rule.action == Action::Block && self.is_ever_enforced(rule);
+        self.rules().iter().filter(blocks).any(may_refuse)
     }
 }
 
@@ -52,7 +52,7 @@ mod tests {
     use crate::{
         command::find,
         guard::{
-            Glob, Matcher, ScriptSource, Scripts, Settings, rules,
+            Glob, Matcher, Mode, ScriptSource, Scripts, Settings, rules,
             testing::{Harness, start_of_time},
         },
     };

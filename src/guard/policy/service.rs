@@ -10,6 +10,13 @@ pub struct Service {
     pub matcher: Matcher,
     /// Replaces the policy's mode for this service's clients.
     pub mode: Option<Mode>,
+    /// It holds for all entries with this name together.
+    pub max_clients: Option<u32>,
+}
+
+pub(super) fn max_clients(services: &[Service], client: &Client) -> Option<u32> {
+    let name = client.service.as_ref()?;
+    services.iter().filter(|service| service.name == *name).find_map(|service| service.max_clients)
 }
 
 /// Gives the client the first service that matches it, and its mode.

@@ -44,7 +44,7 @@ impl Check for MissingTtl {
         let (command, client) = (cx.command, cx.client);
         let names_no_expiry =
             command.set_options().is_some_and(|set| set.expiry == Expiry::Unnamed);
-        let attaches = cx.attaches_ttls && cx.is_enforced();
+        let attaches = cx.attaches_ttls;
         // The app's own EXPIRE may follow, and must find the key as the app left it.
         let waits = client.in_transaction || policy.is_some_and(|policy| !policy.grace.is_zero());
         // Where no reply shows the write, another connection with the same login follows it up.

@@ -42,12 +42,15 @@ rules! {
     eviction_policy,
     server_full,
     connection_churn,
+    too_many_clients,
     blocking_del,
     lossy_queue,
 }
 
 pub static KEYS: &Rule = &keys::RULE;
 pub static MISSING_TTL: &Rule = &missing_ttl::RULE;
+pub static TOO_MANY_CLIENTS: &Rule = &too_many_clients::RULE;
+pub static UNCHECKED_SCRIPT: &Rule = &unchecked_script::RULE;
 
 pub fn find(id: &str) -> Option<&'static Rule> {
     ALL.iter().copied().find(|rule| rule.id == id)

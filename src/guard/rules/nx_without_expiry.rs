@@ -36,7 +36,7 @@ impl Check for NxWithoutExpiry {
         if options.condition != Condition::IfAbsent || options.expiry.is_set() {
             return;
         }
-        let attaches = cx.attaches_ttls && cx.is_enforced();
+        let attaches = cx.attaches_ttls;
         let gets_ttl = |key| attaches && cx.ttls.covering(cx.client.db, key).is_some();
         if let key @ Some(_) = command.keys().find(|&key| !gets_ttl(key)) {
             cx.flag(key, "the key is claimed with NX and never expires");

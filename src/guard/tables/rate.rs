@@ -6,6 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// Keeps a debt within what an instant can hold. It is longer than any period.
+const LONGEST_REFILL: Duration = Duration::from_hours(24 * 365);
+
 /// A burst of `count` passes at once, and then `count` in each `period`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Rate {
@@ -26,6 +29,11 @@ impl Rate {
         let count = if let Some(count) = NonZeroU32::new(count) { count } else { NonZeroU32::MIN };
         Self { count, period }
     }
+
+    fn time_for(self, amount: u64) -> Duration {
+        let nanos = self.period.as_nanos() * u128::from(amount) / u128::from(self.count.get());
+        Duration::from_nanos(nanos.min(LONGEST_REFILL.as_nanos()) as u64)
+    }
 }
 
 /// Displays as the configuration has it: `1000/min` or `100/10s`.
@@ -45,17 +53,24 @@ impl fmt::Display for Rate {
 impl Allowance {
     /// Takes all of `amount` and returns true, or takes nothing.
     pub fn take(&mut self, rate: Rate, amount: u64, now: Instant) -> bool {
-        let Some(amount) = u32::try_from(amount).ok().filter(|&amount| amount <= rate.count.get())
-        else {
-            return false;
-        };
-        let refill_time = rate.period * amount / rate.count.get();
-        let full_at = self.full_at.map_or(now, |full_at| full_at.max(now)) + refill_time;
-        let fits = full_at <= now + rate.period;
+        let full_at = self.full_at.map_or(now, |full_at| full_at.max(now)) + rate.time_for(amount);
+        let fits = amount <= rate.count.get().into() && full_at <= now + rate.period;
         if fits {
             self.full_at = Some(full_at);
         }
         fits
+    }
+
+    /// Takes `amount` even if that leaves a debt, and returns when the debt will be paid.
+    pub fn reserve(&mut self, rate: Rate, amount: u64, now: Instant) -> Instant {
+        let refilling = self.full_at.map_or(Duration::ZERO, |at| at.saturating_duration_since(now));
+        let refilling = (refilling + rate.time_for(amount)).min(LONGEST_REFILL);
+        self.full_at = Some(now + refilling);
+        now + refilling.saturating_sub(rate.period)
+    }
+
+    pub fn refund(&mut self, rate: Rate, amount: u64) {
+        self.full_at = self.full_at.and_then(|at| at.checked_sub(rate.time_for(amount)));
     }
 }
 

@@ -44,13 +44,16 @@ impl Summary {
             let counted = findings.iter().filter(|finding| finding.done().label == label);
             let count = counted.fold(0u64, |sum, finding| sum.saturating_add(finding.count));
             let class = if count == 0 { "off" } else { action.as_str() };
-            (count > 0 || is_enforced == enforced).then(|| (class, label, format::count(count)))
+            let shows_zero = is_enforced == enforced && action != Action::Delay;
+            (count > 0 || shows_zero).then(|| (class, label, format::count(count)))
         };
         let kinds = [
             (Action::Block, true),
             (Action::Block, false),
             (Action::Rewrite, true),
             (Action::Rewrite, false),
+            (Action::Delay, true),
+            (Action::Delay, false),
             (Action::Warn, enforced),
         ];
         let tiles = kinds.into_iter().filter_map(tile).collect();

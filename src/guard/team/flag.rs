@@ -1,98 +1,27 @@
-//! A team's own rules: the `[[rule]]` entries of the configuration.
+//! A `[[rule]]` that warns or blocks.
 
-use std::{fmt, sync::Arc, time::Instant};
+use std::sync::Arc;
 
+use super::{TeamRule, limiter::Limiter, rule::Selected};
 use crate::{
-    command::{Keys, Role, Spec, UNKNOWN},
-    guard::{
-        Allowance, Call, Check, Client, CommandPattern, Glob, Matcher, Rate, Reach, RecentMap,
-        RuleContext, Trigger, fingerprint_of,
-    },
+    command::Spec,
+    guard::{Check, RuleContext, Trigger},
 };
 
-/// Flags the commands that the matcher selects. `allowed_keys` and `limit` each narrow that.
-#[derive(Debug, Default, Clone, PartialEq, Eq)]
-pub struct TeamRule {
-    pub matcher: Matcher,
-    /// What to do instead. Ends a refusal.
-    pub message: String,
-    /// Unless empty, only a key that matches none of these is flagged.
-    pub allowed_keys: Vec<Glob>,
-    /// If given, only what exceeds it is flagged.
-    pub limit: Option<RateLimit>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct RateLimit {
-    pub rate: Rate,
-    pub per: RateScope,
-}
-
-/// Who shares one allowance.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum RateScope {
-    /// The connections from one IP address. Those on a Unix socket count as one address.
-    Address,
-    User,
-    All,
-}
-
-impl TeamRule {
-    pub(super) fn into_check(self: Arc<Self>) -> Arc<dyn Check> {
-        Arc::new(TeamCheck { limiter: self.limit.map(Limiter::new), rule: self })
-    }
-
-    /// Each field that narrows the rule, in words.
-    pub fn conditions(&self) -> Vec<String> {
-        let mut conditions = self.matcher.conditions();
-        let allowed: Vec<_> = self.allowed_keys.iter().map(ToString::to_string).collect();
-        if !allowed.is_empty() {
-            conditions.push(format!("keys other than {}", allowed.join(" or ")));
-        }
-        conditions.extend(self.limit.map(|limit| format!("more than {limit}")));
-        conditions
-    }
-
-    fn skips(&self, spec: &Spec) -> bool {
-        self.matcher.commands.is_empty() && controls_connection(spec)
-    }
-
-    /// The name to show for a call. A word that no server has described may be a password.
-    fn name_of<'a>(&'a self, call: &Call) -> &'a str {
-        match self.matcher.commands.iter().find(|pattern| pattern.names(call)) {
-            Some(CommandPattern::Other(name)) => name,
-            _ if call.spec == UNKNOWN => "a command that the server has not described",
-            _ => call.spec.name,
-        }
-    }
-}
-
-/// Displays as `10 in 1s for each address`.
-impl fmt::Display for RateLimit {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let scope = match self.per {
-            RateScope::Address => "for each address",
-            RateScope::User => "for each user",
-            RateScope::All => "for all clients together",
-        };
-        let Rate { count, period } = self.rate;
-        write!(f, "{count} in {} {scope}", humantime::format_duration(period))
-    }
-}
-
-struct TeamCheck {
+pub(super) struct FlagCheck {
     rule: Arc<TeamRule>,
     limiter: Option<Limiter>,
 }
 
-impl Check for TeamCheck {
+impl FlagCheck {
+    pub fn new(rule: Arc<TeamRule>) -> Self {
+        Self { limiter: rule.limit.map(Limiter::new), rule }
+    }
+}
+
+impl Check for FlagCheck {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
-        let TeamRule { matcher, allowed_keys, .. } = &*self.rule;
-        let needs_keys = !matcher.keys.is_empty() || !allowed_keys.is_empty();
-        let may_have_keys =
-            !matches!(spec.keys, Keys::None | Keys::Pattern) || spec.is_outside_table();
-        let applies = matcher.may_select(spec) && (may_have_keys || !needs_keys);
-        Trigger::Request.only_if(applies && !self.rule.skips(spec))
+        Trigger::Request.only_if(self.rule.may_select(spec) && !self.rule.skips(spec))
     }
 
     fn counts_commands(&self) -> bool {
@@ -100,31 +29,17 @@ impl Check for TeamCheck {
     }
 
     fn request(&self, cx: &mut RuleContext) {
-        let TeamRule { matcher, allowed_keys, .. } = &*self.rule;
-        // An exception for one of a script's calls must not cover the others.
-        let selected = matcher
-            .select_all(cx, || cx.unix_millis())
-            .reduce(|first, next| if cx.is_excepted(Some(&first)) { next } else { first });
-        let Some(call) = selected.filter(|_| !self.rule.skips(cx.command.spec)) else { return };
-        let mut key = None;
-        let has_offending_key = cx.reaches(|reach| {
-            let offends = (matcher.keys.is_empty() || reach.may_match(&matcher.keys))
-                && !reach.must_match(allowed_keys);
-            if let (true, Reach::Key(name)) = (offends, reach) {
-                key = Some(name);
-            }
-            offends
-        });
-        let subject = call.subject(self.rule.name_of(&call));
+        let selected = self.rule.select(cx).filter(|_| !self.rule.skips(cx.command.spec));
+        let Some(Selected { call, key }) = selected else { return };
+        let subject = self.rule.subject(call);
         match &self.limiter {
-            _ if !has_offending_key && !allowed_keys.is_empty() => {}
             // A command that Redis will refuse, or that an exception allows, uses up no allowance.
             Some(_) if cx.client.may_lack_login || cx.is_excepted(Some(&call)) => {}
-            Some(limiter) if limiter.admits(cx.client, cx.now) => {}
+            Some(limiter) if limiter.admits(cx.client, 1, cx.now) => {}
             Some(Limiter { limit, .. }) => {
                 cx.flag_call(&call, key, format_args!("{subject} exceeds the rate of {limit}"));
             }
-            None if allowed_keys.is_empty() => {
+            None if self.rule.allowed_keys.is_empty() => {
                 cx.flag_call(&call, key, format_args!("{subject} is not allowed here"));
             }
             None if key.is_none() => {
@@ -136,45 +51,15 @@ impl Check for TeamCheck {
     }
 }
 
-/// A rule applies to these only if it names them. Refusing a pipeline's MULTI or SELECT would change what
-/// the commands behind it do, and refusing EXEC would leave the transaction open.
-fn controls_connection(spec: &Spec) -> bool {
-    use Role::*;
-    spec.name == "QUIT"
-        || matches!(spec.role, Auth | Hello | Reset | Select | SetName | SetInfo | ReplyMode)
-        || matches!(spec.role, Multi | Exec | Discard | Watch | Unwatch | Unsubscribe(_) | Asking)
-}
-
-/// Remembers at least the 65,536 latest senders, in at most about 8 MB. One that is forgotten
-/// starts with a full allowance.
-struct Limiter {
-    limit: RateLimit,
-    allowances: RecentMap<Allowance>,
-}
-
-impl Limiter {
-    fn new(limit: RateLimit) -> Self {
-        Self { limit, allowances: RecentMap::new(65_536, limit.rate.period) }
-    }
-
-    fn admits(&self, client: &Client, now: Instant) -> bool {
-        let sender = match self.limit.per {
-            RateScope::Address => fingerprint_of(client.address.map(|at| at.ip().to_canonical())),
-            RateScope::User => fingerprint_of(&client.user),
-            RateScope::All => 0,
-        };
-        self.allowances.update(sender, now, |allowance| {
-            allowance.get_or_insert_default().take(self.limit.rate, 1, now)
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::guard::{Action, Exception, testing::Harness};
+    use crate::guard::{
+        Action, CommandPattern, Exception, Glob, Matcher, Rate, RateLimit, RateScope, RateUnit,
+        testing::Harness,
+    };
 
     fn blocking(rule: TeamRule) -> Harness {
         Harness::with(vec![rule.activate("ours", Action::Block)])
@@ -182,7 +67,10 @@ mod tests {
 
     fn limited(per: RateScope) -> TeamRule {
         let rate = Rate::new(2, Duration::from_secs(1));
-        TeamRule { limit: Some(RateLimit { rate, per }), ..TeamRule::default() }
+        TeamRule {
+            limit: Some(RateLimit { rate, unit: RateUnit::Commands, per }),
+            ..TeamRule::default()
+        }
     }
 
     fn admitted(harness: &mut Harness, attempts: usize) -> usize {
@@ -264,6 +152,7 @@ mod tests {
         for (per, expected) in [
             (RateScope::Address, [2, 0, 2]),
             (RateScope::User, [2, 2, 0]),
+            (RateScope::Service, [2, 2, 2]),
             (RateScope::All, [2, 0, 0]),
         ] {
             let mut harness = blocking(limited(per));
