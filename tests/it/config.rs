@@ -211,7 +211,7 @@ fn every_mistake_names_its_cause() {
         ("[rules.flush]\naction = 'rewrite'", "this rule cannot rewrite"),
         ("[rules.keys]\ntimeout = 30", "needs a unit"),
         ("[rules.keys]\nmax_result = '1 elephant'", "expected a size"),
-        ("[rules.keys]\nmode = 'observe'", "above the first [table]"),
+        ("[rules.keys]\nshare = 'off'", "above the first [table]"),
         ("[ttl]\nprefix = 'a:'", "double brackets"),
         (&ttl("prefx = 'a:', ttl = 1"), "did you mean `prefix`?"),
         (&ttl("prefix = 'a:'"), "`ttl` is missing"),

@@ -334,7 +334,7 @@ impl Policy {
         }
         if let Some((rule, limit)) = self.position_of(rules::TOO_MANY_CLIENTS).zip(limit) {
             self.run(rule, input, plan, sink, |_, cx| {
-                let detail = format_args!("the service has reached its max_clients of {limit}");
+                let detail = format_args!("the service already has {limit} clients on this proxy");
                 cx.turn_away("ERR max number of clients reached", detail);
             });
         }
