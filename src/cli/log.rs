@@ -116,14 +116,14 @@ impl Write for &LogQueue {
     }
 }
 
-/// Leaves out a finding's `[[allow]]` block, which is unreadable on one line.
+/// Leaves out a finding's blocks of configuration, which are unreadable on one line.
 struct TextFields;
 
 impl<'w> FormatFields<'w> for TextFields {
     fn format_fields<R: RecordFields>(&self, writer: Writer<'w>, fields: R) -> fmt::Result {
         let mut text = DefaultVisitor::new(writer, true);
         fields.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            if field.name() != "allow" {
+            if !matches!(field.name(), "allow" | "limit") {
                 text.record_debug(field, value);
             }
         });

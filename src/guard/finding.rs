@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Instant};
 
 use redis_protocol::resp2::types::OwnedFrame;
 
-use super::{Action, Client, Injection, Sha};
+use super::{Action, Client, Injection, ServerLoad, Sha};
 
 /// Takes what the rules find.
 pub trait FindingSink {
@@ -15,6 +15,12 @@ pub trait FindingSink {
 
     /// Hears of a fault that a drill injects.
     fn drill(&mut self, _injection: &Injection) {}
+
+    /// Returns the figures of the last few seconds once, if this client's sender took the most of
+    /// its server's time in them, and mostly by this command.
+    fn take_server_load(&mut self, _client: &Client, _command: &str) -> Option<ServerLoad> {
+        None
+    }
 }
 
 /// What a finding says about its rule, built in or a team's own.

@@ -6,6 +6,7 @@ mod example;
 mod finding;
 mod input;
 mod keys;
+mod load;
 mod matching;
 mod origin;
 mod plan;
@@ -24,6 +25,7 @@ pub use keys::{
     Glob, PLACEHOLDERS, ShapeFolder, has_word, is_named_like_a_job, is_named_like_a_lock, shape,
     shape_fingerprint, write_shape,
 };
+pub use load::ServerLoad;
 pub use matching::{Call, CommandPattern, Matcher, Reach};
 pub use origin::Origin;
 pub use plan::{Plan, Rewrite, UsedException, Verdict, WalkLimits};

@@ -53,6 +53,7 @@ pub struct Found {
     /// Each as `rule action: detail`.
     pub findings: Vec<String>,
     pub checks: Vec<DeferredCheck>,
+    pub load: Option<ServerLoad>,
 }
 
 impl Harness {
@@ -153,5 +154,9 @@ impl FindingSink for Found {
 
     fn defer(&mut self, check: DeferredCheck) {
         self.checks.push(check);
+    }
+
+    fn take_server_load(&mut self, _: &Client, _: &str) -> Option<ServerLoad> {
+        self.load.take()
     }
 }

@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::printable;
-use crate::guard::Client;
+use crate::guard::{Client, fingerprint_of};
 
 /// What an app's connections have in common.
 #[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -34,6 +34,18 @@ impl Sender {
     pub(super) fn group_of(client: &Client) -> impl std::hash::Hash {
         let instance = || (&client.name, &client.library, ip(client));
         (&client.service, &client.endpoint, &client.user, client.service.is_none().then(instance))
+    }
+
+    /// The same for all senders of one app: on any endpoint, and for a service under any user.
+    pub fn app_id(&self) -> u64 {
+        let client = || (&self.user, &self.name, &self.library, self.ip);
+        fingerprint_of((&self.service, self.service.is_none().then(client)))
+    }
+
+    /// Drops the endpoint and the user where they differ from those of another sender of the app.
+    pub fn keep_common(&mut self, other: &Self) {
+        self.endpoint.take_if(|endpoint| other.endpoint.as_ref() != Some(endpoint));
+        self.user.take_if(|user| other.user.as_ref() != Some(user));
     }
 
     /// The user, unless it is `default`.

@@ -9,7 +9,8 @@ use super::throttle::Throttle;
 use crate::{
     audit::{Audit, Producer},
     guard::{
-        Client, DeferredCheck, FindingSink, Occurrence, RecentMap, fingerprint, fingerprint_of,
+        Client, DeferredCheck, FindingSink, Occurrence, RecentMap, ServerLoad, fingerprint,
+        fingerprint_of,
     },
     observe::{Finding, Sender, Telemetry},
     session::{Counters, Exchange, Observer},
@@ -134,6 +135,10 @@ impl FindingSink for Recorder {
             self.checks.push(check);
         }
     }
+
+    fn take_server_load(&mut self, client: &Client, command: &str) -> Option<ServerLoad> {
+        self.outputs.telemetry.traffic.take_server_load(client, command)
+    }
 }
 
 impl Observer for Recorder {
@@ -149,9 +154,9 @@ impl Observer for Recorder {
         for check in self.outputs.telemetry.traffic.sample(exchange, weight, Instant::now()) {
             let (traffic, client) =
                 (self.outputs.telemetry.traffic.clone(), exchange.client.clone());
-            let command = vec![b"PTTL".to_vec(), check.key.clone()];
-            self.defer(DeferredCheck::without_finding(check.due, client, command, move |reply| {
-                traffic.add_check(&check, reply);
+            let (due, command) = (check.due(), check.command());
+            self.defer(DeferredCheck::without_finding(due, client, command, move |reply| {
+                traffic.add_check(check, reply, Instant::now());
             }));
         }
     }
@@ -189,6 +194,7 @@ fn log(finding: &Finding) {
         harm = is_new.then_some(&*finding.harm),
         fix = is_new.then_some(&*finding.fix),
         allow = is_new.then(|| finding.allow()).flatten(),
+        limit = is_new.then(|| finding.limit()).flatten(),
         "{} `{example}`: {detail}",
         finding.done().verb,
     );

@@ -121,7 +121,9 @@ fn summary(Snapshot { status, findings, traffic, policy }: &Snapshot) -> Summary
     }
     if summary.saw_nothing {
         summary.headline = "Waiting for traffic".into();
-    } else if findings.is_empty() && (without_expiry > 0 || !problems(status).is_empty()) {
+    } else if findings.is_empty()
+        && (without_expiry > 0 || traffic.shapes_unchecked > 0 || !problems(status).is_empty())
+    {
         summary.headline = "No findings".into();
     }
     summary

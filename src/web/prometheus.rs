@@ -119,6 +119,7 @@ impl Metrics {
         });
         let mut text = self.recorder.handle().render();
         write_verdicts(&mut text, sources);
+        write_server_seconds(&mut text, sources);
         write_policy_hashes(&mut text, &sources.endpoints);
         write_latencies(&mut text, &totals);
         text
@@ -178,6 +179,20 @@ fn expected_verdicts(endpoint: &Endpoint) -> Vec<VerdictKind> {
         }));
     }
     kinds
+}
+
+/// A `metrics` counter holds only whole numbers.
+fn write_server_seconds(text: &mut String, sources: &Sources) {
+    const NAME: &str = "respguard_server_seconds_total";
+    let mut seconds = sources.telemetry.traffic.server_seconds();
+    let policy = sources.endpoints[0].policy.load();
+    for service in policy.services().iter().map(|it| Some(it.name.clone())).chain([None]) {
+        seconds.entry(service).or_default();
+    }
+    write_header(text, NAME, "counter", "The servers' time that a service has taken, estimated.");
+    for (service, seconds) in seconds {
+        write_sample(text, NAME, None, label("service", &service).collect(), seconds);
+    }
 }
 
 fn label(name: &'static str, value: &Option<Arc<str>>) -> impl Iterator<Item = Label> {

@@ -58,7 +58,7 @@ fn sender(ranked: &Ranked<Sender>, figure: String) -> Bar {
 }
 
 fn command(ranked: &Ranked<CommandName>) -> Bar {
-    let name = ranked.item.command;
+    let name = &ranked.item.command;
     Bar::code(name, format::rate(ranked.per_second), ranked.share).with_identity(name)
 }
 
@@ -70,7 +70,7 @@ fn shape(ranked: &Ranked<EndpointShape>) -> Bar {
 }
 
 fn hot_key(ranked: &Ranked<HotKeyRow>) -> Bar {
-    let HotKeyRow { shape, tag, db } = &ranked.item;
+    let HotKeyRow { shape, tag, db, .. } = &ranked.item;
     let mut note = format!("{} of key accesses · tag {tag}", format::percent(ranked.share));
     note.extend(db.filter(|&db| db != 0).map(|db| format!(" · db {db}")));
     note.extend(shape.endpoint.as_ref().map(|endpoint| format!(" · on {endpoint}")));

@@ -17,7 +17,7 @@ pub struct ShapeCard<'a> {
 
 impl<'a> ShapeCard<'a> {
     pub fn new(traffic: &'a Overview) -> Self {
-        let listed = traffic.shapes.iter().filter(|row| row.item.writes_without_expiry() > 0.0);
+        let listed = traffic.shapes.iter().filter(|row| row.item.lacks_expiry());
         let rows = traffic.shapes.iter().map(row).collect();
         Self {
             shapes: ShapeTable { figure_heading: "Uses/s", bar_heading: "TTL coverage", rows },

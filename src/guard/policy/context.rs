@@ -134,6 +134,11 @@ impl<'a> RuleContext<'a, '_> {
         self.sink.defer(DeferredCheck { due, command, pending, interpret: Box::new(interpret) });
     }
 
+    /// See [`FindingSink::take_server_load`].
+    pub fn take_server_load(&mut self) -> Option<crate::guard::ServerLoad> {
+        self.sink.take_server_load(self.input.client, self.input.command.name())
+    }
+
     /// The finding that this command would make, for a deferred check to confirm.
     pub fn pending_finding(&self, key: Option<&[u8]>) -> PendingFinding {
         PendingFinding {

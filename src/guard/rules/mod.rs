@@ -38,6 +38,7 @@ rules! {
     synchronized_expiry,
     script_churn,
     slow_command,
+    noisy_service,
     monitor,
     eviction_policy,
     server_full,
@@ -51,6 +52,8 @@ pub static KEYS: &Rule = &keys::RULE;
 pub static MISSING_TTL: &Rule = &missing_ttl::RULE;
 pub static TOO_MANY_CLIENTS: &Rule = &too_many_clients::RULE;
 pub static UNCHECKED_SCRIPT: &Rule = &unchecked_script::RULE;
+pub static NOISY_SERVICE: &Rule = &noisy_service::RULE;
+pub use noisy_service::offered_rate;
 
 pub fn find(id: &str) -> Option<&'static Rule> {
     ALL.iter().copied().find(|rule| rule.id == id)

@@ -1,11 +1,14 @@
-//! The `[[allow]]` block that excepts a finding.
+//! The blocks of configuration that a finding offers: an exception, and for some a limit.
 
 use super::Finding;
 use crate::{
     command::{self, Keys, Role, Spec},
-    guard::{Action, PLACEHOLDERS},
+    guard::{Action, PLACEHOLDERS, rules},
     observe::printable::is_printable,
 };
+
+/// A name and its value in TOML. A field without a value is left out.
+type Field = (&'static str, Option<String>);
 
 impl Finding {
     /// A block to paste into the configuration. It covers this finding and as little else as it
@@ -14,32 +17,61 @@ impl Finding {
         if self.is_for_all_others() || (self.command == "FLUSHDB" && self.db.is_none()) {
             return None;
         }
-        let mut block = String::from("[[allow]]\n");
-        let mut add = |field: &str, value: Option<String>| {
-            block.extend(value.map(|value| format!("{field} = {value}\n")));
-        };
-        let (sender, spec) = (&self.sender, self.excepted_command());
-        add("rule", Some(quoted(&self.rule)));
-        add("command", spec.map(|spec| quoted(spec.name)));
-        add("key", spec.and_then(|spec| self.key_pattern(spec)).as_deref().map(quoted));
-        add("db", self.db.map(|db| db.to_string()));
-        add("script", self.script.as_deref().map(quoted));
-        add("service", sender.service.as_deref().map(quoted));
-        add("endpoint", sender.endpoint.as_deref().map(quoted));
-        if sender.service.is_none() {
-            // The configuration trims a user's name, and refuses control characters in it.
-            let user = (sender.named_user())
-                .filter(|user| user.trim() == *user && !user.contains(char::is_control));
-            add("user", user.map(quoted));
-            add("client", sender.name.as_deref().map(|name| quoted(&escape_glob(name))));
-            // An address changes with each deployment, so it is the last resort.
-            let ip = sender.ip.filter(|_| user.is_none() && sender.name.is_none());
-            add("addr", ip.map(|ip| quoted(&ip.to_string())));
-        }
-        // Without this, a pasted block would let KEYS through as it is, or stop attaching TTLs.
-        add("keep_rewrite", (self.action == Action::Rewrite).then(|| "true".into()));
-        add("reason", Some(quoted("TODO: say why this is safe")));
-        Some(block)
+        let spec = self.excepted_command();
+        let what = [
+            ("rule", Some(quoted(&self.rule))),
+            ("command", spec.map(|spec| quoted(spec.name))),
+            ("key", spec.and_then(|spec| self.key_pattern(spec)).as_deref().map(quoted)),
+            ("db", self.db.map(|db| db.to_string())),
+            ("script", self.script.as_deref().map(quoted)),
+        ];
+        let how = [
+            // Without this, a pasted block would let KEYS through as it is, or stop attaching TTLs.
+            ("keep_rewrite", (self.action == Action::Rewrite).then(|| "true".into())),
+            ("reason", Some(quoted("TODO: say why this is safe"))),
+        ];
+        Some(block("allow", &[&what, &self.sender_fields(), &how]))
+    }
+
+    /// For `noisy-service`, a block to paste that slows down the sender's costly command.
+    pub fn limit(&self) -> Option<String> {
+        let is_noisy = *self.rule == *rules::NOISY_SERVICE.id && !self.is_for_all_others();
+        let rate = rules::offered_rate(&self.detail).filter(|_| is_noisy)?;
+        let (sender, command) = (&self.sender, self.excepted_command().map(|spec| spec.name));
+        let names = [sender.service.as_deref(), sender.name.as_deref(), sender.named_user()];
+        let name = names.into_iter().flatten().next();
+        let id = [Some("slow-down"), name, command].into_iter().flatten().flat_map(|part| {
+            part.split(|it: char| !it.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
+        });
+        let id: String = Vec::from_iter(id).join("-").to_lowercase().chars().take(60).collect();
+        let what = [
+            ("id", Some(quoted(id.trim_end_matches('-')))),
+            ("action", Some(quoted("delay"))),
+            ("command", command.map(quoted)),
+        ];
+        let how = [
+            ("rate", Some(quoted(rate))),
+            ("per", Some(quoted("all"))),
+            ("mode", Some(quoted("enforce"))),
+            ("message", Some(quoted("It is limited because it slowed down the others."))),
+        ];
+        Some(block("rule", &[&what, &self.sender_fields(), &how]))
+    }
+
+    fn sender_fields(&self) -> [Field; 5] {
+        let sender = &self.sender;
+        // The configuration trims a user's name, and refuses control characters in it.
+        let user = (sender.named_user().filter(|_| sender.service.is_none()))
+            .filter(|user| user.trim() == *user && !user.contains(char::is_control));
+        // An address changes with each deployment, so it is the last resort.
+        let ip = sender.ip.filter(|_| user.is_none() && sender.name.is_none());
+        [
+            ("service", sender.service.as_deref().map(quoted)),
+            ("endpoint", sender.endpoint.as_deref().map(quoted)),
+            ("user", user.map(quoted)),
+            ("client", sender.name.as_deref().map(|name| quoted(&escape_glob(name)))),
+            ("addr", ip.map(|ip| quoted(&ip.to_string()))),
+        ]
     }
 
     /// The command, unless other commands would bring the same finding back: a script arrives by
@@ -62,6 +94,14 @@ impl Finding {
             || self.example.replace(&format!(" {shape}"), "").replace(" ?", "") == spec.name;
         (takes_one_key || shows_no_other_key()).then(|| glob_of(shape)).filter(|glob| glob != "*")
     }
+}
+
+fn block(table: &str, fields: &[&[Field]]) -> String {
+    let line = |(name, value): &Field| Some(format!("{name} = {}\n", value.as_ref()?));
+    format!(
+        "[[{table}]]\n{}",
+        fields.iter().copied().flatten().filter_map(line).collect::<String>()
+    )
 }
 
 /// A pattern that matches every key of this shape.

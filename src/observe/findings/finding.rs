@@ -161,7 +161,7 @@ pub(super) fn refold_example(example: &str, folder: &ShapeFolder) -> String {
     example.split(' ').map(refold).collect::<Vec<_>>().join(" ")
 }
 
-/// Adds `allow`. It is derived from the other fields, so findings from older logs have it too.
+/// Adds `allow` and `limit`. They follow from the other fields, so older logs gain them too.
 impl Serialize for Finding {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         #[derive(Serialize)]
@@ -169,8 +169,10 @@ impl Serialize for Finding {
             #[serde(flatten, with = "Finding")]
             finding: &'a Finding,
             allow: Option<String>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            limit: Option<String>,
         }
-        WithAllow { finding: self, allow: self.allow() }.serialize(serializer)
+        WithAllow { finding: self, allow: self.allow(), limit: self.limit() }.serialize(serializer)
     }
 }
 

@@ -4,7 +4,7 @@
 //! an EXPIRE may follow or the key may have had a TTL before. A sample of them is checked with
 //! PTTL.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     command::{Change, Effect},
@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Where a shape's writes get their expiry from. The three shares add up to 1.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct TtlCoverage {
     pub app: f64,
     pub policy: f64,
@@ -54,6 +54,8 @@ struct CheckedWrites {
     with_ttl: f64,
     without_ttl: f64,
     gone: f64,
+    /// A check is under way, or has been answered.
+    is_asked: bool,
 }
 
 impl WriteKind {
@@ -81,8 +83,8 @@ impl WriteWeights {
     /// Counts a write. If it should be checked, returns the weight that the check stands for.
     ///
     /// The first `density` writes are checked, and then fewer and fewer, so that a burst of writes
-    /// is sampled from start to end.
-    pub fn add(&mut self, write: WriteKind, weight: f64, density: f64) -> Option<f64> {
+    /// is sampled from start to end. The very first is checked at any density.
+    pub fn add(&mut self, write: WriteKind, weight: f64, density: Option<f64>) -> Option<f64> {
         match write {
             WriteKind::Timed => self.timed += weight,
             WriteKind::Expire => self.expires += weight,
@@ -91,13 +93,19 @@ impl WriteWeights {
         let kind = self.checked(write)?;
         kind.all += weight;
         kind.since_check += weight;
-        let is_due = fastrand::f64() < density * weight / kind.all;
+        let is_due = fastrand::f64() < density? * weight / kind.all || !kind.is_asked;
+        kind.is_asked = true;
         is_due.then(|| std::mem::take(&mut kind.since_check))
     }
 
-    /// Takes the server's reply to PTTL.
-    pub fn add_check(&mut self, write: WriteKind, weight: f64, pttl: i64) {
+    /// Takes the server's reply to PTTL. Without one, the next write is checked instead.
+    pub fn add_check(&mut self, write: WriteKind, weight: f64, pttl: Option<i64>) {
         let Some(kind) = self.checked(write) else { return };
+        let Some(pttl) = pttl else {
+            kind.since_check += weight;
+            kind.is_asked = kind.estimate().is_some();
+            return;
+        };
         match pttl {
             -2 => kind.gone += weight,
             -1 => kind.without_ttl += weight,
@@ -129,11 +137,12 @@ impl WriteWeights {
         let app = self.timed + by_app + overridden + only_expires * self.expires;
         let (policy, none) = (by_policy - overridden, untimed_none + policy_none);
         let sum = app + policy + none;
+        let is_guess = untimed_none > 0.0 && self.untimed.estimate().is_none();
         (sum > 0.0).then(|| TtlCoverage {
             app: app / sum,
             policy: policy / sum,
             none: none / sum,
-            checked: self.checks,
+            checked: if is_guess && policy_none == 0.0 { 0 } else { self.checks },
         })
     }
 
@@ -147,7 +156,7 @@ impl WriteWeights {
 
     fn weights(&mut self) -> impl Iterator<Item = &mut f64> {
         let checked = [&mut self.under_policy, &mut self.untimed].into_iter().flat_map(|kind| {
-            let CheckedWrites { all, since_check, with_ttl, without_ttl, gone } = kind;
+            let CheckedWrites { all, since_check, with_ttl, without_ttl, gone, is_asked: _ } = kind;
             [all, since_check, with_ttl, without_ttl, gone]
         });
         checked.chain([&mut self.timed, &mut self.expires])

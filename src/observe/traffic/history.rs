@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::session::Counters;
 
@@ -11,7 +11,7 @@ pub const STEP: u64 = 2;
 /// The seconds that the history covers at most.
 pub const SPAN: u64 = 300;
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Point {
     /// The start of the step, in seconds since the Unix epoch.
     pub time: u64,

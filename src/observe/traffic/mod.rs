@@ -1,17 +1,26 @@
 //! What the traffic looks like: exact totals, the last minutes, and who and what is busiest.
 
+mod breakdown;
 mod coverage;
 mod history;
+mod overview;
 mod pacing;
 mod ranking;
 mod samples;
+mod server_time;
 
+pub use breakdown::{Breakdown, EndpointShape};
 pub use coverage::TtlCoverage;
 pub use history::{Point, SPAN, STEP};
-pub use ranking::Ranked;
-pub use samples::{ByBytes, EndpointShape, HotKeyRow, ShapeCoverage, TtlCheck};
+pub use overview::{
+    ByBytes, ByServerTime, CommandName, HotKeyRow, Overview, SentCommand, ShapeCoverage,
+};
+pub use ranking::{Ranked, Ranking};
+pub use samples::Check;
+pub use server_time::{Cost, CostModel, Work};
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Instant, SystemTime, UNIX_EPOCH},
 };
@@ -19,17 +28,14 @@ use std::{
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use redis_protocol::resp2::types::OwnedFrame;
-use serde::Serialize;
 
 use self::{
     history::{TrafficHistory, add_each},
-    ranking::Ranking,
     samples::Samples,
 };
-use super::Sender;
 use crate::{
     command::COMMANDS,
-    guard::Policy,
+    guard::{Client, Policy, ServerLoad},
     session::{Counters, Exchange},
 };
 
@@ -38,26 +44,6 @@ use crate::{
 pub struct Traffic {
     counts: Mutex<Counts>,
     samples: Mutex<Samples>,
-}
-
-/// Recent traffic. Unless they say otherwise, the lists cover about the last minute, busiest first.
-#[derive(Debug, Serialize)]
-pub struct Overview {
-    pub history: Vec<Point>,
-    pub commands: Vec<Ranked<CommandName>>,
-    pub clients: Vec<Ranked<Sender>>,
-    pub hot_keys: Vec<Ranked<HotKeyRow>>,
-    /// Those that are written without expiry come first.
-    pub shapes: Vec<Ranked<ShapeCoverage>>,
-    /// How many shapes are written without expiry. `shapes` may list fewer.
-    pub shapes_without_expiry: usize,
-    pub bytes_written: ByBytes,
-    pub bytes_read: ByBytes,
-}
-
-#[derive(Debug, Clone, Serialize)]
-pub struct CommandName {
-    pub command: &'static str,
 }
 
 impl Traffic {
@@ -70,24 +56,31 @@ impl Traffic {
         for (spec, &count) in
             COMMANDS.iter().zip(&counters.commands).filter(|(_, count)| **count > 0)
         {
-            commands.add(spec.id as u64, count as f64, || CommandName { command: spec.name });
+            commands
+                .add(spec.id as u64, count as f64, || CommandName { command: spec.name.into() });
         }
         add(totals, &counters);
     }
 
     /// Notes a command that stands for `weight` commands. The caller runs the checks that this
     /// returns, and passes their replies to [`add_check`](Self::add_check).
-    pub fn sample(&self, exchange: &Exchange, weight: u32, now: Instant) -> Vec<TtlCheck> {
+    pub fn sample(&self, exchange: &Exchange, weight: u32, now: Instant) -> Vec<Check> {
         self.samples.lock().add(exchange, weight.into(), now)
     }
 
     /// From now on, [`sample`](Self::sample) asks for checks. Pass each endpoint's policy.
     pub fn enable_checks(&self, policies: Vec<Arc<ArcSwap<Policy>>>) {
-        self.samples.lock().pacing.policies = policies;
+        let mut samples = self.samples.lock();
+        (samples.pacing.policies, samples.server_time.is_shown) = (policies, true);
     }
 
-    pub fn add_check(&self, check: &TtlCheck, reply: Option<&OwnedFrame>) {
-        self.samples.lock().add_check(check, reply);
+    /// Whether hot keys are listed with their names.
+    pub fn name_keys(&self, names_keys: bool) {
+        self.samples.lock().name_keys(names_keys);
+    }
+
+    pub fn add_check(&self, check: Check, reply: Option<&OwnedFrame>, now: Instant) {
+        self.samples.lock().add_check(check, reply, now);
     }
 
     /// Everything that was published since the start.
@@ -101,26 +94,25 @@ impl Traffic {
             let counts = self.counts.lock();
             (counts.history.points(second), counts.commands.top())
         };
-        let samples = self.samples.lock();
-        let (shapes, shapes_without_expiry) = samples.shapes();
-        let [bytes_written, bytes_read] = samples.by_bytes();
-        Overview {
-            history,
-            commands,
-            clients: samples.clients(),
-            hot_keys: samples.hot_keys(),
-            shapes,
-            shapes_without_expiry,
-            bytes_written,
-            bytes_read,
-        }
+        Overview { history, commands, ..self.samples.lock().overview() }
     }
 
-    /// Decays the rankings up to `time`, and returns it in seconds since the epoch.
+    /// The seconds of the servers' time that each service has taken since the start.
+    pub fn server_seconds(&self) -> BTreeMap<Option<Arc<str>>, f64> {
+        self.advance(SystemTime::now());
+        self.samples.lock().server_time.by_service()
+    }
+
+    /// See [`FindingSink::take_server_load`](crate::guard::FindingSink::take_server_load).
+    pub fn take_server_load(&self, client: &Client, command: &str) -> Option<ServerLoad> {
+        self.samples.lock().server_time.take_load(client, command)
+    }
+
+    /// Moves the rankings' windows up to `time`, and returns it in seconds since the epoch.
     fn advance(&self, time: SystemTime) -> u64 {
         let second = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        self.counts.lock().commands.advance(second, |_, _| {});
-        self.samples.lock().advance(second);
+        self.counts.lock().commands.advance(second);
+        self.samples.lock().advance(second, Instant::now());
         second
     }
 }

@@ -14,7 +14,7 @@ const GRACE: Duration = Duration::from_secs(2);
 /// The least time between two checks.
 const INTERVAL: Duration = Duration::from_millis(50);
 /// How long a user's keys are not checked after the server has refused a check for that user.
-const PAUSE: Duration = Duration::from_secs(600);
+pub const PAUSE: Duration = Duration::from_secs(600);
 
 pub struct Pacing {
     /// The policies of all endpoints. It is empty, and nothing is checked, unless HTTP is served.
@@ -26,18 +26,19 @@ pub struct Pacing {
 
 impl Pacing {
     /// How many of a shape's first writes to check. It falls as checks queue up, so that the first
-    /// shape of a burst leaves room for the others.
-    pub fn density(&self, client: &Client, now: Instant) -> f64 {
+    /// shape of a burst leaves room for the others. With `None`, not even a new shape is checked.
+    pub fn density(&self, client: &Client, now: Instant) -> Option<f64> {
         if self.policies.is_empty()
             || client.db.is_none()
             || self.refused.get(login(client), now).is_some()
         {
-            return 0.0;
+            return None;
         }
         match self.next_due(now).duration_since(now + GRACE).as_secs() {
-            0..3 => 8.0,
-            3..8 => 3.0,
-            _ => 0.0,
+            0..1 => Some(8.0),
+            1..4 => Some(3.0),
+            4..30 => Some(0.0),
+            _ => None,
         }
     }
 

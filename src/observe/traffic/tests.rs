@@ -17,7 +17,7 @@ fn gets(count: u64) -> Counters {
     counters
 }
 
-fn sample(traffic: &Traffic, line: &str, reply: &str, weight: u32) -> Vec<TtlCheck> {
+fn sample(traffic: &Traffic, line: &str, reply: &str, weight: u32) -> Vec<Check> {
     sample_from(traffic, &Client::new(1, None), line, reply, weight)
 }
 
@@ -28,7 +28,7 @@ fn sample_from(
     line: &str,
     reply: &str,
     weight: u32,
-) -> Vec<TtlCheck> {
+) -> Vec<Check> {
     let reply = format!("{reply}\r\n");
     let mut command = CommandBuf::from_line(line);
     let verdict = Verdict { rule: "missing-ttl".into(), action: Action::Rewrite, enforced: true };
@@ -42,7 +42,13 @@ fn sample_from(
         reply: Some(Reply::new(reply.as_bytes())),
         latency: Duration::ZERO,
     };
-    traffic.sample(&exchange, weight, start_of_time())
+    let mut checks = traffic.sample(&exchange, weight, start_of_time());
+    checks.retain(|check| matches!(check, Check::Ttl(_)));
+    checks
+}
+
+fn answer(traffic: &Traffic, check: Check, pttl: i64) {
+    traffic.add_check(check, Some(&OwnedFrame::Integer(pttl)), start_of_time());
 }
 
 fn checking() -> Traffic {
@@ -106,7 +112,7 @@ fn hot_keys_are_told_apart_but_never_named() {
 }
 
 #[test]
-fn new_traffic_overtakes_old_and_the_old_is_forgotten() {
+fn traffic_counts_for_a_minute() {
     let traffic = Traffic::default();
     let shapes = |second| -> Vec<_> {
         let overview = traffic.overview(at(second));
@@ -114,10 +120,10 @@ fn new_traffic_overtakes_old_and_the_old_is_forgotten() {
     };
     sample(&traffic, "GET old", "$-1", 50);
     assert_eq!(shapes(0), ["old"]);
-    assert_eq!(shapes(120), ["old"]);
+    assert_eq!(shapes(50), ["old"]);
     sample(&traffic, "GET new", "$-1", 10);
-    assert_eq!(shapes(121), ["new", "old"]);
-    assert_eq!(shapes(200), ["new"]);
+    assert_eq!(shapes(60), ["old", "new"]);
+    assert_eq!(shapes(61), ["new"]);
 }
 
 #[test]
@@ -152,8 +158,7 @@ fn coverage_follows_what_the_server_says() {
         ("SETNX lock:1 v", -2, None),
     ] {
         let traffic = checking();
-        let [check] = &sample(&traffic, line, ":1", 1)[..] else { panic!("{line}") };
-        traffic.add_check(check, Some(&OwnedFrame::Integer(pttl)));
+        answer(&traffic, sample(&traffic, line, ":1", 1).remove(0), pttl);
         assert_eq!(coverage_of(&traffic), expected, "{line} {pttl}");
     }
 }
@@ -169,17 +174,59 @@ fn a_key_that_waits_for_its_policy_is_not_taken_to_lack_a_ttl() {
 fn a_burst_is_checked_from_start_to_end_and_at_a_bounded_pace() {
     let traffic = checking();
     let write = |line: String| sample(&traffic, &line, ":1", 1);
-    let mut checks: Vec<_> = (0..340).flat_map(|n| write(format!("HSET k:{n:03} f v"))).collect();
-    for check in &checks {
-        let pttl = if check.key < b"k:004".to_vec() { 5000 } else { -1 };
-        traffic.add_check(check, Some(&OwnedFrame::Integer(pttl)));
+    for check in Vec::from_iter((0..340).flat_map(|n| write(format!("HSET k:{n:03} f v")))) {
+        let pttl = if check.command()[1] < b"k:004".to_vec() { 5000 } else { -1 };
+        answer(&traffic, check, pttl);
     }
     assert!((0.97..1.0).contains(&coverage_of(&traffic).unwrap()[2]));
 
     let shape = |n: usize| "ab:".repeat(n % 20) + &"cu/".repeat(n / 20 % 15);
-    checks.extend((0..3000).flat_map(|n| write(format!("HSET {}1 f v", shape(n)))));
-    assert!((100..=161).contains(&checks.len()), "{}", checks.len());
-    assert!(checks.is_sorted_by(|a, b| b.due - a.due >= Duration::from_millis(50)));
+    let checks = Vec::from_iter((0..3000).flat_map(|n| write(format!("HSET {}1 f v", shape(n)))));
+    assert!((100..=400).contains(&checks.len()), "{}", checks.len());
+    assert!(checks.is_sorted_by(|a, b| b.due() - a.due() >= Duration::from_millis(50)));
+}
+
+#[test]
+fn every_shape_of_a_batch_is_checked_and_none_counts_before_that() {
+    let traffic = checking();
+    let prefix = |shape: usize| "ab:".repeat(shape + 1);
+    let keys = (0..30).flat_map(|shape| (0..50).map(move |n| format!("{}{n}", prefix(shape))));
+    let checks: Vec<_> =
+        keys.flat_map(|key| sample(&traffic, &format!("SET {key} v"), "+OK", 1)).collect();
+    let counts = || {
+        let overview = traffic.overview(at(0));
+        (overview.shapes_without_expiry, overview.shapes_unchecked)
+    };
+    assert_eq!(counts(), (0, 30));
+    for check in checks {
+        let pttl = if check.command()[1].starts_with(prefix(20).as_bytes()) { -1 } else { 5000 };
+        answer(&traffic, check, pttl);
+    }
+    assert_eq!(counts(), (10, 0));
+}
+
+#[test]
+fn a_service_has_one_total_across_endpoints_and_proxies() {
+    let overview = |endpoints: &[&str]| {
+        let traffic = Traffic::default();
+        traffic.overview(at(0));
+        let write = |service: &str, endpoint: &str, weight| {
+            let (service, endpoint) = (Some(service.into()), Some(endpoint.into()));
+            let client = Client { service, endpoint, ..Client::new(1, None) };
+            sample_from(&traffic, &client, "SET k:1 vv", "+OK", weight);
+        };
+        endpoints.iter().for_each(|endpoint| write("shop", endpoint, 20));
+        write("mail", "queue", 10);
+        let json = serde_json::to_string(&traffic.overview(at(720))).unwrap();
+        serde_json::from_str::<Overview>(&json).unwrap()
+    };
+    let writers = |overview: Overview| -> Vec<_> {
+        let clients = overview.bytes_written.clients.into_iter();
+        clients.map(|it| format!("{} {} {:.2}", it.item, it.total, it.share)).collect()
+    };
+    assert_eq!(writers(overview(&["cache", "queue"])), ["shop 400 0.80", "mail on queue 100 0.20"]);
+    let merged = Overview::merge([overview(&["cache"]), overview(&["queue"])]);
+    assert_eq!(writers(merged), ["shop 400 0.67", "mail on queue 200 0.33"]);
 }
 
 #[test]
@@ -189,7 +236,8 @@ fn a_refusal_stops_the_checks_for_that_login_only() {
         let client = Client { user: Some(user.into()), ..Client::new(1, None) };
         sample_from(&traffic, &client, "INCR k:1", ":1", 1)
     };
-    traffic.add_check(&checks("writer")[0], Some(&OwnedFrame::Error("NOPERM pttl".into())));
+    let refusal = OwnedFrame::Error("NOPERM pttl".into());
+    traffic.add_check(checks("writer").remove(0), Some(&refusal), start_of_time());
     assert_eq!([checks("writer").len(), checks("admin").len()], [0, 1]);
     assert_eq!(traffic.overview(at(0)).shapes[0].item.ttl.unwrap().checked, 0);
 }
@@ -202,10 +250,10 @@ fn shapes_without_expiry_come_first_and_outlast_their_traffic() {
     for busy in 1..=20 {
         sample(&traffic, &format!("SET {}1 v EX 5", "busy:".repeat(busy)), "+OK", 9000);
     }
-    for second in [0, 900] {
+    for second in [0, 590] {
         let overview = traffic.overview(at(second));
         assert_eq!(overview.shapes[0].item.shape.shape, "leak:{id}");
-        assert_eq!((overview.shapes.len(), overview.shapes_without_expiry), (11, 1));
+        assert_eq!((overview.shapes.len(), overview.shapes_unchecked), (11, 1));
     }
 }
 

@@ -1,7 +1,9 @@
 //! Plays traffic through a proxy, and collects its findings.
 
 use std::{
-    fs, thread,
+    fs,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -55,6 +57,25 @@ impl Gate {
 
 /// Sends commands in the notation of `Rule::bad`. No command may be malformed.
 pub fn play(example: &str, server: &Server, gate: &Gate) {
+    let Some(example) = example.strip_prefix("meanwhile: ") else {
+        return play_in_order(example, server, gate);
+    };
+    let ((command, rest), done) = (example.split_once('\n').unwrap(), AtomicBool::new(false));
+    let mut other = gate.connect();
+    other.pipeline(&["CLIENT SETNAME other", command]);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Relaxed) {
+                other.call(command);
+                thread::sleep(Duration::from_millis(10));
+            }
+        });
+        let _done = SetOnDrop(&done);
+        play_in_order(rest, server, gate);
+    });
+}
+
+fn play_in_order(example: &str, server: &Server, gate: &Gate) {
     let mut clients = vec![gate.connect()];
     for line in example.lines() {
         let (how, command) = line.split_once(": ").unwrap_or(("1 times", line));
