@@ -25,10 +25,12 @@ use super::{
 };
 use crate::{
     audit::SealKey,
+    command,
     config::{Source, is_stdio, parse_network},
+    guard::{CommandPattern, Glob, Matcher},
     report::{
-        Baseline, CommandFilter, DamagedLine, Digest, FailOn, Filter, LogReader, Pattern,
-        ReportFormat, Verifier, sort_oldest_first, write_json,
+        Baseline, DamagedLine, Digest, FailOn, Filter, LogReader, ReportFormat, Verifier,
+        sort_oldest_first, write_json,
     },
 };
 
@@ -94,8 +96,8 @@ struct FilterFlags {
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     rule: Vec<String>,
     /// These commands, or @read (can return a value), @write or @delete (can remove a key)
-    #[arg(long, value_delimiter = ',')]
-    command: Vec<CommandFilter>,
+    #[arg(long, value_delimiter = ',', value_parser = parse_command)]
+    command: Vec<CommandPattern>,
     /// Commands on keys that match, and flushes
     #[arg(long, value_name = "GLOB")]
     key: Vec<OsString>,
@@ -165,22 +167,34 @@ fn verify(mut flags: ReportFlags, source: &Source) -> anyhow::Result<ExitCode> {
 
 impl From<FilterFlags> for Filter {
     fn from(flags: FilterFlags) -> Self {
-        let patterns =
-            |texts: Vec<OsString>| texts.iter().map(|text| Pattern::new(text.as_bytes())).collect();
-        Self {
-            since: flags.since,
-            until: flags.until,
+        let globs =
+            |texts: Vec<OsString>| texts.iter().map(|it| Glob::new(it.as_bytes())).collect();
+        let matcher = Matcher {
             services: flags.service,
             endpoints: flags.endpoint,
             users: flags.user,
-            clients: patterns(flags.client),
+            clients: globs(flags.client),
             addresses: flags.addr,
             dbs: flags.db,
-            rules: flags.rule,
             commands: flags.command,
-            keys: patterns(flags.key),
-        }
+            keys: globs(flags.key),
+            ..Matcher::default()
+        };
+        Self { since: flags.since, until: flags.until, rules: flags.rule, matcher }
     }
+}
+
+/// Takes any name, since a log may hold commands that the table lacks.
+fn parse_command(text: &str) -> Result<CommandPattern, &'static str> {
+    Ok(match text.trim().to_ascii_uppercase().as_str() {
+        "@READ" => CommandPattern::Reads,
+        "@WRITE" => CommandPattern::Writes,
+        "@DELETE" => CommandPattern::Deletes,
+        group if group.starts_with('@') => return Err("the groups are @read, @write and @delete"),
+        name => {
+            command::find(name).map_or(CommandPattern::Other(name.into()), CommandPattern::Known)
+        }
+    })
 }
 
 /// Opens every file before reading any, since a running proxy renames them when it rotates.

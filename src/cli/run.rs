@@ -8,6 +8,7 @@ use std::{
     path::{Path, PathBuf},
     process::ExitCode,
     sync::atomic::Ordering::Relaxed,
+    time::SystemTime,
 };
 
 use clap::Args;
@@ -20,8 +21,12 @@ use super::{
 };
 use crate::{
     config::Address,
+    guard::ExceptionUses,
+    observe::Telemetry,
     proxy::{FINDINGS_TARGET, Proxy},
-    report::{Baseline, FailOn, Report, ReportFormat, style::CAUTION},
+    report::{
+        Baseline, FailOn, NamedCount, Period, Report, ReportFormat, Run, Totals, style::CAUTION,
+    },
 };
 
 /// With a client name for each test, the usual limit would hide a new finding among "(others)".
@@ -35,7 +40,13 @@ pub struct RunFlags {
 
     /// The mildest finding that fails the run; a rewrite counts as a warning
     #[arg(long, value_name = "ACTION", default_value = "block", ignore_case = true)]
+    #[arg(default_value_if("raise", "true", "warn"))]
     fail_on: FailOn,
+
+    /// Answer each command that gives a new finding with an error, for a stack trace; implies
+    /// --fail-on warn
+    #[arg(long)]
+    raise: bool,
 
     /// Also write the report here: .json, .xml (JUnit), .html or .txt
     #[arg(long, value_name = "FILE", value_parser = report_file)]
@@ -71,6 +82,11 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::catch()?;
     let _sandbox = Sandbox::start_if(flags.serve.sandbox, &mut config.server).await?;
 
+    if flags.raise {
+        let baseline = flags.baseline.clone().unwrap_or_default();
+        config.policy.raise = Some(baseline.raise_new(FINDINGS_PER_RULE));
+    }
+    let started = SystemTime::now();
     let exception_uses = config.policy.exception_uses();
     let proxy = Proxy::start(config, None).await?;
     let telemetry = proxy.telemetry().clone();
@@ -78,22 +94,19 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     let status = supervise(&flags.command, proxy.address(), &login, &mut signals).await;
     proxy.stop(true, async { _ = signals.next().await }).await;
     let status = status?;
+    let exit_code = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8;
 
-    let mut report = Report::from_findings(telemetry.findings.snapshot());
+    let mut report = report_of(&telemetry, &exception_uses, started);
+    report.run = Some(Run { command: start_of(&flags.command), exit_code });
     report.fail_on = flags.fail_on;
-    report.unused_exceptions = exception_uses.unused();
     if let Some(baseline) = flags.baseline {
         baseline.apply(&mut report);
     }
-    if telemetry.health.connections_accepted.load(Relaxed) == 0 {
-        anstream::eprintln!(
-            "\n{CAUTION}WARNING: no client connected to respguard, so this run proves nothing.{CAUTION:#}\n\
-             Have the command read REDIS_URL, or REDIS_HOST and REDIS_PORT."
-        );
-    } else {
-        anstream::eprintln!();
-        report.write(ReportFormat::Text, &mut anstream::stderr())?;
+    anstream::eprintln!();
+    if report.saw_no_client() {
+        anstream::eprintln!("{CAUTION}WARNING: no client connected to respguard.{CAUTION:#}");
     }
+    report.write(ReportFormat::Text, &mut anstream::stderr())?;
     let mut fails = report.fails();
     if let Some((path, format)) = &flags.report
         && let Err(error) = save(&report, path, *format)
@@ -101,10 +114,42 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
         anstream::eprintln!("error: cannot write {}: {error}", path.display());
         fails = true;
     }
-    Ok(match status.code().or(status.signal().map(|signal| 128 + signal)) {
-        Some(0) => ExitCode::from(u8::from(fails)),
-        code => ExitCode::from(code.unwrap_or(1) as u8),
-    })
+    Ok(ExitCode::from(if exit_code == 0 { u8::from(fails) } else { exit_code }))
+}
+
+fn report_of(telemetry: &Telemetry, exceptions: &ExceptionUses, started: SystemTime) -> Report {
+    let counters = telemetry.traffic.totals();
+    let (used, unused): (Vec<_>, Vec<_>) = exceptions.counts().partition(|&(_, count)| count > 0);
+    let traffic = Totals {
+        commands: counters.commands.iter().sum(),
+        errors: counters.error_replies,
+        connections: telemetry.health.connections_accepted.load(Relaxed),
+        period: Some(Period { first: started, last: SystemTime::now() }),
+        exceptions_used: used.into_iter().map(|(name, count)| NamedCount { name, count }).collect(),
+        ..Totals::default()
+    };
+    Report {
+        traffic: Some(traffic),
+        unused_exceptions: unused.into_iter().map(|(name, _)| name).collect(),
+        ..Report::from_findings(telemetry.findings.snapshot())
+    }
+}
+
+/// The program and its script, module or subcommand. Later words may be passwords or values.
+fn start_of(command: &[OsString]) -> String {
+    let mut words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
+    let is_name = |word: &str| {
+        !word.starts_with('-') && word.chars().all(|c| c.is_alphanumeric() || "._-/".contains(c))
+    };
+    let shown = match &words[..] {
+        [_, flag, module, ..] if flag == "-m" && is_name(module) => 3,
+        [_, name, ..] if is_name(name) => 2,
+        _ => 1,
+    };
+    if words.len() > shown {
+        words.splice(shown.., ["...".into()]);
+    }
+    words.join(" ")
 }
 
 fn save(report: &Report, path: &Path, format: ReportFormat) -> io::Result<()> {
@@ -117,4 +162,22 @@ fn report_file(path: &str) -> Result<(PathBuf, ReportFormat), &'static str> {
     let format = ReportFormat::from_extension(path.as_ref())
         .ok_or("the name must end in .json, .xml, .html or .txt")?;
     Ok((path.into(), format))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_shows_no_argument_that_may_be_a_secret() {
+        for (command, shown) in [
+            ("npm test", "npm test"),
+            ("python -m pytest -x", "python -m pytest ..."),
+            ("redis-cli -a secret PING", "redis-cli ..."),
+            ("env TOKEN=secret make", "env ..."),
+            ("./check redis://app:secret@db", "./check ..."),
+        ] {
+            assert_eq!(start_of(&Vec::from_iter(command.split(' ').map(Into::into))), shown);
+        }
+    }
 }

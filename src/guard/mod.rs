@@ -26,13 +26,13 @@ pub use keys::{
     shape_fingerprint, write_shape,
 };
 pub use load::ServerLoad;
-pub use matching::{Call, CommandPattern, Matcher, Reach};
+pub use matching::{Call, CommandPattern, Matcher, Reach, any_of};
 pub use origin::Origin;
 pub use plan::{Plan, Rewrite, UsedException, Verdict, WalkLimits};
 pub use policy::{
-    Action, ActiveRule, Check, ConnectionEvent, Exception, ExceptionUses, Exceptions, Policy, Rule,
-    RuleContext, Service, Setting, Settings, Share, TimedReply, Trigger, TtlPolicies, TtlPolicy,
-    Value, WallClock, job_queue_under,
+    Action, ActiveRule, Check, ConnectionEvent, Exception, ExceptionUses, Exceptions, Policy,
+    Raise, Rule, RuleContext, Service, Setting, Settings, Share, TimedReply, Trigger, TtlPolicies,
+    TtlPolicy, Value, WallClock, job_queue_under,
 };
 pub use scripts::{Script, ScriptName, ScriptSource, Scripts, Sha};
 pub use tables::{Allowance, Rate, RecentMap, fingerprint, fingerprint_of};

@@ -37,6 +37,6 @@ pub fn escape_json(json: &str) -> String {
 
 /// False for controls, and for invisible characters such as those that reverse the writing
 /// direction.
-pub(super) fn is_printable(character: char) -> bool {
+pub fn is_printable(character: char) -> bool {
     matches!(character, ' '..='~') || character.escape_debug().len() == 1
 }

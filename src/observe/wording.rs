@@ -26,8 +26,3 @@ impl ActionWords {
         Self { tag, label, verb }
     }
 }
-
-/// `1 rule`, `2 rules`, with the number as `show` writes it.
-pub fn counted(number: u64, noun: &str, show: fn(u64) -> String) -> String {
-    format!("{} {noun}{}", show(number), if number == 1 { "" } else { "s" })
-}

@@ -95,6 +95,10 @@ impl Completeness {
         Period::extend(&mut self.period, time);
     }
 
+    pub fn start(&self) -> Option<SystemTime> {
+        Some(self.period?.first)
+    }
+
     pub fn missing_records(&self) -> u64 {
         self.logs.values().fold(0, |sum, log| sum.saturating_add(log.sequence.missing()))
     }
@@ -127,7 +131,7 @@ impl Completeness {
                 "{commands} may have used such a key without declaring it. The first is {first}."
             )
         }));
-        if !filter.keys.is_empty() {
+        if !filter.matcher.keys.is_empty() {
             let shapes =
                 "The log holds key shapes, so it cannot tell one key from others of its shape.";
             notices.extend(self.has_shapes.then(|| shapes.into()));

@@ -1,27 +1,17 @@
 //! Reads audit logs and MONITOR captures into one report.
 
-use foldhash::HashMap;
-
 use super::{
     Filter, Report,
     completeness::Completeness,
-    databases::DatabaseUse,
     draft::DraftJudge,
     filter::spec_of,
+    findings::FindingTally,
     input::{AuditRecord, Event, LogReader, MonitorLine, Place, RecordJoiner},
     listing::MatchCollector,
     monitor::Capture,
     traffic::TrafficTally,
 };
-use crate::{
-    config::Mistake,
-    guard::{Policy, ShapeFolder},
-    observe::{Finding, FindingKey},
-    session::AuditLevel,
-};
-
-/// More than a proxy keeps at one time. Past it, findings are counted together.
-const MAX_FINDINGS: usize = 30_000;
+use crate::{config::Mistake, guard::Policy, observe::Finding, session::AuditLevel};
 
 /// Builds a [`Report`] from the lines that it reads, in bounded memory.
 pub struct Digest {
@@ -32,12 +22,11 @@ pub struct Digest {
 
 struct Sums {
     filter: Filter,
-    findings: HashMap<FindingKey, Finding>,
+    findings: FindingTally,
     traffic: TrafficTally,
     completeness: Completeness,
     listing: Option<MatchCollector>,
     draft: Option<DraftJudge>,
-    databases: DatabaseUse,
     /// The filter's rules and commands that are not built in, and that no record has named so far.
     unknown_names: Vec<(String, Mistake)>,
 }
@@ -48,9 +37,8 @@ impl Digest {
     pub fn new(policy: Policy, filter: Filter, limit: Option<usize>) -> Self {
         let sums = Sums {
             unknown_names: filter.unknown_names(),
-            databases: DatabaseUse::new(),
             filter,
-            findings: HashMap::default(),
+            findings: FindingTally::default(),
             traffic: TrafficTally::new(),
             completeness: Completeness::default(),
             listing: limit.map(MatchCollector::new),
@@ -66,12 +54,12 @@ impl Digest {
 
     pub fn finish(mut self) -> Report {
         self.parts.finish(|record, place| self.sums.add(record, place));
-        let sums = &mut self.sums;
-        let db_notice = sums.databases.narrow(&mut sums.findings, &sums.filter);
-        self.capture.findings().into_iter().for_each(|finding| self.sums.add_finding(finding));
-        self.sums.fold_findings();
+        let captured = self.capture.findings();
+        captured.iter().for_each(|finding| self.sums.note_names([Some(&finding.rule)]));
         let Sums { filter, findings, traffic, completeness, listing, draft, unknown_names, .. } =
             self.sums;
+        let (mut findings, inexact) = findings.finish(&filter, completeness.start());
+        findings.extend(captured.into_iter().filter(|it| filter.passes_rule(Some(&it.rule))));
         // A search hides the EXPIRE or the pop that the rankings and their advice depend on.
         let mut traffic = traffic.finish(&self.capture.policy.ttls, !filter.is_search());
         traffic.missing_records = completeness.missing_records();
@@ -80,12 +68,12 @@ impl Digest {
         let typos = unknown_names.iter().map(|(_, mistake)| format!("No record has the {mistake}"));
         let notices = completeness.notices(&filter, &traffic, found_nothing);
         Report {
-            notices: typos.chain(notices).chain(db_notice).collect(),
+            notices: typos.chain(notices).chain(inexact).collect(),
             filter: filter.describe(),
             traffic: Some(traffic),
             matches,
             draft: draft.and_then(DraftJudge::finish),
-            ..Report::from_findings(findings.into_values().collect())
+            ..Report::from_findings(findings)
         }
     }
 }
@@ -98,7 +86,7 @@ impl LogReader for Digest {
 
     fn monitor_line(&mut self, line: &MonitorLine, place: Place) -> Result<(), String> {
         self.sums.completeness.add_time(line.time);
-        Ok(self.capture.take(line, |record| self.sums.add_command(record, place))?)
+        Ok(self.capture.take(line, |record| self.sums.add_command(record, place).0)?)
     }
 
     fn damaged_line(&mut self, _: Place) {
@@ -109,7 +97,8 @@ impl LogReader for Digest {
 impl Sums {
     fn add(&mut self, record: AuditRecord, place: Place) {
         let (filter, totals) = (&self.filter, &mut self.traffic.totals);
-        let passes = || u64::from(!filter.is_search() && filter.passes(&record, spec_of("")));
+        let passes =
+            || u64::from(!filter.is_search() && filter.passes_command(&record, spec_of("")));
         match record.event {
             Event::Command | Event::Waiting | Event::Continued if record.cmd.is_some() => {
                 self.add_recorded_command(&record, place);
@@ -124,8 +113,11 @@ impl Sums {
                 totals.lost_records = totals.lost_records.saturating_add(record.lost);
             }
             _ => {
-                if let Some(finding) = record.finding.filter(|found| filter.passes_finding(found)) {
-                    self.add_finding(Finding { count: record.added, ..*finding });
+                if let Some(finding) = record.finding {
+                    self.note_names([Some(&finding.rule)]);
+                    let added = Finding { count: record.added, ..*finding };
+                    let is_kept = self.findings.add_finding(added, &self.filter);
+                    self.traffic.totals.damaged_lines += u64::from(!is_kept);
                 }
             }
         }
@@ -139,26 +131,29 @@ impl Sums {
             false => AuditLevel::All,
         };
         self.completeness.add_command(record, needs);
-        self.databases.add(record, spec, &self.filter);
-        if self.add_command(record, place)
-            && let (Some(draft), Event::Command) = (&mut self.draft, record.event)
-        {
-            draft.judge(record, spec);
+        let (passes_apart_from_rule, passes) = self.add_command(record, place);
+        if record.event == Event::Command {
+            self.findings.add_command(record, passes_apart_from_rule, &self.filter);
+            self.draft.iter_mut().filter(|_| passes).for_each(|draft| draft.judge(record, spec));
         }
     }
 
-    /// Returns whether the command passes the filter.
-    fn add_command(&mut self, record: &AuditRecord, place: Place) -> bool {
-        let spec = spec_of(record.command());
-        self.note_names([record.cmd.as_deref(), record.rule.as_deref(), record.excepted_rule()]);
-        if !self.filter.passes(record, spec) {
-            if record.event != Event::Waiting
-                && record.may_lack_keys(spec)
-                && self.filter.passes_apart_from_keys(record, spec)
-            {
+    /// Returns whether the command passes the filter apart from `--rule`, and with it. A command
+    /// can give findings of other rules than the one that its record names.
+    fn add_command(&mut self, record: &AuditRecord, place: Place) -> (bool, bool) {
+        let (spec, rules) =
+            (spec_of(record.command()), [record.rule.as_deref(), record.excepted_rule()]);
+        self.note_names([record.cmd.as_deref(), rules[0], rules[1]]);
+        let has_rule = rules.iter().any(|&rule| self.filter.passes_rule(rule));
+        if !self.filter.passes_command(record, spec) {
+            return (false, false);
+        } else if !self.filter.passes_keys(record, spec) {
+            if has_rule && record.event != Event::Waiting && record.may_lack_keys(spec) {
                 self.completeness.add_undeclared_use(record, place);
             }
-            return false;
+            return (false, false);
+        } else if !has_rule {
+            return (true, false);
         }
         if let Some(listing) = &mut self.listing {
             listing.add(record, spec, &self.filter, place);
@@ -166,39 +161,10 @@ impl Sums {
         if record.event == Event::Command {
             self.traffic.count(record, spec);
         }
-        true
+        (true, true)
     }
 
     fn note_names<const N: usize>(&mut self, names: [Option<&str>; N]) {
         self.unknown_names.retain(|(unknown, _)| !names.contains(&Some(unknown)));
-    }
-
-    /// The proxy merges findings when a position of their shape folds, but it has recorded some
-    /// before.
-    fn fold_findings(&mut self) {
-        let mut findings: Vec<_> = self.findings.drain().map(|(_, finding)| finding).collect();
-        Finding::sort(&mut findings);
-        let mut folder = ShapeFolder::default();
-        for shape in findings.iter().filter_map(|finding| finding.shape.as_deref()) {
-            folder.learn(shape);
-        }
-        for mut finding in findings {
-            finding.refold(&folder);
-            self.add_finding(finding);
-        }
-    }
-
-    fn add_finding(&mut self, mut finding: Finding) {
-        self.note_names([Some(&finding.rule)]);
-        if self.findings.len() >= MAX_FINDINGS && !self.findings.contains_key(&finding.key()) {
-            finding = finding.for_all_others();
-        }
-        let is_full = self.findings.len() >= 2 * MAX_FINDINGS;
-        match self.findings.get_mut(&finding.key()) {
-            Some(known) => known.merge(finding),
-            // No proxy has this many rules.
-            None if is_full => self.traffic.totals.damaged_lines += 1,
-            None => _ = self.findings.insert(finding.key(), finding),
-        }
     }
 }

@@ -12,7 +12,7 @@ use std::{
 use super::{
     Draft, NamedCount,
     counts::{BoundedMap, largest},
-    input::AuditRecord,
+    input::{AuditRecord, client_of},
 };
 use crate::{
     audit::unix_millis,
@@ -28,7 +28,6 @@ use crate::{
 /// The built-in rules for which a record is enough. It is enough for a team's own rules too.
 const JUDGED_FROM_RECORDS: [&str; 6] =
     ["keys", "flush", "server-admin", "monitor", "missing-ttl", "blocking-del"];
-const LISTED: usize = 100;
 const SHAPES_PER_CHANGE: usize = 3;
 /// Stands for an argument that the log does not hold.
 const UNKNOWN: &[u8] = b"?";
@@ -39,6 +38,7 @@ pub struct DraftJudge {
     /// The latest record's time, and the instant that stands for it.
     clock: Option<(SystemTime, Instant)>,
     changed: u64,
+    blocked: u64,
     changes: BoundedMap<u64>,
 }
 
@@ -50,7 +50,13 @@ struct Judgement<'a> {
 
 impl DraftJudge {
     pub fn new(policies: Vec<(Option<String>, Policy)>) -> Self {
-        Self { policies, clock: None, changed: 0, changes: BoundedMap::new(|&count| count) }
+        Self {
+            policies,
+            clock: None,
+            changed: 0,
+            blocked: 0,
+            changes: BoundedMap::new(|&count| count),
+        }
     }
 
     pub fn judge(&mut self, record: &AuditRecord, spec: &Spec) {
@@ -59,7 +65,7 @@ impl DraftJudge {
             self.policies.iter().find(|(name, _)| name.as_deref() == record.endpoint.as_deref());
         let Some((_, policy)) = own.or(self.policies.first()) else { return };
         policy.clock.set(now, unix_millis(record.time()));
-        let client = client_of(record, policy);
+        let client = identified_client(record, policy);
         let mut command = CommandBuf::new(&words_of(record, spec));
         let input = RuleInput {
             command: command.command(),
@@ -79,12 +85,14 @@ impl DraftJudge {
         let again = again.map(|verdict| Judgement { verdict, key: None });
         let after = replayed.into_iter().chain(again).reduce(stricter);
         let key = after.as_ref().and_then(|after| after.key);
+        let blocks = after.as_ref().is_some_and(|after| after.verdict.action == Action::Block);
         let (before, after) = (label(before.as_ref()), label(after.as_ref().map(|it| &it.verdict)));
         if before != after {
             let (subject, sender) = (subject(record, key), record.sender().grouped());
             let change = format!("{before} → {after}: {subject} by {sender}");
             *self.changes.entry(change.as_bytes(), || 0) += 1;
             self.changed += 1;
+            self.blocked += u64::from(blocks);
         }
     }
 
@@ -94,9 +102,10 @@ impl DraftJudge {
         let not_judged = rules.filter(|rule| {
             rule.action != Action::Off && !is_judged(&rule.info.id) && !is_delete_limit(rule)
         });
-        let changes: Vec<NamedCount> = largest(self.changes.counts(|&count| count), LISTED);
+        let changes: Vec<NamedCount> = largest(self.changes.counts(|&count| count), usize::MAX);
         Some(Draft {
             changed: self.changed,
+            blocked: self.blocked,
             changes,
             not_judged: not_judged.map(|rule| rule.info.id.to_string()).collect(),
         })
@@ -252,19 +261,10 @@ fn label(verdict: Option<&Verdict>) -> String {
     })
 }
 
-fn client_of(record: &AuditRecord, policy: &Policy) -> Client {
-    let [endpoint, service, user, name, library] =
-        [&record.endpoint, &record.service, &record.user, &record.name, &record.lib]
-            .map(|text| text.as_deref().map(Arc::from));
-    let address = record.addr.as_deref().and_then(|address| address.parse().ok());
-    let mut client = Client {
-        endpoint,
-        user,
-        name,
-        library,
-        db: record.db,
-        ..Client::new(record.conn.unwrap_or(0), address)
-    };
+fn identified_client(record: &AuditRecord, policy: &Policy) -> Client {
+    let (id, db) = (record.conn.unwrap_or(0), record.db);
+    let mut client = Client { id, db, ..client_of(record.sender()) };
+    let service = client.service.take();
     policy.identify(&mut client);
     // A name that the draft does not define came from `--service`.
     let is_defined =

@@ -1,89 +1,77 @@
-//! Chooses the records that a report is about.
+//! Chooses the records that a report is about, with the matcher of the configuration.
 
-use std::{fmt, net::IpAddr, time::SystemTime};
+use std::{fmt, time::SystemTime};
 
-use ipnet::IpNet;
-
-use super::{Period, input::AuditRecord, style::quoted};
+use super::{
+    Period,
+    input::{AuditRecord, client_of},
+    style::quoted,
+};
 use crate::{
     command::{self, COMMANDS, Effect, Spec},
     config::Mistake,
-    guard::{Glob, PLACEHOLDERS, rules, shape},
-    observe::{Finding, payload::may_return_value},
+    guard::{CommandPattern, Glob, Matcher, PLACEHOLDERS, any_of, rules, shape},
+    observe::{Finding, Sender, payload::may_return_value},
 };
+
+/// A finding record with this many of a service's client names or addresses may lack others.
+const FULL_EXAMPLES: usize = 5;
 
 /// Passes a record if every field that is set has a value that matches.
 #[derive(Debug, Default, Clone)]
 pub struct Filter {
     pub since: Option<SystemTime>,
     pub until: Option<SystemTime>,
-    pub services: Vec<String>,
-    pub endpoints: Vec<String>,
-    pub users: Vec<String>,
-    pub clients: Vec<Pattern>,
-    pub addresses: Vec<IpNet>,
-    pub dbs: Vec<u32>,
     pub rules: Vec<String>,
-    pub commands: Vec<CommandFilter>,
-    pub keys: Vec<Pattern>,
+    pub matcher: Matcher,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum CommandFilter {
-    /// In upper case. `CONFIG` stands for each of its subcommands.
-    Named(String),
-    /// Whatever can return a key's value, or part of it.
-    Reads,
-    Writes,
-    /// Whatever can remove a key.
-    Deletes,
-}
-
-/// A glob for keys or client names.
-#[derive(Debug, Clone)]
-pub struct Pattern {
-    text: String,
-    glob: Glob,
-    /// For logs and findings that have only shapes: `cart:42` finds `cart:{id}`.
-    shape_glob: Glob,
+/// How many of a finding's occurrences pass, as far as the finding itself shows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Passing {
+    None,
+    Unknown,
+    Some,
+    All,
 }
 
 impl Filter {
     /// Whether it selects by anything other than time.
     pub fn picks_commands(&self) -> bool {
-        let by_sender = [
-            self.services.len(),
-            self.endpoints.len(),
-            self.users.len(),
-            self.clients.len(),
-            self.addresses.len(),
-            self.dbs.len(),
-        ];
-        self.is_search() || by_sender.iter().any(|&count| count > 0)
+        !self.rules.is_empty() || self.matcher != Matcher::default()
     }
 
     /// Whether it picks out single commands rather than all the traffic of a time or a sender.
     pub(super) fn is_search(&self) -> bool {
-        !self.commands.is_empty() || !self.keys.is_empty() || !self.rules.is_empty()
+        let Matcher { commands, keys, .. } = &self.matcher;
+        !commands.is_empty() || !keys.is_empty() || !self.rules.is_empty()
+    }
+
+    /// Whether it can pass some of the commands behind one finding and not the others.
+    pub(super) fn splits_findings(&self) -> bool {
+        let Matcher { keys, dbs, clients, addresses, .. } = &self.matcher;
+        keys.len() + dbs.len() + clients.len() + addresses.len() > 0
     }
 
     /// The filter as one would type it. `None` if it passes everything.
     pub(super) fn describe(&self) -> Option<String> {
         fn each<T: fmt::Display>(flag: &str, values: impl IntoIterator<Item = T>) -> Vec<String> {
-            values.into_iter().map(|value| format!("--{flag} {value}")).collect()
+            let show = |value: T| format!("--{flag} {}", quoted(value.to_string().as_bytes()));
+            values.into_iter().map(show).collect()
         }
+        let matcher = &self.matcher;
         let flags = [
             each("since", self.since.map(humantime::format_rfc3339_seconds)),
             each("until", self.until.map(humantime::format_rfc3339_seconds)),
-            each("service", &self.services),
-            each("endpoint", &self.endpoints),
-            each("user", &self.users),
-            each("client", &self.clients),
-            each("addr", &self.addresses),
-            each("db", &self.dbs),
+            each("service", &matcher.services),
+            each("endpoint", &matcher.endpoints),
+            each("user", &matcher.users),
+            each("client", &matcher.clients),
+            each("addr", &matcher.addresses),
+            each("db", &matcher.dbs),
             each("rule", &self.rules),
-            each("key", &self.keys),
-            each("command", &self.commands),
+            each("key", &matcher.keys),
+            each("command", &matcher.commands),
         ];
         Some(flags.concat().join(" ")).filter(|text| !text.is_empty())
     }
@@ -93,14 +81,10 @@ impl Filter {
         let rules = self.rules.iter().filter(|id| rules::find(id).is_none()).map(|id| {
             (id.clone(), Mistake::unknown("rule", id, rules::ALL.iter().map(|rule| rule.id)))
         });
-        let commands = self.commands.iter().filter_map(|filter| match filter {
-            CommandFilter::Named(name)
-                if !COMMANDS.iter().any(|spec| filter.passes(spec.name, spec, None)) =>
-            {
-                let names = COMMANDS.iter().map(|spec| spec.name);
-                Some((name.clone(), Mistake::unknown("command", name, names)))
-            }
-            _ => None,
+        let commands = self.matcher.commands.iter().filter_map(|pattern| {
+            let CommandPattern::Other(name) = pattern else { return None };
+            let names = COMMANDS.iter().map(|spec| spec.name);
+            Some((name.clone(), Mistake::unknown("command", name, names)))
         });
         rules.chain(commands).collect()
     }
@@ -113,68 +97,45 @@ impl Filter {
     /// Whether it can pass a command that level `writes` does not record.
     pub(super) fn may_pass_reads(&self) -> bool {
         self.rules.is_empty()
-            && any_of(&self.commands, |filter| match filter {
-                CommandFilter::Named(name) => !spec_of(name).writes(),
-                CommandFilter::Reads => true,
-                CommandFilter::Writes | CommandFilter::Deletes => false,
+            && any_of(&self.matcher.commands, |pattern| match pattern {
+                CommandPattern::Known(spec) => !spec.writes(),
+                pattern => *pattern == CommandPattern::Reads,
             })
     }
 
     pub(super) fn asks_for_deletes(&self) -> bool {
-        self.commands.iter().any(|filter| match filter {
-            CommandFilter::Named(name) => matches!(spec_of(name).effect, Effect::Deletes(_)),
-            filter => *filter == CommandFilter::Deletes,
+        self.matcher.commands.iter().any(|pattern| match pattern {
+            CommandPattern::Known(spec) => matches!(spec.effect, Effect::Deletes(_)),
+            pattern => *pattern == CommandPattern::Deletes,
         })
     }
 
-    pub(super) fn passes(&self, record: &AuditRecord, spec: &Spec) -> bool {
-        self.passes_apart_from_keys(record, spec)
-            && (self.keys.is_empty()
-                || spec.damage().is_some()
-                || self.wanted_keys(record).next().is_some()
-                || self.wants_prefix(record))
+    pub(super) fn passes_time(&self, time: SystemTime) -> bool {
+        self.overlaps(Period { first: time, last: time })
     }
 
-    pub(super) fn passes_apart_from_keys(&self, record: &AuditRecord, spec: &Spec) -> bool {
-        let (rule, excepted) = (record.rule.as_deref(), record.excepted_rule());
+    pub(super) fn passes_rule(&self, rule: Option<&str>) -> bool {
+        any_of(&self.rules, |wanted| Some(wanted.as_str()) == rule)
+    }
+
+    /// Tests everything but the rule and the keys.
+    pub(super) fn passes_command(&self, record: &AuditRecord, spec: &Spec) -> bool {
         self.passes_time(record.time())
-            && is_among(&self.services, record.service.as_deref())
-            && is_among(&self.endpoints, record.endpoint.as_deref())
-            && is_among(&self.users, record.user.as_deref())
-            && self.passes_client(record.name.as_deref())
-            && (self.addresses.is_empty() || record.ip().is_some_and(|ip| self.passes_address(ip)))
-            && self.passes_db(record, spec)
-            && (is_among(&self.rules, rule) || is_among(&self.rules, excepted))
-            && any_of(&self.commands, |filter| filter.passes(record.command(), spec, Some(record)))
+            && self.passes_name(record.command(), spec, Some(record))
+            && any_of(&self.matcher.dbs, |&db| record.db == Some(db) || reaches_every_db(spec))
+            && (!self.picks_commands() || self.passes_sender(record.sender()))
     }
 
-    pub(super) fn passes_db(&self, record: &AuditRecord, spec: &Spec) -> bool {
-        any_of(&self.dbs, |&db| record.db == Some(db) || reaches_every_db(spec))
-    }
-
-    pub(super) fn passes_finding(&self, finding: &Finding) -> bool {
-        let Finding { sender, command, client_names, addresses, .. } = finding;
-        let spec = spec_of(command);
-        let names_key = |key: &Pattern| {
-            finding.shape.as_ref().is_some_and(|shape| key.matches_shape(shape.as_bytes()))
-        };
-        self.passes_time(finding.last)
-            && is_among(&self.services, sender.service.as_deref())
-            && is_among(&self.endpoints, sender.endpoint.as_deref())
-            && is_among(&self.users, sender.user.as_deref())
-            && (self.passes_client(sender.name.as_deref())
-                || client_names.iter().any(|name| self.passes_client(Some(name))))
-            && (self.addresses.is_empty()
-                || sender.ip.iter().chain(addresses).any(|&ip| self.passes_address(ip)))
-            && any_of(&self.dbs, |&wanted| finding.db.is_none_or(|db| db == wanted))
-            && is_among(&self.rules, Some(&finding.rule))
-            && any_of(&self.commands, |filter| filter.passes(command, spec, None))
-            && (spec.damage().is_some() || any_of(&self.keys, names_key))
+    pub(super) fn passes_keys(&self, record: &AuditRecord, spec: &Spec) -> bool {
+        self.matcher.keys.is_empty()
+            || spec.damage().is_some()
+            || self.wanted_keys(record).next().is_some()
+            || self.wants_prefix(record)
     }
 
     pub(super) fn passes_policy(&self, record: &AuditRecord) -> bool {
-        self.passes_time(record.time())
-            && (record.endpoint.is_none() || is_among(&self.endpoints, record.endpoint.as_deref()))
+        let is_wanted = |name: &str| any_of(&self.matcher.endpoints, |wanted| wanted == name);
+        self.passes_time(record.time()) && record.endpoint.as_deref().is_none_or(is_wanted)
     }
 
     /// The record's keys that match; all of them if no key was asked for.
@@ -184,125 +145,91 @@ impl Filter {
     ) -> impl Iterator<Item = &'a [u8]> {
         let is_shape = !record.shapes.is_empty();
         record.keys_or_shapes().iter().map(|key| &**key).filter(move |key| {
-            any_of(&self.keys, |wanted| {
-                if is_shape { wanted.matches_shape(key) } else { wanted.glob.matches(key) }
+            any_of(&self.matcher.keys, |wanted| {
+                wanted.matches(key) || (is_shape && may_match_shape(wanted, key))
             })
+        })
+    }
+
+    /// Tests everything but the rule and the time.
+    pub(super) fn passing(&self, finding: &Finding) -> Passing {
+        let (Matcher { keys, dbs, .. }, spec) = (&self.matcher, spec_of(&finding.command));
+        let all_or = |passes: bool, otherwise| if passes { Passing::All } else { otherwise };
+        let by_name = all_or(self.passes_name(&finding.command, spec, None), Passing::None);
+        let by_db = match finding.db {
+            Some(db) => all_or(any_of(dbs, |&wanted| wanted == db), Passing::None),
+            None => all_or(dbs.is_empty() || reaches_every_db(spec), Passing::Some),
+        };
+        // `cart:*` covers every key of `cart:{id}`, but `cart:43` may be none of the finding's.
+        let covers = |key: &Glob| finding.shape.iter().any(|shape| key.matches(shape.as_bytes()));
+        let by_key = all_or(spec.damage().is_some() || any_of(keys, covers), Passing::Unknown);
+        by_name.min(by_db).min(by_key).min(self.passing_by_sender(finding))
+    }
+
+    fn passing_by_sender(&self, finding: &Finding) -> Passing {
+        let Finding { sender, client_names, addresses, .. } = finding;
+        let picks_instances = self.matcher.clients.len() + self.matcher.addresses.len() > 0;
+        if sender.service.is_none() || !picks_instances {
+            return if self.passes_sender(sender.clone()) { Passing::All } else { Passing::None };
+        }
+        let passes_example = client_names.iter().map(Some).chain([None]).any(|name| {
+            (addresses.iter().copied().map(Some).chain([None]))
+                .any(|ip| self.passes_sender(Sender { name: name.cloned(), ip, ..sender.clone() }))
+        });
+        match passes_example {
+            true => Passing::Some,
+            false if client_names.len().max(addresses.len()) >= FULL_EXAMPLES => Passing::Unknown,
+            false => Passing::None,
+        }
+    }
+
+    fn passes_sender(&self, sender: Sender) -> bool {
+        self.matcher.matches_client(&client_of(sender), false)
+    }
+
+    /// A record has no options and no script, so a class takes in whatever may belong to it.
+    fn passes_name(&self, name: &str, spec: &Spec, record: Option<&AuditRecord>) -> bool {
+        any_of(&self.matcher.commands, |pattern| match pattern {
+            CommandPattern::Known(_) => pattern.names_row(spec),
+            CommandPattern::Other(wanted) => wanted == name,
+            CommandPattern::Reads => {
+                may_return_value(spec)
+                    || (spec.name == "SET" && record.is_some_and(AuditRecord::returned_old_value))
+            }
+            CommandPattern::Writes => spec.writes(),
+            CommandPattern::Deletes => {
+                spec.may_delete()
+                    || matches!(spec.effect, Effect::Copies | Effect::Restores)
+                    || record.and_then(|record| record.ttl_ms).is_some_and(|ttl| ttl <= 0)
+            }
         })
     }
 
     /// SORT only reads the keys that its patterns name.
     fn wants_prefix(&self, record: &AuditRecord) -> bool {
-        let is_wanted =
-            |prefix: &[u8]| self.keys.iter().any(|key| key.glob.may_match_after(prefix));
-        record.prefixes.iter().any(|prefix| is_wanted(prefix))
-            && any_of(&self.commands, |filter| {
-                matches!(filter, CommandFilter::Reads | CommandFilter::Named(_))
-            })
-    }
-
-    pub(super) fn passes_time(&self, time: SystemTime) -> bool {
-        self.overlaps(Period { first: time, last: time })
-    }
-
-    fn passes_client(&self, name: Option<&str>) -> bool {
-        any_of(&self.clients, |wanted| wanted.glob.matches(name.unwrap_or_default().as_bytes()))
-    }
-
-    fn passes_address(&self, ip: IpAddr) -> bool {
-        self.addresses.iter().any(|network| network.contains(&ip))
+        let Matcher { keys, commands, .. } = &self.matcher;
+        record.prefixes.iter().any(|prefix| keys.iter().any(|key| key.may_match_after(prefix)))
+            && any_of(commands, |it| matches!(it, CommandPattern::Reads | CommandPattern::Known(_)))
     }
 }
 
-impl CommandFilter {
-    /// `record` is `None` when a finding is filtered.
-    fn passes(&self, name: &str, spec: &Spec, record: Option<&AuditRecord>) -> bool {
-        match self {
-            Self::Named(wanted) => name
-                .strip_prefix(wanted.as_str())
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with(' ')),
-            Self::Reads => {
-                may_return_value(spec)
-                    || (spec.name == "SET" && record.is_some_and(AuditRecord::returned_old_value))
-            }
-            Self::Writes => spec.writes(),
-            Self::Deletes => {
-                // A record does not say whether COPY or RESTORE had REPLACE.
-                spec.may_delete()
-                    || matches!(spec.effect, Effect::Copies | Effect::Restores)
-                    || record.and_then(|record| record.ttl_ms).is_some_and(|ttl| ttl <= 0)
-            }
-        }
-    }
+/// For logs that have only shapes: `cart:42` and `cart:ann` both find `cart:{id}`.
+fn may_match_shape(pattern: &Glob, found: &[u8]) -> bool {
+    let (pattern, found) = (pattern.to_string(), String::from_utf8_lossy(found));
+    Glob::new(shape(pattern.as_bytes())).matches(found.as_bytes()) || folds_to(&pattern, &found)
 }
 
-impl std::str::FromStr for CommandFilter {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().to_ascii_uppercase().as_str() {
-            "@READ" => Ok(Self::Reads),
-            "@WRITE" => Ok(Self::Writes),
-            "@DELETE" => Ok(Self::Deletes),
-            group if group.starts_with('@') => Err("the groups are @read, @write and @delete"),
-            name => Ok(Self::Named(command::find(name).map_or(name, |spec| spec.name).into())),
-        }
-    }
-}
-
-impl fmt::Display for CommandFilter {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Named(name) => f.write_str(&quoted(name.as_bytes())),
-            Self::Reads => f.write_str("@read"),
-            Self::Writes => f.write_str("@write"),
-            Self::Deletes => f.write_str("@delete"),
-        }
-    }
-}
-
-impl Pattern {
-    pub fn new(pattern: &[u8]) -> Self {
-        Self {
-            text: quoted(pattern),
-            glob: Glob::new(pattern),
-            shape_glob: Glob::new(shape(pattern)),
-        }
-    }
-
-    /// A shape from the proxy may have a placeholder where the pattern has a word.
-    fn matches_shape(&self, shape: &[u8]) -> bool {
-        let segments = |text| <[u8]>::split(text, |&byte| byte == b':');
-        let (wanted, found) = (segments(self.text.as_bytes()), segments(shape));
-        let is_placeholder =
-            |found: &[u8]| PLACEHOLDERS.iter().any(|mark| mark.as_bytes() == found);
-        self.glob.matches(shape)
-            || self.shape_glob.matches(shape)
-            || (wanted.clone().count() == found.clone().count()
-                && wanted.zip(found).enumerate().all(|(at, (wanted, found))| {
-                    wanted == found || (at > 0 && is_placeholder(found))
-                }))
-    }
-}
-
-impl fmt::Display for Pattern {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.text)
-    }
+/// Whether `folded` is `shape` with placeholders in some of its later segments.
+pub(super) fn folds_to(shape: &str, folded: &str) -> bool {
+    let (shape, folded) = (shape.split([':', '/']), folded.split([':', '/']));
+    let fits = |(at, (word, folded))| word == folded || (at > 0 && PLACEHOLDERS.contains(&folded));
+    shape.clone().count() == folded.clone().count() && shape.zip(folded).enumerate().all(fits)
 }
 
 pub(super) fn spec_of(name: &str) -> &'static Spec {
     command::find(name).unwrap_or(command::UNKNOWN)
 }
 
-pub(super) fn reaches_every_db(spec: &Spec) -> bool {
+fn reaches_every_db(spec: &Spec) -> bool {
     matches!(spec.name, "FLUSHALL" | "SWAPDB")
-}
-
-fn is_among(wanted: &[String], value: Option<&str>) -> bool {
-    any_of(wanted, |wanted| Some(wanted.as_str()) == value)
-}
-
-/// True also if nothing is wanted, since a filter that is not set passes everything.
-pub fn any_of<T>(wanted: &[T], matches: impl Fn(&T) -> bool) -> bool {
-    wanted.is_empty() || wanted.iter().any(matches)
 }

@@ -5,28 +5,20 @@ use std::io::{self, Write};
 use askama::Template;
 
 use super::{
-    NamedCount, Report, Totals,
-    counts::RANKED,
+    Report,
+    outline::{Conclusion, Kind, Row, Section},
     page::{self, Bar, BarList, FindingList, ListStyle, Summary, format},
 };
-use crate::observe::Finding;
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     let list = |id, findings| FindingList::new(id, findings, ListStyle::REPORT);
-    let compared = report.baseline.iter().flat_map(|baseline| {
-        [
-            ("Known from the baseline", list("known", &baseline.known)),
-            ("Fixed since the baseline", list("fixed", &baseline.fixed)),
-        ]
-    });
-    let (by_commands, by_bytes) = report.traffic.as_ref().map(rankings).unwrap_or_default();
+    let known = report.baseline.as_ref().map_or(&[][..], |baseline| &baseline.known);
     let page = ReportPage {
         report,
         summary: summary(report),
-        findings: list("findings", &report.findings),
-        compared: compared.filter(|(_, list)| !list.is_empty()).collect(),
-        by_commands,
-        by_bytes,
+        findings: list("findings", &report.findings[..]),
+        known: list("known", known),
+        sections: report.sections(),
     };
     page.write_into(out)
 }
@@ -37,75 +29,31 @@ struct ReportPage<'a> {
     report: &'a Report,
     summary: Summary,
     findings: FindingList<'a>,
-    /// The findings that a baseline has, under their headings.
-    compared: Vec<(&'static str, FindingList<'a>)>,
-    by_commands: Vec<BarList>,
-    by_bytes: Vec<BarList>,
+    known: FindingList<'a>,
+    sections: Vec<Section>,
+}
+
+impl ReportPage<'_> {
+    fn of_kind(&self, kind: Kind) -> Vec<&Section> {
+        self.sections.iter().filter(|section| section.kind == kind).collect()
+    }
 }
 
 fn summary(report: &Report) -> Summary {
-    let findings: &[Finding] = &report.findings;
-    let commands = report.traffic.as_ref().map(|traffic| traffic.commands);
+    let findings = &report.findings;
     let enforced = findings.is_empty() || findings.iter().any(|finding| finding.enforced);
-    let mut summary = Summary::new(findings, commands, enforced);
+    let Conclusion { headline, explanation, .. } = report.conclusion();
+    let mut summary = Summary { headline, explanation, ..Summary::new(findings, None, enforced) };
     if let Some(traffic) = &report.traffic {
         summary.tiles.push(("plain", "Errors", format::count(traffic.errors)));
-    }
-    if let Some(baseline) = &report.baseline {
-        summary.explanation = format!("{}.", baseline.summary);
-    }
-    // "All clear" and "No traffic" would claim more than a part of a log can show.
-    if summary.saw_nothing && report.filter.is_some() {
-        summary.headline = "Nothing matches".into();
-        summary.explanation = "No command or finding passes the filter.".into();
-    } else if findings.is_empty() && report.baseline.is_some() {
-        summary.headline = "No new findings".into();
-    } else if findings.is_empty() && (report.filter.is_some() || !report.notices.is_empty()) {
-        summary.headline = "No findings".into();
-        if summary.saw_nothing {
-            summary.explanation = "The log holds no command.".into();
-        }
     }
     summary
 }
 
-fn cut_shapes(traffic: &Totals) -> String {
-    format::cut(traffic.without_expiry.len(), traffic.distinct.shapes_without_expiry as usize)
-}
-
-/// The rankings by commands and those by bytes, without the empty ones.
-fn rankings(traffic: &Totals) -> (Vec<BarList>, Vec<BarList>) {
-    let Totals { distinct, .. } = traffic;
-    let by_commands = [
-        ("services", "Services", &traffic.busiest_services, distinct.services, false),
-        ("endpoints", "Endpoints", &traffic.busiest_endpoints, distinct.endpoints, false),
-        ("clients", "Clients", &traffic.busiest_clients, distinct.clients, false),
-        ("commands", "Commands", &traffic.busiest_commands, distinct.commands, true),
-        ("shapes", "Key shapes", &traffic.busiest_shapes, distinct.shapes, true),
-    ];
-    let (clients, shapes) = (distinct.clients, distinct.shapes);
-    let by_bytes = [
-        ("written-by", "Bytes written by", &traffic.clients_by_bytes_written, clients, false),
-        ("written-to", "Bytes written to", &traffic.shapes_by_bytes_written, shapes, true),
-        ("read-by", "Bytes read by", &traffic.clients_by_bytes_read, clients, false),
-        ("read-from", "Bytes read from", &traffic.shapes_by_bytes_read, shapes, true),
-    ];
-    (lists(&by_commands, "Count", format::count), lists(&by_bytes, "", format::bytes))
-}
-
-/// A ranking's id, title and entries, how many entries there are in all, and whether they are code.
-type RankingRow<'a> = (&'static str, &'static str, &'a Vec<NamedCount>, u64, bool);
-
-fn lists(rankings: &[RankingRow], unit: &'static str, show: fn(u64) -> String) -> Vec<BarList> {
-    let list = |&(id, title, counts, all, is_code): &RankingRow| {
-        let new = if is_code { Bar::code } else { Bar::plain };
-        let bars =
-            counts.iter().map(|NamedCount { name, count }| new(name, show(*count), *count as f64));
-        // A shorter ranking is complete, since it leaves out only entries whose count is 0.
-        let all = if counts.len() < RANKED { 0 } else { all as usize };
-        BarList::new(id, title, unit, bars.collect()).cut_from(all)
-    };
-    rankings.iter().map(list).filter(|list| !list.bars.is_empty()).collect()
+fn bars(section: &Section) -> BarList {
+    let bar = |row: &Row| Bar::plain(&row.text, row.figure.clone(), row.count as f64);
+    let bars = BarList::new(section.id, section.title, "", section.rows.iter().map(bar).collect());
+    BarList { note: section.note.clone(), ..bars }
 }
 
 #[cfg(test)]
@@ -177,10 +125,12 @@ mod tests {
         }];
         report.matches = Some(Matches { total: 1, listed, ..Matches::default() });
 
+        report.run = Some(Run { command: text(), exit_code: 0 });
         report.filter = Some(text());
         report.notices = vec![text()];
         report.unused_exceptions = vec![text()];
-        report.draft = Some(Draft { changed: 1, changes: counts(), not_judged: vec![text()] });
+        report.draft =
+            Some(Draft { changed: 1, blocked: 1, changes: counts(), not_judged: vec![text()] });
         let known = report.findings.clone();
         report.baseline = Some(BaselineComparison { known, ..BaselineComparison::default() });
 
@@ -193,6 +143,7 @@ mod tests {
     #[test]
     fn a_report_needs_no_other_file_and_without_traffic_is_not_all_clear() {
         let mut report = Report::from_findings(Vec::new());
+        report.traffic = Some(Totals { commands: 1, ..Totals::default() });
         assert!(html(&report).contains("All clear"));
         for outside in ["<script", "<link", "href=", "src=", "url("] {
             assert!(!html(&report).contains(outside), "{outside}");

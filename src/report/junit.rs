@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::Report;
+use super::{FailOn, Report, text};
 use crate::observe::{Finding, printable};
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
@@ -33,13 +33,31 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         }));
         junit.add_test_suite(suite);
     }
-    // Many CI systems take a file without cases for a broken one.
-    if report.findings.is_empty() {
-        let mut suite = TestSuite::new("respguard");
-        suite.add_test_case(TestCase::new("no findings", TestCaseStatus::success()));
-        junit.add_test_suite(suite);
-    }
+    junit.add_test_suite(overview(report)?);
     out.write_all(junit.to_string().map_err(io::Error::other)?.as_bytes())
+}
+
+/// Holds the rest of the report as its output.
+fn overview(report: &Report) -> io::Result<TestSuite> {
+    let mut output = Vec::new();
+    text::write_around(report, &mut anstream::StripStream::new(&mut output), |_| Ok(()))?;
+    let mut suite = TestSuite::new("respguard");
+    suite.set_system_out(String::from_utf8_lossy(&output));
+
+    let conclusion = report.conclusion();
+    let has_failed =
+        report.command_failed() || (report.saw_no_client() && report.fail_on != FailOn::Never);
+    let mut case = match has_failed {
+        true => TestCase::new("the run", TestCaseStatus::non_success(NonSuccessKind::Failure)),
+        false if !report.findings.is_empty() => return Ok(suite),
+        // Many CI systems take a file without cases for a broken one.
+        false if conclusion.is_good => TestCase::new("no findings", TestCaseStatus::success()),
+        false => TestCase::new(conclusion.headline.to_lowercase(), TestCaseStatus::skipped()),
+    };
+    let scope = report.scope().unwrap_or_default();
+    case.status.set_message(format!("{}. {}", conclusion.headline, printable(&scope)));
+    suite.add_test_case(case);
+    Ok(suite)
 }
 
 fn case(finding: &Finding, report: &Report) -> TestCase {

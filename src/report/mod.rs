@@ -3,16 +3,17 @@
 mod baseline;
 mod completeness;
 mod counts;
-mod databases;
 mod digest;
 mod draft;
 mod expiry;
 mod filter;
+mod findings;
 mod html;
 mod input;
 mod junit;
 mod listing;
 mod monitor;
+mod outline;
 pub mod page;
 pub mod scan;
 mod sections;
@@ -25,11 +26,11 @@ mod verify;
 pub use baseline::Baseline;
 pub use counts::NamedCount;
 pub use digest::Digest;
-pub use filter::{CommandFilter, Filter, Pattern, any_of};
+pub use filter::Filter;
 pub use input::{DamagedLine, LogReader, Place, sort_oldest_first};
 pub use sections::{
     BaselineComparison, DeletedKeys, Distinct, Draft, FailOn, Match, Matches, Period, PolicyChange,
-    ProxiedServer, Report, Totals,
+    ProxiedServer, Report, Run, Totals,
 };
 pub use verify::{Verification, Verifier};
 
@@ -50,13 +51,23 @@ pub enum ReportFormat {
     Html,
 }
 
+#[derive(Serialize)]
+struct JsonReport<'a> {
+    #[serde(flatten)]
+    conclusion: outline::Conclusion,
+    #[serde(flatten)]
+    report: &'a Report,
+}
+
 impl Report {
     /// Text has colours, so give it an `anstream` stream, which removes them where there is no
     /// terminal.
     pub fn write(&self, format: ReportFormat, out: &mut dyn Write) -> io::Result<()> {
         match format {
             ReportFormat::Text => text::write(self, out),
-            ReportFormat::Json => write_json(self, out),
+            ReportFormat::Json => {
+                write_json(&JsonReport { conclusion: self.conclusion(), report: self }, out)
+            }
             ReportFormat::Junit => junit::write(self, out),
             ReportFormat::Html => html::write(self, out),
         }

@@ -21,6 +21,9 @@ pub struct Report {
     pub fail_on: FailOn,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub traffic: Option<Totals>,
+    /// Present in the report of `respguard run`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<Run>,
     /// Present if commands were sought.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub matches: Option<Matches>,
@@ -41,6 +44,14 @@ pub struct Report {
     pub unused_exceptions: Vec<String>,
 }
 
+/// The command that ran through the proxy.
+#[derive(Debug, Clone, Serialize)]
+pub struct Run {
+    /// Only its start, since an argument may be a password or a value.
+    pub command: String,
+    pub exit_code: u8,
+}
+
 /// The mildest finding that fails a build.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum FailOn {
@@ -57,6 +68,9 @@ pub struct BaselineComparison {
     pub known: Vec<Finding>,
     /// The earlier report's findings that did not come again.
     pub fixed: Vec<Finding>,
+    /// Takes the place of `fixed` if the report covers only a part of the traffic.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unchecked: Vec<Finding>,
 }
 
 /// What another policy would have done to the recorded traffic.
@@ -64,6 +78,8 @@ pub struct BaselineComparison {
 pub struct Draft {
     /// How many commands it would treat differently.
     pub changed: u64,
+    /// How many of those it would block.
+    pub blocked: u64,
     /// Such as `allowed → blocked[flush]: FLUSHDB by cron`, the most frequent first.
     pub changes: Vec<NamedCount>,
     /// The rules that need more than a log holds.
@@ -139,6 +155,12 @@ pub struct Distinct {
     pub endpoints: u64,
     pub shapes: u64,
     pub shapes_without_expiry: u64,
+    /// The clients that wrote any bytes.
+    pub writers: u64,
+    pub readers: u64,
+    pub shapes_written: u64,
+    pub shapes_read: u64,
+    pub policy_changes: u64,
 }
 
 #[derive(Debug, Clone, Copy, Serialize)]
@@ -198,6 +220,7 @@ impl Report {
             findings,
             fail_on: FailOn::Warn,
             traffic: None,
+            run: None,
             matches: None,
             filter: None,
             notices: Vec::new(),
@@ -207,10 +230,25 @@ impl Report {
         }
     }
 
-    /// Whether any finding reaches [`fail_on`](Self::fail_on).
+    /// Whether any finding reaches [`fail_on`](Self::fail_on), or a run had nothing to judge.
     pub fn fails(&self) -> bool {
-        self.fail_on != FailOn::Never
-            && self.findings.iter().any(|finding| finding.action >= self.fail_on.least_action())
+        let reaches = |finding: &Finding| finding.action >= self.fail_on.least_action();
+        self.fail_on != FailOn::Never && (self.saw_no_client() || self.findings.iter().any(reaches))
+    }
+
+    pub fn saw_no_client(&self) -> bool {
+        self.run.is_some() && self.traffic.iter().all(|traffic| traffic.connections == 0)
+    }
+
+    pub(super) fn command_failed(&self) -> bool {
+        self.run.iter().any(|run| run.exit_code != 0)
+    }
+
+    pub(super) fn saw_traffic(&self) -> bool {
+        !self.findings.is_empty()
+            || self.baseline.iter().any(|comparison| !comparison.known.is_empty())
+            || self.matches.iter().any(|matches| matches.total > 0)
+            || self.traffic.iter().any(|traffic| traffic.commands > 0)
     }
 
     /// The findings of each rule, in the order of each rule's first.
@@ -236,6 +274,10 @@ impl FailOn {
 impl Period {
     pub fn including(self, time: SystemTime) -> Self {
         Self { first: self.first.min(time), last: self.last.max(time) }
+    }
+
+    pub fn join(one: Option<Self>, other: Option<Self>) -> Option<Self> {
+        one.into_iter().chain(other).reduce(|a, b| a.including(b.first).including(b.last))
     }
 
     /// Widens a period to include `time`, or starts one there.

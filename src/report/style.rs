@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
+use bstr::ByteSlice;
 
-use super::counts::NamedCount;
-use crate::observe::{printable, wording};
+use crate::observe::printable::is_printable;
 
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
@@ -13,21 +13,6 @@ pub const LABEL: Style = AnsiColor::Cyan.on_default().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
 pub const CAUTION: Style = AnsiColor::Yellow.on_default().bold();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
-
-/// Writes a titled list, with each number as `show` gives it. An empty list is left out.
-pub fn write_counts(
-    title: &str,
-    counts: &[NamedCount],
-    show: fn(u64) -> String,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let Some(width) = counts.iter().map(|row| show(row.count).len()).max() else { return Ok(()) };
-    writeln!(out, "{LABEL}{title}{LABEL:#}")?;
-    for NamedCount { name, count } in counts {
-        writeln!(out, "  {:>width$}  {}", show(*count), printable(name))?;
-    }
-    writeln!(out)
-}
 
 /// Writes suggested `[[ttl]]` blocks under their heading, if there are any.
 pub fn write_ttl_config(config: &str, out: &mut dyn Write) -> io::Result<()> {
@@ -43,7 +28,11 @@ pub fn write_ttl_config(config: &str, out: &mut dyn Write) -> io::Result<()> {
 
 /// `1 key`, `12,000 keys`.
 pub fn counted(count: u64, noun: &str) -> String {
-    wording::counted(count, noun, grouped)
+    format!("{} {}", grouped(count), noun_for(count, noun))
+}
+
+pub(super) fn noun_for(count: u64, noun: &str) -> String {
+    if count == 1 { noun.into() } else { format!("{noun}s") }
 }
 
 /// `12,000`.
@@ -51,16 +40,33 @@ pub fn grouped(count: u64) -> String {
     indicatif::HumanCount(count).to_string()
 }
 
-/// `1.50 MiB`.
-pub fn size(bytes: u64) -> String {
-    indicatif::HumanBytes(bytes).to_string()
-}
-
 /// A key as `redis-cli` reads it, in quotes if it needs them. A long one is cut.
 pub fn quoted(key: &[u8]) -> String {
     const SHOWN_KEY_BYTES: usize = 512;
-    let shown = key[..key.len().min(SHOWN_KEY_BYTES)].escape_ascii().to_string();
+    let mut shown = String::new();
+    for (start, end, character) in key[..key.len().min(SHOWN_KEY_BYTES)].char_indices() {
+        let is_text = !character.is_ascii() && character != char::REPLACEMENT_CHARACTER;
+        match is_text && is_printable(character) {
+            true => shown.push(character),
+            false => shown += &key[start..end].escape_ascii().to_string(),
+        }
+    }
     let is_bare = !key.is_empty() && !shown.contains([' ', '\\']);
     let rest = if key.len() > SHOWN_KEY_BYTES { "..." } else { "" };
     if is_bare { shown + rest } else { format!("\"{shown}\"{rest}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::quoted;
+
+    #[test]
+    fn only_what_is_not_printable_text_is_escaped() {
+        let keys: [&[u8]; 4] =
+            ["café:42".as_bytes(), "订单 7".as_bytes(), "a\u{202e}".as_bytes(), b"caf\xe9\n"];
+        assert_eq!(
+            keys.map(quoted),
+            ["café:42", "\"订单 7\"", r#""a\xe2\x80\xae""#, r#""caf\xe9\n""#]
+        );
+    }
 }

@@ -3,9 +3,13 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use humantime::{format_rfc3339_millis, format_rfc3339_seconds};
+use humantime::format_rfc3339_millis;
 
-use super::{BaselineComparison, Draft, Matches, Report, Totals, style::*};
+use super::{
+    Matches, Report,
+    outline::{Conclusion, Kind, Section},
+    style::*,
+};
 use crate::{
     guard::Action,
     observe::{Finding, printable},
@@ -15,32 +19,63 @@ const WIDTH: usize = 100;
 const SHOWN_PER_RULE: usize = 20;
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
+    write_around(report, out, |out| {
+        report.by_rule().iter().try_for_each(|findings| write_rule(findings, out))
+    })
+}
+
+/// Writes everything but the findings, and lets `findings` write in their place.
+pub fn write_around(
+    report: &Report,
+    out: &mut dyn Write,
+    findings: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
     for notice in &report.notices {
         writeln!(out, "{CAUTION}Incomplete:{CAUTION:#} {}", printable(notice))?;
     }
     if !report.notices.is_empty() {
         writeln!(out)?;
     }
+    let sections = report.sections();
+    let write_sections = |kinds: &[Kind], out: &mut dyn Write| {
+        let mut chosen = sections.iter().filter(|section| kinds.contains(&section.kind));
+        chosen.try_for_each(|section| write_section(section, out))
+    };
+    write_sections(&[Kind::Lead], out)?;
     if let Some(matches) = &report.matches {
         write_matches(matches, out)?;
     }
-    if let Some(traffic) = &report.traffic
-        && (report.matches.is_none() || !traffic.busiest_commands.is_empty())
-    {
-        write_traffic(traffic, out)?;
+    if let Some(scope) = report.scope() {
+        writeln!(out, "{BOLD}{}{BOLD:#}\n", printable(&scope))?;
     }
-    let rules = report.by_rule();
-    for findings in &rules {
-        write_rule(findings, out)?;
+    write_sections(&[Kind::List, Kind::Busiest, Kind::Amounts], out)?;
+    findings(out)?;
+    write_sections(&[Kind::Closing], out)?;
+
+    let Conclusion { headline, explanation, is_good } = report.conclusion();
+    let otherwise = if is_good { GOOD } else { CAUTION };
+    let style = report.findings.first().map_or(otherwise, |worst| colour(worst.action));
+    writeln!(out, "{style}{headline}{style:#}\n{explanation}")
+}
+
+fn write_section(section: &Section, out: &mut dyn Write) -> io::Result<()> {
+    writeln!(out, "{LABEL}{}{LABEL:#}", section.title)?;
+    let width = section.rows.iter().map(|row| row.figure.len()).max().unwrap_or(0);
+    let gap = if width == 0 { "" } else { "  " };
+    for row in &section.rows {
+        writeln!(out, "  {:>width$}{gap}{}", row.figure, printable(&row.text))?;
     }
-    if let Some(draft) = &report.draft {
-        write_draft(draft, out)?;
+    if !section.note.is_empty() {
+        let options = textwrap::Options::new(WIDTH)
+            .initial_indent("  ")
+            .subsequent_indent("  ")
+            .word_separator(textwrap::WordSeparator::AsciiSpace)
+            .word_splitter(textwrap::WordSplitter::NoHyphenation);
+        let note = textwrap::fill(&printable(&section.note).to_string(), options);
+        writeln!(out, "{DIM}{note}{DIM:#}")?;
     }
-    write_list("Exceptions that matched nothing", &report.unused_exceptions, out)?;
-    match &report.baseline {
-        Some(comparison) => write_comparison(comparison, &report.findings, out),
-        None => write_summary(&report.findings, rules.len(), out),
-    }
+    writeln!(out)?;
+    write_ttl_config(&section.ttl_config, out)
 }
 
 /// Writes the findings of one rule, of which there is at least one.
@@ -76,113 +111,6 @@ fn write_rule(findings: &[&Finding], out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "  {DIM}To allow {which} instead:\n    {}{DIM:#}", lines.join("\n    "))?;
     }
     writeln!(out)
-}
-
-fn write_comparison(
-    comparison: &BaselineComparison,
-    new: &[Finding],
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let describe = |finding: &Finding| {
-        format!("{}: {}  by {}", finding.rule, finding.subject(), finding.sender)
-    };
-    let fixed: Vec<_> = comparison.fixed.iter().take(SHOWN_PER_RULE).map(describe).collect();
-    write_list("In the baseline, and not seen again", &fixed, out)?;
-    let style = new.first().map_or(GOOD, |worst| colour(worst.action));
-    writeln!(out, "{style}{}{style:#}.", comparison.summary)
-}
-
-fn write_draft(draft: &Draft, out: &mut dyn Write) -> io::Result<()> {
-    let title =
-        format!("The configuration would treat {} differently", counted(draft.changed, "command"));
-    match draft.changed {
-        0 => writeln!(
-            out,
-            "{GOOD}The configuration would change nothing that this log can show.{GOOD:#}\n"
-        )?,
-        _ => write_counts(&title, &draft.changes, grouped, out)?,
-    }
-    let limits = format!(
-        "A log holds no values, options, scripts or replies. So it cannot show what a script calls, or any \
-         case of these rules that was not a finding at the time: {}.",
-        draft.not_judged.join(", ")
-    );
-    writeln!(
-        out,
-        "{}\n",
-        textwrap::fill(
-            &limits,
-            textwrap::Options::new(WIDTH).word_splitter(textwrap::WordSplitter::NoHyphenation)
-        )
-    )
-}
-
-fn write_list(title: &str, rows: &[String], out: &mut dyn Write) -> io::Result<()> {
-    if rows.is_empty() {
-        return Ok(());
-    }
-    writeln!(out, "{LABEL}{title}{LABEL:#}")?;
-    rows.iter().try_for_each(|row| writeln!(out, "  {}", printable(row)))?;
-    writeln!(out)
-}
-
-fn write_summary(findings: &[Finding], rules: usize, out: &mut dyn Write) -> io::Result<()> {
-    let Some(worst) = findings.first() else { return writeln!(out, "{GOOD}No findings.{GOOD:#}") };
-    let by_action = [Action::Block, Action::Rewrite, Action::Delay, Action::Warn]
-        .map(|action| (action, findings.iter().filter(|finding| finding.action == action).count()));
-    let parts: Vec<_> = by_action
-        .iter()
-        .filter(|(_, count)| *count > 0)
-        .map(|(action, count)| format!("{count} {action}"))
-        .collect();
-    let style = colour(worst.action);
-    let (findings, rules) =
-        (counted(findings.len() as u64, "finding"), counted(rules as u64, "rule"));
-    writeln!(out, "{style}{findings}{style:#} from {rules}: {}.", parts.join(", "))
-}
-
-fn write_traffic(traffic: &Totals, out: &mut dyn Write) -> io::Result<()> {
-    write!(out, "{BOLD}{}{BOLD:#}", counted(traffic.commands, "command"))?;
-    if let Some(period) = traffic.period {
-        write!(out, " {period}")?;
-    }
-    let Totals { connections, errors, failed_logins, .. } = *traffic;
-    for (count, noun) in
-        [(connections, "connection"), (errors, "error"), (failed_logins, "failed login")]
-    {
-        if count > 0 {
-            write!(out, ", {}", counted(count, noun))?;
-        }
-    }
-    writeln!(out, "\n")?;
-    let servers = traffic.servers.iter().take(SHOWN_PER_RULE).map(|server| {
-        let endpoint = server.endpoint.iter().map(|name| format!(" ({name})")).collect::<String>();
-        format!("{} → {}{endpoint}", server.instance, server.upstream)
-    });
-    write_list("Proxies and servers", &servers.collect::<Vec<_>>(), out)?;
-    let changes = traffic.policy_changes.iter().map(|change| {
-        format!(
-            "{}  {}  {change}",
-            format_rfc3339_seconds(change.time),
-            change.instance.as_deref().unwrap_or_default()
-        )
-    });
-    write_list("Policy changes", &changes.collect::<Vec<_>>(), out)?;
-    for (title, counts, show) in [
-        ("Exceptions used", &traffic.exceptions_used, grouped as fn(u64) -> String),
-        ("Busiest commands", &traffic.busiest_commands, grouped),
-        ("Busiest endpoints", &traffic.busiest_endpoints, grouped),
-        ("Busiest clients", &traffic.busiest_clients, grouped),
-        ("Clients by bytes written", &traffic.clients_by_bytes_written, size),
-        ("Clients by bytes read", &traffic.clients_by_bytes_read, size),
-        ("Busiest key shapes", &traffic.busiest_shapes, grouped),
-        ("Key shapes by bytes written", &traffic.shapes_by_bytes_written, size),
-        ("Key shapes by bytes read", &traffic.shapes_by_bytes_read, size),
-        ("Written without expiry", &traffic.without_expiry, grouped),
-    ] {
-        write_counts(title, counts, show, out)?;
-    }
-    write_ttl_config(&traffic.ttl_config, out)
 }
 
 fn write_matches(matches: &Matches, out: &mut dyn Write) -> io::Result<()> {

@@ -6,7 +6,7 @@ use bstr::ByteSlice;
 
 use super::{
     Period, PolicyChange, ProxiedServer, Totals,
-    counts::{BoundedMap, ranked},
+    counts::{BoundedMap, largest, ranked},
     expiry::{KeyExpiries, RecentWrites, ShapeUse},
     input::AuditRecord,
     suggest,
@@ -105,6 +105,7 @@ impl TrafficTally {
     }
 
     pub fn add_policy(&mut self, record: &AuditRecord) {
+        self.totals.distinct.policy_changes += 1;
         let changes = &mut self.totals.policy_changes;
         let change = PolicyChange {
             time: record.time(),
@@ -134,7 +135,7 @@ impl TrafficTally {
     pub fn finish(mut self, policies: &TtlPolicies, with_rankings: bool) -> Totals {
         let mut totals = std::mem::take(&mut self.totals);
         totals.servers = std::mem::take(&mut self.servers).into_iter().collect();
-        totals.exceptions_used = ranked(self.exceptions.counts(|&count| count));
+        totals.exceptions_used = largest(self.exceptions.counts(|&count| count), usize::MAX);
         if with_rankings {
             totals.busiest_commands = ranked(self.commands.counts(|&count| count));
             totals.distinct.commands = self.commands.iter().count() as u64;
@@ -169,6 +170,8 @@ impl TrafficTally {
         totals.clients_by_bytes_written = by(|volume| volume.bytes_written);
         totals.clients_by_bytes_read = by(|volume| volume.bytes_read);
         totals.distinct.clients = senders().count() as u64;
+        totals.distinct.writers = senders().filter(|it| it.1.bytes_written > 0).count() as u64;
+        totals.distinct.readers = senders().filter(|it| it.1.bytes_read > 0).count() as u64;
 
         let summed_by = |name: fn(&Sender) -> Option<&str>| {
             let mut sums = BTreeMap::<String, u64>::new();
@@ -200,6 +203,9 @@ impl TrafficTally {
         totals.shapes_by_bytes_written = by(|(_, volume)| volume.bytes_written);
         totals.shapes_by_bytes_read = by(|(_, volume)| volume.bytes_read);
         totals.distinct.shapes = shapes.len() as u64;
+        let volumes = || shapes.values().map(|(_, volume)| volume);
+        totals.distinct.shapes_written = volumes().filter(|it| it.bytes_written > 0).count() as u64;
+        totals.distinct.shapes_read = volumes().filter(|it| it.bytes_read > 0).count() as u64;
         if self.has_plain_commands {
             let facts: Vec<_> =
                 shapes.iter().map(|(shape, (used, _))| used.facts(shape.clone())).collect();

@@ -2,6 +2,8 @@
 
 mod draft;
 mod figures;
+mod filtered;
+mod formats;
 mod input;
 mod review;
 mod verify;
@@ -17,7 +19,9 @@ use std::{
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Proxy, Server, encode, eventually, respguard, start};
+use crate::support::{
+    Process, Proxy, Server, Wire, encode, eventually, free_port, respguard, start,
+};
 
 const AUDIT: &str = "[audit]\npath = 'audit.jsonl'\n";
 
@@ -338,12 +342,12 @@ fn report(proxy: &Proxy) -> Value {
     search(proxy, &[])
 }
 
-fn search(proxy: &Proxy, args: &[&str]) -> Value {
+fn search(proxy: &Process, args: &[&str]) -> Value {
     serde_json::from_str(&run_report(proxy, &[&["--format", "json"], args].concat()).1).unwrap()
 }
 
 /// The exit code and output of `respguard report audit.jsonl*` in the proxy's folder.
-fn run_report(proxy: &Proxy, args: &[&str]) -> (i32, String) {
+fn run_report(proxy: &Process, args: &[&str]) -> (i32, String) {
     let names = fs::read_dir(proxy.path("")).unwrap().map(|entry| entry.unwrap().file_name());
     let logs = names.filter(|name| name.to_string_lossy().starts_with("audit.jsonl"));
     let output = respguard()

@@ -126,6 +126,8 @@ fn a_baseline_fails_the_run_only_on_what_is_new() {
             0,
             "0 new, 3 known, 0 fixed",
         ),
+        ("redis 'KEYS *'; exit 4", 4, "0 new, 1 known, 0 fixed, 2 not checked"),
+        ("true", 1, "0 new, 0 known, 0 fixed, 3 not checked"),
         ("redis 'SETNX lock:3 a' 'SETNX mutex:3 a'", 1, "1 new, 1 known, 2 fixed"),
         ("redis 'SETNX lock:4 a' 'SETNX mutex:4 a'", 0, "0 new, 2 known, 0 fixed"),
     ] {
@@ -139,22 +141,54 @@ fn a_baseline_fails_the_run_only_on_what_is_new() {
 }
 
 #[test]
-fn exceptions_that_matched_nothing_are_listed() {
+fn exceptions_are_listed_by_whether_they_matched() {
     let config = tempfile::NamedTempFile::new().unwrap();
     let allow = |rule: &str| format!("[[allow]]\nrule = '{rule}'\nreason = 'spares {rule}'\n");
     fs::write(&config, allow("flush") + &allow("keys")).unwrap();
     let mut job = job(&["--sandbox", "--config", config.path().to_str().unwrap()], "redis FLUSHDB");
     assert!(job.wait().success());
-    assert!(job.log().contains("spares keys") && !job.log().contains("spares flush"));
+    let log = job.log();
+    assert!(log.contains("Exceptions used\n  1  flush, always: spares flush\n\n"), "{log}");
+    assert!(log.contains("matched nothing\n  keys, always: spares keys\n\n"), "{log}");
 }
 
 #[test]
-fn a_run_that_saw_no_client_says_so() {
-    for (script, warns) in [("true", true), ("redis PING", false)] {
-        let mut job = job(&["--sandbox"], script);
-        assert!(job.wait().success());
-        assert_eq!(job.log().contains("WARNING: no client connected"), warns);
+fn only_a_command_that_used_the_proxy_and_succeeded_is_all_clear() {
+    for (script, code, headline, scope) in [
+        ("redis PING PING", 0, "All clear", "exit code 0. 2 commands from 2"),
+        ("redis PING; exit 3", 3, "The command failed", "exit code 3. 1 command from 2"),
+        ("true", 1, "No client connected", "exit code 0. 0 commands from 2"),
+    ] {
+        for file in ["r.html", "r.xml"] {
+            let mut job = job(&["--sandbox", "--report", file], script);
+            assert_eq!(job.wait().code(), Some(code));
+            let saved = fs::read_to_string(job.path(file)).unwrap();
+            assert_eq!(saved.contains("<failure"), file == "r.xml" && code != 0, "{saved}");
+            for report in [saved, job.log()] {
+                assert!([headline, scope, "bash"].iter().all(|it| report.contains(it)), "{report}");
+                assert_eq!(report.contains("All clear"), code == 0, "{report}");
+            }
+        }
     }
+    assert_eq!(exit_code(&["--fail-on", "never"], "true"), 0);
+}
+
+#[test]
+fn raise_answers_only_new_findings_with_an_error() {
+    let (server, folder) = (Server::start(&[]), tempfile::tempdir().unwrap());
+    let known = folder.path().join("known.json").display().to_string();
+    assert_eq!(exit_code(&["--report", &known], "redis 'SETNX lock:1 a'"), 0);
+    let flags = ["--upstream", &server.address(), "--raise", "--baseline", &known];
+    let script =
+        "redis 'SETNX lock:2 a' 'SETNX mutex:1 a' 'SETNX mutex:2 a' 'KEYS *' PING > replies";
+    let mut job = job(&flags, script);
+    assert_eq!(job.wait().code(), Some(1));
+    job.logged("2 new, 1 known, 0 fixed");
+    let replies = fs::read_to_string(job.path("replies")).unwrap();
+    let starts = replies.lines().map(|reply| reply.split(": ").next().unwrap());
+    let raised = "-ERR respguard[nx-without-expiry]";
+    assert_eq!(Vec::from_iter(starts), [":1", raised, raised, "-ERR respguard[keys]", "+PONG"]);
+    assert_eq!(server.call("KEYS *"), "*1¶$6¶lock:2¶");
 }
 
 #[test]

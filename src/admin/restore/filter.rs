@@ -4,7 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::{guard::Glob, report::any_of, undo::Record};
+use crate::{
+    guard::{Glob, any_of},
+    undo::Record,
+};
 
 /// Passes a copy if every field that is set has a value that matches.
 #[derive(Debug, Default, Clone)]

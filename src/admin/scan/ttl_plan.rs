@@ -7,8 +7,8 @@ use std::{
 
 use crate::{
     audit::unix_millis,
-    guard::{Matcher, Policy, TtlPolicies, TtlPolicy, rules},
-    report::{any_of, scan::PolicyRow},
+    guard::{Matcher, Policy, TtlPolicies, TtlPolicy, any_of, rules},
+    report::scan::PolicyRow,
 };
 
 pub struct TtlPlan<'a> {

@@ -1,7 +1,7 @@
 //! What a record may hold, and how long a line may be.
 
 use super::*;
-use crate::report::Pattern;
+use crate::guard::{Glob, Matcher};
 
 #[test]
 fn server_changes_show_their_arguments_and_never_a_secret() {
@@ -127,7 +127,8 @@ fn a_report_finds_a_key_that_is_longer_than_a_line() {
     write_log(&config, |producer, client| {
         send(producer, client, &["DEL", "a", &key, "b"], Some(":3\r\n"))
     });
-    let filter = Filter { keys: vec![Pattern::new(b"start*end")], ..Filter::default() };
+    let matcher = Matcher { keys: vec![Glob::new("start*end")], ..Matcher::default() };
+    let filter = Filter { matcher, ..Filter::default() };
     let mut digest = Digest::new(Policy::default(), filter, Some(5));
     digest
         .read("log", fs::File::open(&config.path).unwrap(), |damage| panic!("{damage:?}"))

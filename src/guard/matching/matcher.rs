@@ -183,7 +183,8 @@ impl CommandPattern {
         }
     }
 
-    fn names_row(&self, spec: &Spec) -> bool {
+    /// Whether the pattern is the name of this row of the table, or of its container.
+    pub fn names_row(&self, spec: &Spec) -> bool {
         matches!(self, Self::Known(known) if spec.belongs_to(known))
     }
 
@@ -247,6 +248,7 @@ impl fmt::Display for CommandPattern {
     }
 }
 
-fn any_of<T>(values: &[T], matches: impl Fn(&T) -> bool) -> bool {
+/// True also if there are no values, since a field that is not set matches everything.
+pub fn any_of<T>(values: &[T], matches: impl Fn(&T) -> bool) -> bool {
     values.is_empty() || values.iter().any(matches)
 }

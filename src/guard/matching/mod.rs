@@ -6,4 +6,4 @@ mod matcher;
 
 pub use call::{Call, Reach};
 pub(super) use index::MatcherIndex;
-pub use matcher::{CommandPattern, Matcher};
+pub use matcher::{CommandPattern, Matcher, any_of};

@@ -36,6 +36,7 @@ pub struct Policy {
     pub drill_seed: Option<u64>,
     /// Tells when an exception ends, and whether an absolute expiry has passed.
     pub clock: WallClock,
+    pub raise: Option<super::Raise>,
     key_sample: KeySample,
     rules: Vec<ActiveRule>,
     hooks: Vec<Hooks>,
@@ -83,6 +84,7 @@ impl Policy {
             hash: String::new(),
             drill_seed: None,
             clock: WallClock::default(),
+            raise: None,
             key_sample: KeySample::default(),
             rules,
             hooks,
@@ -224,6 +226,15 @@ impl Policy {
         if input.client.awaits_admission && !input.command.spec.controls_connection() {
             self.admit(input, plan, sink);
         }
+        match &self.raise {
+            None => self.run_request_rules(input, plan, sink),
+            Some(raise) => {
+                raise.apply(plan, sink, |plan, sink| self.run_request_rules(input, plan, sink))
+            }
+        }
+    }
+
+    fn run_request_rules(&self, input: &RuleInput, plan: &mut Plan, sink: &mut dyn FindingSink) {
         let hooks = &self.hooks[input.command.spec.id];
         if input.script.is_some() || !hooks.call.is_empty() {
             for call in input.calls() {

@@ -108,9 +108,8 @@ impl fmt::Display for Exception {
 }
 
 impl ExceptionUses {
-    /// A line for each exception that has matched nothing so far.
-    pub fn unused(&self) -> Vec<String> {
-        let unused = self.0.iter().filter(|(_, exception)| exception.uses.load(Relaxed) == 0);
-        unused.map(|(rule, exception)| format!("{rule}, {exception}")).collect()
+    /// A line for each exception, with how many commands it has matched so far.
+    pub fn counts(&self) -> impl Iterator<Item = (String, u64)> {
+        self.0.iter().map(|(rule, it)| (format!("{rule}, {it}"), it.uses.load(Relaxed)))
     }
 }

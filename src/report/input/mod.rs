@@ -10,7 +10,7 @@ mod sequence;
 pub use monitor_line::MonitorLine;
 pub use order::sort_oldest_first;
 pub use parts::RecordJoiner;
-pub use record::{AuditRecord, Event, RecordedBytes, RecordedText};
+pub use record::{AuditRecord, Event, RecordedBytes, RecordedText, client_of};
 pub use sequence::{Sequence, SequenceStep};
 
 use std::{

@@ -16,7 +16,7 @@ use serde::{
 use crate::{
     audit::{FORMAT_VERSION, Seal, log_id, may_use_undeclared_keys},
     command::{Role, Spec},
-    guard::Action,
+    guard::{Action, Client},
     observe::{Finding, Sender, payload::EMPTY_REPLY, rfc3339},
 };
 
@@ -247,6 +247,12 @@ impl<'a> AuditRecord<'a> {
             _ => Ok(self),
         }
     }
+}
+
+/// A recorded sender, as the configuration's matcher takes it.
+pub fn client_of(Sender { service, endpoint, user, name, library, ip }: Sender) -> Client {
+    let address = ip.map(|ip| SocketAddr::new(ip, 0));
+    Client { service, endpoint, user, name, library, ..Client::new(0, address) }
 }
 
 impl Default for Timestamp {

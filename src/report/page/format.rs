@@ -5,13 +5,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use crate::observe::{Sender, printable, wording};
+use crate::{
+    observe::{Sender, printable},
+    report::style::{grouped, noun_for},
+};
 
 /// `950`, `9,500`, `95.0k`, `9.50M`.
 pub fn count(number: u64) -> String {
     match number {
-        0..1000 => number.to_string(),
-        1000..10_000 => format!("{},{:03}", number / 1000, number % 1000),
+        0..10_000 => grouped(number),
         10_000..999_500 => three_digits(number as f64 / 1e3) + "k",
         999_500..999_500_000 => three_digits(number as f64 / 1e6) + "M",
         _ => three_digits(number as f64 / 1e9) + "B",
@@ -20,7 +22,7 @@ pub fn count(number: u64) -> String {
 
 /// `1 rule`, `95.0k commands`.
 pub fn plural(number: u64, noun: &str) -> String {
-    wording::counted(number, noun, count)
+    format!("{} {}", count(number), noun_for(number, noun))
 }
 
 /// `950 B`, `9.5 KB`, `161 MB`, in the configuration's units of 1024.
@@ -36,7 +38,11 @@ pub fn bytes(number: u64) -> String {
 
 /// Says that a list shows only some of its entries. Empty if it shows them all.
 pub fn cut(shown: usize, all: usize) -> String {
-    if all > shown { format!("The first {shown} of {}.", count(all as u64)) } else { String::new() }
+    if all > shown {
+        format!("The first {shown} of {}.", grouped(all as u64))
+    } else {
+        String::new()
+    }
 }
 
 pub fn rate(per_second: f64) -> String {

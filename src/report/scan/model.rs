@@ -7,8 +7,8 @@ use serde::Serialize;
 use crate::{
     observe::printable,
     report::{
-        page::format::percent,
-        style::{counted, size},
+        page::format::{self, percent},
+        style::counted,
     },
 };
 
@@ -134,9 +134,9 @@ impl ScanReport {
             })
     }
 
-    /// `12,000 keys, 1.50 MiB`.
+    /// `12,000 keys, 1.5 MB`.
     pub(super) fn headline(&self) -> String {
-        let bytes = self.total.bytes.map(|bytes| format!(", {}", size(bytes)));
+        let bytes = self.total.bytes.map(|bytes| format!(", {}", format::bytes(bytes)));
         counted(self.total.keys, "key") + &bytes.unwrap_or_default()
     }
 
@@ -169,7 +169,7 @@ impl Usage {
     }
 
     pub(super) fn size(&self) -> String {
-        self.bytes.map_or("?".into(), size)
+        self.bytes.map_or("?".into(), format::bytes)
     }
 }
 

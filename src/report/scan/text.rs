@@ -5,7 +5,10 @@ use std::io::{self, Write};
 use super::model::{KeyRow, ScanReport, Usage};
 use crate::{
     observe::printable,
-    report::style::{BOLD, CAUTION, DIM, GOOD, LABEL, grouped, size, write_ttl_config},
+    report::{
+        page::format,
+        style::{BOLD, CAUTION, DIM, GOOD, LABEL, grouped, write_ttl_config},
+    },
 };
 
 pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
@@ -84,7 +87,7 @@ fn write_keys(title: &str, rows: &[KeyRow], out: &mut dyn Write) -> io::Result<(
     }
     writeln!(out, "{LABEL}{title}{LABEL:#}")?;
     for row in rows {
-        let size = row.bytes.map_or("?".into(), size);
+        let size = row.bytes.map_or("?".into(), format::bytes);
         writeln!(out, "  {size:>11}  {}  {DIM}{}{DIM:#}", row.key, row.note())?;
     }
     writeln!(out)
