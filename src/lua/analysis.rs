@@ -103,6 +103,8 @@ pub enum LoopKind {
     Drain,
     /// Runs until a SCAN cursor returns to 0, with no cap.
     FullScan,
+    /// Reads one range after another until one is empty, with no cap.
+    Paging,
     /// A numeric loop with a huge constant bound.
     HugeCount,
     /// Visits a whole collection; a hazard only in a script that is also measured slow.
@@ -117,6 +119,9 @@ impl LoopKind {
             Self::Drain => "the loop runs until a key is empty, with no cap on its rounds",
             Self::FullScan => {
                 "the loop runs until the SCAN cursor returns to 0, with no cap on its rounds"
+            }
+            Self::Paging => {
+                "the loop reads page after page until one is empty, with no cap on its rounds"
             }
             Self::HugeCount => "the loop counts through a million rounds or more",
             Self::WholeCollection => "the loop visits a whole collection, however large it grows",

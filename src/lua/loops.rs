@@ -56,6 +56,11 @@ impl ScriptCode<'_> {
             None
         } else if exit_conditions.contains(&ExitCondition::CursorEnd) {
             Some(LoopKind::FullScan)
+        } else if exit_conditions.contains(&ExitCondition::EmptyRead)
+            && self.reads_pages(id, budget)?
+            && !self.removes(id, budget)?
+        {
+            Some(LoopKind::Paging)
         } else if exit_conditions.contains(&ExitCondition::Found) {
             None
         } else if exit_conditions.contains(&ExitCondition::EmptyPop)
@@ -138,6 +143,27 @@ impl ScriptCode<'_> {
             "XRANGE" | "XREVRANGE" => !has_option("COUNT"),
             _ => false,
         }
+    }
+
+    /// Whether the loop reads a range of a collection whose bounds change from round to round.
+    fn reads_pages(&self, the_loop: Id, budget: &mut Budget) -> Option<bool> {
+        let (syntax, body) = (self.flow.syntax, LoopBody { code: self, id: the_loop });
+        for call in syntax.subtree(the_loop).filter(|&id| syntax.kind(id) == Kind::Call) {
+            let is_range = |spec: &Spec| {
+                spec.elements() == Elements::ReadsSome
+                    && (spec.name.contains("RANGE") || spec.name == "LINDEX")
+            };
+            for (_, name) in self.commands(call, budget)?.iter().filter(|it| is_range(it.0)) {
+                // Any argument of the script's own function may become a bound.
+                let first_bound = if name.call == call { name.position + 2 } else { 0 };
+                for &bound in syntax.list(call, Kind::Arguments).iter().skip(first_bound) {
+                    if !body.is_fixed(bound, budget)? {
+                        return Some(true);
+                    }
+                }
+            }
+        }
+        Some(false)
     }
 
     /// Whether the loop, or a function that it calls, takes anything out of Redis.

@@ -15,7 +15,7 @@ pub static RULE: Rule = Rule {
     fix: "Do a fixed amount of work in each call, and call the script again from the app.",
     details: "\
 The finding gives the line of: a call to KEYS; a loop with a constant condition and no exit; a loop that \
-runs until a key is drained or a SCAN cursor returns to 0, with no cap; or a numeric loop with a huge \
+runs until a key is drained, a page is empty or a SCAN cursor returns to 0, with no cap; or a numeric loop with a huge \
 constant bound. A loop over a whole collection is reported, never blocked, once the script is also \
 measured slow. Loops over KEYS, ARGV or a capped reply are fine.",
     example_config: "",

@@ -1,5 +1,5 @@
 use super::super::Loop;
-use super::super::LoopKind::{self, Drain, Endless, FullScan, HugeCount, WholeCollection};
+use super::super::LoopKind::{self, Drain, Endless, FullScan, HugeCount, Paging, WholeCollection};
 use super::checked;
 
 #[test]
@@ -77,6 +77,24 @@ fn full_scans() {
          "local c = '0' repeat c = redis.call('SSCAN', 's', c)[1] local done = true until done"),
         ("local c = '0' while true do local r = redis.call('SCAN', c) c = r[1] if #r[2] > 0 then return 1 end if c == '0' then return 0 end end",
          "local c, left = '0', ARGV[1] + 0 while left > 0 do c = redis.call('SCAN', c)[1] left = left - 1 if c == '0' then break end end"),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn paging_loops() {
+    twins(Paging, &[
+        ("local at = 0 while true do local page = redis.call('ZRANGE', KEYS[1], at, at + 49) if #page == 0 then break end at = at + 50 end",
+         "local at = 0 while at < 500 do local page = redis.call('ZRANGE', KEYS[1], at, at + 49) if #page == 0 then break end at = at + 50 end"),
+        ("local at = 0 while true do local page = redis.call('ZRANGE', 'z', at, at + 49) if #page == 0 then return end \
+          for _, job in ipairs(page) do if string.find(job, ARGV[1]) then return job end end at = at + 50 end",
+         "for n = 0, 9 do local page = redis.call('ZRANGE', 'z', n * 50, n * 50 + 49) if #page == 0 then return end end"),
+        ("local at = 0 repeat local page = redis.call('ZRANGEBYSCORE', 'z', '-inf', '+inf', 'LIMIT', at, 99) at = at + #page until #page < 99",
+         "local at = 0 repeat local page = redis.call('ZRANGEBYSCORE', 'z', '-inf', '+inf', 'LIMIT', at, 99) at = at + #page until #page < 99 or at >= 999"),
+        ("local from = '-' while true do local page = redis.call('XRANGE', 's', from, '+', 'COUNT', 9) if not page[1] then break end from = '(' .. page[#page][1] end",
+         "local n = 0 while #redis.call('LRANGE', 'queue:' .. n, 0, 0) > 0 do n = n + 1 end"),
+        ("local function page(n) return redis.call('LRANGE', 'l', n * 9, n * 9 + 8) end local n = 0 while next(page(n)) do n = n + 1 end",
+         "local at = 0 while redis.call('ZCOUNT', 'z', at, at) > 0 do at = at + 1 end"),
     ]);
 }
 
