@@ -20,7 +20,7 @@ pub static RULE: Rule = Rule {
     details: "\
 The rule reports keys that are given one deadline, as by EXPIREAT, and a burst of keys that are given one TTL, as \
 when a cache is warmed. Steady traffic with one TTL expires as steadily as it came, so a burst counts only if it \
-ends within half a minute. The number of keys is estimated from a sample, and the server is asked whether one of them \
+ends within half a minute. The number of different keys is a low estimate from a sample, and the server is asked whether one of them \
 still has its expiry three seconds later.",
     example_config: "[rules.synchronized-expiry]\nmin_keys = 500",
     bad: "2000 times: SET product:{n} json EX 3600",
@@ -30,7 +30,7 @@ still has its expiry three seconds later.",
         Box::new(SynchronizedExpiry {
             min_keys: settings.number(&MIN_KEYS),
             histories: Arc::new(RecentMap::new(4096, REMEMBER_FOR)),
-            counted_in: RecentMap::new(16_384, REMEMBER_FOR),
+            drawn: [REMEMBER_FOR, SECOND].map(|lifetime| RecentMap::new(16_384, lifetime)),
         })
     },
 };
@@ -50,8 +50,9 @@ struct SynchronizedExpiry {
     min_keys: u64,
     /// By shape and expiry.
     histories: Arc<RecentMap<History>>,
-    /// The batch in which each key was last counted.
-    counted_in: RecentMap<u64>,
+    /// The weight of each key's samples in each batch. Batches with one deadline last long, so they
+    /// have the first map to themselves.
+    drawn: [RecentMap<u64>; 2],
 }
 
 /// The keys of one shape that were given one expiry.
@@ -66,11 +67,21 @@ struct History {
 #[derive(Clone, Copy)]
 struct Batch {
     since: Instant,
-    /// Samples of a key that was not drawn before, their weight, and the other samples.
+    /// How many different keys were drawn.
     distinct: u64,
-    weight: u64,
-    repeats: u64,
+    writes: Estimate,
+    /// The pairs of writes that have the same key.
+    pairs: Estimate,
+    /// The highest weight of a sample.
+    heaviest: f64,
     is_checked: bool,
+}
+
+/// A total that is estimated from samples.
+#[derive(Clone, Copy, Default)]
+struct Estimate {
+    total: f64,
+    variance: f64,
 }
 
 impl Check for SynchronizedExpiry {
@@ -94,12 +105,15 @@ impl Check for SynchronizedExpiry {
             [-1, 0, 1].map(|offset| fingerprint_of((shape, is_relative, millis / 1000 + offset)));
         let needs_check = self.histories.update(id, now, |history| {
             let history = history.get_or_insert(History { batch: Batch::new(now), busy: None });
-            if is_relative && now.saturating_duration_since(history.batch.since) >= SECOND {
+            let lasts = if is_relative { SECOND } else { REMEMBER_FOR };
+            if now.saturating_duration_since(history.batch.since) >= lasts {
                 history.batch = Batch::new(now);
             }
-            let batch = fingerprint_of((id, history.batch.since));
-            let before = self.counted_in.update(fingerprint(db, key), now, |it| it.replace(batch));
-            history.add(before == Some(batch), weight, now, self.min_keys);
+            let draw = fingerprint_of((id, history.batch.since, key));
+            let before = self.drawn[usize::from(is_relative)]
+                .upsert(draw, now, |sum| std::mem::replace(sum, *sum + u64::from(weight)));
+            history.batch.add(weight, before);
+            history.update_busy(now, self.min_keys);
             history.batch.size() >= self.min_keys
                 && (!is_relative || history.is_short_burst(now))
                 && !std::mem::replace(&mut history.batch.is_checked, true)
@@ -122,13 +136,7 @@ impl Check for SynchronizedExpiry {
 }
 
 impl History {
-    fn add(&mut self, is_repeat: bool, weight: u32, now: Instant, min_keys: u64) {
-        if is_repeat {
-            self.batch.repeats += 1;
-        } else {
-            self.batch.distinct += 1;
-            self.batch.weight += u64::from(weight);
-        }
+    fn update_busy(&mut self, now: Instant, min_keys: u64) {
         if self.batch.size() >= min_keys / 4 {
             let since = self.busy.filter(|_| self.is_busy(now)).map_or(now, |(since, _)| since);
             self.busy = Some((since, now));
@@ -146,14 +154,37 @@ impl History {
 
 impl Batch {
     fn new(since: Instant) -> Self {
-        Self { since, distinct: 0, weight: 0, repeats: 0, is_checked: false }
+        let (writes, pairs) = Default::default();
+        Self { since, distinct: 0, writes, pairs, heaviest: 0.0, is_checked: false }
     }
 
-    /// The weights would make many keys of a few that are renewed all the time. But `n` draws from
-    /// `size` keys repeat about `n² / (2 * size)` times, as in the birthday problem, which caps it.
+    /// `before` is the weight of the earlier samples of the same key.
+    fn add(&mut self, weight: u32, before: u64) {
+        self.distinct += u64::from(before == 0);
+        self.heaviest = self.heaviest.max(weight.into());
+        self.writes.add(weight.into());
+        self.pairs.add(f64::from(weight) * before as f64);
+    }
+
+    /// A lower bound of the number of different keys. By the Cauchy-Schwarz inequality, `w` writes
+    /// among which `p` pairs share their key go to at least `w² / (w + 2p)` keys.
     fn size(&self) -> u64 {
-        let by_repeats = self.distinct.saturating_pow(2) / (2 * (self.repeats + 3));
-        self.weight.min(by_repeats).max(self.distinct)
+        // A sample that shows no pair is still likely to have missed up to three.
+        let missed = 3.0 * self.heaviest * (self.heaviest - 1.0);
+        let writes = (self.writes.total - self.writes.margin()).max(1.0);
+        let pairs = self.pairs.total + self.pairs.margin() + missed;
+        self.distinct.max((writes * writes / (writes + 2.0 * pairs)) as u64)
+    }
+}
+
+impl Estimate {
+    fn add(&mut self, weight: f64) {
+        self.total += weight;
+        self.variance += (weight * (weight - 1.0)).max(0.0);
+    }
+
+    fn margin(&self) -> f64 {
+        2.0 * self.variance.sqrt()
     }
 }
 
@@ -201,5 +232,40 @@ mod tests {
     fn jitter_and_renewals_of_a_few_keys_are_quiet() {
         assert_eq!(findings(1, 100, |n| format!("SET product:{n} v EX {}", 300 + n % 30)), 0);
         assert_eq!(findings(1, 1000, |n| format!("EXPIRE session:{} 300", n % 100)), 0);
+    }
+
+    #[test]
+    fn keys_that_are_written_again_and_again_count_once() {
+        for (keys, rounds, weight, is_reported) in [
+            (2400, 3, 4, false),
+            (2400, 3, 16, false),
+            (2400, 5, 16, false),
+            (2400, 10, 64, false),
+            (4500, 1, 16, false),
+            (4500, 2, 16, false),
+            (8000, 1, 16, true),
+            (7000, 3, 8, true),
+        ] {
+            for seed in 0..10 {
+                let mut random = fastrand::Rng::with_seed(seed);
+                let mut harness = Harness::of(&RULE, Action::Warn);
+                harness.weight = weight;
+                for n in (0..keys * rounds).filter(|_| random.u32(..weight) == 0) {
+                    harness.exchange(&format!("SET product:{} v EX 300", n % keys), "+OK¶");
+                }
+                assert_eq!(
+                    harness.found.checks.len(),
+                    usize::from(is_reported),
+                    "{keys} {rounds} {weight}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_key_that_gets_two_expiries_in_turn_counts_once_for_each() {
+        let line =
+            |n: u32| format!("EXPIREAT quota:{} {}", n / 2 % 2400, 1_900_000_000 + n % 2 * 60);
+        assert_eq!(findings(30, 1, line), 0);
     }
 }
