@@ -16,7 +16,8 @@ pub static RULE: Rule = Rule {
     fix: "Create one client or pool when the process starts, and share it among requests.",
     details: "\
 A connection is short if it sends a command and closes within about a second. Short connections are counted for \
-each service, or for each address and user. Open connections are counted for each address and user, and count as a \
+each service, or for each address and user. They are not counted for a few seconds after one of the sender's \
+connections has failed, or has met a server that is starting or failing over. Open connections are counted for each address and user, and count as a \
 leak once they are over `max_open` and have grown in five different seconds with hardly any closing. So a large pool \
 that connects all at once is not reported.",
     example_config: "[rules.connection-churn]\nmax_short = \"100/min\"",
@@ -30,6 +31,7 @@ that connects all at once is not reported.",
             period,
             max_open: settings.number(&MAX_OPEN),
             short: RecentMap::new(4096, period),
+            failed: RecentMap::new(4096, RECONNECT_TIME),
             open: Mutex::default(),
         })
     },
@@ -48,12 +50,18 @@ const MAX_OPEN: Setting = Setting {
 
 /// In how many different seconds a leak must have grown.
 const MIN_STEPS: u32 = 5;
+/// For this long after a failure, a pool may open short connections to look for a server.
+const RECONNECT_TIME: Duration = Duration::from_secs(3);
+/// Clients answer these errors by closing the connection and opening another.
+const UNAVAILABLE: [&[u8]; 5] = [b"READONLY", b"LOADING", b"MASTERDOWN", b"CLUSTERDOWN", b"BUSY"];
 
 struct ConnectionChurn {
     max_short: u64,
     period: Duration,
     max_open: u64,
     short: RecentMap<Window>,
+    /// The hosts that have lost their server. A connection that never logged in has no user or service.
+    failed: RecentMap<()>,
     open: Mutex<OpenConnections<Trend>>,
 }
 
@@ -68,14 +76,24 @@ struct Trend {
 
 impl Check for ConnectionChurn {
     fn triggers(&self, _: &Spec) -> Vec<Trigger> {
-        vec![Trigger::Connection]
+        vec![Trigger::Connection, Trigger::Error]
+    }
+
+    fn reply(&self, cx: &mut RuleContext, timed: &TimedReply) {
+        if timed.reply.error_code().is_some_and(|code| UNAVAILABLE.contains(&code)) {
+            self.failed.insert(host(cx.client), (), cx.now);
+        }
     }
 
     fn connection(&self, cx: &mut RuleContext, event: ConnectionEvent) {
         let RuleInput { client, now, .. } = **cx;
+        if matches!(event, ConnectionEvent::Failed | ConnectionEvent::ServerFull) {
+            return self.failed.insert(host(client), (), now);
+        }
         if let ConnectionEvent::Closed { commands, was_established: false } = event {
             let add = |short: &mut Window| short.add(1, self.period, now);
             if commands > 0
+                && self.failed.get(host(client), now).is_none()
                 && self.short.upsert(Origin::fingerprint(client), now, add) > self.max_short
             {
                 let (max, period) = (self.max_short, humantime::format_duration(self.period));
@@ -98,6 +116,10 @@ impl Check for ConnectionChurn {
             );
         }
     }
+}
+
+fn host(client: &Client) -> u64 {
+    fingerprint_of(client.address.map(|address| address.ip().to_canonical()))
 }
 
 impl Trend {
@@ -140,6 +162,28 @@ mod tests {
                 findings,
                 "{commands} {was_established} {gap}"
             );
+        }
+    }
+
+    #[test]
+    fn a_pool_that_looks_for_its_server_is_not_blamed() {
+        let failures: [fn(&mut Harness); 3] = [
+            |harness| harness.connection(0, ConnectionEvent::Failed),
+            |harness| drop(harness.exchange("SET k v", "-READONLY replica¶")),
+            |harness| drop(harness.exchange("PING", "-LOADING wait¶")),
+        ];
+        for fail in failures {
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            for id in 0..4000 {
+                assert!(id > 3000 || harness.found.findings.is_empty());
+                if id <= 2000 && id % 100 == 0 {
+                    fail(&mut harness);
+                }
+                let event = ConnectionEvent::Closed { commands: 2, was_established: false };
+                harness.connection(id, event);
+                harness.now += Duration::from_millis(10);
+            }
+            assert!(!harness.found.findings.is_empty(), "churn counts again after the failure");
         }
     }
 
