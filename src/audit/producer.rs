@@ -300,7 +300,7 @@ fn write_outcome(line: &mut Line, exchange: &Exchange) {
     };
     line.number("out", reply.size);
     if reply.is_error() {
-        line.word("outcome", error_code(command, reply));
+        line.word("outcome", command.error_code(reply));
     } else if changed_nothing(command, reply) {
         line.word("outcome", "ok").flag("noop", true);
     } else {
@@ -319,20 +319,6 @@ fn confirmed_name<'a>(command: &Command<'a>, reply: Option<&Reply>) -> Option<&'
     let reply = reply.filter(|_| command.spec.role == Role::Unknown)?;
     let exists = !reply.is_error() || PROOFS.iter().any(|proof| reply.bytes().starts_with(proof));
     command.arg(0).filter(|name| exists && name.len() <= 64 && name.is_ascii())
-}
-
-/// An error's first word if that is a code, and otherwise `error`.
-fn error_code<'a>(command: &Command, reply: &Reply<'a>) -> &'a str {
-    // A script can make an error of any value, so only these count as codes there.
-    const REDIS_CODES: &str = "ASK BUSY CLUSTERDOWN CROSSSLOT DISCARDED ERR EXECABORT LOADING \
-        MASTERDOWN MISCONF MOVED NOAUTH NOGROUP NOPERM NOREPLICAS NOSCRIPT OOM READONLY TRYAGAIN \
-        WRONGTYPE";
-    let is_code = |word: &&str| match command.spec.role {
-        Role::Script(_) => REDIS_CODES.split(' ').any(|code| code == *word),
-        _ => (2..=16).contains(&word.len()) && word.bytes().all(|byte| byte.is_ascii_uppercase()),
-    };
-    let word = reply.error_code().and_then(|word| str::from_utf8(word).ok());
-    word.filter(is_code).unwrap_or("error")
 }
 
 /// Whether a write succeeded and yet left its keys as they were, like DEL of a missing key.

@@ -21,7 +21,7 @@ use std::ops::Deref;
 
 use bytes::BytesMut;
 
-use crate::resp::{self, Request, RequestReader};
+use crate::resp::{self, Reply, Request, RequestReader};
 
 /// A request together with its row in the table.
 #[derive(Debug, Clone, Copy)]
@@ -77,6 +77,22 @@ impl<'a> Command<'a> {
 
     pub fn integer(&self, index: usize) -> Option<i64> {
         resp::parse_integer(self.arg(index)?)
+    }
+
+    /// An error's first word if that is a code, and otherwise `error`.
+    pub fn error_code<'r>(&self, reply: &Reply<'r>) -> &'r str {
+        // A script can make an error of any value, so only these count as codes there.
+        const REDIS_CODES: &str = "ASK BUSY CLUSTERDOWN CROSSSLOT DISCARDED ERR EXECABORT LOADING \
+            MASTERDOWN MISCONF MOVED NOAUTH NOGROUP NOPERM NOREPLICAS NOSCRIPT OOM READONLY TRYAGAIN \
+            WRONGTYPE";
+        let is_code = |word: &&str| match self.spec.role {
+            Role::Script(_) => REDIS_CODES.split(' ').any(|code| code == *word),
+            _ => {
+                (2..=16).contains(&word.len()) && word.bytes().all(|byte| byte.is_ascii_uppercase())
+            }
+        };
+        let word = reply.error_code().and_then(|word| str::from_utf8(word).ok());
+        word.filter(is_code).unwrap_or("error")
     }
 
     /// Whether the reply may wait for another client.

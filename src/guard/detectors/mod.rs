@@ -2,7 +2,9 @@
 
 pub(super) mod connections;
 pub(super) mod growth;
+pub(super) mod info;
 pub(super) mod shrinkage;
 mod slow_log;
+pub(super) mod writers;
 
 pub use slow_log::{LANE_NAME, SlowLog};

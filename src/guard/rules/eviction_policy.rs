@@ -3,7 +3,7 @@ use std::{
     time::Duration,
 };
 
-use redis_protocol::resp2::types::{OwnedFrame, Resp2Frame};
+use redis_protocol::resp2::types::OwnedFrame;
 
 use crate::{
     command::{Condition, Effect, Role, Spec},
@@ -91,8 +91,8 @@ impl Check for EvictionPolicy {
 }
 
 fn mismatch(traffic: Traffic, info: &OwnedFrame) -> Option<String> {
-    let field = |name| info.as_str()?.lines().find_map(|line| line.strip_prefix(name));
-    let detail = match (traffic, field("maxmemory:")?, field("maxmemory_policy:")?) {
+    let field = |name| detectors::info::field(info, name);
+    let detail = match (traffic, field("maxmemory")?, field("maxmemory_policy")?) {
         (_, "0", _) => return None,
         (Traffic::Cache, _, "noeviction") => {
             "the server is used as a cache, but has maxmemory and the noeviction policy"

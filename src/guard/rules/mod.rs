@@ -39,6 +39,7 @@ rules! {
     script_churn,
     slow_command,
     noisy_service,
+    repeated_error,
     monitor,
     eviction_policy,
     server_full,

@@ -1,29 +1,34 @@
-use std::{
-    fmt,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{fmt, sync::Arc, time::Duration};
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::{
     command::{Access, Change, Effect, Role, Spec},
-    guard::{detectors::connections::OpenConnections, *},
+    guard::{
+        detectors::{
+            connections::OpenConnections,
+            info::{Reading, ServerCounter},
+            writers::{WriterId, Writers},
+        },
+        *,
+    },
 };
 
 pub static RULE: Rule = Rule {
     id: "server-full",
     default: Action::Warn,
     actions: &[Action::Warn],
-    summary: "Redis refuses writes because it is out of memory, or connections because it has reached maxclients",
-    harm: "Every app that shares the server fails, not only the one that filled it.",
-    fix: "Give the largest writer's keys an expiry, or shrink the largest holder's pool; `respguard scan` shows what fills the memory.",
+    summary: "Redis refuses writes or evicts keys because it is out of memory, or refuses connections because it has reached maxclients",
+    harm: "Every app that shares the server fails or loses keys, not only the one that filled it.",
+    fix: "For memory, give the largest writer's keys an expiry or a server of their own; `respguard scan` shows what fills it. For connections, shrink the largest holder's pool, or set limits.upstream_connections.",
     details: "\
-The finding's sender is a client that was refused. Its text names the likely cause: the sender and key shape with \
-the most bytes written lately, and those with the most bytes written without an expiry, which a `volatile-` policy \
-cannot evict; or the sender with the most open connections. The figures cover only this proxy's clients, and the \
-bytes are estimated from a sample.",
+After a refusal, the finding's sender is the client that was refused, and its text names the likely cause: who wrote \
+the most bytes, and the most without an expiry, which a `volatile-` policy cannot evict; or who holds the most \
+connections. The figures cover only this proxy's clients, and the bytes are estimated from a sample.
+
+For evictions, the sender is the one that wrote the most in the last five minutes. They are read from INFO stats, with \
+that sender's rights, after it has written a megabyte. One sender with one key shape evicts only its own keys, and is \
+not reported. For a larger cache that is meant to evict, add an `[[allow]]` entry for its keys.",
     example_config: "",
     bad: "on the server: CONFIG SET maxmemory 4mb\n40 times: SET report:{n} {256kb}",
     good: "\
@@ -31,12 +36,22 @@ on the server: CONFIG SET maxmemory 16mb
 on the server: CONFIG SET maxmemory-policy allkeys-lru
 100 times: SET report:{n} {256kb}",
     settings: &[],
-    build: |_| Box::new(ServerFull::default()),
+    build: |_| {
+        Box::new(ServerFull {
+            writers: Arc::default(),
+            evictions: ServerCounter::new("evicted_keys"),
+            connections: Mutex::default(),
+        })
+    },
 };
 
-#[derive(Default)]
+/// A writer causes a check for evictions once it has written this much, and at most one for each delay.
+const CHECK_AFTER_BYTES: u64 = 1 << 20;
+const CHECK_DELAY: Duration = Duration::from_secs(3);
+
 struct ServerFull {
-    writers: Mutex<Writers>,
+    writers: Arc<Mutex<Writers>>,
+    evictions: ServerCounter,
     connections: Mutex<OpenConnections<()>>,
 }
 
@@ -56,7 +71,7 @@ impl Check for ServerFull {
         const OUT_OF_MEMORY: &[u8] = b"OOM command not allowed";
         let reply = timed.reply;
         if reply.is_error() && memchr::memmem::find(reply.bytes(), OUT_OF_MEMORY).is_some() {
-            let cause = fmt::from_fn(|f| self.writers.lock().describe(f));
+            let cause = fmt::from_fn(|f| self.writers.lock().describe_largest(f));
             cx.flag(None, format_args!("Redis is out of memory and refuses writes{cause}"));
         }
     }
@@ -71,15 +86,19 @@ impl Check for ServerFull {
         let has_policy = cx.ttls.covering(client.db, key).is_some();
 
         let mut writers = self.writers.lock();
-        let writer = writers.entry(client, key, now);
-        if writer.bytes == 0 || writer.client_name != client.name {
-            writer.client_name = client.name.clone().filter(|_| writer.bytes == 0);
-        }
-        writer.bytes += bytes;
+        let id = writers.id(client, key);
+        let writer = writers.add(id.clone(), client, bytes, now);
         match change {
             _ if command.spec.effect == Effect::Expires => writer.expires_later = true,
             Change::Updated | Change::Replaced if !has_policy => writer.lasting_bytes += bytes,
             _ => {}
+        }
+        if writer.unchecked_bytes >= CHECK_AFTER_BYTES
+            && writer.checked.is_none_or(|due| now >= due)
+        {
+            (writer.unchecked_bytes, writer.checked) = (0, Some(now + CHECK_DELAY));
+            drop(writers);
+            self.check_evictions(cx, key, id);
         }
     }
 
@@ -101,67 +120,30 @@ impl Check for ServerFull {
     }
 }
 
-/// The bytes that each origin has written to each key shape.
-#[derive(Default)]
-struct Writers {
-    folder: ShapeFolder,
-    table: HashMap<(Origin, String), Writer>,
-    halved: Option<Instant>,
-}
-
-#[derive(Default)]
-struct Writer {
-    /// The client name, if all these writes came with the same one.
-    client_name: Option<Arc<str>>,
-    bytes: u64,
-    /// Those that were written with no expiry.
-    lasting_bytes: u64,
-    /// It also sends EXPIRE for keys of this shape.
-    expires_later: bool,
-}
-
-impl Writers {
-    const MAX_ENTRIES: usize = 512;
-    /// Older writes count for less, since their keys may be gone.
-    const HALF_LIFE: Duration = Duration::from_hours(1);
-
-    fn entry(&mut self, client: &Client, key: &[u8], now: Instant) -> &mut Writer {
-        if now.saturating_duration_since(*self.halved.get_or_insert(now)) >= Self::HALF_LIFE {
-            self.halved = Some(now);
-            for writer in self.table.values_mut() {
-                (writer.bytes, writer.lasting_bytes) = (writer.bytes / 2, writer.lasting_bytes / 2);
-            }
+impl ServerFull {
+    fn check_evictions(&self, cx: &mut RuleContext, key: &[u8], id: WriterId) {
+        if self.evictions.is_refused(cx) {
+            return;
         }
-        if self.table.len() >= Self::MAX_ENTRIES {
-            let mut entries: Vec<_> = self.table.drain().collect();
-            entries.sort_unstable_by_key(|(_, writer)| writer.bytes);
-            self.table.extend(entries.into_iter().skip(Self::MAX_ENTRIES / 2));
+        if !self.evictions.has_read(cx) {
+            self.evictions.read_later(cx, Some(key), Duration::ZERO, |read| {
+                read();
+                None
+            });
         }
-        self.table.entry((Origin::of(client), self.folder.shape(key))).or_default()
-    }
-
-    fn describe(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let total: u64 = self.table.values().map(|writer| writer.bytes).sum();
-        let mut name_largest = |what: &str, bytes: fn(&Writer) -> u64| {
-            let largest = self.table.iter().max_by_key(|(_, writer)| bytes(writer));
-            let Some(((origin, shape), writer)) = largest.filter(|(_, it)| bytes(it) > 0) else {
-                return Ok(());
-            };
-            let (shape, percent) =
-                (self.folder.refold(shape), bytes(writer) / (total / 100).max(1));
-            write!(f, "; {origin}")?;
-            if let (Origin::Host(..), Some(name)) = (origin, &writer.client_name) {
-                write!(f, " (client {})", name.escape_debug())?;
-            }
-            write!(f, " wrote the most{what}, to {shape} ({}% of all bytes)", percent.min(100))
-        };
-        name_largest("", |writer| writer.bytes)?;
-        name_largest(" without an expiry", |it| if it.expires_later { 0 } else { it.lasting_bytes })
+        let (writers, due) = (self.writers.clone(), cx.now + CHECK_DELAY);
+        self.evictions.read_later(cx, Some(key), CHECK_DELAY, move |read| {
+            let cause = writers.lock().describe_if_busiest(&id, due)?;
+            let Reading::RoseBy(keys @ 1..) = read() else { return None };
+            Some(format!("Redis is out of memory and has evicted {keys} keys; {cause}"))
+        });
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use redis_protocol::resp2::types::OwnedFrame;
+
     use super::*;
     use crate::guard::testing::Harness;
 
@@ -202,5 +184,25 @@ mod tests {
             harness.found.findings[0]
                 .ends_with("service jobs holds 6 of this proxy's 9 connections")
         );
+    }
+
+    #[test]
+    fn only_new_evictions_on_a_shared_server_are_reported() {
+        let evicted =
+            |keys| Some(OwnedFrame::BulkString(format!("evicted_keys:{keys}\r\n").into()));
+        for (is_shared, after, is_reported) in
+            [(true, 900, true), (true, 500, false), (true, 7, false), (false, 900, false)]
+        {
+            let mut harness = Harness::of(&RULE, Action::Warn);
+            if is_shared {
+                harness.exchange("SET session:1 data", "+OK¶");
+            }
+            harness.weight = 10_000;
+            (0..50).for_each(|n| drop(harness.exchange(&format!("SET page:{n} html"), "+OK¶")));
+            harness.answer_checks_in_turn(&[evicted(500), evicted(after)]);
+            let expected = "server-full warn: Redis is out of memory and has evicted 400 keys; \
+                a Unix socket wrote the most lately, to page:{id} (100% of all bytes)";
+            assert_eq!(harness.found.findings, Vec::from_iter(is_reported.then_some(expected)));
+        }
     }
 }

@@ -82,7 +82,7 @@ fn play_in_order(example: &str, server: &Server, gate: &Gate) {
         let send = |client: &mut Wire, repetitions: std::ops::RangeInclusive<usize>| {
             let commands: Vec<_> = repetitions.map(|n| expand(command, n)).collect();
             for reply in client.pipeline(&commands) {
-                let is_expected = ["-OOM", "-ERR max number of clients", "respguard["]
+                let is_expected = ["-OOM", "-NOGROUP", "-ERR max number of clients", "respguard["]
                     .iter()
                     .any(|text| reply.contains(text));
                 assert!(!reply.starts_with('-') || is_expected, "{line}: {reply}");

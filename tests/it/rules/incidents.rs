@@ -180,3 +180,16 @@ fn a_full_server_names_the_client_that_wrote_the_most() {
     let details = gate.details("server-full");
     assert!(details[0].contains("127.0.0.1 (client tagger) wrote the most"), "{details:?}");
 }
+
+#[test]
+fn evictions_are_blamed_on_the_sender_that_writes_the_most() {
+    let (server, gate) = Gate::start("");
+    let limit = server.info("used_memory").parse::<u64>().unwrap() + (6 << 20);
+    server.call(&format!("CONFIG SET maxmemory {limit}"));
+    server.call("CONFIG SET maxmemory-policy allkeys-lru");
+    play("CLIENT SETNAME shop\n200 times: SET session:{n} {6kb}", &server, &gate);
+    play("CLIENT SETNAME crawler\n300 times: SET page:{n} {40kb}", &server, &gate);
+    let [detail] = &gate.details("server-full")[..] else { panic!("one finding was expected") };
+    assert!(detail.starts_with("page:{id}: Redis is out of memory and has evicted "), "{detail}");
+    assert!(detail.contains("(client crawler) wrote the most lately"), "{detail}");
+}
