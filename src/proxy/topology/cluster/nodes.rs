@@ -40,6 +40,8 @@ struct Member {
     /// Only a redirection has named it, and a script can forge one. Its clients wait for a check.
     is_unverified: bool,
     unlisted_since: Option<Instant>,
+    /// Only its clients keep it here. Other proxies have forgotten it, so it displaces no node.
+    has_departed: bool,
 }
 
 struct OpenPort {
@@ -72,6 +74,7 @@ impl Cluster {
             }
             if let Some(member) = table.members.get_mut(node) {
                 has_changed |= member.port.is_none() || (member.is_unverified && !is_redirection);
+                has_changed |= std::mem::take(&mut member.has_departed);
                 member.is_unverified &= is_redirection;
                 member.unlisted_since = None;
             }
@@ -106,19 +109,19 @@ impl Cluster {
     /// Closes the ports of nodes that the cluster no longer lists and that no client uses.
     pub fn forget_departed(self: &Arc<Self>) {
         let table = &mut *self.table.lock();
-        let (count, open_ports) = (table.members.len(), &table.open_ports);
+        let (open_ports, mut has_changed) = (&table.open_ports, false);
         table.members.retain(|node, member| {
-            let stays = member.unlisted_since.is_none_or(|since| since.elapsed() < GRACE)
-                || member
-                    .port
-                    .and_then(|port| open_ports.get(&port))
-                    .is_some_and(|open_port| open_port.backend.has_clients());
+            let has_departed = member.unlisted_since.is_some_and(|since| since.elapsed() >= GRACE);
+            let open_port = member.port.and_then(|port| open_ports.get(&port));
+            let stays = !has_departed || open_port.is_some_and(|it| it.backend.has_clients());
             if !stays {
                 tracing::info!("node {} has left the cluster", node.address());
             }
+            has_changed |= !stays || has_departed != member.has_departed;
+            member.has_departed = has_departed;
             stays
         });
-        if table.members.len() < count {
+        if has_changed {
             self.assign_ports(table);
         }
     }
@@ -154,8 +157,8 @@ impl Cluster {
             }
             !unusable.contains(&port)
         };
-        for unverified in [false, true] {
-            let nodes = members.iter().filter(|(_, member)| member.is_unverified == unverified);
+        for goes_last in [false, true] {
+            let nodes = members.iter().filter(|(_, member)| member.goes_last() == goes_last);
             ports::assign(
                 nodes.map(|(node, _)| node),
                 &self.config.ports,
@@ -195,6 +198,13 @@ impl Cluster {
         let backend = self.backend(Target::Awaited, WhenDown::HangUp);
         let accepting = self.runtime.spawn(self.acceptor.clone().serve(listener, backend.clone()));
         Ok(OpenPort { backend, accepting: accepting.abort_handle() })
+    }
+}
+
+impl Member {
+    /// Whether other proxies may not know the node, so that it gets only a port that is left over.
+    fn goes_last(&self) -> bool {
+        self.is_unverified || self.has_departed
     }
 }
 
