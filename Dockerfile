@@ -12,12 +12,14 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates curl \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin respguard \
-    && install --directory --owner respguard --group respguard --mode 0700 /var/log/respguard
+    && install --directory --owner respguard --group respguard --mode 0700 \
+        /var/log/respguard /var/lib/respguard
 COPY --from=build /source/target/release/respguard /usr/local/bin/respguard
 
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 
+# It can write /var/log/respguard, for an audit log, and /var/lib/respguard, for undo. Mount volumes there.
 # Set RESPGUARD_UPSTREAM, and RESPGUARD_CONFIG for a mounted policy. To reach the HTTP pages from
 # outside, set RESPGUARD_HTTP=0.0.0.0:9380 and RESPGUARD_HTTP_TOKEN. Variables beat the file.
 ENV RESPGUARD_LISTEN=0.0.0.0:6380 \

@@ -21,6 +21,7 @@ services:
       # The folder and not the file, so that the policy reloads when an editor replaces it.
       - ./policy:/etc/respguard:ro
       - audit:/var/log/respguard
+      - undo:/var/lib/respguard
     networks: [default, guarded]
     depends_on:
       redis:
@@ -51,3 +52,4 @@ networks:
 volumes:
   audit:
   data:
+  undo:

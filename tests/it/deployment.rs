@@ -1,5 +1,10 @@
 //! The process in its surroundings: its log's reader, signals, limits and readiness.
 
+// Only Linux has several loopback addresses by default.
+#[cfg(target_os = "linux")]
+mod cluster;
+mod examples;
+
 use std::{
     fs,
     io::{BufRead, BufReader},

@@ -104,7 +104,8 @@ fn agreed_ports(cluster: &Cluster, proxies: &[Proxy], nodes: &[usize]) -> Vec<u1
         let port = listed(&proxies[0])?;
         let leads_there = |host: &&str| {
             let wire = Wire::try_connect(&format!("{host}:{port}")).ok();
-            wire.and_then(|mut wire| wire.try_call("CLUSTER MYID")).is_some_and(|it| it.contains(id))
+            wire.and_then(|mut wire| wire.try_call("CLUSTER MYID"))
+                .is_some_and(|it| it.contains(id))
         };
         (proxies.iter().all(|proxy| listed(proxy) == Some(port)) && PROXIES.iter().all(leads_there))
             .then_some(port)
