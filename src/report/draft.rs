@@ -10,8 +10,8 @@ use std::{
 };
 
 use super::{
-    Draft, NamedCount,
-    counts::{BoundedMap, largest},
+    Draft,
+    counts::{self, Names},
     input::{AuditRecord, client_of},
 };
 use crate::{
@@ -39,7 +39,7 @@ pub struct DraftJudge {
     clock: Option<(SystemTime, Instant)>,
     changed: u64,
     blocked: u64,
-    changes: BoundedMap<u64>,
+    changes: Names,
 }
 
 struct Judgement<'a> {
@@ -50,13 +50,7 @@ struct Judgement<'a> {
 
 impl DraftJudge {
     pub fn new(policies: Vec<(Option<String>, Policy)>) -> Self {
-        Self {
-            policies,
-            clock: None,
-            changed: 0,
-            blocked: 0,
-            changes: BoundedMap::new(|&count| count),
-        }
+        Self { policies, clock: None, changed: 0, blocked: 0, changes: counts::large() }
     }
 
     pub fn judge(&mut self, record: &AuditRecord, spec: &Spec) {
@@ -90,7 +84,7 @@ impl DraftJudge {
         if before != after {
             let (subject, sender) = (subject(record, key), record.sender().grouped());
             let change = format!("{before} → {after}: {subject} by {sender}");
-            *self.changes.entry(change.as_bytes(), || 0) += 1;
+            counts::add(&mut self.changes, &change, 1);
             self.changed += 1;
             self.blocked += u64::from(blocks);
         }
@@ -102,11 +96,10 @@ impl DraftJudge {
         let not_judged = rules.filter(|rule| {
             rule.action != Action::Off && !is_judged(&rule.info.id) && !is_delete_limit(rule)
         });
-        let changes: Vec<NamedCount> = largest(self.changes.counts(|&count| count), usize::MAX);
         Some(Draft {
             changed: self.changed,
             blocked: self.blocked,
-            changes,
+            changes: counts::of_names(&self.changes),
             not_judged: not_judged.map(|rule| rule.info.id.to_string()).collect(),
         })
     }

@@ -62,9 +62,9 @@ fn overview(report: &Report) -> io::Result<TestSuite> {
 
 fn case(finding: &Finding, report: &Report) -> TestCase {
     let (sender, origin, count) = (&finding.sender, finding.origin(), finding.count);
-    let allow: String = finding
-        .allow()
+    let blocks: String = [finding.limit(), finding.allow()]
         .iter()
+        .flatten()
         .flat_map(|block| block.lines())
         .map(|line| format!("\n{}", printable(line)))
         .collect();
@@ -79,7 +79,7 @@ fn case(finding: &Finding, report: &Report) -> TestCase {
     ]
     .map(printable);
     let description =
-        format!("{example}\nclient: {origin}\ncount: {count}\nharm: {harm}\nfix: {fix}{allow}");
+        format!("{example}\nclient: {origin}\ncount: {count}\nharm: {harm}\nfix: {fix}{blocks}");
     let subject = format!("{command} {shape}");
     let name = format!("{}: {} by {sender}", finding.done().tag, subject.trim_end());
 

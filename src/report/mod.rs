@@ -17,6 +17,8 @@ mod outline;
 pub mod page;
 pub mod scan;
 mod sections;
+mod server_time;
+mod shapes;
 pub mod style;
 mod suggest;
 mod text;

@@ -9,7 +9,7 @@ use std::{
 use bstr::ByteSlice;
 
 use super::{
-    counts::BoundedMap,
+    counts,
     input::{AuditRecord, MonitorLine, RecordedBytes, RecordedText},
 };
 use crate::{
@@ -17,9 +17,9 @@ use crate::{
     command::{Command, Expiry, Role, ScriptRole},
     guard::{
         Client, DeferredCheck, FindingSink, Occurrence, Policy, RuleInput, Script, ScriptSource,
-        Scripts,
+        Scripts, fingerprint_of,
     },
-    observe::{Finding, Findings},
+    observe::{Finding, Findings, traffic::Ranking},
     resp::{Read, Reply, RequestLimits, RequestReader},
     session::ClientState,
 };
@@ -29,7 +29,7 @@ pub struct Capture {
     findings: Findings,
     scripts: Scripts,
     /// By address.
-    clients: BoundedMap<CapturedClient>,
+    clients: Ranking<ClientState>,
     clients_seen: u64,
     /// The address that ran the latest script. The script's calls are counted for it.
     script_caller: String,
@@ -40,11 +40,6 @@ pub struct Capture {
     inline: Vec<u8>,
 }
 
-struct CapturedClient {
-    state: ClientState,
-    last_seen: SystemTime,
-}
-
 impl Capture {
     pub fn new(mut policy: Policy) -> Self {
         policy.observe_only();
@@ -52,7 +47,7 @@ impl Capture {
             policy,
             findings: Findings::default(),
             scripts: Scripts::default(),
-            clients: BoundedMap::new(|peer| unix_millis(peer.last_seen) as u64),
+            clients: counts::large(),
             clients_seen: 0,
             script_caller: String::new(),
             script_is_unchecked: false,
@@ -85,13 +80,11 @@ impl Capture {
 
         let in_script = line.peer == "lua";
         let address = if in_script { &self.script_caller } else { line.peer };
-        let peer = self.clients.entry(address.as_bytes(), || {
+        let peer = self.clients.add(fingerprint_of(address), 1.0, || {
             self.clients_seen += 1;
-            let client = Client::new(self.clients_seen, address.parse().ok());
-            CapturedClient { state: ClientState::new(client), last_seen: line.time }
+            ClientState::new(Client::new(self.clients_seen, address.parse().ok()))
         });
-        peer.last_seen = line.time;
-        let client = &mut peer.state.client;
+        let client = &mut peer.client;
         // MONITOR shows the database of each command, and hides who logged in.
         (client.db, client.user, client.credentials) = (Some(line.db), None, None);
         self.policy.identify(client);
@@ -114,8 +107,8 @@ impl Capture {
             }
         }
         // A capture has no replies, so each command is taken to succeed.
-        peer.state.forecast(&command);
-        peer.state.learn(&command, &Reply::new(b"+OK\r\n"));
+        peer.forecast(&command);
+        peer.learn(&command, &Reply::new(b"+OK\r\n"));
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{
     Draft, NamedCount, Report, Totals,
-    page::format::{bytes, cut},
+    page::format::{bytes, cut, latency, percent},
     style::{counted, grouped},
 };
 use crate::observe::Finding;
@@ -176,7 +176,7 @@ impl Section {
         id: &'static str,
         title: &'static str,
         rows: &[NamedCount],
-        show: fn(u64) -> String,
+        show: impl Fn(u64) -> String,
     ) -> Self {
         let row = |&NamedCount { ref name, count }| Row {
             text: name.clone(),
@@ -232,6 +232,14 @@ fn rankings(traffic: &Totals) -> Vec<Section> {
         kind: Kind::Amounts,
         ..Section::counts(id, title, rows, bytes).cut_from(all)
     };
+    let time = |micros: u64| {
+        let share = percent(micros as f64 / traffic.server_micros.max(micros) as f64);
+        format!("{} {share:>4}", latency(micros as f64 / 1e6))
+    };
+    let by_time = |id, title, rows, all| Section {
+        kind: Kind::Amounts,
+        ..Section::counts(id, title, rows, time).cut_from(all)
+    };
     let (it, all) = (traffic, &traffic.distinct);
     let untimed =
         Section::counts("without-expiry", "Written without expiry", &it.without_expiry, grouped);
@@ -241,6 +249,18 @@ fn rankings(traffic: &Totals) -> Vec<Section> {
         busiest("services", "Busiest services", &it.busiest_services, all.services),
         busiest("clients", "Busiest clients", &it.busiest_clients, all.clients),
         busiest("shapes", "Busiest key shapes", &it.busiest_shapes, all.shapes),
+        by_time(
+            "time-by",
+            "Clients by server time, roughly",
+            &it.clients_by_server_micros,
+            all.timed_clients,
+        ),
+        by_time(
+            "time-for",
+            "Commands by server time, roughly",
+            &it.commands_by_server_micros,
+            all.timed_commands,
+        ),
         by_bytes(
             "written-by",
             "Clients by bytes written",

@@ -112,6 +112,11 @@ pub struct Totals {
     pub clients_by_bytes_read: Vec<NamedCount>,
     pub shapes_by_bytes_written: Vec<NamedCount>,
     pub shapes_by_bytes_read: Vec<NamedCount>,
+    /// An estimate of the time that the server spent on the commands.
+    pub server_micros: u64,
+    pub clients_by_server_micros: Vec<NamedCount>,
+    /// Such as `SORT_RO feed:{id} by search`.
+    pub commands_by_server_micros: Vec<NamedCount>,
     /// How many there are in all. Each ranking lists only the first ten.
     pub distinct: Distinct,
     /// Key shapes, each with its writes that no expiry went with.
@@ -160,6 +165,8 @@ pub struct Distinct {
     pub readers: u64,
     pub shapes_written: u64,
     pub shapes_read: u64,
+    pub timed_clients: u64,
+    pub timed_commands: u64,
     pub policy_changes: u64,
 }
 

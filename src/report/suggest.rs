@@ -1,66 +1,62 @@
 //! Suggests `[[ttl]]` blocks for key shapes without expiry, where a TTL is safe.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use super::NamedCount;
+use foldhash::HashSet;
+
+use super::{page::format::cut, shapes::ShapeTotals};
 use crate::{
     guard::{PLACEHOLDERS, TtlPolicies, is_named_like_a_lock, job_queue_under},
-    observe::printable,
+    observe::{printable, printable::is_printable},
 };
 
-/// What a suggestion needs to know about one key shape.
-#[derive(Debug, Default, Clone)]
-pub struct ShapeFacts {
-    pub shape: String,
-    /// Some of its keys have no expiry.
-    pub lacks_expiry: bool,
-    /// It is a queue, or may be one, so a TTL could lose jobs.
-    pub must_stay: bool,
-    /// The longest TTL that the app gives such keys; 0 if it gives none.
-    pub longest_ttl_ms: i64,
-    /// The app asks for a key's TTL right after writing it, and may then set its own.
-    pub needs_grace: bool,
-}
-
-/// Returns a block for each shape in `without_expiry` whose prefix reaches no queue, lock or
-/// existing policy. `shapes` are all the shapes that were seen, sorted by name.
-pub fn ttl_config(
-    without_expiry: &[NamedCount],
-    shapes: &[ShapeFacts],
+/// Suggests a block for each shape without expiry whose prefix reaches no queue, lock or existing
+/// policy. Returns the `limit` that would free the most, and how many there are in all.
+pub fn suggest(
+    shapes: &BTreeMap<String, ShapeTotals>,
     policies: &TtlPolicies,
-) -> String {
-    let mut prefixes: Vec<&str> = Vec::new();
-    let mut blocks = Vec::new();
-    for prefix in without_expiry.iter().filter_map(|shape| prefix_of(&shape.name)) {
+    limit: usize,
+) -> (String, usize) {
+    let stays = |(shape, used): &(&String, &ShapeTotals)| {
+        used.must_stay || is_named_like_a_lock(shape.as_bytes())
+    };
+    let staying = shapes.iter().filter(stays).map(|(shape, _)| (shape, literal_start(shape)));
+    let staying: Vec<_> = staying.collect();
+    let is_safe = |prefix: &str| {
         // A key of `job:{id}:wait` may begin with `job:x`, so compare only the literal parts.
-        let may_reach = |shape: &str| {
-            shape.starts_with(prefix) || literal_start(shape).is_some_and(|s| prefix.starts_with(s))
+        let may_reach = |(shape, start): &(&String, Option<&str>)| {
+            shape.starts_with(prefix) || start.is_some_and(|start| prefix.starts_with(start))
         };
-        let is_unsafe = job_queue_under(prefix.as_bytes()).is_some()
-            || shapes.iter().any(|ShapeFacts { shape, must_stay, .. }| {
-                may_reach(shape) && (*must_stay || is_named_like_a_lock(shape.as_bytes()))
-            });
-        let has_policy =
-            policies.all().iter().any(|policy| prefix.as_bytes().starts_with(&policy.prefix));
-        if !is_unsafe && !has_policy && !prefixes.contains(&prefix) {
-            prefixes.push(prefix);
-            let covered = shapes.iter().filter(|facts| facts.shape.starts_with(prefix));
-            blocks.push(block(prefix, &covered.collect::<Vec<_>>()));
-        }
-    }
-    blocks.join("\n")
+        job_queue_under(prefix.as_bytes()).is_none()
+            && !staying.iter().any(may_reach)
+            && !policies.all().iter().any(|policy| prefix.as_bytes().starts_with(&policy.prefix))
+    };
+
+    let mut untimed: Vec<_> = shapes.iter().filter(|(_, used)| used.without_expiry() > 0).collect();
+    let amount = |used: &ShapeTotals| {
+        used.usage.weight() as f64 / used.usage.keys as f64 * used.without_expiry() as f64
+    };
+    untimed.sort_by(|(_, a), (_, b)| amount(b).total_cmp(&amount(a)));
+    let mut seen = HashSet::default();
+    let prefixes = untimed.iter().filter_map(|(shape, _)| prefix_of(shape));
+    let prefixes: Vec<_> = prefixes.filter(|&it| seen.insert(it) && is_safe(it)).collect();
+
+    let mut blocks: Vec<_> = prefixes.iter().take(limit).map(|it| block(it, shapes)).collect();
+    blocks.extend((prefixes.len() > limit).then(|| format!("# {}\n", cut(limit, prefixes.len()))));
+    (blocks.join("\n"), prefixes.len())
 }
 
-fn block(prefix: &str, covered: &[&ShapeFacts]) -> String {
+fn block(prefix: &str, shapes: &BTreeMap<String, ShapeTotals>) -> String {
     const NAMED: usize = 4;
-    let mut names: Vec<_> =
-        covered.iter().take(NAMED).map(|facts| printable(&facts.shape).to_string()).collect();
+    let covered = shapes.range(prefix.to_owned()..).take_while(|(it, _)| it.starts_with(prefix));
+    let (names, covered): (Vec<_>, Vec<&ShapeTotals>) = covered.unzip();
+    let mut names: Vec<_> = names.iter().take(NAMED).map(|it| printable(it).to_string()).collect();
     if covered.len() > NAMED {
         names.push(format!("{} more", covered.len() - NAMED));
     }
-    let without_expiry = covered.iter().filter(|facts| facts.lacks_expiry);
-    let longest = without_expiry.map(|facts| facts.longest_ttl_ms).max().unwrap_or(0);
-    let (seconds, origin) = match (longest as u64).div_ceil(1000) {
+    let without_expiry = covered.iter().filter(|used| used.without_expiry() > 0);
+    let longest = without_expiry.map(|used| used.longest_ttl_ms).max().unwrap_or(0);
+    let (seconds, origin) = match longest.div_ceil(1000) {
         seconds @ 1..=31_536_000 => (seconds, "the longest that the app itself sets here"),
         _ => (24 * 3600, "a guess: choose how stale these may get"),
     };
@@ -68,19 +64,21 @@ fn block(prefix: &str, covered: &[&ShapeFacts]) -> String {
         _ if seconds % 3600 == 0 => format!("{}h", seconds / 3600),
         _ => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
     };
-    let grace = match covered.iter().any(|facts| facts.needs_grace) {
+    let grace = match covered.iter().any(|used| used.needs_grace) {
         true => "grace = \"1s\"  # the app asks for the TTL right after it writes\n",
         false => "",
     };
+    let force =
+        if prefix.contains('*') { "force = true  # the keys do hold this star\n" } else { "" };
     let names = names.join(", ");
     format!(
-        "[[ttl]]  # covers {names}\nprefix = \"{prefix}\"\nttl = \"{ttl}\"  # {origin}\n{grace}"
+        "[[ttl]]  # covers {names}\nprefix = \"{prefix}\"\nttl = \"{ttl}\"  # {origin}\n{grace}{force}"
     )
 }
 
 /// What all keys of the shape begin with. `None` for a single key, which cannot accumulate.
 fn prefix_of(shape: &str) -> Option<&str> {
-    let is_plain = |c: char| !(c.is_control() || matches!(c, '"' | '\\'));
+    let is_plain = |c: char| is_printable(c) && !matches!(c, '"' | '\\');
     literal_start(shape)
         .filter(|prefix| prefix.chars().all(is_plain) && prefix.contains(char::is_alphabetic))
 }

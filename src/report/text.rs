@@ -60,7 +60,7 @@ pub fn write_around(
 
 fn write_section(section: &Section, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "{LABEL}{}{LABEL:#}", section.title)?;
-    let width = section.rows.iter().map(|row| row.figure.len()).max().unwrap_or(0);
+    let width = section.rows.iter().map(|row| row.figure.chars().count()).max().unwrap_or(0);
     let gap = if width == 0 { "" } else { "  " };
     for row in &section.rows {
         writeln!(out, "  {:>width$}{gap}{}", row.figure, printable(&row.text))?;
@@ -105,10 +105,14 @@ fn write_rule(findings: &[&Finding], out: &mut dyn Write) -> io::Result<()> {
             writeln!(out, "  {LABEL}{label}:{LABEL:#} {}", text.replace('\n', "\n        "))?;
         }
     }
-    if let Some(block) = first.allow() {
+    let which = if findings.len() > 1 { "the first" } else { "it" };
+    for (purpose, block) in [
+        (format!("To slow {which} down"), first.limit()),
+        (format!("To allow {which} instead"), first.allow()),
+    ] {
+        let Some(block) = block else { continue };
         let lines: Vec<_> = block.lines().map(|line| printable(line).to_string()).collect();
-        let which = if findings.len() > 1 { "the first" } else { "it" };
-        writeln!(out, "  {DIM}To allow {which} instead:\n    {}{DIM:#}", lines.join("\n    "))?;
+        writeln!(out, "  {DIM}{purpose}:\n    {}{DIM:#}", lines.join("\n    "))?;
     }
     writeln!(out)
 }

@@ -202,15 +202,65 @@ fn every_primary_of_a_cluster_is_scanned_once_and_a_lost_one_is_named() {
 }
 
 #[test]
+fn a_cluster_has_figures_by_node_and_a_hash_tag_that_holds_the_keys_is_a_warning() {
+    let cluster = Cluster::start(3, &[]);
+    // Each node refuses the keys of the others.
+    let set = |keys: Vec<String>| {
+        let commands = Vec::from_iter(keys.iter().map(|key| format!("SET {key} v EX 600")));
+        cluster.nodes.iter().for_each(|node| _ = node.connect().pipeline(&commands));
+    };
+    let by_node = || {
+        let report = json_of(&scan(&cluster.nodes[0], "", &["--format", "json"]));
+        for node in &cluster.nodes {
+            let rows = report["nodes"].as_array().unwrap();
+            let row = rows.iter().find(|row| row["address"] == node.address()).unwrap();
+            assert_eq!(row["keys"], node.connect().integer("DBSIZE"));
+        }
+        column(&report["warnings"], "count")
+    };
+    set((0..150).flat_map(|n| [format!("{{user:{n}}}:cart"), format!("{{}}{{a}}:{n}")]).collect());
+    assert_eq!(by_node(), json!([]));
+    set((0..900).map(|n| format!("page:{{b}}:{n}")).collect());
+    assert_eq!(by_node(), json!([900]));
+    let addresses = cluster.nodes.iter().map(Server::address).collect::<Vec<_>>();
+    let place = format!("one node, now {}", addresses[0]);
+    for format in ["text", "html"] {
+        scan(&cluster.nodes[1], "", &["--format", format, "--fail-on", "crowded-hash-tag"])
+            .says(1, &["900 keys (75% of all) have the hash tag {b}", &place, &addresses[2]]);
+    }
+}
+
+#[test]
+fn a_cut_list_says_so_and_suggestions_go_by_memory() {
+    let server = Server::start(&[]);
+    let small = (0..75).map(|n| format!("SET {}:{n} v", word(n % 25)));
+    let locks = (0..30).map(|n| format!("SET lock:{n} v"));
+    let large = ["SETRANGE café:42 90000 x", "SETRANGE all*:1 80000 x"].map(String::from);
+    fill(&mut server.connect(), small.chain(locks).chain(large));
+
+    let notes = ["café:42", "20 of 30", "20 of 107", "# The first 20 of 27.", "27 suggested"];
+    for format in ["text", "html"] {
+        scan(&server, "", &["--format", format]).says(0, &notes);
+    }
+    let report = json_of(&scan(&server, "", &["--format", "json"]));
+    let config = report["ttl_config"].as_str().unwrap();
+    assert!(config.starts_with("[[ttl]]  # covers café:{id}"), "{config}");
+    scan(&server, config, &[]).says(0, &["1 key under \"all*:\" would get"]);
+}
+
+#[test]
 fn it_reaches_a_primary_through_sentinel_and_over_tls() {
     let ca = Authority::new("ca");
     let (server, port) = tls_server(&ca, &["tls-auth-clients no"]);
     server.call("SET only v");
     let sentinel = sentinel::sentinel(&server, &[]);
-    Finished::run(&mut command(), &sentinel::config(&[sentinel.address()])).says(0, &["1 key, "]);
+    let sentinels = sentinel::config(&[sentinel.address()]);
+    Finished::run(&mut command(), &sentinels).says(0, &["1 key, ", &server.address()]);
+    scan(&sentinel, "", &[]).says(1, &["is a Sentinel"]);
     let url = format!("rediss://localhost:{port}");
-    let trust = format!("[tls]\nupstream_ca = {:?}", ca.path());
-    Finished::run(command().args(["--upstream", &url]), &trust).says(0, &["1 key, "]);
+    let over_tls = |config: &str| Finished::run(command().args(["--upstream", &url]), config);
+    over_tls("").says(1, &["UnknownIssuer"]);
+    over_tls(&format!("[tls]\nupstream_ca = {:?}", ca.path())).says(0, &["1 key, "]);
 }
 
 /// 1,004 keys in database 0, and 300 in database 5.

@@ -44,6 +44,7 @@ pub async fn scan(
         let result = async {
             let databases = databases?;
             let mut walk = ServerScan::new(servers.connect(node).await?, options);
+            tally.begin_node(servers.address(node).to_string());
             for (db, _) in databases {
                 walk.run(db, tally, progress).await?;
             }

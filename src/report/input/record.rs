@@ -62,6 +62,7 @@ pub struct AuditRecord<'a> {
     #[serde(default, rename = "out")]
     pub size_out: u64,
     pub deleted: Option<u64>,
+    pub us: Option<u64>,
     /// Only a capture shows SET's GET option.
     #[serde(skip)]
     pub asks_old_value: bool,

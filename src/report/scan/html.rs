@@ -4,8 +4,11 @@ use std::io::{self, Write};
 
 use askama::Template;
 
-use super::model::{DatabaseRow, KeyRow, ScanReport, ShapeRow};
-use crate::report::page::{self, Bar, BarList, ShapeTable, ShapeTableRow, Summary, format};
+use super::model::{KeyRow, ScanReport, ShapeRow};
+use crate::report::{
+    page::{self, Bar, BarList, ShapeTable, ShapeTableRow, Summary, format},
+    shapes::Usage,
+};
 
 #[derive(Template)]
 #[template(path = "scan.html")]
@@ -32,18 +35,26 @@ pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
         let figure = row.bytes.map(format::bytes).unwrap_or_default();
         Bar::code(&row.key, figure, row.bytes.unwrap_or(0) as f64).with_note(row.note())
     };
-    let database = |DatabaseRow { db, usage }: &DatabaseRow| {
-        let length = usage.bytes.unwrap_or(usage.keys) as f64;
-        Bar::plain(&format!("db {db}"), usage.bytes.map(format::bytes).unwrap_or_default(), length)
+    let part = |name: &str, usage: Usage| {
+        Bar::plain(name, usage.bytes.map(format::bytes).unwrap_or_default(), usage.weight() as f64)
             .with_note(format::plural(usage.keys, "key"))
     };
+    let nodes = report.nodes.iter().filter(|_| report.servers.len() > 1);
+    let databases = report.databases.iter().map(|row| part(&format!("db {}", row.db), row.usage));
     let locks = report.locks_without_expiry.iter().map(key).collect();
     let rankings = [
-        ("locks", "Locks without expiry", locks),
-        ("biggest", "Biggest keys", report.biggest_keys.iter().map(key).collect()),
-        ("databases", "Databases", report.databases.iter().map(database).collect()),
+        ("nodes", "Nodes", nodes.map(|row| part(&row.address, row.usage)).collect(), 0),
+        ("locks", "Locks without expiry", locks, report.distinct_locks),
+        (
+            "biggest",
+            "Biggest keys",
+            report.biggest_keys.iter().map(key).collect(),
+            report.total.keys,
+        ),
+        ("databases", "Databases", databases.collect(), 0),
     ];
-    let ranking = |(id, title, bars)| BarList::new(id, title, "Memory", bars);
+    let ranking =
+        |(id, title, bars, all)| BarList::new(id, title, "Memory", bars).cut_from(all as usize);
     let rankings = rankings.into_iter().map(ranking).filter(|list| !list.bars.is_empty());
     let rows = report.shapes.iter().map(shape_row).collect();
     let shapes = ShapeTable { figure_heading: "Memory", bar_heading: "Without expiry", rows };

@@ -2,7 +2,6 @@
 
 mod html;
 mod model;
-mod shapes;
 mod tally;
 mod text;
 

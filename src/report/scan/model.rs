@@ -8,6 +8,7 @@ use crate::{
     observe::printable,
     report::{
         page::format::{self, percent},
+        shapes::Usage,
         style::counted,
     },
 };
@@ -21,12 +22,16 @@ pub struct ScanReport {
     pub(super) gaps: Vec<Gap>,
     #[serde(flatten)]
     pub total: Usage,
+    /// The servers that could be reached.
+    pub nodes: Vec<NodeRow>,
     pub databases: Vec<DatabaseRow>,
     pub distinct_shapes: usize,
     /// The largest first.
     pub shapes: Vec<ShapeRow>,
     pub biggest_keys: Vec<KeyRow>,
     pub locks_without_expiry: Vec<KeyRow>,
+    /// How many such locks there are, listed or not.
+    pub distinct_locks: u64,
     /// `[[ttl]]` blocks that are ready to paste. Empty if none is safe.
     pub ttl_config: String,
     /// Whether `--apply` was given.
@@ -49,14 +54,11 @@ pub enum Gap {
     Failure,
 }
 
-#[derive(Debug, Default, Clone, Copy, Serialize)]
-pub struct Usage {
-    pub keys: u64,
-    /// By MEMORY USAGE; `None` if no key could be measured.
-    pub bytes: Option<u64>,
-    pub without_expiry: u64,
-    /// Keys whose expiry the server would not tell.
-    pub expiry_unknown: u64,
+#[derive(Debug, Clone, Serialize)]
+pub struct NodeRow {
+    pub address: String,
+    #[serde(flatten)]
+    pub usage: Usage,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -120,6 +122,8 @@ pub enum WarningKind {
     LockWithoutExpiry,
     /// Keys over --big-key
     BigKey,
+    /// One hash tag keeps too many of a cluster's keys on one node
+    CrowdedHashTag,
 }
 
 impl ScanReport {
@@ -149,13 +153,6 @@ impl ScanReport {
 }
 
 impl Usage {
-    pub(super) fn add(&mut self, other: Self) {
-        self.keys += other.keys;
-        self.without_expiry += other.without_expiry;
-        self.expiry_unknown += other.expiry_unknown;
-        self.bytes = other.bytes.map(|bytes| bytes + self.bytes.unwrap_or(0)).or(self.bytes);
-    }
-
     /// Among the keys whose expiry is known.
     pub(super) fn share_without_expiry(&self) -> f64 {
         self.without_expiry as f64 / self.keys.saturating_sub(self.expiry_unknown).max(1) as f64

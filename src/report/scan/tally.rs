@@ -5,17 +5,28 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
+use bstr::ByteSlice;
 use clap::ValueEnum;
 
-use super::{
-    model::{DatabaseRow, Gap, KeyRow, PolicyRow, ScanReport, Usage, Warning, WarningKind},
-    shapes::{ShapeTotals, Shapes, suggest},
+use super::model::{
+    DatabaseRow, Gap, KeyRow, NodeRow, PolicyRow, ScanReport, ShapeRow, Warning, WarningKind,
 };
 use crate::{
     config::units::show_size,
-    guard::{TtlPolicies, has_word, is_named_like_a_lock, job_queue_under, shape},
-    report::style::{counted, quoted},
+    guard::{TtlPolicies, fingerprint_of, has_word, is_named_like_a_lock, job_queue_under, shape},
+    observe::traffic::Ranking,
+    report::{
+        counts::RANKED,
+        page::format::percent,
+        shapes::{ShapeTotals, Shapes, Usage},
+        style::{counted, quoted},
+        suggest::suggest,
+    },
 };
+
+const HOUR_MS: u64 = 3_600_000;
+/// A hash tag with fewer keys than this is no burden on its node.
+const CROWDED_KEYS: u64 = 50;
 
 pub struct ScannedKey<'a> {
     pub db: u32,
@@ -43,6 +54,10 @@ pub struct Tally {
     limit: usize,
     big_key: u64,
     shapes: Shapes,
+    /// The last is the one being scanned.
+    nodes: Vec<NodeRow>,
+    /// Each tag, with its node's index.
+    hash_tags: Ranking<(String, usize)>,
     databases: BTreeMap<u32, Usage>,
     biggest_keys: BTreeSet<KeyRow>,
     big_keys: u64,
@@ -64,6 +79,8 @@ impl Tally {
             limit,
             big_key,
             shapes: Shapes::new(),
+            nodes: Vec::new(),
+            hash_tags: Ranking::default(),
             databases: BTreeMap::new(),
             biggest_keys: BTreeSet::new(),
             big_keys: 0,
@@ -80,6 +97,11 @@ impl Tally {
         self.databases.values().map(|usage| usage.keys).sum()
     }
 
+    /// The keys that follow are on this server.
+    pub fn begin_node(&mut self, address: String) {
+        self.nodes.push(NodeRow { address, usage: Usage::default() });
+    }
+
     pub fn add(&mut self, key: &ScannedKey) {
         let lacks_expiry = key.expires() == Some(false);
         let usage = Usage {
@@ -89,21 +111,29 @@ impl Tally {
             expiry_unknown: key.expires().is_none().into(),
         };
         self.databases.entry(key.db).or_default().add(usage);
+        self.nodes.last_mut().into_iter().for_each(|node| node.usage.add(usage));
+        if let (Some(tag), Some(node)) = (hash_tag(key.name), self.nodes.len().checked_sub(1)) {
+            self.hash_tags.add(fingerprint_of(tag), 1.0, || (quoted(tag), node));
+        }
 
         let is_lock = key.is_lock_without_own_expiry();
         let must_stay = is_lock || key.may_be_a_queue();
-        let (without_policy, longest_ttl_ms) = match key.expiry {
-            KeyExpiry::In(millis) => (0, millis as u64),
-            expiry => (u64::from(expiry == KeyExpiry::None), 0),
+        // Only what is left of a TTL is known, so it may lengthen the default but not shorten it.
+        let longest_ttl_ms = match key.expiry {
+            KeyExpiry::In(millis) if millis as u64 > 24 * HOUR_MS => {
+                (millis as u64).next_multiple_of(HOUR_MS)
+            }
+            _ => 0,
         };
         let used = ShapeTotals {
             usage,
-            kinds: Vec::new(),
-            without_policy,
+            untimed: (key.expiry == KeyExpiry::None).into(),
             longest_ttl_ms,
             must_stay: must_stay || key.expiry == KeyExpiry::Unknown,
+            ..ShapeTotals::default()
         };
-        self.shapes.add(key.name, key.kind.unwrap_or(b"?"), &used);
+        let shape = self.shapes.folder.shape(key.name);
+        self.shapes.add(&shape, &used, key.kind.or(Some(b"?")));
         if let KeyExpiry::Due(policy) | KeyExpiry::Attached(policy) = key.expiry {
             let row = &mut self.policies[policy];
             if lacks_expiry {
@@ -142,10 +172,14 @@ impl Tally {
     pub fn finish(mut self, servers: Vec<String>, applied: bool, ttls: &TtlPolicies) -> ScanReport {
         let mut total = Usage::default();
         self.databases.values().for_each(|&usage| total.add(usage));
-        let (shapes, has_overflowed) = self.shapes.finish();
+        let (shapes, has_overflowed) = std::mem::replace(&mut self.shapes, Shapes::new()).finish();
         // A queue in the part that was not reached could get a TTL from a suggestion.
         let has_failed = self.gaps.iter().any(|&(gap, _)| gap == Gap::Failure);
-        let ttl_config = if has_failed { String::new() } else { suggest(&shapes, ttls) };
+        let (ttl_config, suggestions) = if has_failed {
+            (String::new(), 0)
+        } else {
+            suggest(&shapes, ttls, self.limit.max(RANKED))
+        };
 
         if has_overflowed {
             let notice = "There are too many shapes to count each. The rest are summed up by their \
@@ -155,10 +189,10 @@ impl Tally {
         self.gaps.extend(self.unexamined.gap(Gap::Keys, "could not be examined"));
         self.gaps.extend(self.failed_expiries.gap(Gap::Failure, "could not be given a TTL"));
         self.policies.retain(|policy| policy.attached + policy.without_expiry > 0);
-        let warnings = self.warnings(ttl_config.matches("[[ttl]]").count() as u64);
+        let warnings = self.warnings(suggestions as u64, !has_failed);
 
         let distinct_shapes = shapes.len();
-        let mut shapes: Vec<_> = shapes.into_iter().map(ShapeTotals::into_row).collect();
+        let mut shapes: Vec<_> = shapes.into_iter().map(shape_row).collect();
         shapes.sort_by_key(|row| Reverse((row.usage.bytes, row.usage.keys)));
         shapes.truncate(self.limit);
         let (gaps, notices) = self.gaps.into_iter().unzip();
@@ -168,11 +202,13 @@ impl Tally {
             notices,
             gaps,
             total,
+            nodes: self.nodes,
             databases: databases.collect(),
             distinct_shapes,
             shapes,
             biggest_keys: self.biggest_keys.into_iter().rev().collect(),
             locks_without_expiry: self.locks.into_iter().rev().collect(),
+            distinct_locks: self.lock_count,
             ttl_config,
             applied,
             policies: self.policies,
@@ -180,7 +216,8 @@ impl Tally {
         }
     }
 
-    fn warnings(&self, suggestions: u64) -> Vec<Warning> {
+    fn warnings(&self, suggestions: u64, is_whole: bool) -> Vec<Warning> {
+        let (crowded, place) = self.crowded_hash_tag().filter(|_| is_whole).unwrap_or_default();
         let due = self.policies.iter().map(|policy| policy.without_expiry).sum();
         let over = format!("over {}", show_size(self.big_key));
         let warning = |(kind, count, noun, rest): (WarningKind, u64, &str, &str)| {
@@ -203,10 +240,27 @@ impl Tally {
                 "that a crash would leave held",
             ),
             (WarningKind::BigKey, self.big_keys, "key", &over),
+            (WarningKind::CrowdedHashTag, crowded, "key", &place),
         ]
         .into_iter()
         .filter_map(warning)
         .collect()
+    }
+
+    /// The keys of a tag that has over half of all keys, or over twice a node's even share, and a
+    /// clause that describes them.
+    fn crowded_hash_tag(&self) -> Option<(u64, String)> {
+        let largest = self.hash_tags.ranked(0.0).next()?;
+        let ((tag, node), nodes) = (largest.item, self.nodes.len() as f64);
+        let share = largest.total as f64 / self.keys() as f64;
+        let (part, address) = (percent(share), &self.nodes[*node].address);
+        let clause = format!(
+            "({part} of all) have the hash tag {tag}, so they must all stay on one node, now \
+             {address}; tag only the keys that one command uses together"
+        );
+        let is_crowded =
+            nodes > 1.0 && largest.total >= CROWDED_KEYS && share > (2.0 / nodes).min(0.5);
+        is_crowded.then_some((largest.total, clause))
     }
 }
 
@@ -256,6 +310,18 @@ impl Errors {
         let (count, first) = self.0.as_ref()?;
         Some((gap, format!("{} {what}. The first error: {first}", counted(*count, "key"))))
     }
+}
+
+fn shape_row((shape, mut used): (String, ShapeTotals)) -> ShapeRow {
+    used.kinds.sort();
+    let types = used.kinds.iter().map(|kind| quoted(kind)).collect();
+    ShapeRow { shape, types, usage: used.usage }
+}
+
+/// The part of a key that alone decides its slot, with its braces.
+fn hash_tag(key: &[u8]) -> Option<&[u8]> {
+    let rest = &key[key.find_byte(b'{')?..];
+    Some(&rest[..=rest.find_byte(b'}')?]).filter(|tag| tag.len() > 2)
 }
 
 fn keep_biggest(rows: &mut BTreeSet<KeyRow>, key: &ScannedKey, limit: usize) {

@@ -2,11 +2,12 @@
 
 use std::io::{self, Write};
 
-use super::model::{KeyRow, ScanReport, Usage};
+use super::model::{KeyRow, ScanReport};
 use crate::{
     observe::printable,
     report::{
         page::format,
+        shapes::Usage,
         style::{BOLD, CAUTION, DIM, GOOD, LABEL, grouped, write_ttl_config},
     },
 };
@@ -24,22 +25,22 @@ pub fn write(report: &ScanReport, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "{CAUTION}{notice}{CAUTION:#}")?;
     }
     writeln!(out)?;
+    if report.servers.len() > 1 {
+        let rows = report.nodes.iter().map(|row| (row.usage, String::new(), row.address.clone()));
+        write_usage("Nodes", ["", "address"], rows.collect(), out)?;
+    }
     if report.databases.len() > 1 {
         let rows =
             report.databases.iter().map(|row| (row.usage, String::new(), row.db.to_string()));
         write_usage("Databases", ["", "db"], rows.collect(), out)?;
     }
     let order = if report.total.bytes.is_some() { "memory" } else { "count" };
-    let title = match report.distinct_shapes {
-        all if all > report.shapes.len() => {
-            format!("Key shapes by {order}: {} of {}", report.shapes.len(), grouped(all as u64))
-        }
-        _ => format!("Key shapes by {order}"),
-    };
+    let title = format!("Key shapes by {order}");
+    let title = cut_title(&title, report.shapes.len(), report.distinct_shapes as u64);
     let rows = report.shapes.iter().map(|row| (row.usage, row.types.join(","), row.shape.clone()));
     write_usage(&title, ["type", "shape"], rows.collect(), out)?;
-    write_keys("Biggest keys", &report.biggest_keys, out)?;
-    write_keys("Locks without expiry", &report.locks_without_expiry, out)?;
+    write_keys("Biggest keys", &report.biggest_keys, report.total.keys, out)?;
+    write_keys("Locks without expiry", &report.locks_without_expiry, report.distinct_locks, out)?;
     write_ttl_config(&report.ttl_config, out)?;
 
     if !report.policies.is_empty() {
@@ -81,14 +82,18 @@ fn write_usage(
     writeln!(out)
 }
 
-fn write_keys(title: &str, rows: &[KeyRow], out: &mut dyn Write) -> io::Result<()> {
+fn write_keys(title: &str, rows: &[KeyRow], all: u64, out: &mut dyn Write) -> io::Result<()> {
     if rows.is_empty() {
         return Ok(());
     }
-    writeln!(out, "{LABEL}{title}{LABEL:#}")?;
+    writeln!(out, "{LABEL}{}{LABEL:#}", cut_title(title, rows.len(), all))?;
     for row in rows {
         let size = row.bytes.map_or("?".into(), format::bytes);
         writeln!(out, "  {size:>11}  {}  {DIM}{}{DIM:#}", row.key, row.note())?;
     }
     writeln!(out)
+}
+
+fn cut_title(title: &str, shown: usize, all: u64) -> String {
+    if all > shown as u64 { format!("{title}: {shown} of {}", grouped(all)) } else { title.into() }
 }

@@ -81,3 +81,24 @@ fn an_expiry_covers_the_updates_of_its_own_key_only() {
     assert_eq!(traffic["without_expiry"], json!([{"name": "cart:{id}", "count": 336}]));
     assert!(traffic["ttl_config"].as_str().unwrap().contains("prefix = \"cart:\"\nttl = \"15m\""));
 }
+
+#[test]
+fn the_sender_of_a_few_heavy_commands_ranks_first_by_server_time() {
+    let (server, mut proxy) = start(AUDIT);
+    let fields = String::from_iter((0..5000).map(|n| format!(" field-{n} {}", "v".repeat(40))));
+    server.connect().pipeline(&[format!("HSET big:1{fields}"), "HSET small:1 a 1".into()]);
+    for (name, command, count) in [("web", "HGETALL small:1", 500), ("export", "HGETALL big:1", 5)]
+    {
+        let mut wire = proxy.connect();
+        wire.call(&format!("CLIENT SETNAME {name}"));
+        wire.pipeline(&vec![command; count]);
+    }
+    proxy.stop(Signal::TERM);
+
+    let traffic = &report(&proxy)["traffic"];
+    assert_eq!(traffic["busiest_clients"][0]["name"], "web from 127.0.0.1");
+    assert_eq!(traffic["clients_by_server_micros"][0]["name"], "export from 127.0.0.1");
+    let first = &traffic["commands_by_server_micros"][0];
+    assert_eq!(first["name"], "HGETALL big:{id} by export from 127.0.0.1");
+    assert!(first["count"].as_f64().unwrap() > 0.7 * traffic["server_micros"].as_f64().unwrap());
+}
