@@ -79,6 +79,7 @@ fn a_reshard_and_two_failovers_under_a_real_client() {
 
 #[test]
 fn no_reply_names_a_real_node() {
+    needs_all_rights();
     let mut cluster = Cluster::start(2, &[]);
     cluster.add_replica(0);
     let proxy = guard(&cluster.nodes[0], "announce = 'guard.test'");
@@ -122,6 +123,7 @@ fn no_reply_names_a_real_node() {
 
 #[test]
 fn rules_ttls_and_audit_hold_on_every_node_and_during_a_migration() {
+    needs_all_rights();
     let cluster = Cluster::start(3, &[]);
     let proxy = guard(&cluster.nodes[0], POLICY);
     for (index, key) in KEYS.into_iter().enumerate() {
@@ -219,6 +221,7 @@ fn without_a_login_the_replies_are_enough() {
 
 #[test]
 fn a_script_cannot_redirect_the_proxy_to_another_server() {
+    needs_all_rights();
     let (cluster, outsider) = (Cluster::start(1, &[]), Server::start(&[]));
     let proxy = guard(&cluster.nodes[0], "");
     let moved =

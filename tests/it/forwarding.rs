@@ -19,7 +19,7 @@ impl Twins {
 
     #[track_caller]
     fn agree(&self, about: &str, talk: impl Fn(&mut Wire) -> String) {
-        let answers = [self.direct.connect(), self.proxy.connect()]
+        let answers = [self.direct.connect_as_app(), self.proxy.connect()]
             .map(|mut wire| without_ids(&talk(&mut wire)));
         assert_eq!(answers[1], answers[0], "proxied, then direct, for {about}");
     }
@@ -246,6 +246,7 @@ fn a_client_that_has_hung_up_gets_what_follows_a_scripts_error() {
 
 #[test]
 fn a_watch_without_a_reply_outlasts_keys() {
+    needs_all_rights();
     let (server, proxy) = start("");
     let mut client = proxy.connect();
     assert_eq!(client.send(&["CLIENT REPLY SKIP", "WATCH w", "KEYS none*"]).reply(), "*0¶");
@@ -299,6 +300,7 @@ fn a_blocked_client_that_leaves_takes_nothing() {
 
 #[test]
 fn messages_invalidations_and_monitor_lines_arrive_unasked() {
+    needs_all_rights();
     let (server, proxy) = start("");
     let (mut subscriber, mut cacher, mut monitor) =
         (proxy.connect(), proxy.connect(), proxy.connect());
@@ -318,6 +320,7 @@ fn messages_invalidations_and_monitor_lines_arrive_unasked() {
 
 #[test]
 fn a_replication_stream_is_relayed_raw() {
+    needs_all_rights();
     let server = Server::start(&["repl-diskless-sync yes", "repl-diskless-sync-delay 0"]);
     let proxy = Proxy::start(&server, "[rules.server-admin]\naction = 'warn'", &[]);
     let mut replica = proxy.connect();

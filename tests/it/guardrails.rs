@@ -53,6 +53,7 @@ fn a_refusal_honours_client_reply() {
 
 #[test]
 fn rules_hold_where_replies_cannot_be_counted() {
+    needs_all_rights();
     let (server, proxy) = start("");
     let mut client = proxy.connect();
     client.send(&["REPLCONF ACK 0", "FLUSHALL", "KEYS *", "PING"]);
@@ -92,6 +93,7 @@ fn no_spelling_gets_round() {
 
 #[test]
 fn an_exception_goes_by_what_redis_confirmed() {
+    needs_all_rights();
     let allow = "[[allow]]\nrule = 'flush'\ncommand = 'FLUSHDB'\ndb = 3\nreason = 'cache'\n\
         [[allow]]\nrule = 'flush'\nuser = 'admin'\nreason = 'operators'";
     let server = Server::start(&["user admin on >pw ~* +@all"]);
@@ -142,6 +144,7 @@ fn a_warning_is_logged_once_with_client_shape_and_fix_and_no_secret() {
 
 #[test]
 fn observe_mode_changes_nothing_and_reports_everything() {
+    needs_all_rights();
     let server = Server::start(&[]);
     let proxy = Proxy::start(&server, "[[ttl]]\nprefix = 'cache:'\nttl = '1m'", &["--observe"]);
     let replies = proxy.connect().pipeline(&["SET cache:a 1", "TTL cache:a", "KEYS *", "FLUSHALL"]);

@@ -15,6 +15,7 @@ fn names(reply: &str) -> Vec<&str> {
 
 #[test]
 fn every_key_comes_once_while_the_table_shrinks() {
+    needs_all_rights();
     // On a busy machine the deleting script would make the server answer BUSY.
     let server = Server::start(&["lua-time-limit 600000"]);
     let proxy = Proxy::start(&server, "", &[]);
@@ -33,6 +34,7 @@ fn every_key_comes_once_while_the_table_shrinks() {
 
 #[test]
 fn the_walk_sees_earlier_writes_and_no_later_ones_and_keeps_a_watch() {
+    needs_all_rights();
     let (server, proxy) = start("");
     let mut client = proxy.connect();
     let replies = client.pipeline(&[
@@ -51,6 +53,7 @@ fn the_walk_sees_earlier_writes_and_no_later_ones_and_keeps_a_watch() {
 
 #[test]
 fn a_half_closed_client_gets_its_answer() {
+    needs_all_rights();
     let (_server, proxy) = start("");
     assert_eq!(
         proxy.connect().send(&["SET a 1", "KEYS *", "PING"]).half_close().rest(),
@@ -68,6 +71,7 @@ const USERS: [&str; 5] = [
 
 #[test]
 fn the_rewrite_gives_no_new_right() {
+    needs_all_rights();
     let server = Server::start(&USERS);
     let proxy = Proxy::start(&server, "", &[]);
     server.connect().pipeline(&["AUTH pw", "SET a 1"]);
@@ -98,6 +102,7 @@ fn a_right_that_cannot_be_checked_is_not_assumed_on_a_large_database() {
 
 #[test]
 fn a_changed_password_changes_no_answer() {
+    needs_all_rights();
     let server = Server::start(&USERS);
     let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
     let (mut client, mut careful) = (proxy.connect(), proxy.connect());
@@ -120,6 +125,7 @@ fn a_changed_password_changes_no_answer() {
 
 #[test]
 fn a_full_server_changes_no_answer() {
+    needs_all_rights();
     let (server, proxy) = start("");
     let mut admin = server.connect();
     eventually("the proxy's check of the server has come and gone", || {
@@ -134,6 +140,7 @@ fn a_full_server_changes_no_answer() {
 
 #[test]
 fn walks_open_no_connections() {
+    needs_all_rights();
     let (server, proxy) = start("");
     let mut client = proxy.connect();
     for _ in 0..100 {
@@ -161,6 +168,7 @@ fn a_huge_count_is_lowered() {
 
 #[test]
 fn a_limit_gives_an_error_and_never_a_short_list() {
+    needs_all_rights();
     let server = Server::start(&[]);
     fill(&server, "k", 50_000);
     for (setting, cause) in
@@ -179,6 +187,7 @@ fn a_limit_gives_an_error_and_never_a_short_list() {
 
 #[test]
 fn walks_past_the_limit_wait_their_turn() {
+    needs_all_rights();
     let server = Server::start(&[]);
     fill(&server, "k", 2000);
     for config in ["", "[rules.keys]\nmax_walks = 2"] {
@@ -191,6 +200,7 @@ fn walks_past_the_limit_wait_their_turn() {
 
 #[test]
 fn inside_a_transaction_the_size_of_the_database_decides() {
+    needs_all_rights();
     let (server, proxy) = start("[rules.keys]\nsmall_database = 100");
     fill(&server, "k", 100);
     let transaction = ["MULTI", "KEYS k100", "INCR n", "EXEC"];

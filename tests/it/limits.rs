@@ -59,7 +59,7 @@ fn before_login_the_limits_are_those_of_redis() {
     for start in [&b"*11\r\n"[..], b"*2\r\n$4\r\nECHO\r\n$16385\r\n"] {
         let refusal = proxy.connect().write(start).rest();
         assert!(refusal.starts_with("-ERR Protocol error: unauthenticated "), "{refusal}");
-        assert_eq!(refusal, server.connect().write(start).rest());
+        assert_eq!(refusal, server.connect_as_app().write(start).rest());
     }
     let mut client = proxy.connect();
     assert!(client.call(&set(16_384)).starts_with("-NOAUTH"));

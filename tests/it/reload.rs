@@ -16,6 +16,7 @@ fn may_flush(client: &mut Wire) -> bool {
 
 #[test]
 fn sighup_applies_to_open_connections() {
+    needs_all_rights();
     let (_server, proxy) = start("");
     let mut client = proxy.connect();
     assert!(!may_flush(&mut client));
@@ -27,6 +28,7 @@ fn sighup_applies_to_open_connections() {
 
 #[test]
 fn a_changed_file_needs_no_signal() {
+    needs_all_rights();
     let (_server, proxy) = start("");
     let mut client = proxy.connect();
     assert!(!may_flush(&mut client));
@@ -38,6 +40,7 @@ fn a_changed_file_needs_no_signal() {
 /// The kubelet leaves the file's own link alone, and swaps the link to the folder behind it.
 #[test]
 fn a_configmap_swap_is_noticed() {
+    needs_all_rights();
     let (_server, proxy) = start("");
     let point = |link: &str, target: &str| {
         symlink(target, proxy.path("..next")).unwrap();
@@ -58,6 +61,7 @@ fn a_configmap_swap_is_noticed() {
 
 #[test]
 fn a_bad_file_keeps_the_old_policy_and_says_why() {
+    needs_all_rights();
     let (_server, proxy) = start(ALLOWS_FLUSH);
     let (mut client, file) = (proxy.connect(), proxy.path("respguard.toml"));
     for (text, reason) in [
@@ -87,6 +91,7 @@ fn a_half_written_file_is_not_adopted_even_if_it_parses() {
 
 #[test]
 fn settings_that_need_a_restart_say_so_and_the_rest_applies() {
+    needs_all_rights();
     let (_server, proxy) = start("");
     proxy.reload(&format!("protected_mode = false\n[limits]\nclients = 1\n{ALLOWS_FLUSH}"));
     proxy.logged("these settings change only with a restart: protected_mode, [limits]");

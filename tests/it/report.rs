@@ -5,7 +5,7 @@ use std::{fs, io::Write, process::Output};
 use flate2::{Compression, write::GzEncoder};
 use serde_json::{Value, json};
 
-use crate::support::{Server, respguard};
+use crate::support::{Server, needs_all_rights, respguard};
 
 /// Every later release must read this file as this one does. Never change it.
 const LOG: &str = include_str!("../fixtures/audit-v1.jsonl");
@@ -256,6 +256,7 @@ fn a_capture_follows_the_state_of_each_connection() {
 
 #[test]
 fn a_real_capture_shows_the_client_behind_a_script() {
+    needs_all_rights();
     let server = Server::start(&[]);
     let mut monitor = server.connect();
     assert_eq!(monitor.call("MONITOR"), "+OK¶");

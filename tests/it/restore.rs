@@ -26,6 +26,7 @@ const MINUTE: i64 = 60_000;
 
 #[test]
 fn it_lists_then_restores_and_can_be_run_twice() {
+    needs_all_rights();
     let (server, now) = (Server::start(&[]), now());
     let payload = dump(&server, "saved");
     let copy = |key| Record { command: b"DEL", user: b"app", ..copy_of(key, &payload) };
@@ -66,6 +67,7 @@ fn it_lists_then_restores_and_can_be_run_twice() {
 
 #[test]
 fn the_first_copy_since_a_time_wins_whichever_proxy_made_it() {
+    needs_all_rights();
     let server = Server::start(&[]);
     let payloads = ["yesterday", "good", "empty", "last"].map(|value| dump(&server, value));
     let copy = |version: usize, minutes_ago| Record {
@@ -93,6 +95,7 @@ fn the_first_copy_since_a_time_wins_whichever_proxy_made_it() {
 
 #[test]
 fn one_copy_of_each_key_is_chosen_across_partitions() {
+    needs_all_rights();
     let server = Server::start(&[]);
     let (old, new, filler) = (dump(&server, "old"), dump(&server, "new"), vec![0; 1 << 20]);
     let keys: Vec<_> = (0..3000).map(|n| format!("key:{n}")).collect();
@@ -107,6 +110,7 @@ fn one_copy_of_each_key_is_chosen_across_partitions() {
 
 #[test]
 fn copies_are_selected_by_sender_database_and_endpoint() {
+    needs_all_rights();
     let server = Server::start(&[]);
     let payload = dump(&server, "v");
     let copy = |key| copy_of(key, &payload);
@@ -144,6 +148,7 @@ fn copies_are_selected_by_sender_database_and_endpoint() {
 
 #[test]
 fn torn_and_damaged_records_are_named_and_skipped() {
+    needs_all_rights();
     let server = Server::start(&[]);
     let payload = dump(&server, "v");
     let keys: [&[u8]; 4] = [b"first", b"damaged", b"third", b"torn"];
@@ -163,6 +168,7 @@ fn torn_and_damaged_records_are_named_and_skipped() {
 
 #[test]
 fn a_file_of_format_version_1_is_restored() {
+    needs_all_rights();
     let server = Server::start(&[]);
     let file = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/undo-v1.undo");
     let args = ["--upstream", &server.address(), "--apply"];
@@ -172,6 +178,7 @@ fn a_file_of_format_version_1_is_restored() {
 
 #[test]
 fn a_key_that_fails_is_named_and_the_others_are_restored() {
+    needs_all_rights();
     let server = Server::start(&["user rescue on >p@ss ~mine:* +restore +select"]);
     let payload = dump(&server, "v");
     let folder = folder_with(&[
@@ -189,6 +196,7 @@ fn a_key_that_fails_is_named_and_the_others_are_restored() {
 
 #[test]
 fn a_server_that_takes_no_writes_stops_it_and_no_value_is_shown() {
+    needs_all_rights();
     let server = Server::start(&["rename-command RESTORE ''"]);
     let folder = folder_with(&[copy_of(b"key", b"top-secret")]);
     restore(&folder, &server, &["--apply"]).says(1, &["unknown command"]).omits("top-secret");

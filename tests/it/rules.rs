@@ -19,6 +19,7 @@ use crate::support::*;
 
 #[test]
 fn every_bad_example_fires_its_rule_and_the_offered_exceptions_silence_it() {
+    needs_all_rights();
     for_every_rule(|rule| {
         let findings_with = |exceptions: &str| {
             let config = format!("{}\n{exceptions}", rule.example_config);
@@ -36,6 +37,7 @@ fn every_bad_example_fires_its_rule_and_the_offered_exceptions_silence_it() {
 
 #[test]
 fn every_good_example_is_quiet() {
+    needs_all_rights();
     for_every_rule(|rule| match findings_of(rule, rule.good, rule.example_config) {
         findings if findings.is_empty() => Ok(()),
         findings => Err(format!("{findings:#?}")),
@@ -71,6 +73,7 @@ const SLOW_SCRIPT: &str = "EVAL \"\
 
 #[test]
 fn a_slow_command_is_reported_and_those_that_waited_for_it_are_not() {
+    needs_all_rights();
     let (server, gate) = Gate::start("");
     server.call(LOG_SLOW_COMMANDS);
     let (mut slow, mut other) = (gate.connect(), gate.connect());
@@ -121,6 +124,7 @@ fn a_big_reply_inside_a_transaction_names_its_own_command() {
 
 #[test]
 fn a_queue_on_a_server_that_evicts_any_key_is_reported() {
+    needs_all_rights();
     let (server, gate) = Gate::start("");
     let traffic = "\
         on the server: CONFIG SET maxmemory 1gb\n\

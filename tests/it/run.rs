@@ -52,6 +52,7 @@ fn the_command_is_told_where_the_proxy_is_and_how_to_log_in() {
 
 #[test]
 fn a_sandbox_replaces_every_server_that_the_settings_name() {
+    needs_all_rights();
     let real = Server::start(&[]);
     let config = real.path("sentinel.toml");
     fs::write(&config, format!("[sentinel]\nprimary = 'main'\nsentinels = ['{}']", real.address()))

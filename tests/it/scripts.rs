@@ -15,6 +15,7 @@ fn load(wire: &mut Wire, script: &str) -> String {
 
 #[test]
 fn a_script_is_judged_by_the_policy_and_client_of_the_moment() {
+    needs_all_rights();
     let (server, proxy) =
         start("[[allow]]\nrule = 'flush'\nclient = 'janitor'\nreason = 'nightly'");
     assert!(

@@ -12,6 +12,7 @@ use crate::support::*;
 
 #[test]
 fn a_failover_under_load_mixes_up_nothing() {
+    needs_all_rights();
     let app = "user app on >secret ~* +@all";
     let primary = Server::start(&[app, "repl-diskless-sync-delay 0"]);
     let replica = Server::start(&[app, &format!("replicaof 127.0.0.1 {}", primary.port)]);
@@ -59,6 +60,7 @@ fn a_failover_under_load_mixes_up_nothing() {
 
 #[test]
 fn clients_are_told_why_until_a_sentinel_answers() {
+    needs_all_rights();
     let port = free_port();
     let proxy = Proxy::launch(&config(&[format!("127.0.0.1:{port}")]), &[]);
     let refusal = proxy.connect().reply();
@@ -80,6 +82,7 @@ fn clients_are_told_why_until_a_sentinel_answers() {
 
 #[test]
 fn the_latest_epoch_beats_stale_dead_and_frozen_sentinels() {
+    needs_all_rights();
     let (old, new) = (Server::start(&[]), Server::start(&[]));
     let (stale, frozen) = (sentinel(&old, &[]), sentinel(&old, &[]));
     let mut fresh = sentinel(&new, &["sentinel config-epoch main 7"]);
@@ -98,6 +101,7 @@ fn the_latest_epoch_beats_stale_dead_and_frozen_sentinels() {
 
 #[test]
 fn a_primary_that_turns_replica_loses_its_clients() {
+    needs_all_rights();
     let primary = Server::start(&[]);
     let sentinel = sentinel(&primary, &[]);
     let proxy = Proxy::launch(&config(&[sentinel.address()]), &[]);
@@ -114,6 +118,7 @@ fn a_primary_that_turns_replica_loses_its_clients() {
 
 #[test]
 fn the_sentinels_password_is_not_the_servers() {
+    needs_all_rights();
     let primary = Server::start(&["requirepass data"]);
     let sentinel = sentinel(&primary, &["sentinel auth-pass main data", "requirepass watch"]);
     let config = config(&[sentinel.address()]);
@@ -132,6 +137,7 @@ fn the_sentinels_password_is_not_the_servers() {
 
 #[test]
 fn a_sentinel_as_the_upstream_hands_out_no_address() {
+    needs_all_rights();
     let primary = Server::start(&[]);
     let sentinel = sentinel(&primary, &[]);
     let proxy = Proxy::start(&sentinel, "", &[]);

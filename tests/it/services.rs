@@ -8,6 +8,7 @@ const USERS: [&str; 2] = ["user shop on >pw ~* +@all", "user jobs on >pw ~* +@al
 
 #[test]
 fn a_service_has_its_own_mode_and_a_name_alone_never_relaxes_it() {
+    needs_all_rights();
     let server = Server::start(&USERS);
     let services = "[[service]]\nname = 'named'\nclient = 'tool*'\n\
         [[service]]\nname = 'checkout'\nuser = 'shop'\nmode = 'enforce'\n";
@@ -22,6 +23,7 @@ fn a_service_has_its_own_mode_and_a_name_alone_never_relaxes_it() {
 
 #[test]
 fn a_reload_moves_an_open_connection_to_another_mode() {
+    needs_all_rights();
     let server = Server::start(&USERS);
     let config = |mode| format!("[[service]]\nname = 'checkout'\nuser = 'shop'\nmode = '{mode}'\n");
     let proxy = Proxy::start(&server, &config("observe"), &[]);
@@ -46,6 +48,7 @@ fn an_observed_service_gets_no_rewrite() {
 
 #[test]
 fn a_sidecar_names_every_client() {
+    needs_all_rights();
     let config = "[[allow]]\nrule = 'flush'\nservice = 'tests'\nreason = 'its own server'\n";
     let server = Server::start(&[]);
     let sidecar = |name| Proxy::start(&server, config, &["--service", name]).call("FLUSHALL");
@@ -55,6 +58,7 @@ fn a_sidecar_names_every_client() {
 
 #[test]
 fn each_endpoint_has_its_own_server_rules_and_ttls() {
+    needs_all_rights();
     let servers = [Server::start(&[]), Server::start(&[])];
     let (proxy, [mut cache, mut queue]) = two_endpoints(
         &servers,
@@ -93,6 +97,7 @@ fn a_function_is_judged_by_the_code_on_its_own_server() {
 
 #[test]
 fn an_exception_ends_by_itself_and_its_use_is_audited() {
+    needs_all_rights();
     let allow = |command, until| {
         format!(
             "[[allow]]\nrule = 'flush'\ncommand = '{command}'\nuntil = {until}\nreason = 'incident'\n"
@@ -112,6 +117,7 @@ fn an_exception_ends_by_itself_and_its_use_is_audited() {
 
 #[test]
 fn an_exception_can_silence_a_finding_and_keep_the_rewrite() {
+    needs_all_rights();
     let (server, proxy) = start(
         "[[allow]]\nrule = ['keys', 'missing-ttl']\nkeep_rewrite = true\nreason = 'known'\n\
          [[ttl]]\nprefix = 'cache:'\nttl = '100s'\n",

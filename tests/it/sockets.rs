@@ -11,6 +11,7 @@ const BALANCED: &str =
 
 #[test]
 fn unix_sockets_on_both_sides() {
+    needs_all_rights();
     let server = Server::start(&["unixsocket redis.sock"]);
     let (upstream, socket) = (server.path("redis.sock"), server.path("guard.sock"));
     let [upstream, listen] = [&upstream, &socket].map(|path| format!("unix://{}", path.display()));
@@ -27,6 +28,7 @@ fn unix_sockets_on_both_sides() {
 
 #[test]
 fn ipv6_on_both_sides() {
+    needs_all_rights();
     let server = Server::start(&["bind ::1"]);
     let upstream = format!("redis://[::1]:{}", server.port);
     assert_guards(&Proxy::launch("", &["--upstream", &upstream, "--listen", "[::1]:0"]));
@@ -34,6 +36,7 @@ fn ipv6_on_both_sides() {
 
 #[test]
 fn a_named_upstream_may_start_after_the_proxy() {
+    needs_all_rights();
     let port = free_port();
     let proxy = Proxy::launch("", &["--upstream", &format!("localhost:{port}")]);
     proxy.logged("does not answer yet");

@@ -82,6 +82,7 @@ const SOURCES: &[&str] = &["FLUSHALL", "SET s v", "RPUSH l 1", "SADD set m", "GE
 
 #[test]
 fn every_write_leaves_an_expiry_alone_pipelined_and_in_a_transaction() {
+    needs_all_rights();
     let (server, proxy) = start(POLICY);
     for (number, &write) in WRITES.iter().enumerate() {
         for (protocol, lines) in [

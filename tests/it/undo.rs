@@ -8,6 +8,7 @@ const UNDO: &str = "[undo]\npath = 'undo'\nkeys = 's:*'\nmax_key = '64kb'\n";
 
 /// Restores what the proxy has saved into a server of its own.
 fn restored(proxy: &Proxy) -> Server {
+    needs_all_rights();
     let server = Server::start(&[]);
     let mut restore = respguard();
     restore.arg("restore").arg(proxy.path("undo")).args([

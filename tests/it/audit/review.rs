@@ -1,6 +1,7 @@
 //! The questions that a security review asks of the log.
 
 use super::*;
+use crate::support::needs_all_rights;
 
 #[test]
 fn it_tells_who_changed_the_server_and_to_what() {
@@ -25,6 +26,7 @@ fn it_tells_who_changed_the_server_and_to_what() {
 
 #[test]
 fn the_rights_in_a_long_request_are_recorded_and_a_cut_is_marked() {
+    needs_all_rights();
     let (_server, mut proxy) = start(&format!("[rules.server-admin]\naction = 'off'\n{AUDIT}"));
     let patterns: String = (0..1500).map(|number| format!(" ~app:{number}:*")).collect();
     assert_eq!(
@@ -41,6 +43,7 @@ fn the_rights_in_a_long_request_are_recorded_and_a_cut_is_marked() {
 
 #[test]
 fn the_use_of_an_exception_is_recorded_at_the_lowest_level() {
+    needs_all_rights();
     let allow = "[[allow]]\nrule = 'flush'\ncommand = 'FLUSHDB'\nreason = 'ticket 12'";
     let (_server, mut proxy) = start(&format!("{AUDIT}level = 'findings'\n{allow}"));
     proxy.connect().pipeline(&["SET k v", "FLUSHDB"]);

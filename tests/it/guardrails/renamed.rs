@@ -55,6 +55,7 @@ fn another_databases_policy_does_not_follow_a_select() {
 
 #[test]
 fn another_users_exception_does_not_follow_a_login() {
+    needs_all_rights();
     let server = renaming("AUTH", &["requirepass pw", "user app on >a ~* +@all"]);
     let config = "[[allow]]\nrule = 'flush'\nuser = 'default'\nreason = 'the administrator'";
     let proxy = Proxy::start(&server, config, &[]);

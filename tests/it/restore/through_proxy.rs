@@ -14,6 +14,7 @@ const UNDO: &str = "[undo]\npath = 'undo'\nkeys = ['*']\n";
 
 #[test]
 fn a_hundred_thousand_keys_of_all_types_survive_a_killed_proxy() {
+    needs_all_rights();
     // Redis 6.2 allows DEBUG, and does not know the setting.
     let has_setting = Server::start(&[]).is_at_least(7, 0);
     let server = Server::start(if has_setting { &["enable-debug-command local"] } else { &[] });
@@ -63,6 +64,7 @@ fn a_restore_finds_the_keys_by_who_deleted_them_and_where() {
 
 #[test]
 fn keys_deleted_through_a_cluster_return_to_their_nodes() {
+    needs_all_rights();
     let cluster = Cluster::start(3, &[]);
     let config = format!("{UNDO}[cluster]\nports = '{}'\n", free_ports(50));
     let proxy = Proxy::start(&cluster.nodes[0], &config, &[]);

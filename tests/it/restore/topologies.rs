@@ -11,6 +11,7 @@ use crate::{
 
 #[test]
 fn each_key_goes_to_its_node_even_while_its_slot_moves() {
+    needs_all_rights();
     let payload = dump(&Server::start(&[]), "v");
     let mut cluster = Cluster::start(3, &[]);
     let replica = cluster.add_replica(0);
@@ -30,6 +31,7 @@ fn each_key_goes_to_its_node_even_while_its_slot_moves() {
 
 #[test]
 fn the_sentinels_name_the_primary() {
+    needs_all_rights();
     let (primary, scratch) = (Server::start(&[]), Server::start(&[]));
     let folder = folder_with(&[copy_of(b"key", &dump(&primary, "v"))]);
     let (sentinel, gone) = (sentinel::sentinel(&primary, &[]), sentinel::sentinel(&primary, &[]));
@@ -46,6 +48,7 @@ fn the_sentinels_name_the_primary() {
 
 #[test]
 fn tls_is_verified_and_a_client_certificate_is_shown() {
+    needs_all_rights();
     let ca = Authority::new("ca");
     let (server, port) = tls_server(&ca, &[]);
     let folder = folder_with(&[copy_of(b"key", &dump(&server, "v"))]);

@@ -4,6 +4,7 @@ mod cluster;
 mod load;
 mod process;
 mod proxy;
+mod rights;
 mod server;
 #[cfg(target_os = "linux")]
 mod vitals;
@@ -13,6 +14,7 @@ pub use cluster::{Cluster, free_ports};
 pub use load::Load;
 pub use process::{Process, free_port};
 pub use proxy::{Proxy, respguard};
+pub use rights::{Rights, needs_all_rights};
 pub use server::Server;
 pub use wire::{Wire, encode, payload, show};
 

@@ -5,7 +5,7 @@ use std::{
     process::Command,
 };
 
-use super::{Process, Wire, eventually, free_port};
+use super::{Process, Rights, Wire, eventually, free_port};
 
 /// On a busy machine any command can take long enough to be reported as slow.
 const QUIET_SLOWLOG: &str = "slowlog-log-slower-than 30000000";
@@ -14,6 +14,7 @@ const QUIET_SLOWLOG: &str = "slowlog-log-slower-than 30000000";
 pub struct Server {
     process: Process,
     pub port: u16,
+    rights: Rights,
 }
 
 impl Server {
@@ -44,8 +45,9 @@ impl Server {
     /// `args` follow the configuration file on the command line.
     pub fn launch(port: u16, config: &[&str], args: &[&str]) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let config =
-            format!("port {port}\nbind 127.0.0.1\n{QUIET_SLOWLOG}\n{}\n", config.join("\n"));
+        let rights = Rights::of_this_test();
+        let common = format!("port {port}\nbind 127.0.0.1\n{QUIET_SLOWLOG}\n{}", rights.settings());
+        let config = format!("{common}{}\n", config.join("\n"));
         fs::write(folder.path().join("redis.conf"), config).unwrap();
         let mut command = Command::new(Self::binary());
         command.arg("./redis.conf").args(if args.is_empty() { &["--save", ""] } else { args });
@@ -54,18 +56,26 @@ impl Server {
             assert!(!process.has_exited(), "the server did not start");
             ["eady to accept", "Sentinel ID is"].iter().any(|sign| process.log().contains(sign))
         });
-        Self { process, port }
+        let server = Self { process, port, rights };
+        rights.apply_to_users(&server);
+        server
     }
 
     pub fn address(&self) -> String {
         format!("127.0.0.1:{}", self.port)
     }
 
+    /// An operator's connection, which may run any command.
     pub fn connect(&self) -> Wire {
+        self.rights.connect_operator(&self.address())
+    }
+
+    /// What a client of the proxy would have without it.
+    pub fn connect_as_app(&self) -> Wire {
         Wire::connect(&self.address())
     }
 
-    /// Runs one command on a new connection.
+    /// Runs one command on a new connection of the operator's.
     pub fn call(&self, line: &str) -> String {
         self.connect().call(line)
     }

@@ -14,6 +14,8 @@ use super::PATIENCE;
 pub struct Wire {
     pub socket: Socket,
     unread: Vec<u8>,
+    /// Applies to each command before it is sent.
+    pub(super) translate: fn(&str) -> String,
 }
 
 impl Wire {
@@ -36,7 +38,7 @@ impl Wire {
     pub fn over(socket: Socket) -> Self {
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.set_write_timeout(Some(PATIENCE)).unwrap();
-        Self { socket, unread: Vec::new() }
+        Self { socket, unread: Vec::new(), translate: str::to_owned }
     }
 
     /// Sends one command and returns its reply.
@@ -47,7 +49,7 @@ impl Wire {
 
     /// Like [`call`](Self::call), but `None` if the connection closes.
     pub fn try_call(&mut self, line: &str) -> Option<String> {
-        self.socket.write_all(&encode(&[line])).ok()?;
+        self.socket.write_all(&encode(&[(self.translate)(line)])).ok()?;
         self.frame().map(|frame| show(&frame))
     }
 
@@ -66,7 +68,8 @@ impl Wire {
     /// Sends the commands in one write.
     #[track_caller]
     pub fn send(&mut self, lines: &[impl AsRef<str>]) -> &mut Self {
-        self.write(&encode(lines))
+        let lines: Vec<_> = lines.iter().map(|line| (self.translate)(line.as_ref())).collect();
+        self.write(&encode(&lines))
     }
 
     #[track_caller]
