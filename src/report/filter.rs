@@ -123,7 +123,7 @@ impl Filter {
         self.passes_time(record.time())
             && self.passes_name(record.command(), spec, Some(record))
             && any_of(&self.matcher.dbs, |&db| record.db == Some(db) || reaches_every_db(spec))
-            && (!self.picks_commands() || self.passes_sender(record.sender()))
+            && (!self.picks_senders() || self.passes_sender(record.sender()))
     }
 
     pub(super) fn passes_keys(&self, record: &AuditRecord, spec: &Spec) -> bool {
@@ -181,6 +181,11 @@ impl Filter {
             false if client_names.len().max(addresses.len()) >= FULL_EXAMPLES => Passing::Unknown,
             false => Passing::None,
         }
+    }
+
+    fn picks_senders(&self) -> bool {
+        let Matcher { services, endpoints, users, clients, addresses, .. } = &self.matcher;
+        services.len() + endpoints.len() + users.len() + clients.len() + addresses.len() > 0
     }
 
     fn passes_sender(&self, sender: Sender) -> bool {

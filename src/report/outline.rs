@@ -28,6 +28,8 @@ pub struct Section {
     pub id: &'static str,
     pub title: &'static str,
     pub kind: Kind,
+    /// A sentence before the rows.
+    pub intro: String,
     pub rows: Vec<Row>,
     /// Says that the list is cut, or what it cannot show.
     pub note: String,
@@ -161,7 +163,8 @@ impl Section {
     ) -> Self {
         let note = cut(ROWS, rows.len());
         let rows = rows.take(ROWS).collect();
-        Self { id, title, kind: Kind::List, rows, note, ttl_config: String::new() }
+        let (intro, ttl_config) = Default::default();
+        Self { id, title, kind: Kind::List, intro, rows, note, ttl_config }
     }
 
     fn list(
@@ -194,17 +197,19 @@ impl Section {
 
 fn draft(draft: &Draft) -> Section {
     let section = Section::counts("draft", "Under the configuration", &draft.changes, grouped);
-    let outcome = match draft.changed {
-        0 => "The configuration would change nothing that this log can show".into(),
-        count => format!("The configuration would treat {} differently", counted(count, "command")),
+    let intro = match draft.changed {
+        0 => "The configuration would change nothing that this log can show.".into(),
+        count => {
+            format!("The configuration would treat {} differently.", counted(count, "command"))
+        }
     };
     let limits = format!(
         "A log holds no values, options, scripts or replies. So it cannot show what a script \
          calls, or any case of these rules that was not a finding at the time: {}.",
         draft.not_judged.join(", ")
     );
-    let note = format!("{} {outcome}. {limits}", section.note).trim_start().into();
-    Section { kind: Kind::Lead, note, ..section }
+    let note = format!("{} {limits}", section.note).trim_start().into();
+    Section { kind: Kind::Lead, intro, note, ..section }
 }
 
 /// Where the traffic went, and under which policies.

@@ -60,6 +60,9 @@ pub fn write_around(
 
 fn write_section(section: &Section, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "{LABEL}{}{LABEL:#}", section.title)?;
+    if !section.intro.is_empty() {
+        writeln!(out, "  {BOLD}{}{BOLD:#}", section.intro)?;
+    }
     let width = section.rows.iter().map(|row| row.figure.chars().count()).max().unwrap_or(0);
     let gap = if width == 0 { "" } else { "  " };
     for row in &section.rows {

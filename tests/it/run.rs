@@ -141,6 +141,15 @@ fn a_baseline_fails_the_run_only_on_what_is_new() {
     }
 }
 
+/// Release 0.2.0 wrote this file. Never change it.
+#[test]
+fn the_baseline_of_an_earlier_release_stays_readable() {
+    let known = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/baseline-0.2.json");
+    let mut job = job(&["--sandbox", "--baseline", known], "redis FLUSHDB 'SETNX lock:7 a'");
+    assert!(job.wait().success());
+    job.logged("0 new, 2 known, 0 fixed");
+}
+
 #[test]
 fn exceptions_are_listed_by_whether_they_matched() {
     let config = tempfile::NamedTempFile::new().unwrap();

@@ -250,6 +250,7 @@ fn a_cut_list_says_so_and_suggestions_go_by_memory() {
 
 #[test]
 fn it_reaches_a_primary_through_sentinel_and_over_tls() {
+    needs_all_rights();
     let ca = Authority::new("ca");
     let (server, port) = tls_server(&ca, &["tls-auth-clients no"]);
     server.call("SET only v");

@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use crate::{
     guard::{Action, ShapeFolder, rules, shape},
     observe::{Finding, Sender},
-    report::{Period, filter::folds_to, input::AuditRecord},
+    report::{Filter, Period, filter::folds_to, input::AuditRecord},
 };
 
 /// Past this many groups only commands that pass the filter start one, up to twice as many.
@@ -50,12 +50,13 @@ impl CommandGroups {
     pub fn add(
         &mut self,
         record: &AuditRecord,
-        is_in_time: bool,
         passes: bool,
+        filter: &Filter,
         folder: &mut ShapeFolder,
     ) {
         let (sender, command) = (record.sender(), record.command());
-        let mut one = Commands { all: 1, in_time: is_in_time.into(), ..Commands::default() };
+        let in_time = filter.passes_time(record.time()).into();
+        let mut one = Commands { all: 1, in_time, ..Commands::default() };
         if passes {
             one.passed = 1;
             Period::extend(&mut one.period, record.time());
@@ -67,16 +68,11 @@ impl CommandGroups {
         let verdict = (rule.zip(record.verdict))
             .map(|(rule, action)| (rule.into(), action, record.enforced != Some(false)));
 
-        let keys = record.keys.iter().map(|key| shape(key));
-        let mut shapes = BTreeSet::new();
-        for shape in keys.chain(record.shapes.iter().map(|shape| shape.to_str_lossy().into())) {
-            // The proxy learns to fold from one key of each finding, and from no other command.
-            let teaches = verdict.is_some() && shapes.is_empty();
-            shapes.insert(if teaches { folder.learn(&shape) } else { folder.refold(&shape) });
-            if shapes.len() == SHAPES_PER_GROUP {
-                break;
-            }
-        }
+        // A search for a key rejects nearly every command, and their shapes would triple its time.
+        let shapes = match passes || verdict.is_some() || filter.matcher.keys.is_empty() {
+            true => shapes_of(record, verdict.is_some(), folder),
+            false => BTreeSet::new(),
+        };
         let db = record.db.filter(|_| command == "FLUSHDB");
         let group =
             Group { command: command.into(), sender: sender.grouped(), verdict, shapes, db };
@@ -148,6 +144,24 @@ impl Commands {
         add_examples(&mut self.names, &other.names);
         add_examples(&mut self.addresses, &other.addresses);
     }
+}
+
+fn shapes_of(
+    record: &AuditRecord,
+    has_verdict: bool,
+    folder: &mut ShapeFolder,
+) -> BTreeSet<String> {
+    let keys = record.keys.iter().map(|key| shape(key));
+    let mut shapes = BTreeSet::new();
+    for shape in keys.chain(record.shapes.iter().map(|shape| shape.to_str_lossy().into())) {
+        // The proxy learns to fold from one key of each finding, and from no other command.
+        let teaches = has_verdict && shapes.is_empty();
+        shapes.insert(if teaches { folder.learn(&shape) } else { folder.refold(&shape) });
+        if shapes.len() == SHAPES_PER_GROUP {
+            break;
+        }
+    }
+    shapes
 }
 
 fn add_examples<T: PartialEq + Clone>(examples: &mut Vec<T>, more: &[T]) {

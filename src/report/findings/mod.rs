@@ -43,7 +43,7 @@ struct Recorded {
 impl FindingTally {
     pub fn add_command(&mut self, record: &AuditRecord, passes: bool, filter: &Filter) {
         if record.verdict.is_some() || filter.splits_findings() {
-            self.commands.add(record, filter.passes_time(record.time()), passes, &mut self.folder);
+            self.commands.add(record, passes, filter, &mut self.folder);
         }
     }
 

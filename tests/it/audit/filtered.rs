@@ -98,6 +98,22 @@ fn a_finding_behind_a_stronger_verdict_keeps_its_count() {
 }
 
 #[test]
+fn no_command_counts_twice_when_shapes_fold_or_the_proxys_table_overflows() {
+    let (_server, mut proxy) = start(AUDIT);
+    let word = |n: usize| ["ba", "de", "ki", "lo", "mu", "na", "pe", "ri", "so", "tu"][n % 10];
+    let folding =
+        (0..100).map(|n| format!("SETNX post:{}{}-n-{} a", word(n), word(n / 10), word(n)));
+    proxy.connect().pipeline(&Vec::from_iter(folding));
+    let named = (0..4000).flat_map(|n| [format!("CLIENT SETNAME test-{n}"), "SETNX k a".into()]);
+    proxy.connect().pipeline(&Vec::from_iter(named));
+    proxy.stop(Signal::TERM);
+
+    let found = fields(&report(&proxy), &["shape", "count"]);
+    let counts = found.as_array().unwrap().iter().map(|row| row[1].as_u64().unwrap());
+    assert_eq!((counts.sum::<u64>(), &found[0]), (4100, &json!(["post:{id}", 100])));
+}
+
+#[test]
 fn a_ttl_that_was_not_needed_and_a_silenced_rewrite_are_no_findings() {
     let policy = "[[ttl]]\nprefix = 'cart:'\nttl = '1h'\n\
                   [[allow]]\nrule = 'keys'\nkeep_rewrite = true\nreason = 'known'";
