@@ -29,12 +29,46 @@ groups:
           description: The audit log cannot be written. Check its disk.
 
       - alert: RespguardBlockedCommands
-        expr: sum by (rule, service) (increase(respguard_verdicts_total{action="block", enforced="true"}[10m])) > 0
+        expr: sum by (job, dashboard, owner, service, rule) (increase(respguard_verdicts_total{action="block", enforced="true"}[10m])) > 0
         labels:
           severity: warning
         annotations:
           summary: "The rule {{ $labels.rule }} is blocking commands{{ with $labels.service }} from {{ . }}{{ end }}"
           description: The dashboard names the client and gives the fix.
+          # The scrape target's `dashboard` label, or else the proxy on which the rule has acted most.
+          dashboard: &findings >-
+            {{ with $labels.dashboard }}{{ reReplaceAll "/$" "" . }}{{ else }}http://
+            {{- range printf "topk(1, respguard_verdicts_total{job=%q, rule=%q, service=%q})" $labels.job $labels.rule $labels.service | query }}
+            {{- .Labels.instance }}{{ end }}{{ end -}}
+            /?rule={{ urlquery $labels.rule }}{{ with $labels.service }}&service={{ urlquery . }}{{ end }}
+
+      - alert: RespguardWouldBlock
+        expr: sum by (job, dashboard, owner, service, rule) (increase(respguard_verdicts_total{action="block", enforced="false"}[1h])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The rule {{ $labels.rule }} would block commands{{ with $labels.service }} from {{ . }}{{ end }}"
+          description: They will fail once the rule is enforced. The dashboard gives the fix, and an exception to paste.
+          dashboard: *findings
+
+      - alert: RespguardNewFinding
+        expr: time() - max by (job, dashboard, owner, service, rule) (respguard_newest_finding_timestamp_seconds) < 3600
+        for: 1m
+        labels:
+          severity: info
+        annotations:
+          summary: "The rule {{ $labels.rule }} has a new finding{{ with $labels.service }} for {{ . }}{{ end }}"
+          description: The dashboard shows the command, the harm and the fix.
+          dashboard: *findings
+
+      - alert: RespguardFleetStoreDown
+        expr: respguard_fleet_store_up == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the fleet's store"
+          description: It keeps its last share of each budget, and the others do not see its findings. Its dashboard gives the error.
 
       - alert: RespguardTtlsNotAttached
         expr: increase(respguard_ttl_attachments_total{outcome="failed"}[10m]) > 0

@@ -15,6 +15,7 @@
 //! | [`observe`] | Findings, traffic figures and health |
 //! | [`audit`] | The audit log |
 //! | [`undo`] | The store of deleted keys |
+//! | [`fleet`] | What several proxies share through a Redis of their own |
 //! | [`report`] | Audit logs and captures, as text, JSON, JUnit or HTML |
 //! | [`web`] | The dashboard and the HTTP endpoint |
 //! | [`proxy`] | Sockets, threads, TLS, Sentinel and Cluster |
@@ -30,6 +31,7 @@ pub mod cli;
 #[warn(clippy::disallowed_methods)]
 pub mod command;
 pub mod config;
+pub mod fleet;
 #[warn(clippy::disallowed_methods)]
 pub mod guard;
 #[warn(clippy::disallowed_methods)]

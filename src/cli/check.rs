@@ -95,7 +95,7 @@ fn on_or_off(is_on: bool) -> String {
     if is_on { "on" } else { "off" }.into()
 }
 
-fn server_facts(server: &ServerConfig, policy: &Policy) -> [(&'static str, String); 8] {
+fn server_facts(server: &ServerConfig, policy: &Policy) -> [(&'static str, String); 9] {
     [
         ("mode", MODES.name(policy.mode).into()),
         ("workers", server.workers.to_string()),
@@ -104,6 +104,13 @@ fn server_facts(server: &ServerConfig, policy: &Policy) -> [(&'static str, Strin
         ("audit", server.audit.as_ref().map_or(on_or_off(false), describe_audit)),
         ("undo", server.undo.as_ref().map_or(on_or_off(false), describe_undo)),
         ("http", server.http.as_ref().map_or(on_or_off(false), describe_http)),
+        (
+            "fleet",
+            server
+                .fleet
+                .as_ref()
+                .map_or(on_or_off(false), |it| format!("{} in {}", it.name, it.url())),
+        ),
         ("limits", describe_limits(&server.limits)),
     ]
 }
@@ -211,7 +218,8 @@ fn rule_row(rule: &ActiveRule) -> [String; 3] {
 fn service_row(service: &Service) -> [String; 2] {
     let details = outline::service_details(service).join(", ");
     let details = if service.matcher.conditions().is_empty() { "every client" } else { &details };
-    [service.name.to_string(), printable(details).to_string()]
+    let owner = service.owner.as_ref().map(|owner| format!(", owner {owner}")).unwrap_or_default();
+    [service.name.to_string(), printable(&format!("{details}{owner}")).to_string()]
 }
 
 fn ttl_row(policy: &TtlPolicy) -> [String; 3] {

@@ -72,6 +72,7 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     let mut config = flags.serve.source().load()?;
     // The command is a plain local client, even if production uses TLS or the PROXY protocol.
     config.server.endpoints.truncate(1);
+    config.server.fleet = None;
     let endpoint = &mut config.server.endpoints[0];
     (endpoint.proxy_protocol, endpoint.tls.identity) = (false, None);
     // Findings go in the report at the end, and not in the middle of the command's output.

@@ -229,7 +229,7 @@ fn topology(
     }
 }
 
-fn login(
+pub(super) fn login(
     table: &mut TomlTable,
     variable: Option<SecretString>,
 ) -> Parsed<Option<Arc<Credentials>>> {

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use super::{Address, AuditConfig, UndoConfig, Upstream};
+use super::{Address, AuditConfig, FleetConfig, UndoConfig, Upstream};
 use crate::{
     guard::{Credentials, Policy},
     session::Limits,
@@ -29,6 +29,7 @@ pub struct ServerConfig {
     pub audit: Option<AuditConfig>,
     pub undo: Option<UndoConfig>,
     pub http: Option<HttpConfig>,
+    pub fleet: Option<FleetConfig>,
 }
 
 /// One listening address and the server behind it.
@@ -121,7 +122,7 @@ impl ServerConfig {
     /// The settings in which the two differ, by their names in the file.
     pub fn changed_settings(&self, other: &Self) -> Vec<&'static str> {
         // No `..` here, so that a new setting cannot be forgotten.
-        let Self { endpoints, workers, reuse_port, limits, audit, undo, http } = self;
+        let Self { endpoints, workers, reuse_port, limits, audit, undo, http, fleet } = self;
         let mut differences = match (&endpoints[..], &other.endpoints[..]) {
             ([old], [new]) if old.name.is_none() && new.name.is_none() => old.differences(new),
             (old, new) => vec![("[[endpoint]]", old != new)],
@@ -133,6 +134,7 @@ impl ServerConfig {
             ("[audit]", *audit != other.audit),
             ("[undo]", *undo != other.undo),
             ("[http]", *http != other.http),
+            ("[fleet]", *fleet != other.fleet),
         ]);
         differences.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
     }
@@ -181,6 +183,7 @@ impl Default for ServerConfig {
             audit: None,
             undo: None,
             http: None,
+            fleet: None,
         }
     }
 }

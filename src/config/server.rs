@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{
     AuditConfig, EndpointConfig, HttpConfig, Overrides, ProxyLimits, ServerConfig,
     address::parse_http,
-    audit,
+    audit, fleet,
     table::{Parsed, TomlTable},
     undo,
     units::{self, DAY, TERABYTE},
@@ -29,6 +29,7 @@ pub fn read(
         top.section("audit", |table| audit::read(table, overrides.audit.clone(), folder))?;
     server.undo = top.section("undo", |table| undo::read(table, folder))?;
     server.http = top.section("http", |table| http(table, overrides))?;
+    server.fleet = top.section("fleet", |table| fleet::read(table, overrides, folder))?;
     apply(overrides, &mut server);
     Ok(server)
 }
@@ -36,6 +37,8 @@ pub fn read(
 fn apply(overrides: &Overrides, server: &mut ServerConfig) {
     server.workers = overrides.workers.unwrap_or(server.workers);
     server.reuse_port = overrides.reuse_port.unwrap_or(server.reuse_port);
+    // What happens to a throwaway server must not count for the real one's fleet.
+    server.fleet.take_if(|_| overrides.sandbox);
     if server.audit.is_none() {
         server.audit = overrides.audit.clone().map(AuditConfig::new);
     }

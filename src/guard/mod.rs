@@ -35,7 +35,10 @@ pub use policy::{
     TtlPolicy, Value, WallClock, job_queue_under,
 };
 pub use scripts::{Script, ScriptName, ScriptSource, Scripts, Sha};
-pub use tables::{Allowance, Rate, RecentMap, fingerprint, fingerprint_of};
+pub use tables::{
+    Allowance, Budget, MAX_BUSY_SPENDERS, Portion, Rate, RecentMap, SharedBudget, Shares, Spender,
+    Tallies, Tally, TallyRow, Usage, fingerprint, fingerprint_of,
+};
 pub use team::{Drill, Fault, Injection, RateLimit, RateScope, RateUnit, ServerError, TeamRule};
 
 #[cfg(test)]

@@ -47,6 +47,6 @@ impl fmt::Display for Origin {
     }
 }
 
-fn ip(client: &Client) -> Option<IpAddr> {
+pub(super) fn ip(client: &Client) -> Option<IpAddr> {
     client.address.map(|address| address.ip().to_canonical())
 }

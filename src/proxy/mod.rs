@@ -11,6 +11,7 @@ mod closing;
 mod dialer;
 mod endpoint;
 mod environment;
+mod fleet;
 mod internal;
 mod listener;
 mod mailbox;
@@ -43,11 +44,12 @@ use anyhow::Context as _;
 use tokio::task::JoinSet;
 
 use self::{
-    backend::Backend, endpoint::Endpoint, environment::Environment, mailbox::Message,
-    workers::Workers,
+    backend::Backend, endpoint::Endpoint, environment::Environment, fleet::Membership,
+    mailbox::Message, workers::Workers,
 };
 use crate::{
     config::{Address, Config, units::MODES},
+    fleet::Fleet,
     observe::Telemetry,
     web,
 };
@@ -60,6 +62,7 @@ pub struct Proxy {
     env: Arc<Environment>,
     address: Address,
     workers: Workers,
+    membership: Option<Membership>,
     /// The tasks that bring in new clients.
     intake: JoinSet<()>,
     /// The tasks that go on while clients drain.
@@ -78,11 +81,14 @@ impl Proxy {
         for endpoint in &env.endpoints {
             open.push(topology::start(endpoint, &acceptor, &mut intake).await?);
         }
+        let join = |config| Membership::start(&env, config, &open[0].0);
+        let membership = env.config.fleet.clone().map(join).transpose()?;
         if let Some(config) = env.config.http.clone() {
             let listener = listener::bind_tcp(config.listen, env.config.reuse_port)
                 .with_context(|| format!("cannot serve HTTP on {}", config.listen))?;
             tracing::info!("dashboard and metrics on http://{}", listener.local_addr()?);
-            services.spawn(web::serve(listener, config, env.http_sources(&open)));
+            let fleet = membership.as_ref().map(|membership| membership.fleet.clone());
+            services.spawn(web::serve(listener, config, env.http_sources(&open, fleet)));
             for (_, backend) in &open {
                 services.spawn(upkeep::watch_upstream(backend.clone()));
             }
@@ -94,7 +100,7 @@ impl Proxy {
             tracing::info!(endpoint, %upstream, %mode, workers, "listening on {address}");
         }
         let address = open.swap_remove(0).0;
-        Ok(Self { env, address, workers, intake, services })
+        Ok(Self { env, address, workers, membership, intake, services })
     }
 
     /// Where clients connect to the first endpoint.
@@ -127,11 +133,18 @@ impl Proxy {
         self.env.undo.iter().for_each(|store| store.close());
         self.env.outputs.audit_findings();
         self.env.outputs.audit.iter().for_each(|audit| audit.close());
+        if let Some(membership) = self.membership {
+            membership.leave().await;
+        }
     }
 }
 
 impl Environment {
-    fn http_sources(&self, open: &[(Address, Arc<Backend>)]) -> web::Sources {
+    fn http_sources(
+        &self,
+        open: &[(Address, Arc<Backend>)],
+        fleet: Option<Arc<Fleet>>,
+    ) -> web::Sources {
         let describe = |(address, backend): &(Address, Arc<Backend>)| {
             let Endpoint { config, policy, upstream_up, .. } = &*backend.endpoint;
             web::Endpoint {
@@ -145,6 +158,7 @@ impl Environment {
         web::Sources {
             audit: self.outputs.audit.clone(),
             telemetry: self.outputs.telemetry.clone(),
+            fleet,
             endpoints: open.iter().map(describe).collect(),
         }
     }

@@ -20,13 +20,15 @@ use tokio_rustls::{
 use self::verifier::Verifier;
 use super::stream::Stream;
 use crate::{
-    config::{Address, EndpointConfig, TlsConfig, TlsIdentity},
+    config::{Address, EndpointConfig, FleetConfig, TlsConfig, TlsIdentity},
     guard::fingerprint,
 };
 
 pub struct Tls {
     endpoint: EndpointConfig,
     loaded: ArcSwap<Loaded>,
+    /// The setting that names the CA to trust, for messages.
+    ca_setting: &'static str,
 }
 
 #[derive(Clone)]
@@ -40,7 +42,13 @@ struct Loaded {
 impl Tls {
     pub fn load(endpoint: &EndpointConfig) -> anyhow::Result<Self> {
         let loaded = ArcSwap::from_pointee(Loaded::read(endpoint)?);
-        Ok(Self { endpoint: endpoint.clone(), loaded })
+        Ok(Self { endpoint: endpoint.clone(), loaded, ca_setting: "`upstream_ca` under [tls]" })
+    }
+
+    pub fn for_fleet(FleetConfig { store, ca, .. }: &FleetConfig) -> anyhow::Result<Self> {
+        let tls = TlsConfig { upstream_ca: ca.clone(), ..TlsConfig::default() };
+        let endpoint = EndpointConfig { upstream: store.clone(), tls, ..EndpointConfig::default() };
+        Ok(Self { ca_setting: "`ca` under [fleet]", ..Self::load(&endpoint)? })
     }
 
     /// Loads the files again if they have changed. Bad files leave the old certificates in use.
@@ -67,7 +75,10 @@ impl Tls {
             .ok_or_else(|| io::Error::other("TLS is not configured"))?;
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         Ok(Stream::tls(
-            Box::pin(connector.connect(name, stream)).await.map_err(with_advice)?.into(),
+            Box::pin(connector.connect(name, stream))
+                .await
+                .map_err(|error| with_advice(error, self.ca_setting))?
+                .into(),
         ))
     }
 }
@@ -130,11 +141,11 @@ fn connector(endpoint: &EndpointConfig) -> anyhow::Result<TlsConnector> {
     Ok(Arc::new(client).into())
 }
 
-fn with_advice(error: io::Error) -> io::Error {
+fn with_advice(error: io::Error, ca_setting: &str) -> io::Error {
     use CertificateError::{Other, UnknownIssuer};
     match error.get_ref().and_then(|cause| cause.downcast_ref()) {
         Some(Error::InvalidCertificate(UnknownIssuer | Other(_))) => io::Error::other(format!(
-            "{error}. Set `upstream_ca` under [tls] to the certificate of the server's CA, or to \
+            "{error}. Set {ca_setting} to the certificate of the server's CA, or to \
              the server's own if it is self-signed"
         )),
         _ => error,

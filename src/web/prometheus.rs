@@ -3,21 +3,15 @@
 //! Workers count in plain integers, which keeps atomic operations off the forwarding path. A scrape
 //! copies the totals into the recorder, which lives as long as the HTTP endpoint.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+mod services;
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use metrics::{Key, Label, counter, describe_counter, describe_gauge, gauge};
 use metrics_exporter_prometheus::{LabelSet, PrometheusBuilder, PrometheusRecorder, formatting};
 
 use super::sources::{Endpoint, Sources};
-use crate::{
-    command::COMMANDS,
-    guard::{Action, Mode},
-    observe::{Health, VerdictKind},
-    session::Counters,
-};
+use crate::{command::COMMANDS, guard::Mode, observe::Health, session::Counters};
 
 /// Label values come from the command table and the configuration, never from traffic.
 pub struct Metrics {
@@ -118,8 +112,8 @@ impl Metrics {
             gauge!("respguard_enforcing").set(u8::from(enforcing));
         });
         let mut text = self.recorder.handle().render();
-        write_verdicts(&mut text, sources);
-        write_server_seconds(&mut text, sources);
+        services::write(&mut text, sources);
+        write_store_state(&mut text, sources);
         write_policy_hashes(&mut text, &sources.endpoints);
         write_latencies(&mut text, &totals);
         text
@@ -143,60 +137,16 @@ fn record_totals(totals: &Counters, health: &Health) {
     }
 }
 
-/// A recorder never forgets a series, so it would keep those of every rule that it has seen.
-fn write_verdicts(text: &mut String, sources: &Sources) {
-    const NAME: &str = "respguard_verdicts_total";
-    let mut verdicts = BTreeMap::from_iter(sources.telemetry.findings.verdicts());
-    // `increase` misses a first verdict unless its series was there before, at 0.
-    for kind in sources.endpoints.iter().flat_map(expected_verdicts) {
-        verdicts.entry(kind).or_default();
-    }
-    write_header(text, NAME, "counter", "Times that a rule acted, or would have.");
-    for (kind, count) in verdicts {
-        let mut labels = vec![
-            Label::new("rule", kind.rule),
-            Label::new("action", kind.action.as_str()),
-            Label::new("enforced", kind.enforced.to_string()),
-        ];
-        labels.extend(label("service", &kind.service).chain(label("endpoint", &kind.endpoint)));
-        write_sample(text, NAME, None, labels, count as f64);
-    }
-}
-
-/// For services it has only the rules that block, since rules times services would be thousands.
-fn expected_verdicts(endpoint: &Endpoint) -> Vec<VerdictKind> {
-    let (policy, mut kinds) = (endpoint.policy.load(), Vec::new());
-    let services = policy.services().iter().map(|service| (Some(&service.name), service.mode));
-    for (service, mode) in services.chain([(None, None)]) {
-        let least = if service.is_some() { Action::Block } else { Action::Warn };
-        let rules = policy.rules().iter().filter(|rule| rule.action >= least);
-        kinds.extend(rules.map(|rule| VerdictKind {
-            rule: rule.info.id.clone(),
-            action: rule.action,
-            enforced: mode.unwrap_or(policy.mode) == Mode::Enforce,
-            service: service.cloned(),
-            endpoint: endpoint.name.clone(),
-        }));
-    }
-    kinds
-}
-
-/// A `metrics` counter holds only whole numbers.
-fn write_server_seconds(text: &mut String, sources: &Sources) {
-    const NAME: &str = "respguard_server_seconds_total";
-    let mut seconds = sources.telemetry.traffic.server_seconds();
-    let policy = sources.endpoints[0].policy.load();
-    for service in policy.services().iter().map(|it| Some(it.name.clone())).chain([None]) {
-        seconds.entry(service).or_default();
-    }
-    write_header(text, NAME, "counter", "The servers' time that a service has taken, estimated.");
-    for (service, seconds) in seconds {
-        write_sample(text, NAME, None, label("service", &service).collect(), seconds);
-    }
-}
-
 fn label(name: &'static str, value: &Option<Arc<str>>) -> impl Iterator<Item = Label> {
     value.clone().map(|value| Label::new(name, value)).into_iter()
+}
+
+fn write_store_state(text: &mut String, sources: &Sources) {
+    const NAME: &str = "respguard_fleet_store_up";
+    write_header(text, NAME, "gauge", "0 if the last exchange with the fleet's store failed.");
+    if let Some(fleet) = &sources.fleet {
+        write_sample(text, NAME, None, Vec::new(), fleet.status().error.is_none().into());
+    }
 }
 
 /// A recorder never forgets a series, so it would go on showing the hashes of earlier policies.

@@ -7,11 +7,12 @@ use std::sync::{
 
 use arc_swap::ArcSwap;
 
-use crate::{audit::Audit, guard::Policy, observe::Telemetry};
+use crate::{audit::Audit, fleet::Fleet, guard::Policy, observe::Telemetry};
 
 pub struct Sources {
     pub telemetry: Telemetry,
     pub audit: Option<Arc<Audit>>,
+    pub fleet: Option<Arc<Fleet>>,
     /// At least one.
     pub endpoints: Vec<Endpoint>,
 }

@@ -76,8 +76,10 @@ fn every_setting_of_every_rule_can_be_written_as_it_is_shown() {
 fn the_manuals_examples_load_and_its_limits_are_the_defaults() {
     let pages = [
         MANUAL,
+        include_str!("../../docs/alerts.md"),
         include_str!("../../docs/audit.md"),
         include_str!("../../docs/ci.md"),
+        include_str!("../../docs/fleet.md"),
         include_str!("../../docs/monitoring.md"),
         include_str!("../../docs/topologies.md"),
     ];

@@ -76,7 +76,8 @@ fn traffic_adds_no_label() {
 
 #[test]
 fn alerts_grafana_and_the_manual_name_only_real_metrics() {
-    let (_server, proxy) = start_with_http("");
+    let (_server, proxy) =
+        start_with_http("[[service]]\nname = 'new'\nuser = 'new'\nmode = 'observe'");
     proxy.call("PING");
     eventually("a command is counted", || proxy.get("/metrics").contains("command=\"PING\""));
     let output = proxy.get("/metrics");
@@ -92,7 +93,9 @@ fn alerts_grafana_and_the_manual_name_only_real_metrics() {
             let Some((name, rest)) = selector.split_once('{') else { continue };
             let series = format!("respguard_{name}");
             let labels = rest.split('}').next().unwrap().split(", ");
-            let labels: Vec<_> = labels.filter(|label| !label.starts_with("instance")).collect();
+            let labels: Vec<_> = labels
+                .filter(|label| !label.starts_with("instance") && !label.ends_with("%q"))
+                .collect();
             let matches = |line: &str| {
                 line.starts_with(&series) && labels.iter().all(|label| line.contains(label))
             };

@@ -40,12 +40,8 @@ impl<T: Default> OpenConnections<T> {
         Some((*count, value))
     }
 
-    pub fn total(&self) -> usize {
-        self.origins.len()
-    }
-
-    /// The origin with the most connections, and their number.
-    pub fn largest(&self) -> Option<(&Origin, u64)> {
-        self.counts.iter().map(|(origin, (count, _))| (origin, *count)).max_by_key(|it| it.1)
+    /// Each origin, and the number of its connections.
+    pub fn counts(&self) -> impl Iterator<Item = (&Origin, u64)> {
+        self.counts.iter().map(|(origin, (count, _))| (origin, *count))
     }
 }

@@ -7,17 +7,23 @@ use std::{
 
 use redis_protocol::resp2::types::OwnedFrame;
 
-use crate::guard::{Origin, RecentMap, RuleContext, fingerprint_of, shape, tables::Window};
+use crate::guard::{
+    Budget, Origin, RecentMap, RuleContext, Spender, fingerprint_of, shape, tables::Window,
+};
 
 /// The time between the two readings of DBSIZE.
 pub const CHECK_TIME: Duration = Duration::from_secs(3);
 /// Keys that were deleted this shortly before the first reading count as lost, like those after it.
 const LEAD_TIME: Duration = Duration::from_secs(1);
+/// No database is this large, and the bound keeps sums of sizes from overflowing.
+const LARGEST_SIZE: u64 = 1 << 48;
 
 /// Reads DBSIZE twice whenever an origin has deleted another `max_keys` within `period`.
 pub struct Shrinkage {
     limits: Limits,
     states: Arc<RecentMap<Nodes>>,
+    /// Tells how much the origin deletes through other proxies.
+    budget: Arc<Budget<Window>>,
 }
 
 #[derive(Clone, Copy)]
@@ -78,8 +84,16 @@ struct Check {
     at_most: u64,
     /// The deletions before those.
     earlier: u64,
-    /// The first reading, plus the keys that had gone by then.
-    size_before: Option<u64>,
+    /// The first reading, and the keys that had gone by then.
+    before: Option<(u64, u64)>,
+}
+
+/// The second reading of DBSIZE.
+#[derive(Clone, Copy)]
+struct Reading {
+    size: Option<u64>,
+    /// With a store, how many keys the origin deletes in the fleet for each on this proxy.
+    fleet_factor: Option<f64>,
 }
 
 struct Loss {
@@ -89,13 +103,18 @@ struct Loss {
 }
 
 impl Shrinkage {
-    pub fn new(limits: Limits) -> Self {
-        Self { limits, states: Arc::new(RecentMap::new(4096, limits.memory())) }
+    pub fn new(limits: Limits, budget: Arc<Budget<Window>>) -> Self {
+        Self { limits, states: Arc::new(RecentMap::new(4096, limits.memory())), budget }
     }
 
     pub fn add(&self, cx: &mut RuleContext, key: Option<&[u8]>, deleted: Deleted) {
         let (client, mut limits, now) = (cx.client, self.limits, cx.now);
         let (id, node) = (fingerprint_of((Origin::fingerprint(client), client.db)), client.node);
+        let is_shared = self.budget.is_shared();
+        if is_shared {
+            let count = |spent: &mut Window, _| spent.add(deleted.keys, limits.period, now);
+            self.budget.spend(Spender::origin_of(client), deleted.keys, now, count);
+        }
         let begins = self.states.upsert(id, now, |nodes| {
             // However few keys follow a finding, they are checked, so that its total is complete.
             if nodes.reported.as_ref().is_some_and(|it| now < it.1 && it.0 == key.map(shape)) {
@@ -104,7 +123,9 @@ impl Shrinkage {
             if deleted.certainty == Certainty::AtMost {
                 nodes.is_bound_until = Some(now + limits.memory());
             }
-            let (state, limits) = nodes.get(node, limits, now);
+            // If the fleet goes over `max_keys`, one of its proxies goes over an equal share.
+            let max_keys = limits.max_keys.min(self.budget.equal_share().into());
+            let (state, limits) = nodes.get(node, Limits { max_keys, ..limits }, now);
             state.add(deleted, limits, now)
         });
         if !begins {
@@ -114,15 +135,18 @@ impl Shrinkage {
         cx.confirm_later(key, Duration::ZERO, &[b"DBSIZE"], move |reply, _| {
             states.modify(id, now, |nodes| {
                 if let Some(check) = &mut nodes.get(node, limits, now).0.check {
-                    check.size_before = size(reply).map(|size| size + check.certain);
+                    check.before = size(reply).map(|size| (size, check.certain));
                 }
             });
             None
         });
-        let (states, end) = (self.states.clone(), now + CHECK_TIME);
+        let (states, budget, end) = (self.states.clone(), self.budget.clone(), now + CHECK_TIME);
         cx.confirm_later(key, CHECK_TIME, &[b"DBSIZE"], move |reply, finding| {
             let shape = finding.key.as_deref().map(shape);
-            states.upsert(id, end, |nodes| nodes.conclude(node, size(reply), shape, limits, end))
+            let fleet_factor =
+                is_shared.then(|| budget.fleet_factor(Spender::origin_of(&finding.client)));
+            let reading = Reading { size: size(reply), fleet_factor };
+            states.upsert(id, end, |nodes| nodes.conclude(node, reading, shape, limits, end))
         });
     }
 }
@@ -131,6 +155,14 @@ impl Limits {
     /// How long deletions are remembered.
     fn memory(self) -> Duration {
         self.period.max(CHECK_TIME * 10)
+    }
+}
+
+impl Reading {
+    /// An estimate of the fleet's deletions, from those on this proxy.
+    fn in_fleet(self, keys: u64) -> u64 {
+        self.fleet_factor
+            .map_or(keys, |factor| ((keys as f64 * factor).round() as u64).min(LARGEST_SIZE))
     }
 }
 
@@ -155,7 +187,7 @@ impl Nodes {
     fn conclude(
         &mut self,
         node: u64,
-        size: Option<u64>,
+        reading: Reading,
         shape: Option<String>,
         limits: Limits,
         now: Instant,
@@ -163,7 +195,7 @@ impl Nodes {
         let deleted: u64 = self.states.iter_mut().map(|state| state.total(limits, now)).sum();
         let (state, limits) = self.get(node, limits, now);
         let check = state.check.take()?;
-        let share = state.conclude(&check, size, limits, now);
+        let share = state.conclude(&check, reading, limits, now);
         self.reported = share.map(|_| (shape, now + limits.period));
 
         let (up_to, shrank) = match self.is_bound_until.is_some_and(|until| now < until) {
@@ -174,11 +206,15 @@ impl Nodes {
             1 => (String::new(), "the database"),
             count => (format!(" on {count} nodes"), "one of them"),
         };
-        let outcome = match size {
+        let outcome = match reading.size {
             Some(size) => format!("{which} {shrank} by {}%, to {size} keys", share?),
             None => "DBSIZE failed, so they may have been most of the database".into(),
         };
-        Some(format!("the sender deleted {up_to}{deleted} keys{nodes}, and {outcome}"))
+        let proxies = if reading.fleet_factor.is_some() { "the fleet" } else { "this proxy" };
+        let deleted = reading.in_fleet(deleted);
+        Some(format!(
+            "the sender deleted {up_to}{deleted} keys{nodes} through {proxies}, and {outcome}"
+        ))
     }
 }
 
@@ -201,14 +237,8 @@ impl State {
         if begins {
             let (deadline, earlier) = (now + CHECK_TIME * 5, unchecked - certain);
             let at_most = if is_bound { certain } else { 0 };
-            self.check = Some(Check {
-                deadline,
-                deleted: certain,
-                certain,
-                at_most,
-                earlier,
-                size_before: None,
-            });
+            self.check =
+                Some(Check { deadline, deleted: certain, certain, at_most, earlier, before: None });
             self.unchecked = Window::default();
         }
         begins
@@ -226,7 +256,7 @@ impl State {
     fn conclude(
         &mut self,
         check: &Check,
-        size: Option<u64>,
+        reading: Reading,
         limits: Limits,
         now: Instant,
     ) -> Option<u64> {
@@ -234,17 +264,18 @@ impl State {
         let (largest_size, earlier) = loss.map_or((0, 0), |it| (it.largest_size, it.deleted));
         let deleted = earlier + check.earlier + check.deleted;
         let until = now + limits.period + CHECK_TIME;
-        let Some(size) = size else {
+        let Some(size) = reading.size else {
             self.loss = Some(Loss { largest_size, deleted, until });
             return None;
         };
-        let size_before = check.size_before.unwrap_or(size + check.deleted);
-        if size_before.saturating_sub(size) <= (check.deleted - check.at_most) / 2 {
+        let (first_size, gone) = check.before.unwrap_or((size, check.deleted));
+        let size_before = first_size + reading.in_fleet(gone);
+        if size_before.saturating_sub(size) <= reading.in_fleet(check.deleted - check.at_most) / 2 {
             return None;
         }
         let largest_size = size_before.max(largest_size);
         self.loss = Some(Loss { largest_size, deleted, until });
-        let lost = (largest_size - size).min(deleted);
+        let lost = (largest_size - size).min(reading.in_fleet(deleted));
         let share = lost * 100 / (size + lost).max(1);
         (lost > limits.max_keys && share >= limits.min_share).then_some(share)
     }
@@ -252,6 +283,5 @@ impl State {
 
 fn size(reply: Option<&OwnedFrame>) -> Option<u64> {
     let &OwnedFrame::Integer(size) = reply? else { return None };
-    // No database is this large, and the bound keeps the sums above from overflowing.
-    u64::try_from(size).ok().filter(|&size| size < 1 << 48)
+    u64::try_from(size).ok().filter(|&size| size < LARGEST_SIZE)
 }

@@ -1,14 +1,13 @@
 //! Estimates who fills a server's memory, from a sample of the writes.
 
 use std::{
-    fmt,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
 
-use crate::guard::{Client, Origin, ShapeFolder, tables::Window};
+use crate::guard::{Client, Origin, ShapeFolder, Tally, TallyRow, tables::Window};
 
 /// The bytes that each origin has written to each key shape.
 #[derive(Default)]
@@ -25,7 +24,7 @@ pub type WriterId = (Origin, String);
 pub struct Writer {
     /// The client name, if all these writes came with the same one.
     client_name: Option<Arc<str>>,
-    bytes: u64,
+    pub bytes: u64,
     recent_bytes: Window,
     /// Those that were written with no expiry.
     pub lasting_bytes: u64,
@@ -68,35 +67,25 @@ impl Writers {
         writer
     }
 
-    /// Describes the writer if none has written more lately. `None` also if it is the only one
-    /// ever, since it then competes with nobody.
-    pub fn describe_if_busiest(&mut self, id: &WriterId, now: Instant) -> Option<String> {
-        let recent = |writer: &mut Writer| writer.recent_bytes.total(Self::RECENT, now);
-        let own = recent(self.table.get_mut(id)?);
-        let all: Vec<_> = self.table.values_mut().map(recent).collect();
-        let is_busiest = all.len() > 1 && all.iter().all(|&bytes| bytes <= own);
-        is_busiest.then(|| self.describe(id, " lately", own, all.iter().sum()))
+    pub fn tally(&mut self, bytes: impl Fn(&mut Writer) -> u64) -> Tally {
+        let amounts: Vec<_> =
+            self.table.iter_mut().map(|(id, it)| (id.clone(), bytes(it))).collect();
+        Tally::of(amounts.iter().map(|(id, amount)| self.row(id, *amount)))
     }
 
-    /// Names the largest writer, and the largest one of keys that cannot be evicted.
-    pub fn describe_largest(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let total = self.table.values().map(|writer| writer.bytes).sum();
-        let mut name_largest = |what: &str, bytes: fn(&Writer) -> u64| {
-            let largest = self.table.iter().map(|(id, it)| (id, bytes(it))).max_by_key(|it| it.1);
-            let Some((id, bytes @ 1..)) = largest else { return Ok(()) };
-            write!(f, "; {}", self.describe(id, what, bytes, total))
-        };
-        name_largest("", |writer| writer.bytes)?;
-        name_largest(" without an expiry", |it| if it.expires_later { 0 } else { it.lasting_bytes })
+    pub fn row(&self, id @ (origin, shape): &WriterId, amount: u64) -> TallyRow {
+        let writer = self.table.get(id).filter(|_| matches!(origin, Origin::Host(..)));
+        TallyRow {
+            client_name: writer
+                .and_then(|it| Some(it.client_name.as_ref()?.escape_debug().to_string())),
+            shape: Some(self.folder.refold(shape)),
+            ..TallyRow::new(origin, amount)
+        }
     }
+}
 
-    fn describe(&self, id: &WriterId, what: &str, bytes: u64, total: u64) -> String {
-        let (origin, shape) = (&id.0, self.folder.refold(&id.1));
-        let percent = (bytes / (total / 100).max(1)).min(100);
-        let name = match (origin, self.table.get(id).and_then(|it| it.client_name.as_ref())) {
-            (Origin::Host(..), Some(name)) => format!(" (client {})", name.escape_debug()),
-            _ => String::new(),
-        };
-        format!("{origin}{name} wrote the most{what}, to {shape} ({percent}% of all bytes)")
+impl Writer {
+    pub fn recent_bytes(&mut self, now: Instant) -> u64 {
+        self.recent_bytes.total(Writers::RECENT, now)
     }
 }

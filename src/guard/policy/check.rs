@@ -1,10 +1,11 @@
 //! A rule's logic, and when the policy calls it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::{
     command::Spec,
     guard::{Call, RuleContext, Script},
+    guard::{SharedBudget, Tallies},
     resp::Reply,
 };
 
@@ -41,6 +42,19 @@ pub trait Check: Send + Sync {
     ///
     /// [`CONNECTION`]: crate::command::CONNECTION
     fn connection(&self, _cx: &mut RuleContext, _event: ConnectionEvent) {}
+
+    /// The budget that the fleet divides among its proxies.
+    fn budget(&self) -> Option<&dyn SharedBudget> {
+        None
+    }
+
+    /// This proxy's part of the figures from which the rule names a culprit.
+    fn tallies(&self, _now: Instant) -> Option<Tallies> {
+        None
+    }
+
+    /// Takes the [`tallies`](Self::tallies) of the fleet's other proxies.
+    fn set_other_tallies(&self, _others: Vec<Tallies>) {}
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -12,6 +12,14 @@ pub struct Service {
     pub mode: Option<Mode>,
     /// It holds for all entries with this name together.
     pub max_clients: Option<u32>,
+    /// Who gets the alerts about all entries with this name.
+    pub owner: Option<Arc<str>>,
+}
+
+impl Service {
+    pub fn owner_of(name: &str, services: &[Self]) -> Option<Arc<str>> {
+        services.iter().filter(|it| *it.name == *name).find_map(|it| it.owner.clone())
+    }
 }
 
 pub(super) fn max_clients(services: &[Service], client: &Client) -> Option<u32> {

@@ -99,7 +99,9 @@ impl Check for ConnectionChurn {
                 let (max, period) = (self.max_short, humantime::format_duration(self.period));
                 cx.flag(
                     None,
-                    format_args!("the sender opened more than {max} short connections in {period}"),
+                    format_args!(
+                        "the sender opened more than {max} short connections to this proxy in {period}"
+                    ),
                 );
             }
             return;
@@ -111,7 +113,7 @@ impl Check for ConnectionChurn {
             cx.flag(
                 None,
                 format_args!(
-                    "the sender's open connections have grown to {count}, and hardly any close"
+                    "the sender's open connections to this proxy have grown to {count}, and hardly any close"
                 ),
             );
         }

@@ -97,7 +97,7 @@ impl Check for HotKey {
         });
         if let Some((rate, share)) = hot {
             let detail = format_args!(
-                "one key gets about {rate} commands a second, {share}% of the traffic"
+                "one key gets about {rate} commands a second, {share}% of this proxy's traffic"
             );
             cx.flag(Some(key), detail);
         }
@@ -152,7 +152,9 @@ mod tests {
     fn the_finding_gives_the_rate_and_the_share() {
         assert_eq!(
             findings(&[(20_000, 30_000); 6]),
-            ["hot-key warn: one key gets about 20000 commands a second, 40% of the traffic"]
+            [
+                "hot-key warn: one key gets about 20000 commands a second, 40% of this proxy's traffic"
+            ]
         );
     }
 

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use crate::{
     command::{Effect, Role, Spec},
@@ -26,7 +26,7 @@ pub static RULE: Rule = Rule {
     details: "\
 The rule counts the keys that DEL, UNLINK, GETDEL, DELEX and an expiry in the past delete, and the keys that a \
 script that deletes declares or takes from ARGV. A sender is a service, or else an address and a user, across all \
-its connections to one proxy.
+its connections to one proxy, or with [a store](fleet.md) to any proxy.
 
 With `warn`, a sender that goes over `max_keys` makes the rule read DBSIZE twice, three seconds apart. It reports if \
 the database has lost more than `max_keys` and at least `min_share`, or if DBSIZE fails. So it is quiet about \
@@ -57,13 +57,14 @@ names a script reads from Redis, such as the members of a set, or builds by appe
     good: "500 times: SET session:{n} data\n20 times: DEL session:{n}",
     settings: &[MAX_KEYS, MIN_SHARE],
     build: |settings| {
-        let Rate { count, period } = settings.rate(&MAX_KEYS);
+        let rate @ Rate { count, period } = settings.rate(&MAX_KEYS);
         let (max_keys, min_share) = (count.get().into(), settings.number(&MIN_SHARE));
         let limits = Limits { max_keys, period, min_share };
+        let budget = Arc::new(Budget::new(rate, 16_384, period * 2));
         Box::new(MassDelete {
             limits,
-            shrinkage: Shrinkage::new(limits),
-            budgets: RecentMap::new(16_384, period * 2),
+            shrinkage: Shrinkage::new(limits, budget.clone()),
+            budget,
             script_keys: RecentMap::new(65_536, period / 2),
             listed: RecentMap::new(4096, Duration::from_mins(1)),
         })
@@ -84,7 +85,7 @@ const MIN_SHARE: Setting = Setting {
 struct MassDelete {
     limits: Limits,
     shrinkage: Shrinkage,
-    budgets: RecentMap<Window>,
+    budget: Arc<Budget<Window>>,
     /// The keys that scripts have been charged for. A queue's scripts declare the same ones each time.
     script_keys: RecentMap<()>,
     /// The senders that have used SCAN or KEYS.
@@ -113,6 +114,10 @@ impl Check for MassDelete {
     fn may_refuse(&self, script: &Script) -> bool {
         script.may_call(|spec| matches!(spec.effect, Effect::Deletes(_)))
             || script.analysis.key_uses.iter().any(|it| it.expiry.is_some())
+    }
+
+    fn budget(&self) -> Option<&dyn SharedBudget> {
+        Some(&*self.budget)
     }
 
     fn request(&self, cx: &mut RuleContext) {
@@ -153,7 +158,8 @@ impl Check for MassDelete {
         if cx.action() != Action::Block {
             self.watch(cx, cx.command.first_key(), Deleted { keys, certainty: Certainty::Certain });
         } else if keys < named && !cx.is_excepted(None) {
-            self.budgets.modify(budget_id(cx.client), cx.now, |spent| spent.subtract(named - keys));
+            let (spender, unused) = (Spender::origin_of(cx.client), named - keys);
+            self.budget.refund(spender, unused, cx.now, |spent, _| spent.subtract(unused));
         }
     }
 }
@@ -177,7 +183,7 @@ impl MassDelete {
         }
         let ids = || {
             let keys = named.names().filter(|key| named.are_many() || !is_named_like_a_lock(key));
-            keys.map(|key| fingerprint_of((budget_id(client), client.db, key)))
+            keys.map(|key| fingerprint_of((Spender::origin_of(client), client.db, key)))
         };
         let new = ids().filter(|&id| self.script_keys.get(id, now).is_none()).count();
         if new > 0 && self.charge(cx, named.example(), new as u64) {
@@ -248,19 +254,26 @@ impl MassDelete {
         if cx.is_excepted(None) {
             return false;
         }
-        let total = self.budgets.upsert(budget_id(cx.client), now, |spent| {
+        let spender = Spender::origin_of(cx.client);
+        // A command that no share could admit must not draw the budget to this proxy.
+        let wanted = if keys <= max_keys { keys } else { 0 };
+        let taken = self.budget.spend(spender, wanted, now, |spent, share| {
             let total = spent.total(period, now) + keys;
-            if total <= max_keys { spent.add(keys, period, now) } else { total }
+            if total <= share.count.get().into() {
+                Ok(spent.add(keys, period, now))
+            } else {
+                Err(total)
+            }
         });
-        if total > max_keys {
-            let period = humantime::format_duration(period);
+        if let Err(total) = taken {
+            let (period, scope) = (humantime::format_duration(period), self.budget.scope(spender));
             let verb = if cx.runs_script() { "may" } else { "would" };
             let detail = format_args!(
-                "the sender {verb} delete {total} keys in {period}, and the limit is {max_keys}"
+                "the sender {verb} delete {total} keys in {period}, and the limit is {max_keys} {scope}"
             );
             cx.flag(key, detail);
         }
-        total <= max_keys
+        taken.is_ok()
     }
 
     #[inline]
@@ -277,11 +290,6 @@ impl MassDelete {
 
 fn lists_keys(spec: &Spec) -> bool {
     spec.lists_keys() || spec.name == "SCAN"
-}
-
-/// Clients that may not be logged in share a separate budget, so that they cannot use up a user's.
-fn budget_id(client: &Client) -> u64 {
-    fingerprint_of((Origin::fingerprint(client), client.may_lack_login))
 }
 
 /// How many keys the command deletes if they all exist.

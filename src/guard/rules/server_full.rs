@@ -1,14 +1,16 @@
-use std::{fmt, sync::Arc, time::Duration};
-
-use parking_lot::Mutex;
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use crate::{
     command::{Access, Change, Effect, Role, Spec},
     guard::{
         detectors::{
-            connections::OpenConnections,
+            culprits::Culprits,
             info::{Reading, ServerCounter},
-            writers::{WriterId, Writers},
+            writers::WriterId,
         },
         *,
     },
@@ -24,7 +26,7 @@ pub static RULE: Rule = Rule {
     details: "\
 After a refusal, the finding's sender is the client that was refused, and its text names the likely cause: who wrote \
 the most bytes, and the most without an expiry, which a `volatile-` policy cannot evict; or who holds the most \
-connections. The figures cover only this proxy's clients, and the bytes are estimated from a sample.
+connections. The figures cover this proxy's clients, or with [a store](fleet.md) the fleet's. Bytes are sampled.
 
 For evictions, the sender is the one that wrote the most in the last five minutes. They are read from INFO stats, with \
 that sender's rights, after it has written a megabyte. One sender with one key shape evicts only its own keys, and is \
@@ -38,9 +40,8 @@ on the server: CONFIG SET maxmemory-policy allkeys-lru
     settings: &[],
     build: |_| {
         Box::new(ServerFull {
-            writers: Arc::default(),
+            culprits: Arc::default(),
             evictions: ServerCounter::new("evicted_keys"),
-            connections: Mutex::default(),
         })
     },
 };
@@ -50,9 +51,8 @@ const CHECK_AFTER_BYTES: u64 = 1 << 20;
 const CHECK_DELAY: Duration = Duration::from_secs(3);
 
 struct ServerFull {
-    writers: Arc<Mutex<Writers>>,
+    culprits: Arc<Culprits>,
     evictions: ServerCounter,
-    connections: Mutex<OpenConnections<()>>,
 }
 
 impl Check for ServerFull {
@@ -71,7 +71,8 @@ impl Check for ServerFull {
         const OUT_OF_MEMORY: &[u8] = b"OOM command not allowed";
         let reply = timed.reply;
         if reply.is_error() && memchr::memmem::find(reply.bytes(), OUT_OF_MEMORY).is_some() {
-            let cause = fmt::from_fn(|f| self.writers.lock().describe_largest(f));
+            let now = cx.now;
+            let cause = clause(|| self.culprits.largest_writers(now));
             cx.flag(None, format_args!("Redis is out of memory and refuses writes{cause}"));
         }
     }
@@ -85,7 +86,7 @@ impl Check for ServerFull {
         let bytes = command.sent_size().saturating_mul(weight as usize) as u64;
         let has_policy = cx.ttls.covering(client.db, key).is_some();
 
-        let mut writers = self.writers.lock();
+        let mut writers = self.culprits.writers.lock();
         let id = writers.id(client, key);
         let writer = writers.add(id.clone(), client, bytes, now);
         match change {
@@ -104,19 +105,20 @@ impl Check for ServerFull {
 
     fn connection(&self, cx: &mut RuleContext, event: ConnectionEvent) {
         if event != ConnectionEvent::ServerFull {
-            self.connections.lock().record(cx.client, Origin::of, event);
+            self.culprits.connections.lock().record(cx.client, Origin::of, event);
             return;
         }
-        let cause = fmt::from_fn(|f| {
-            let connections = self.connections.lock();
-            let Some((origin, count)) = connections.largest() else { return Ok(()) };
-            write!(
-                f,
-                "; {origin} holds {count} of this proxy's {} connections",
-                connections.total()
-            )
-        });
+        let now = cx.now;
+        let cause = clause(|| self.culprits.largest_holder(now));
         cx.flag(None, format_args!("Redis has reached maxclients and refuses connections{cause}"));
+    }
+
+    fn tallies(&self, now: Instant) -> Option<Tallies> {
+        Some(self.culprits.tallies(now))
+    }
+
+    fn set_other_tallies(&self, others: Vec<Tallies>) {
+        self.culprits.others.set(others);
     }
 }
 
@@ -131,13 +133,18 @@ impl ServerFull {
                 None
             });
         }
-        let (writers, due) = (self.writers.clone(), cx.now + CHECK_DELAY);
+        let (culprits, due) = (self.culprits.clone(), cx.now + CHECK_DELAY);
         self.evictions.read_later(cx, Some(key), CHECK_DELAY, move |read| {
-            let cause = writers.lock().describe_if_busiest(&id, due)?;
+            let cause = culprits.writer_if_busiest(&id, due)?;
             let Reading::RoseBy(keys @ 1..) = read() else { return None };
             Some(format!("Redis is out of memory and has evicted {keys} keys; {cause}"))
         });
     }
+}
+
+/// The cause is worked out only for the few occurrences whose text is shown.
+fn clause(cause: impl Fn() -> Option<String>) -> impl fmt::Display {
+    fmt::from_fn(move |f| cause().map_or(Ok(()), |cause| write!(f, "; {cause}")))
 }
 
 #[cfg(test)]
@@ -166,7 +173,7 @@ mod tests {
         assert_eq!(
             harness.found.findings,
             ["server-full warn: Redis is out of memory and refuses writes; \
-              service shop wrote the most, to page:{id} (52% of all bytes); \
+              through this proxy, service shop wrote the most, to page:{id} (52% of all bytes); \
               service tags wrote the most without an expiry, to tag:{id} (8% of all bytes)"]
         );
     }
@@ -182,7 +189,7 @@ mod tests {
         harness.connection(10, ConnectionEvent::ServerFull);
         assert!(
             harness.found.findings[0]
-                .ends_with("service jobs holds 6 of this proxy's 9 connections")
+                .ends_with("service jobs holds 6 of the 9 connections to this proxy")
         );
     }
 
@@ -201,7 +208,7 @@ mod tests {
             (0..50).for_each(|n| drop(harness.exchange(&format!("SET page:{n} html"), "+OK¶")));
             harness.answer_checks_in_turn(&[evicted(500), evicted(after)]);
             let expected = "server-full warn: Redis is out of memory and has evicted 400 keys; \
-                a Unix socket wrote the most lately, to page:{id} (100% of all bytes)";
+                through this proxy, a Unix socket wrote the most lately, to page:{id} (100% of all bytes)";
             assert_eq!(harness.found.findings, Vec::from_iter(is_reported.then_some(expected)));
         }
     }

@@ -36,7 +36,8 @@ mod tests {
     /// The clients named `shop` may have this many connections.
     fn limited(max_clients: Option<u32>) -> Harness {
         let matcher = Matcher { clients: vec![Glob::new("shop")], ..Matcher::default() };
-        let service = Service { name: "shop".into(), matcher, mode: None, max_clients };
+        let service =
+            Service { name: "shop".into(), matcher, mode: None, max_clients, owner: None };
         let harness = Harness::of(&RULE, Action::Block);
         Harness { policy: harness.policy.with_services(vec![service]), ..harness }
     }

@@ -6,6 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::Meter;
+
 /// Keeps a debt within what an instant can hold. It is longer than any period.
 const LONGEST_REFILL: Duration = Duration::from_hours(24 * 365);
 
@@ -21,6 +23,10 @@ pub struct Rate {
 pub struct Allowance {
     /// When the bucket will be full again.
     full_at: Option<Instant>,
+    /// When the debt of the latest reservation is paid.
+    last_turn: Option<Instant>,
+    /// What had been used when the rate last changed.
+    used_before: u64,
 }
 
 impl Rate {
@@ -63,14 +69,34 @@ impl Allowance {
 
     /// Takes `amount` even if that leaves a debt, and returns when the debt will be paid.
     pub fn reserve(&mut self, rate: Rate, amount: u64, now: Instant) -> Instant {
-        let refilling = self.full_at.map_or(Duration::ZERO, |at| at.saturating_duration_since(now));
-        let refilling = (refilling + rate.time_for(amount)).min(LONGEST_REFILL);
+        let refilling = (self.refilling(now) + rate.time_for(amount)).min(LONGEST_REFILL);
         self.full_at = Some(now + refilling);
-        now + refilling.saturating_sub(rate.period)
+        *self.last_turn.insert(now + refilling.saturating_sub(rate.period))
     }
 
     pub fn refund(&mut self, rate: Rate, amount: u64) {
         self.full_at = self.full_at.and_then(|at| at.checked_sub(rate.time_for(amount)));
+    }
+
+    fn refilling(&self, now: Instant) -> Duration {
+        self.full_at.map_or(Duration::ZERO, |at| at.saturating_duration_since(now))
+    }
+}
+
+impl Meter for Allowance {
+    /// A debt does not count, since its commands are still waiting.
+    fn used(&mut self, rate: Rate, now: Instant) -> u64 {
+        let count = u64::from(rate.count.get());
+        let missing = self.refilling(now).div_duration_f64(rate.period) * count as f64;
+        (missing.round() as u64).min(count.max(self.used_before))
+    }
+
+    fn change_rate(&mut self, from: Rate, to: Rate, asked: u64, now: Instant) {
+        self.used_before = self.used(from, now).min(asked);
+        let is_awaited = self.last_turn.is_some_and(|turn| turn > now);
+        let longest = if is_awaited { LONGEST_REFILL } else { to.time_for(asked) };
+        let factor = f64::from(from.count.get()) / f64::from(to.count.get());
+        self.full_at = Some(now + self.refilling(now).mul_f64(factor).min(longest));
     }
 }
 

@@ -13,8 +13,8 @@ use super::{RateLimit, RateUnit, TeamRule, limiter::Limiter, rule::Selected};
 use crate::{
     command::{Role, Spec},
     guard::{
-        Call, Check, ConnectionEvent, RecentMap, Replies, RuleContext, TimedReply, Trigger,
-        fingerprint_of,
+        Call, Check, ConnectionEvent, RecentMap, Replies, RuleContext, SharedBudget, TimedReply,
+        Trigger, fingerprint_of,
     },
 };
 
@@ -86,7 +86,7 @@ impl DelayCheck {
     }
 
     fn wait(&self, cx: &mut RuleContext, Selected { call, key }: Selected, turn: Instant) {
-        let (subject, limit) = (self.rule.subject(call), self.limiter.limit);
+        let (subject, limit) = (self.rule.subject(call), self.limiter.describe(cx.client));
         cx.flag_call(
             &call,
             key,
@@ -110,6 +110,10 @@ impl Check for DelayCheck {
 
     fn counts_commands(&self) -> bool {
         true
+    }
+
+    fn budget(&self) -> Option<&dyn SharedBudget> {
+        Some(self.limiter.budget())
     }
 
     fn request(&self, cx: &mut RuleContext) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{TeamRule, limiter::Limiter, rule::Selected};
 use crate::{
     command::Spec,
-    guard::{Check, RuleContext, Trigger},
+    guard::{Check, RuleContext, SharedBudget, Trigger},
 };
 
 pub(super) struct FlagCheck {
@@ -28,6 +28,10 @@ impl Check for FlagCheck {
         self.limiter.is_some()
     }
 
+    fn budget(&self) -> Option<&dyn SharedBudget> {
+        self.limiter.as_ref().map(Limiter::budget)
+    }
+
     fn request(&self, cx: &mut RuleContext) {
         let selected = self.rule.select(cx).filter(|_| !self.rule.skips(cx.command.spec));
         let Some(Selected { call, key }) = selected else { return };
@@ -36,7 +40,8 @@ impl Check for FlagCheck {
             // A command that Redis will refuse, or that an exception allows, uses up no allowance.
             Some(_) if cx.client.may_lack_login || cx.is_excepted(Some(&call)) => {}
             Some(limiter) if limiter.admits(cx.client, 1, cx.now) => {}
-            Some(Limiter { limit, .. }) => {
+            Some(limiter) => {
+                let limit = limiter.describe(cx.client);
                 cx.flag_call(&call, key, format_args!("{subject} exceeds the rate of {limit}"));
             }
             None if self.rule.allowed_keys.is_empty() => {

@@ -5,7 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::guard::{Allowance, Client, Origin, Rate, RecentMap, fingerprint_of};
+use crate::guard::{
+    Allowance, Budget, Client, Rate, RecentMap, SharedBudget, Spender, fingerprint_of,
+};
+
+const CAPACITY: usize = 65_536;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RateLimit {
@@ -47,54 +51,73 @@ impl fmt::Display for RateLimit {
     }
 }
 
-/// Remembers at least the 65,536 latest senders, in at most about 8 MB. One that is forgotten
+/// Remembers at least the 65,536 latest senders, in at most about 15 MB. One that is forgotten
 /// starts with a full allowance.
 pub(super) struct Limiter {
     pub limit: RateLimit,
-    allowances: RecentMap<Allowance>,
+    allowances: Budget<Allowance>,
 }
 
 impl Limiter {
     pub fn new(limit: RateLimit) -> Self {
-        Self { limit, allowances: Self::table(limit) }
+        Self { limit, allowances: Budget::new(limit.rate, CAPACITY, lifetime(limit)) }
     }
 
     /// A table for what else a rule remembers of each sender or client.
     pub fn table<V>(limit: RateLimit) -> RecentMap<V> {
-        // A sender in debt sends nothing while it waits, and must not be forgotten meanwhile.
-        RecentMap::new(65_536, limit.rate.period + Duration::from_hours(1))
+        RecentMap::new(CAPACITY, lifetime(limit))
     }
 
     /// The same for all clients that share an allowance.
     pub fn sender(&self, client: &Client) -> u64 {
-        match self.limit.per {
-            RateScope::Address => fingerprint_of(client.address.map(|at| at.ip().to_canonical())),
-            RateScope::User => fingerprint_of(&client.user),
-            RateScope::Service => Origin::fingerprint(client),
-            RateScope::All => 0,
-        }
+        fingerprint_of(self.spender(client))
+    }
+
+    pub fn budget(&self) -> &dyn SharedBudget {
+        &self.allowances
+    }
+
+    /// The limit, and whether it is this proxy's or the fleet's.
+    pub fn describe(&self, client: &Client) -> impl fmt::Display + use<'_> {
+        let scope = self.allowances.scope(self.spender(client));
+        fmt::from_fn(move |f| write!(f, "{} {scope}", self.limit))
     }
 
     /// Takes all of `amount` and returns true, or takes nothing.
     pub fn admits(&self, client: &Client, amount: u64, now: Instant) -> bool {
-        self.change(client, now, |allowance, rate| allowance.take(rate, amount, now))
+        let take = |allowance: &mut Allowance, share| allowance.take(share, amount, now);
+        self.allowances.spend(self.spender(client), amount, now, take)
     }
 
     /// Takes `amount` even if that leaves a debt, and returns when the debt will be paid.
     pub fn reserve(&self, client: &Client, amount: u64, now: Instant) -> Instant {
-        self.change(client, now, |allowance, rate| allowance.reserve(rate, amount, now))
+        self.allowances.spend(self.spender(client), amount, now, |allowance, share| {
+            let (turn, equal) =
+                (allowance.reserve(share, amount, now), self.allowances.equal_share());
+            // A share that is too small soon grows, but a turn cannot be moved up afterwards.
+            match share.count.get() {
+                share if share < equal => now + (turn - now) / equal * share,
+                _ => turn,
+            }
+        })
     }
 
     pub fn refund(&self, client: &Client, amount: u64, now: Instant) {
-        self.change(client, now, |allowance, rate| allowance.refund(rate, amount));
+        let refund = |allowance: &mut Allowance, share| allowance.refund(share, amount);
+        self.allowances.refund(self.spender(client), amount, now, refund);
     }
 
-    fn change<R>(
-        &self,
-        client: &Client,
-        now: Instant,
-        change: impl FnOnce(&mut Allowance, Rate) -> R,
-    ) -> R {
-        self.allowances.upsert(self.sender(client), now, |it| change(it, self.limit.rate))
+    fn spender<'a>(&self, client: &'a Client) -> Spender<&'a str> {
+        match self.limit.per {
+            RateScope::Address => Spender::address_of(client),
+            RateScope::User => Spender { user: client.user.as_deref(), ..Spender::default() },
+            RateScope::Service => Spender::origin_of(client),
+            RateScope::All => Spender::default(),
+        }
     }
+}
+
+/// A sender in debt sends nothing while it waits, and must not be forgotten meanwhile.
+fn lifetime(limit: RateLimit) -> Duration {
+    limit.rate.period + Duration::from_hours(1)
 }

@@ -50,7 +50,9 @@ fn a_warning_measures_the_node_that_lost_the_keys() {
     assert_eq!(delete(&gate, TAGS[2], 150), 150);
     let [detail] = &gate.details("mass-delete")[..] else { panic!("one finding was expected") };
     assert!(
-        detail.ends_with("deleted 150 keys, and the database shrank by 100%, to 0 keys"),
+        detail.ends_with(
+            "deleted 150 keys through this proxy, and the database shrank by 100%, to 0 keys"
+        ),
         "{detail}"
     );
     assert_eq!(sizes(&cluster), [150, 150, 0]);

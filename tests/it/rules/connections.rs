@@ -9,7 +9,10 @@ fn short_connections_are_counted_for_each_sender() {
     server.call("ACL SETUSER cron on >secret");
     play("40 connections: AUTH cron secret\n80 connections: GET page:{n}", &server, &gate);
     let [finding] = &gate.findings()[..] else { panic!("one finding was expected") };
-    assert_eq!(finding.detail, "the sender opened more than 50 short connections in 1h");
+    assert_eq!(
+        finding.detail,
+        "the sender opened more than 50 short connections to this proxy in 1h"
+    );
     assert_eq!(finding.sender.user.as_deref(), Some("default"));
 }
 
@@ -23,7 +26,9 @@ fn connections_that_only_ever_grow_are_reported() {
         std::thread::sleep(std::time::Duration::from_millis(50));
         !proxy.findings().is_empty()
     });
-    assert!(proxy.finding("connection-churn").contains("open connections have grown to"));
+    assert!(
+        proxy.finding("connection-churn").contains("open connections to this proxy have grown to")
+    );
 }
 
 #[test]

@@ -65,7 +65,7 @@ fn each_way_to_empty_a_database_is_reported_with_its_total() {
                 delete(&gate);
                 assert_eq!(
                     gate.details("mass-delete"),
-                    ["session:{id}: the sender deleted 2000 keys, and the database shrank by 100%, to 0 keys"]
+                    ["session:{id}: the sender deleted 2000 keys through this proxy, and the database shrank by 100%, to 0 keys"]
                 );
             });
         }
@@ -106,7 +106,7 @@ fn without_the_right_to_dbsize_a_deletion_is_not_taken_as_harmless() {
     fill(&server, "page:", 20_000);
     play("AUTH app secret\n200 times: DEL page:{n}", &server, &gate);
     let [detail] = &gate.details("mass-delete")[..] else { panic!("one finding was expected") };
-    assert!(detail.contains("deleted 200 keys, and DBSIZE failed"), "{detail}");
+    assert!(detail.contains("deleted 200 keys through this proxy, and DBSIZE failed"), "{detail}");
 }
 
 #[test]
@@ -189,7 +189,10 @@ fn the_total_covers_a_deletion_that_outlasts_a_check() {
     eventually("the first check has ended", || server.calls("dbsize") >= 2);
     delete(991..=1000);
     let [detail] = &gate.details("mass-delete")[..] else { panic!("one finding was expected") };
-    assert!(detail.contains("deleted 1000 keys, and the database shrank"), "{detail}");
+    assert!(
+        detail.contains("deleted 1000 keys through this proxy, and the database shrank"),
+        "{detail}"
+    );
 }
 
 const SCAN_PAGE: &str = "local r = redis.call('SCAN', ARGV[1], 'MATCH', ARGV[2], 'COUNT', 20) \
@@ -282,7 +285,7 @@ fn scripts_that_delete_by_argument_or_by_expiry_are_counted() {
                 gate.connect().call(line);
                 assert_eq!(
                     gate.details("mass-delete"),
-                    ["session:{id}: the sender deleted 150 keys, and the database shrank by 100%, to 0 keys"]
+                    ["session:{id}: the sender deleted 150 keys through this proxy, and the database shrank by 100%, to 0 keys"]
                 );
             });
         }

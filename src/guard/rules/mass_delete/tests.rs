@@ -54,7 +54,7 @@ impl Database {
 #[test]
 fn a_burst_is_reported_with_its_total() {
     let expected = [
-        "mass-delete warn: the sender deleted 60000 keys, and the database shrank by 60%, to 40000 keys",
+        "mass-delete warn: the sender deleted 60000 keys through this proxy, and the database shrank by 60%, to 40000 keys",
     ];
     assert_eq!(Database::of(100_000).run(6, 0, 10_000, "session:"), expected);
     assert_eq!(Database::of(100_000).run(1, 0, 60_000, "session:"), expected);
@@ -91,7 +91,10 @@ fn jobs_count_only_after_a_scan() {
 #[test]
 fn a_failed_reading_is_not_taken_as_harmless() {
     let database = Database { answers: false, ..Database::of(1_000_000) };
-    assert!(database.run(2, 0, 1000, "page:")[0].contains("deleted 2000 keys, and DBSIZE failed"));
+    assert!(
+        database.run(2, 0, 1000, "page:")[0]
+            .contains("deleted 2000 keys through this proxy, and DBSIZE failed")
+    );
 }
 
 #[test]

@@ -34,8 +34,7 @@ fn after_a_burst_the_clients_take_turns() {
     assert_eq!(wait(&mut harness, "GET other"), 0);
     harness.now += Duration::from_millis(500);
     assert_eq!(wait_of(&mut harness, 1, "GET slow:1"), 1500);
-    let finding =
-        "ours delay: GET waits its turn under the rate of 2 in 1s for all clients together";
+    let finding = "ours delay: GET waits its turn under the rate of 2 in 1s for all clients together on this proxy";
     assert_eq!(harness.found.findings, [finding; 4]);
 }
 
