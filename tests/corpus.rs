@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use respguard::guard::{Policy, ScriptSource, Scripts};
 use respguard::lua::{Analysis, KeySource, LoopKind, Word, analyse};
 
 /// A library, the file or folder that holds its scripts, and how many the pinned version has.
@@ -22,7 +23,7 @@ const LIBRARIES: &[(&str, &str, usize)] = &[
 fn real_scripts_are_read_in_full_and_rarely_flagged() {
     let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join(".tools/corpus");
     let mut times = Vec::new();
-    let mut flagged = 0;
+    let (mut flagged, policy) = (0, Policy::default());
     for (library, path, expected) in LIBRARIES {
         let scripts = scripts_under(&corpus.join(path));
         assert_eq!(scripts.len(), *expected, "scripts of {library}");
@@ -47,6 +48,12 @@ fn real_scripts_are_read_in_full_and_rarely_flagged() {
                     KeySource::SortPattern(_) | KeySource::Other => false,
                 };
                 assert!(!is_bulk, "{file} would be a mass deletion: {found:?}");
+            }
+            let source = ScriptSource::Text(script.as_bytes());
+            if policy.may_refuse(&Scripts::default().resolve(&source, || start)) {
+                // Its caller names a command, which could be FLUSHALL.
+                assert!(analysis.calls.iter().any(|call| call.name.is_given()), "{file}");
+                println!("must be read before it runs: {file}");
             }
             if is_flagged(&analysis) {
                 println!("flagged: {file}: {:?}", analysis.loops);
