@@ -37,7 +37,7 @@ pub use policy::{
 pub use scripts::{Script, ScriptName, ScriptSource, Scripts, Sha};
 pub use tables::{
     Allowance, Budget, MAX_BUSY_SPENDERS, Portion, Rate, RecentMap, SharedBudget, Shares, Spender,
-    Tallies, Tally, TallyRow, Usage, fingerprint, fingerprint_of,
+    Tallies, Tally, TallyRow, Usage, fingerprint, fingerprint_of, use_fixed_fingerprints,
 };
 pub use team::{Drill, Fault, Injection, RateLimit, RateScope, RateUnit, ServerError, TeamRule};
 

@@ -2,11 +2,11 @@
 
 use std::{
     hash::{BuildHasher, Hash},
-    sync::LazyLock,
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
-use foldhash::{HashMap, quality::RandomState};
+use foldhash::{HashMap, quality::SeedableRandomState};
 use parking_lot::Mutex;
 
 /// A hash of a key. Storing it takes 8 bytes, and does not reveal the key.
@@ -15,9 +15,16 @@ pub fn fingerprint(db: Option<u32>, key: &[u8]) -> u64 {
 }
 
 pub fn fingerprint_of(value: impl Hash) -> u64 {
-    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-    HASHER.hash_one(value)
+    HASHER.get_or_init(SeedableRandomState::random).hash_one(value)
 }
+
+/// Makes fingerprints the same in every process, so that a simulation can be repeated. Call it
+/// before any is taken. Otherwise they are seeded at random, so that no client can plan a collision.
+pub fn use_fixed_fingerprints() {
+    HASHER.get_or_init(SeedableRandomState::fixed);
+}
+
+static HASHER: OnceLock<SeedableRandomState> = OnceLock::new();
 
 /// Maps fingerprints to values. An entry stays for at least `lifetime`, or until about `capacity`
 /// newer ones have come, and for at most twice as long. It holds at most twice `capacity` entries.
