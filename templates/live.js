@@ -1,12 +1,16 @@
 // @ts-check
 // Keeps the dashboard current. The server renders it; this script fetches it again and applies what
-// changed. Text that is selected never changes, and a row that is in use keeps its place.
+// changed. Text that is selected never changes, a row that is in use keeps its place, and what is
+// on the screen stays where it is.
 
 const INTERVAL_MS = 2000;
 /** A hidden tab still shows its title. */
 const HIDDEN_INTERVAL_MS = 10000;
 const TYPING_PAUSE_MS = 150;
 const TIMEOUT_MS = 5000;
+
+/** The reader sets these, so the server's page never has them. */
+const READERS_ATTRIBUTES = ["open", "data-copied"];
 
 const FAILURE_TITLES = { lost: "Disconnected", denied: "Not signed in" };
 
@@ -38,9 +42,9 @@ async function refresh() {
   } else {
     delete document.documentElement.dataset.failure;
     document.title = page.title;
-    if (query !== shownQuery) releaseRows();
+    if (query !== shownQuery || processOf(page) !== processOf(document)) releaseRows();
     shownQuery = query;
-    patchChildren(document.body, page.body);
+    holdingStill(() => patchChildren(document.body, page.body));
   }
 }
 
@@ -59,12 +63,45 @@ async function fetchPage(query) {
 }
 
 /**
- * Lets a new filter remove rows that are open or selected.
+ * @param {Document} page
+ * @returns {string | undefined} It changes when respguard restarts.
+ */
+function processOf(page) {
+  return page.getElementById("state")?.dataset.process;
+}
+
+/**
+ * Keeps the card in the middle of the screen in its place. The browser's own scroll anchoring
+ * would follow a row to its new rank.
+ * @param {() => void} change
+ * @returns {void}
+ */
+function holdingStill(change) {
+  const cards = [...document.querySelectorAll(".finding, .padded")].map((card) => ({
+    card,
+    box: card.getBoundingClientRect(),
+  }));
+  const visible = cards.filter(({ box }) => box.bottom > 0 && box.top < innerHeight);
+  const middle = innerHeight / 2;
+  const anchor = visible.find(({ box }) => box.top <= middle && box.bottom >= middle) ?? visible[0];
+  const isScrolled = scrollY > 0;
+  document.documentElement.style.overflowAnchor = "none";
+  change();
+  if (isScrolled && anchor?.card.isConnected) {
+    scrollBy(0, anchor.card.getBoundingClientRect().top - anchor.box.top);
+  }
+}
+
+/**
+ * Lets a new filter or a restart remove rows that are open, selected or focused.
  * @returns {void}
  */
 function releaseRows() {
-  const findings = document.getElementById("findings");
-  if (findings !== null && isSelected(findings)) getSelection()?.removeAllRanges();
+  const focused = document.activeElement;
+  if (focused instanceof HTMLElement && focused.closest("#filter") === null) focused.blur();
+  if (getSelection()?.isCollapsed === false && focused?.id !== "search") {
+    getSelection()?.removeAllRanges();
+  }
   for (const open of document.querySelectorAll("details[open]")) open.removeAttribute("open");
 }
 
@@ -159,7 +196,8 @@ function patch(shown, fresh) {
   const isBeingEdited = shown === document.activeElement && shown.matches("input, select");
   if (isBeingEdited || (shown.matches("li, tr") && isSelected(shown))) return;
   for (const name of shown.getAttributeNames()) {
-    if (name !== "open" && !fresh.hasAttribute(name)) shown.removeAttribute(name);
+    if (!READERS_ATTRIBUTES.includes(name) && !fresh.hasAttribute(name))
+      shown.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
     if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
@@ -187,6 +225,21 @@ function applyFilter(event) {
   schedule(TYPING_PAUSE_MS);
 }
 
+/**
+ * Copies the block of configuration beside a button. `navigator.clipboard` would need HTTPS.
+ * @param {Event} event
+ * @returns {void}
+ */
+function copySnippet({ target }) {
+  if (!(target instanceof HTMLButtonElement) || target.previousElementSibling === null) return;
+  getSelection()?.selectAllChildren(target.previousElementSibling);
+  if (!document.execCommand("copy")) return;
+  getSelection()?.removeAllRanges();
+  target.dataset.copied = "";
+  setTimeout(() => delete target.dataset.copied, INTERVAL_MS);
+}
+
+document.addEventListener("click", copySnippet);
 document.addEventListener("input", applyFilter);
 document.addEventListener("submit", applyFilter);
 document.addEventListener("visibilitychange", () => schedule(0));

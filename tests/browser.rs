@@ -2,6 +2,8 @@
 
 #[path = "browser/chromium.rs"]
 mod chromium;
+#[path = "browser/live.rs"]
+mod live;
 #[path = "it/support/mod.rs"]
 pub mod support;
 
@@ -16,6 +18,20 @@ const IS_INJECTED: &str =
     "'injected' in window || !!document.querySelector('body :is(img, script)')";
 const OVERFLOWS: &str =
     "document.documentElement.scrollWidth > document.documentElement.clientWidth";
+/// The pairs of visible texts that are drawn over each other.
+const OVERLAPPING_TEXTS: &str = "{
+    const [texts, walker] = [[], document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT)];
+    while (walker.nextNode()) {
+        const [node, range] = [walker.currentNode, new Range()];
+        range.selectNodeContents(node);
+        if (node.data.trim() && node.parentElement.checkVisibility() && !node.parentElement.closest('.route'))
+            texts.push(...[...range.getClientRects()].map(box => ({ node, box })));
+    }
+    const overlap = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+        && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 4;
+    texts.flatMap((a, at) => texts.slice(at + 1)
+        .filter(b => a.node != b.node && overlap(a.box, b.box)).map(b => [a.node.data, b.node.data]))
+}";
 
 #[test]
 fn the_dashboard_updates_live_and_keeps_markup_as_text() {
@@ -61,14 +77,16 @@ fn the_dashboard_updates_live_and_keeps_markup_as_text() {
 
 #[test]
 fn the_dashboard_follows_the_colour_scheme_and_fits_a_phone() {
-    let (_server, proxy) = start_with_http("");
+    let (_server, proxy) = start_with_http("mode = 'observe'");
+    proxy.connect().pipeline(&["FLUSHALL", "KEYS *"]);
+    proxy.reload("[[allow]]\nrule = 'keys'\nreason = 'a small database'");
     misbehave(&proxy);
     // Enough for the key to stay hot while the browser waits for its turn to start.
     proxy.connect().pipeline(&["GET storefront:catalogue:product:recommendations:weekly:7"; 99]);
     proxy.connect().pipeline(&[&format!("CLIENT SETNAME {}", "w".repeat(200)), "FLUSHDB"]);
     let mut browser = Browser::open(&format!("http://{}/", proxy.http_address()));
     browser.wait_for("#clients", "www");
-    browser.wait_for("#hot-keys", "To learn the name");
+    browser.wait_for("#hot-keys", "To show the name");
     browser.click(".allow summary");
 
     for (scheme, is_light) in [("light", true), ("dark", false)] {
@@ -81,8 +99,10 @@ fn the_dashboard_follows_the_colour_scheme_and_fits_a_phone() {
         browser.resize(width);
         assert_eq!(browser.evaluate(OVERFLOWS), false, "at {width} pixels");
         let is_cut = "it => it.scrollWidth > it.clientWidth";
-        let cut = format!("[...document.querySelectorAll('.bars span, pre')].some({is_cut})");
+        let cut =
+            format!("[...document.querySelectorAll('.bars span, pre, dt, dd')].some({is_cut})");
         assert_eq!(browser.evaluate(&cut), false, "at {width} pixels");
+        assert_eq!(browser.evaluate(OVERLAPPING_TEXTS), json!([]), "at {width} pixels");
     }
 }
 

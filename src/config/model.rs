@@ -109,6 +109,8 @@ pub struct ClusterConfig {
 pub struct HttpConfig {
     pub listen: SocketAddr,
     pub token: Option<secrecy::SecretString>,
+    /// Hot keys are listed by their shapes, and not by their names.
+    pub key_shapes: bool,
 }
 
 impl Config {
@@ -127,13 +129,14 @@ impl ServerConfig {
             ([old], [new]) if old.name.is_none() && new.name.is_none() => old.differences(new),
             (old, new) => vec![("[[endpoint]]", old != new)],
         };
+        let address = |http: &Option<HttpConfig>| http.as_ref().map(|http| http.listen);
         differences.extend([
             ("workers", *workers != other.workers),
             ("reuse_port", *reuse_port != other.reuse_port),
             ("[limits]", *limits != other.limits),
             ("[audit]", *audit != other.audit),
             ("[undo]", *undo != other.undo),
-            ("[http]", *http != other.http),
+            ("[http] listen", address(http) != address(&other.http)),
             ("[fleet]", *fleet != other.fleet),
         ]);
         differences.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
@@ -213,7 +216,7 @@ impl HttpConfig {
 impl PartialEq for HttpConfig {
     fn eq(&self, other: &Self) -> bool {
         use secrecy::ExposeSecret;
-        self.listen == other.listen
+        (self.listen, self.key_shapes) == (other.listen, other.key_shapes)
             && self.token.as_ref().map(ExposeSecret::expose_secret)
                 == other.token.as_ref().map(ExposeSecret::expose_secret)
     }

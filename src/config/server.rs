@@ -44,7 +44,7 @@ fn apply(overrides: &Overrides, server: &mut ServerConfig) {
     }
     if server.http.is_none() {
         let token = overrides.http_token.clone();
-        server.http = overrides.http.map(|listen| HttpConfig { listen, token });
+        server.http = overrides.http.map(|listen| HttpConfig { listen, token, key_shapes: true });
     }
 }
 
@@ -77,5 +77,6 @@ fn limits(table: &mut TomlTable, limits: &mut ProxyLimits) -> Parsed<()> {
 fn http(table: &mut TomlTable, overrides: &Overrides) -> Parsed<HttpConfig> {
     let listen = overrides.http.or(table.get("listen", parse_http)?);
     let token = overrides.http_token.clone().or(table.get("token", units::secret)?);
-    Ok(HttpConfig { listen: listen.ok_or_else(|| table.missing("listen"))?, token })
+    let key_shapes = table.get("keys", |text| units::AUDIT_KEYS.parse(text))?.unwrap_or(true);
+    Ok(HttpConfig { listen: listen.ok_or_else(|| table.missing("listen"))?, token, key_shapes })
 }

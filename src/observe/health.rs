@@ -21,6 +21,8 @@ pub struct Health {
     pub failed_reloads: AtomicU64,
     /// Why the configuration file, as it is now, is not in force.
     pub rejected_config: Mutex<Option<String>>,
+    /// The settings that have changed in the file, and take effect only with a restart.
+    pub awaiting_restart: Mutex<Vec<&'static str>>,
     /// Lines that were dropped because stderr was not being read.
     pub dropped_log_lines: AtomicU64,
     /// Connections to the server that are open now, lanes included.

@@ -9,7 +9,7 @@ mod sender;
 pub mod traffic;
 pub mod wording;
 
-pub use findings::{Finding, FindingKey, Findings, VerdictKind};
+pub use findings::{Finding, FindingKey, Findings, VerdictKind, is_client};
 pub use health::Health;
 pub use printable::printable;
 pub use sender::Sender;

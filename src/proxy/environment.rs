@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Context as _;
+use arc_swap::ArcSwap;
 
 use super::{background::Background, endpoint::Endpoint, recorder::Outputs};
 use crate::{
     audit::Audit,
-    config::{Config, ServerConfig},
+    config::{Config, HttpConfig, ServerConfig},
     undo::Store,
 };
 
@@ -16,6 +17,8 @@ pub struct Environment {
     pub endpoints: Vec<Arc<Endpoint>>,
     pub outputs: Arc<Outputs>,
     pub undo: Option<Arc<Store>>,
+    /// The `[http]` settings in force. All but the address follow the file.
+    pub http: Option<Arc<ArcSwap<HttpConfig>>>,
     pub background: Background,
 }
 
@@ -35,6 +38,7 @@ impl Environment {
         let background = Background::start(server.workers)?;
         Ok(Arc::new(Self {
             undo: undo.transpose()?,
+            http: server.http.clone().map(|http| Arc::new(ArcSwap::from_pointee(http))),
             config: server,
             endpoints,
             outputs,

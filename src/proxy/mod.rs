@@ -83,12 +83,13 @@ impl Proxy {
         }
         let join = |config| Membership::start(&env, config, &open[0].0);
         let membership = env.config.fleet.clone().map(join).transpose()?;
-        if let Some(config) = env.config.http.clone() {
+        if let Some(http) = env.http.clone() {
+            let config = http.load_full();
             let listener = listener::bind_tcp(config.listen, env.config.reuse_port)
                 .with_context(|| format!("cannot serve HTTP on {}", config.listen))?;
             tracing::info!("dashboard and metrics on http://{}", listener.local_addr()?);
             let fleet = membership.as_ref().map(|membership| membership.fleet.clone());
-            services.spawn(web::serve(listener, config, env.http_sources(&open, fleet)));
+            services.spawn(web::serve(listener, http, env.http_sources(&open, fleet)));
             for (_, backend) in &open {
                 services.spawn(upkeep::watch_upstream(backend.clone()));
             }

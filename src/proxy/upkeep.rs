@@ -10,7 +10,9 @@ use redis_protocol::resp2::types::OwnedFrame;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Environment, backend::Backend, internal::InternalConnection, topology};
-use crate::config::{self, Config, ConfigError, Mistake, ServerConfig, Watcher, outline};
+use crate::config::{
+    self, Config, ConfigError, HttpConfig, Mistake, ServerConfig, Watcher, outline,
+};
 
 const PERIOD: Duration = Duration::from_secs(1);
 
@@ -96,7 +98,12 @@ fn adopt(env: &Environment, config: Config, baseline: &ServerConfig) -> Result<(
     let health = &env.outputs.telemetry.health;
     health.reloads.fetch_add(1, Relaxed);
     *health.rejected_config.lock() = None;
+    if let (Some(running), Some(http)) = (&env.http, &server.http) {
+        env.outputs.telemetry.traffic.name_keys(!http.key_shapes);
+        running.store(Arc::new(HttpConfig { listen: running.load().listen, ..http.clone() }));
+    }
     let changed = baseline.changed_settings(&server);
+    health.awaiting_restart.lock().clone_from(&changed);
     if !changed.is_empty() {
         tracing::warn!("these settings change only with a restart: {}", changed.join(", "));
     }

@@ -1,7 +1,8 @@
 //! Controls access to everything but the health checks.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
+use arc_swap::ArcSwap;
 use axum::{
     extract::{Request, State},
     http::{StatusCode, header, uri::Authority},
@@ -14,39 +15,25 @@ use subtle::ConstantTimeEq;
 
 use crate::config::HttpConfig;
 
-#[derive(Clone)]
-pub enum HttpAccess {
-    Token(SecretString),
-    /// Only this machine can connect, but a web page could reach it from a browser by DNS
-    /// rebinding.
-    LocalHost,
-    Nobody,
-}
-
-impl HttpAccess {
-    pub fn new(config: HttpConfig) -> Self {
-        match config.token {
-            Some(token) => Self::Token(token),
-            None if config.is_loopback() => Self::LocalHost,
-            None => Self::Nobody,
-        }
-    }
-}
-
-pub async fn check(State(access): State<HttpAccess>, request: Request, next: Next) -> Response {
-    let headers = request.headers();
+pub async fn check(
+    State(config): State<Arc<ArcSwap<HttpConfig>>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let (config, headers) = (config.load_full(), request.headers());
     let text = |name| headers.get(name).map(|value| value.as_bytes());
-    match access {
-        HttpAccess::Token(token) if !text(header::AUTHORIZATION).is_some_and(has_token(&token)) => {
+    match &config.token {
+        Some(token) if !text(header::AUTHORIZATION).is_some_and(has_token(token)) => {
             // A Basic challenge would open the browser's login dialog on each refresh of the page.
             let scheme = if headers.contains_key("x-requested-with") { "Bearer" } else { "Basic" };
             let challenge = [(header::WWW_AUTHENTICATE, format!(r#"{scheme} realm="respguard""#))];
             (StatusCode::UNAUTHORIZED, challenge, NEEDS_TOKEN).into_response()
         }
-        HttpAccess::LocalHost if !text(header::HOST).is_some_and(names_this_machine) => {
+        None if !config.is_loopback() => (StatusCode::FORBIDDEN, NO_TOKEN_SET).into_response(),
+        // Only this machine can connect, but a web page could reach it by DNS rebinding.
+        None if !text(header::HOST).is_some_and(names_this_machine) => {
             (StatusCode::FORBIDDEN, FOREIGN_HOST).into_response()
         }
-        HttpAccess::Nobody => (StatusCode::FORBIDDEN, NO_TOKEN_SET).into_response(),
         _ => next.run(request).await,
     }
 }
@@ -56,7 +43,7 @@ const NEEDS_TOKEN: &str = "Send the token as `Authorization: Bearer TOKEN`. \
 const FOREIGN_HOST: &str = "Use localhost or a loopback address as the host. \
     For another name, set RESPGUARD_HTTP_TOKEN, or `token` under [http].\n";
 const NO_TOKEN_SET: &str = "This address is not a loopback address, so it needs a token. \
-    Set RESPGUARD_HTTP_TOKEN, or `token` under [http], and restart.\n";
+    Set `token` under [http], or set RESPGUARD_HTTP_TOKEN and restart.\n";
 
 fn has_token(token: &SecretString) -> impl Fn(&[u8]) -> bool {
     |authorization| {

@@ -7,11 +7,14 @@ use std::{
 
 use serde::Serialize;
 
-use super::sources::{Endpoint, Sources};
+use super::{
+    modes::{self, ServiceView},
+    sources::{Endpoint, Sources},
+};
 use crate::{
     audit::unix_millis,
     config::units::{MODES, SHARES},
-    guard::{Action, ActiveRule, Exception, Service, TtlPolicy},
+    guard::{Action, ActiveRule, Exception, TtlPolicy},
     observe::{Finding, traffic::Overview},
 };
 
@@ -36,6 +39,8 @@ pub struct StatusView {
     pub draining: bool,
     /// Why the configuration file, as it is now, is not in force.
     pub rejected_config: Option<String>,
+    /// The settings that have changed in the file, and take effect only with a restart.
+    pub awaiting_restart: Vec<&'static str>,
     pub connections: u64,
     pub commands: u64,
     pub ttls_attached: u64,
@@ -67,12 +72,6 @@ pub struct PolicyView {
 }
 
 #[derive(Serialize)]
-pub struct ServiceView {
-    pub name: Arc<str>,
-    pub mode: &'static str,
-}
-
-#[derive(Serialize)]
 pub struct RuleView {
     pub id: Arc<str>,
     pub action: Action,
@@ -99,8 +98,8 @@ impl Snapshot {
     pub fn of(sources: &Sources, time: SystemTime) -> Self {
         Self {
             status: status(sources),
-            findings: sources.telemetry.findings.snapshot(),
-            traffic: sources.telemetry.traffic.overview(time),
+            findings: sources.findings(),
+            traffic: sources.traffic(time),
             policy: policy(sources, time),
         }
     }
@@ -116,6 +115,7 @@ pub fn status(sources: &Sources) -> StatusView {
         endpoints: sources.endpoints.iter().map(endpoint).collect(),
         draining: health.draining.load(Relaxed),
         rejected_config: health.rejected_config.lock().clone(),
+        awaiting_restart: health.awaiting_restart.lock().clone(),
         connections: health.clients.load(Relaxed),
         commands: totals.commands.iter().sum(),
         ttls_attached: totals.ttls_attached,
@@ -126,15 +126,11 @@ pub fn status(sources: &Sources) -> StatusView {
 
 pub fn policy(sources: &Sources, time: SystemTime) -> PolicyView {
     let policy = sources.endpoints[0].policy.load();
-    let service = |service: &Service| ServiceView {
-        name: service.name.clone(),
-        mode: MODES.name(service.mode.unwrap_or(policy.mode)),
-    };
     PolicyView {
         hash: policy.hash.clone(),
         mode: MODES.name(policy.mode),
         share: SHARES.name(policy.share),
-        services: policy.services().iter().map(service).collect(),
+        services: modes::services(&policy),
         rules: policy.rules().iter().map(|it| rule(it, time)).collect(),
         ttls: ttls(&sources.endpoints),
     }

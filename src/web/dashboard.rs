@@ -1,18 +1,24 @@
 //! The dashboard. It is rendered here, and the page's script fetches it again to keep it current.
 
-use std::time::SystemTime;
+use std::{sync::LazyLock, time::SystemTime};
 
 use askama::Template;
+use foldhash::{HashMap, HashSet};
 
 use super::{
-    api::{EndpointView, PolicyView, RuleView, Snapshot, StatusView, TtlView},
+    api::{PolicyView, RuleView, Snapshot, StatusView, TtlView},
     chart::Chart,
-    filter::{FindingFilter, Form},
+    filter::{Form, Selection},
+    modes,
+    notices::{Notice, notices},
     rankings,
     shapes::ShapeCard,
+    sources::Sources,
 };
 use crate::{
-    guard::Action,
+    audit::unix_millis,
+    guard::{Action, Policy},
+    observe::{Finding, FindingKey},
     report::page::{self, BarList, FindingList, ListStyle, Summary, format},
 };
 
@@ -25,59 +31,61 @@ pub struct Dashboard<'a> {
     status: &'a StatusView,
     policy: &'a PolicyView,
     summary: Summary,
+    notices: Vec<Notice>,
     /// Absent while there is nothing to filter.
     form: Option<Form<'a>>,
     findings: FindingList<'a>,
     shapes: ShapeCard<'a>,
     charts: [Chart; 2],
+    by_server_time: [BarList; 2],
     by_commands: [BarList; 3],
     by_bytes: [BarList; 4],
 }
 
 impl<'a> Dashboard<'a> {
-    pub fn new(snapshot: &'a Snapshot, filter: &'a FindingFilter, now: SystemTime) -> Self {
-        let Snapshot { status, findings, traffic, policy } = snapshot;
+    pub fn new(
+        snapshot: &'a Snapshot,
+        selection: &'a Selection,
+        sources: &Sources,
+        now: SystemTime,
+    ) -> Self {
+        let (Snapshot { status, findings, traffic, policy }, filter) = (snapshot, selection.filter);
         // The page is sent every two seconds, so it holds all findings of only one rule at a time.
         let (open_rows, rows) = match (filter.is_empty(), filter.rule.is_empty()) {
             (true, _) => (3, 25),
             (false, true) => (100, 100),
             (false, false) => (usize::MAX, usize::MAX),
         };
-        let passing = findings.iter().filter(|finding| filter.passes(finding));
+        let style = ListStyle { now: Some(now), open_rows, rows };
+        let covered = covered(findings, &sources.endpoints[0].policy.load(), now);
+        let notices = notices(status);
         Self {
             now,
             status,
             policy,
-            summary: summary(snapshot),
-            form: (!findings.is_empty() || !filter.is_empty()).then(|| filter.form(findings)),
-            findings: FindingList::new(
-                "findings",
-                passing,
-                ListStyle { now: Some(now), open_rows, rows },
-            ),
+            summary: summary(snapshot, covered.len(), &notices),
+            notices,
+            form: (!findings.is_empty() || !filter.is_empty())
+                .then(|| selection.form(findings, &sources.telemetry.findings)),
+            findings: FindingList::new("findings", &selection.findings, style)
+                .with_covered(covered),
             shapes: ShapeCard::new(traffic),
             charts: [Chart::throughput(&traffic.history), Chart::latency(&traffic.history)],
+            by_server_time: rankings::by_server_time(&traffic.server_time),
             by_commands: rankings::by_commands(traffic),
             by_bytes: rankings::by_bytes(traffic),
         }
     }
 
     fn title(&self) -> String {
-        let problems = problems(self.status).into_iter().map(|(_, problem)| problem);
-        problems.chain([self.summary.headline.clone()]).collect::<Vec<_>>().join(" · ")
+        let badges = self.notices.iter().map(|notice| &*notice.badge);
+        badges.chain([&*self.summary.headline]).collect::<Vec<_>>().join(" · ")
     }
 
-    /// The class and the text of the badge that gives the mode.
-    fn mode(&self) -> (&'static str, String) {
-        let PolicyView { mode, services, .. } = self.policy;
-        let others = services.iter().filter(|service| service.mode != *mode).count() as u64;
-        let services = format::plural(others, "service");
-        match (*mode == "enforce", others) {
-            (true, 0) => ("off", "Enforcing".into()),
-            (true, _) => ("off", format!("Enforcing, but observing {services}")),
-            (false, 0) => ("warn", "Observing only".into()),
-            (false, _) => ("warn", format!("Observing, but enforcing {services}")),
-        }
+    /// Differs in each process, so that an open page notices a restart.
+    fn process(&self) -> u64 {
+        static PROCESS: LazyLock<u64> = LazyLock::new(|| fastrand::u64(..));
+        *PROCESS
     }
 
     fn redis_cli(&self) -> String {
@@ -91,7 +99,7 @@ impl<'a> Dashboard<'a> {
 
     fn rules_by_action(&self) -> Vec<(Action, Vec<&RuleView>)> {
         let rules = |action| self.policy.rules.iter().filter(move |rule| rule.action == action);
-        [Action::Block, Action::Rewrite, Action::Warn, Action::Off]
+        [Action::Block, Action::Rewrite, Action::Delay, Action::Warn, Action::Drill, Action::Off]
             .into_iter()
             .map(|action| (action, rules(action).collect::<Vec<_>>()))
             .filter(|(_, rules)| !rules.is_empty())
@@ -111,35 +119,34 @@ impl TtlView {
     }
 }
 
-fn summary(Snapshot { status, findings, traffic, policy }: &Snapshot) -> Summary {
+fn summary(snapshot: &Snapshot, covered: usize, notices: &[Notice]) -> Summary {
+    let Snapshot { status, findings, traffic, policy } = snapshot;
     let mut summary = Summary::new(findings, Some(status.commands), policy.mode == "enforce");
     summary.tiles.push(("plain", "Connections", format::count(status.connections)));
-    let without_expiry = traffic.shapes_without_expiry as u64;
-    if without_expiry > 0 {
-        let shapes = format::plural(without_expiry, "key shape");
-        summary.explanation += &format!(" Writes without expiry go to {shapes}.");
+    let remarks = [
+        (covered, "Exceptions now cover ", "finding", "."),
+        (traffic.shapes_without_expiry, "Writes without expiry go to ", "key shape", "."),
+        (traffic.shapes_unchecked, "The expiry of ", "key shape", " has not been checked."),
+    ];
+    for (count, before, noun, after) in remarks.into_iter().filter(|remark| remark.0 > 0) {
+        summary.explanation += &format!(" {before}{}{after}", format::plural(count as u64, noun));
     }
+    let has_doubts = remarks.iter().any(|remark| remark.0 > 0) || !notices.is_empty();
     if summary.saw_nothing {
         summary.headline = "Waiting for traffic".into();
-    } else if findings.is_empty()
-        && (without_expiry > 0 || traffic.shapes_unchecked > 0 || !problems(status).is_empty())
-    {
+    } else if findings.is_empty() && has_doubts {
         summary.headline = "No findings".into();
     }
     summary
 }
 
-/// What is wrong with the proxy itself, each with its class, for the header and the title.
-fn problems(status: &StatusView) -> Vec<(&'static str, String)> {
-    let down = |endpoint: &EndpointView| match &endpoint.name {
-        Some(name) => ("block", format!("Redis is down on {name}")),
-        None => ("block", "Redis is down".into()),
+/// The findings that an exception in force would now prevent.
+fn covered(findings: &[Finding], policy: &Policy, now: SystemTime) -> HashSet<FindingKey> {
+    let rules: HashMap<_, _> =
+        policy.rules().iter().map(|it| (&it.info.id, &it.exceptions)).collect();
+    let is_covered = |finding: &&Finding| {
+        let mut exceptions = rules.get(&finding.rule).into_iter().flat_map(|all| all.iter());
+        exceptions.any(|it| !it.has_ended(|| unix_millis(now)) && finding.is_covered_by(it))
     };
-    let others = [
-        (status.rejected_config.is_some(), "warn", "Config rejected"),
-        (status.audit_lost > 0, "block", "Audit records lost"),
-        (status.draining, "warn", "Shutting down"),
-    ];
-    let others = others.into_iter().filter(|it| it.0).map(|(_, class, text)| (class, text.into()));
-    status.endpoints.iter().filter(|it| !it.upstream_up).map(down).chain(others).collect()
+    findings.iter().filter(is_covered).map(Finding::key).collect()
 }

@@ -5,8 +5,11 @@ use std::collections::BTreeSet;
 use askama::Template;
 
 use crate::{
-    observe::Finding,
-    report::page::format::{self, sender_filter},
+    observe::{Finding, Findings, is_client},
+    report::page::{
+        self,
+        format::{self, sender_filter},
+    },
 };
 
 /// Passes a finding if every field that is not empty matches.
@@ -20,6 +23,12 @@ pub struct FindingFilter {
     endpoint: String,
     pub rule: String,
     action: String,
+}
+
+/// A filter, and the findings that pass it.
+pub struct Selection<'a> {
+    pub filter: &'a FindingFilter,
+    pub findings: Vec<Finding>,
 }
 
 #[derive(Template)]
@@ -59,53 +68,85 @@ impl FindingFilter {
         *self == Self::default()
     }
 
-    pub fn passes(&self, finding: &Finding) -> bool {
+    /// `table` knows which instances of a service caused its findings.
+    pub fn select(&self, all: &[Finding], table: &Findings) -> Selection<'_> {
+        let is_from_client = |Finding { sender, .. }: &Finding| {
+            self.client.is_empty() || is_client(&self.client, sender.name.as_deref(), sender.ip)
+        };
+        let passing = all.iter().filter(|it| is_from_client(it) && self.passes(it));
+        let mut findings: Vec<_> = passing.cloned().collect();
+        if !self.client.is_empty() {
+            findings
+                .extend(table.of_instance(&self.client).into_iter().filter(|it| self.passes(it)));
+            Finding::sort(&mut findings);
+        }
+        Selection { filter: self, findings }
+    }
+
+    /// Tests all but the client.
+    fn passes(&self, finding: &Finding) -> bool {
         let is = |wanted: &str, value: Option<&str>| wanted.is_empty() || value == Some(wanted);
         is(&self.service, finding.sender.service.as_deref())
             && is(&self.endpoint, finding.sender.endpoint.as_deref())
             && is(&self.rule, Some(&finding.rule))
             && is(&self.action, Some(finding.action.as_str()))
-            && (self.client.is_empty() || self.names_client(finding))
             && (self.search.is_empty() || self.finds_words(finding))
     }
 
-    /// The form that edits this filter. Its menus offer what `findings` hold.
-    pub fn form(&self, findings: &[Finding]) -> Form<'_> {
-        let menu = |name, chosen, option: fn(&Finding) -> Option<String>| {
-            let mut menu = Menu { name, chosen, options: BTreeSet::new() };
-            menu.options.extend(findings.iter().filter_map(option));
-            menu.options.extend((!menu.chosen.is_empty()).then(|| menu.chosen.to_owned()));
-            menu
-        };
+    /// A word may be any part of a name. In a sentence it must start a word, or else `lock` would
+    /// find everything that was blocked.
+    fn finds_words(&self, finding: &Finding) -> bool {
+        let Finding { rule, detail, harm, fix, script, .. } = finding;
+        let ((name, note), subject) = (page::sender_of(finding), finding.subject());
+        let script = script.as_deref().unwrap_or_default();
+        let shown = |text: String| format::visible(&text).to_lowercase();
+        let names = shown(format!("{rule} {subject} {script} {name} {note}"));
+        let sentences = shown(format!("{} {detail} {harm} {fix}", finding.done().label));
+        let starts_word = |(at, _)| !sentences[..at].ends_with(char::is_alphabetic);
+        (self.search.to_lowercase().split_whitespace())
+            .all(|word| names.contains(word) || sentences.match_indices(word).any(starts_word))
+    }
+}
+
+impl<'a> Selection<'a> {
+    /// The form that edits the filter. Its menus offer what `all` and `table` hold.
+    pub fn form(&self, all: &[Finding], table: &Findings) -> Form<'a> {
+        let filter = self.filter;
+        let each = |option: fn(&Finding) -> Option<String>| all.iter().filter_map(option);
+        let clients = each(|it| {
+            sender_filter(&it.sender).filter(|(name, _)| *name == "client").map(|it| it.1)
+        });
         let mut menus = vec![
-            menu("service", &self.service, |it| it.sender.service.as_deref().map(Into::into)),
-            menu("client", &self.client, |it| {
-                sender_filter(&it.sender).filter(|(name, _)| *name == "client").map(|it| it.1)
-            }),
-            menu("endpoint", &self.endpoint, |it| it.sender.endpoint.as_deref().map(Into::into)),
-            menu("rule", &self.rule, |it| Some(it.rule.to_string())),
-            menu("action", &self.action, |it| Some(it.action.to_string())),
+            Menu::new(
+                "service",
+                &filter.service,
+                each(|it| it.sender.service.as_deref().map(Into::into)),
+            ),
+            Menu::new("client", &filter.client, clients.chain(table.instance_names())),
+            Menu::new(
+                "endpoint",
+                &filter.endpoint,
+                each(|it| it.sender.endpoint.as_deref().map(Into::into)),
+            ),
+            Menu::new("rule", &filter.rule, each(|it| Some(it.rule.to_string()))),
+            Menu::new("action", &filter.action, each(|it| Some(it.action.to_string()))),
         ];
         menus.retain(|menu| !menu.options.is_empty());
-        let shown = findings.iter().filter(|finding| self.passes(finding)).count();
-        Form { filter: self, menus, shown, all: findings.len() as u64 }
+        Form { filter, menus, shown: self.findings.len(), all: all.len() as u64 }
     }
+}
 
-    fn names_client(&self, finding: &Finding) -> bool {
-        let mut names = finding.sender.name.iter().chain(&finding.client_names);
-        let mut addresses = finding.sender.ip.iter().chain(&finding.addresses);
-        names.any(|name| **name == self.client)
-            || self
-                .client
-                .parse()
-                .is_ok_and(|wanted: std::net::IpAddr| addresses.any(|&ip| ip == wanted))
-    }
+impl<'a> Menu<'a> {
+    /// The page is sent every two seconds. The address can name any option that is left out.
+    const MAX_OPTIONS: usize = 500;
 
-    fn finds_words(&self, finding: &Finding) -> bool {
-        let Finding { rule, detail, script, .. } = finding;
-        let (label, subject, origin) = (finding.done().label, finding.subject(), finding.origin());
-        let script = script.as_deref().unwrap_or_default();
-        let text = format!("{rule} {label} {subject} {detail} {script} {origin}").to_lowercase();
-        self.search.to_lowercase().split_whitespace().all(|word| text.contains(word))
+    fn new(name: &'static str, chosen: &'a str, offered: impl Iterator<Item = String>) -> Self {
+        let mut options = BTreeSet::from_iter((!chosen.is_empty()).then(|| chosen.to_owned()));
+        for option in offered {
+            if options.len() < Self::MAX_OPTIONS {
+                options.insert(option);
+            }
+        }
+        Self { name, chosen, options }
     }
 }

@@ -5,6 +5,8 @@ mod api;
 mod chart;
 mod dashboard;
 mod filter;
+mod modes;
+mod notices;
 mod prometheus;
 mod rankings;
 mod server;
@@ -18,6 +20,7 @@ use std::{
     time::SystemTime,
 };
 
+use arc_swap::ArcSwap;
 use askama::Template;
 use axum::{
     Json, Router,
@@ -29,16 +32,14 @@ use axum::{
 };
 use tokio::net::TcpListener;
 
-use self::{
-    access::HttpAccess, api::Snapshot, dashboard::Dashboard, filter::FindingFilter,
-    prometheus::Metrics,
-};
+use self::{api::Snapshot, dashboard::Dashboard, filter::FindingFilter, prometheus::Metrics};
 use crate::{config::HttpConfig, report::page};
 
 /// Serves until the future is dropped.
-pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) {
+pub async fn serve(listener: TcpListener, config: Arc<ArcSwap<HttpConfig>>, sources: Sources) {
     let policies = sources.endpoints.iter().map(|endpoint| endpoint.policy.clone());
     sources.telemetry.traffic.enable_checks(policies.collect());
+    sources.telemetry.traffic.name_keys(!config.load().key_shapes);
     let metrics = Arc::new(Metrics::new());
     let scrape = async move |State(sources): SourcesState| {
         with_content_type("text/plain; version=0.0.4; charset=utf-8", metrics.render(&sources))
@@ -61,7 +62,7 @@ pub async fn serve(listener: TcpListener, config: HttpConfig, sources: Sources) 
         .route("/api/traffic", get(traffic))
         .route("/api/policy", get(policy))
         .fallback((StatusCode::NOT_FOUND, "Try /, /api/, /metrics, /healthz or /readyz.\n"))
-        .layer(middleware::from_fn_with_state(HttpAccess::new(config), access::check))
+        .layer(middleware::from_fn_with_state(config, access::check))
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(readiness))
         .route("/readyz/{endpoint}", get(readiness))
@@ -85,19 +86,19 @@ const HEADERS: [(HeaderName, &str); 4] = [
 
 async fn front_page(State(sources): SourcesState, RawQuery(query): RawQuery) -> impl IntoResponse {
     let (filter, now) = (FindingFilter::parse(query.as_deref()), SystemTime::now());
-    let html = Dashboard::new(&Snapshot::of(&sources, now), &filter, now).render();
+    let snapshot = Snapshot::of(&sources, now);
+    let selection = filter.select(&snapshot.findings, &sources.telemetry.findings);
+    let html = Dashboard::new(&snapshot, &selection, &sources, now).render();
     html.map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 async fn findings(State(sources): SourcesState, RawQuery(query): RawQuery) -> impl IntoResponse {
     let filter = FindingFilter::parse(query.as_deref());
-    let mut findings = sources.telemetry.findings.snapshot();
-    findings.retain(|finding| filter.passes(finding));
-    Json(findings)
+    Json(filter.select(&sources.findings(), &sources.telemetry.findings).findings)
 }
 
 async fn traffic(State(sources): SourcesState) -> impl IntoResponse {
-    Json(sources.telemetry.traffic.overview(SystemTime::now()))
+    Json(sources.traffic(SystemTime::now()))
 }
 
 async fn policy(State(sources): SourcesState) -> impl IntoResponse {

@@ -1,16 +1,35 @@
-//! The dashboard's rankings of senders, commands, keys and bytes.
+//! The dashboard's rankings of senders, commands and keys, by server time, number and bytes.
 
 use crate::{
     observe::{
         Sender,
-        traffic::{ByBytes, CommandName, EndpointShape, HotKeyRow, Overview, Ranked},
+        traffic::{
+            ByBytes, ByServerTime, CommandName, EndpointShape, HotKeyRow, Overview, Ranked,
+            SentCommand,
+        },
     },
     report::page::{Bar, BarList, format},
 };
 
-/// Prints the busiest first arguments of two seconds, which are nearly always keys.
-const FIND_HOT_KEYS: &str =
-    "timeout 2 redis-cli MONITOR | awk '{print $5}' | sort | uniq -c | sort -rn | head";
+pub fn by_server_time(time: &ByServerTime) -> [BarList; 2] {
+    let unit = if time.rough { "Rough, last minute" } else { "Last minute" };
+    let list = |id, title, bars| BarList {
+        empty: "No commands lately.",
+        ..BarList::new(id, title, unit, bars)
+    };
+    let senders = time.clients.iter().map(|it| sender(it, format::percent(it.share)));
+    let mut senders = list("server-time", "Server time by sender", senders.collect());
+    if !senders.bars.is_empty() {
+        let seconds = time.clients.iter().map(|it| it.per_second).sum::<f64>() / 1e6;
+        senders.note = format!("Together they took {} of each second.", format::latency(seconds));
+    }
+    if time.rough {
+        senders.note += " The figures are rough: they come from sizes and timing alone. \
+            They are measured if any client's user may run INFO.";
+    }
+    let commands = time.commands.iter().filter(|it| it.share >= 0.0001).map(sent_command);
+    [senders, list("server-time-commands", "Server time by command", commands.collect())]
+}
 
 pub fn by_commands(traffic: &Overview) -> [BarList; 3] {
     let list =
@@ -20,12 +39,12 @@ pub fn by_commands(traffic: &Overview) -> [BarList; 3] {
     let hot_keys = traffic.hot_keys.iter().map(hot_key);
     let mut hot_keys =
         list("hot-keys", "Hot keys", "No single key stands out.", hot_keys.collect());
-    if !hot_keys.bars.is_empty() {
+    if traffic.hot_keys.iter().any(|it| it.item.key.is_none()) {
         hot_keys.note = "Each row is one key. Its name may hold a secret, so the page shows its \
-            shape and a tag that tells it from others of that shape. To learn the name, run this \
-            against the server, which it slows for two seconds:"
+            shape and a tag that tells it from others of that shape. To show the name, save this \
+            in the configuration:"
             .into();
-        hot_keys.command = FIND_HOT_KEYS;
+        hot_keys.command = "[http]\nkeys = \"full\"";
     }
     [
         list("clients", "Clients", "No client has been active lately.", clients.collect()),
@@ -54,7 +73,15 @@ fn sender(ranked: &Ranked<Sender>, figure: String) -> Bar {
     let (name, note) = format::sender(&ranked.item);
     (Bar::plain(&name, figure, ranked.share).with_note(note))
         .with_link(format::sender_link(&ranked.item))
-        .with_identity(&ranked.item)
+        .with_identity(ranked.item.app_id())
+}
+
+fn sent_command(ranked: &Ranked<SentCommand>) -> Bar {
+    let SentCommand { sender, command, shape } = &ranked.item;
+    let name = shape.as_ref().map_or(command.to_string(), |shape| format!("{command} {shape}"));
+    Bar::code(&name, format::percent(ranked.share), ranked.share)
+        .with_note(format::sender(sender).0)
+        .with_identity(ranked.item.id())
 }
 
 fn command(ranked: &Ranked<CommandName>) -> Bar {
@@ -70,11 +97,12 @@ fn shape(ranked: &Ranked<EndpointShape>) -> Bar {
 }
 
 fn hot_key(ranked: &Ranked<HotKeyRow>) -> Bar {
-    let HotKeyRow { shape, tag, db, .. } = &ranked.item;
-    let mut note = format!("{} of key accesses · tag {tag}", format::percent(ranked.share));
+    let HotKeyRow { shape, tag, db, key } = &ranked.item;
+    let mut note = format!("{} of key accesses", format::percent(ranked.share));
+    note.extend(key.is_none().then(|| format!(" · tag {tag}")));
     note.extend(db.filter(|&db| db != 0).map(|db| format!(" · db {db}")));
     note.extend(shape.endpoint.as_ref().map(|endpoint| format!(" · on {endpoint}")));
-    Bar::code(&shape.shape, format::rate(ranked.per_second), ranked.share)
+    Bar::code(key.as_ref().unwrap_or(&shape.shape), format::rate(ranked.per_second), ranked.share)
         .with_note(note)
         .with_identity((shape, tag, db))
 }

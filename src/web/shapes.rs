@@ -21,15 +21,16 @@ impl<'a> ShapeCard<'a> {
         let rows = traffic.shapes.iter().map(row).collect();
         Self {
             shapes: ShapeTable { figure_heading: "Uses/s", bar_heading: "TTL coverage", rows },
-            omitted: traffic.shapes_without_expiry - listed.count(),
+            omitted: traffic.shapes_without_expiry.saturating_sub(listed.count()),
         }
     }
 }
 
 fn row(Ranked { item, per_second, .. }: &Ranked<ShapeCoverage>) -> ShapeTableRow<'_> {
+    let rest = if item.lacks_expiry() { "warn" } else { "off" };
     let layers = item
         .ttl
-        .map(|ttl| vec![("warn", 1.0), ("rewrite", ttl.app + ttl.policy), ("primary", ttl.app)]);
+        .map(|ttl| vec![(rest, 1.0), ("rewrite", ttl.app + ttl.policy), ("primary", ttl.app)]);
     ShapeTableRow {
         id: format::id(&item.shape),
         shape: &item.shape.shape,

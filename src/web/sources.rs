@@ -1,13 +1,21 @@
 //! What the HTTP endpoint shows.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::SystemTime,
 };
 
 use arc_swap::ArcSwap;
 
-use crate::{audit::Audit, fleet::Fleet, guard::Policy, observe::Telemetry};
+use crate::{
+    audit::Audit,
+    fleet::Fleet,
+    guard::Policy,
+    observe::{Finding, Telemetry, traffic::Overview},
+};
 
 pub struct Sources {
     pub telemetry: Telemetry,
@@ -28,6 +36,14 @@ pub struct Endpoint {
 }
 
 impl Sources {
+    pub(super) fn findings(&self) -> Vec<Finding> {
+        self.telemetry.findings.snapshot()
+    }
+
+    pub(super) fn traffic(&self, time: SystemTime) -> Overview {
+        self.telemetry.traffic.overview(time)
+    }
+
     /// How many audit records could not be written.
     pub(super) fn audit_lost(&self) -> u64 {
         self.audit.as_ref().map_or(0, |audit| audit.lost())

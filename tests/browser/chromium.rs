@@ -87,6 +87,16 @@ impl Browser {
         self.evaluate(&format!("{element}.click()"));
     }
 
+    /// Presses Enter or Tab.
+    pub fn press(&mut self, key: &str) {
+        let (code, text) = if key == "Enter" { (13, "\r") } else { (9, "") };
+        for kind in ["keyDown", "keyUp"] {
+            let event =
+                json!({ "type": kind, "key": key, "text": text, "windowsVirtualKeyCode": code });
+            self.call("Input.dispatchKeyEvent", event);
+        }
+    }
+
     pub fn resize(&mut self, width: u32) {
         let screen =
             json!({ "width": width, "height": 800, "deviceScaleFactor": 1, "mobile": true });

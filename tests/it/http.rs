@@ -1,6 +1,7 @@
 //! The HTTP endpoint: metrics, health checks, the JSON API and who may see them.
 
 mod findings;
+mod server_time;
 mod status;
 mod traffic;
 
@@ -204,6 +205,26 @@ fn a_token_is_needed_wherever_it_is_set() {
         assert!(request(&proxy, "GET", "/", "Host: localhost").contains("www-authenticate: Basic"));
         assert_eq!(status(&get("/healthz", "")), 200);
     }
+}
+
+#[test]
+fn the_token_follows_the_file() {
+    let (_server, proxy) = start_with_http("");
+    let statuses = || {
+        ["", "first-token", "second-token"].map(|token| {
+            let headers = format!("Host: localhost\r\nAuthorization: Bearer {token}");
+            status(&request(&proxy, "GET", "/", &headers))
+        })
+    };
+    for (config, expected) in [
+        ("[http]\ntoken = 'first-token'", [401, 200, 401]),
+        ("[http]\ntoken = 'second-token'", [401, 401, 200]),
+        ("mode = 'enforce'", [200, 200, 200]),
+    ] {
+        proxy.reload(config);
+        assert_eq!(statuses(), expected, "{config}");
+    }
+    assert!(!proxy.log().contains("only with a restart"));
 }
 
 #[test]

@@ -143,7 +143,8 @@ fn describe(load: &ServerLoad, command: &str, proxies: &str) -> String {
     let shape = load.shape.as_ref().map(|shape| format!(" on {shape}")).unwrap_or_default();
     let rate = match load.calls * OFFERED_LOAD / load.seconds {
         per_second @ 5.0.. => format!("{per_second:.0}/s"),
-        per_second => format!("{:.0}/min", (per_second * 60.0).max(1.0)),
+        // A rate for each minute would let a whole minute's commands through at once.
+        per_second => format!("1/{:.0}ms", 1e3 / per_second),
     };
     format!(
         "it takes {about} {percent:.0}% of the server's time through {proxies}, \

@@ -86,7 +86,7 @@ impl Finding {
     }
 
     /// An exception must cover all keys of a command, so one with keys of several shapes gets none.
-    fn key_pattern(&self, spec: &Spec) -> Option<String> {
+    pub(super) fn key_pattern(&self, spec: &Spec) -> Option<String> {
         let shape = self.shape.as_deref()?;
         let takes_one_key = spec.lists_keys()
             || matches!(spec.keys, Keys::Range { first, last, .. } if Ok(first) == u8::try_from(last));

@@ -1,21 +1,18 @@
 //! The table that workers count findings in.
 
-use std::{
-    cell::RefCell,
-    cmp::Reverse,
-    fmt::Write,
-    hash::{BuildHasher, Hash},
-    sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::{cell::RefCell, cmp::Reverse, hash::BuildHasher, sync::Arc, time::SystemTime};
 
 use foldhash::{HashMap, quality::RandomState};
 use parking_lot::Mutex;
 
-use super::finding::{Finding, MAX_EXAMPLES, OTHERS, add_example, refold_example};
+use super::{
+    counted::{CountedFinding, Others, db_of, script_of},
+    finding::{Finding, OTHERS},
+    instances,
+};
 use crate::{
-    guard::{Action, Occurrence, Sha, ShapeFolder, write_shape},
-    observe::{Sender, sender::ip},
+    guard::{Action, Occurrence, ShapeFolder, write_shape},
+    observe::Sender,
 };
 
 /// With this many findings of one rule, older ones are counted as `(others)` to make room.
@@ -25,11 +22,6 @@ pub(super) const MAX_PER_RULE: usize = 500;
 pub(super) const FULL_RULES: usize = 40;
 /// Each reload may bring new rules. Past this many, the least recent is counted as `(others)`.
 pub(super) const MAX_RULES: usize = 2000;
-/// How many evicted findings wait for [`Findings::take_added`]. The rest count as `(others)` there
-/// too.
-const MAX_UNTAKEN: usize = 2000;
-/// A finding's texts are formatted for at most this many occurrences in a second.
-pub(super) const REFRESHES_PER_SECOND: u32 = 32;
 
 #[derive(Debug, Default)]
 pub struct Findings {
@@ -56,6 +48,8 @@ struct FindingTable {
     untaken: Vec<(Finding, u64)>,
     /// Applies in place of [`MAX_PER_RULE`] if it is higher.
     raised_limit: usize,
+    /// At least as many as the findings have instances.
+    instances: usize,
     folder: ShapeFolder,
 }
 
@@ -66,20 +60,6 @@ struct RuleTable {
     /// The counts of evicted findings, which keep [`Findings::verdicts`] from going down.
     evicted: HashMap<VerdictKind, u64>,
     last: Option<SystemTime>,
-}
-
-/// Findings that are counted together, by their action and whether it was enforced.
-type Others = HashMap<(Action, bool), CountedFinding>;
-
-#[derive(Debug)]
-struct CountedFinding {
-    finding: Finding,
-    /// The hash of the finding's key without its shape, which changes when a position is folded.
-    base: u64,
-    /// The occurrences since the last [`Findings::take_added`].
-    added: u64,
-    /// How often the texts were formatted in the second of `finding.last`.
-    refreshes: u32,
 }
 
 impl Findings {
@@ -122,6 +102,9 @@ impl Findings {
             };
             entry.count(occurrence, time, &table.folder);
             updated(&entry.finding);
+            if client.service.is_some() && entry.instances.count(client, time) {
+                table.count_new_instance();
+            }
         });
     }
 
@@ -131,6 +114,20 @@ impl Findings {
             self.table.lock().entries().map(|entry| entry.finding.clone()).collect();
         Finding::sort(&mut findings);
         findings
+    }
+
+    /// The part of each service's findings that came from this client name or address.
+    pub fn of_instance(&self, client: &str) -> Vec<Finding> {
+        let narrow = |entry: &mut CountedFinding| entry.instances.narrow(&entry.finding, client);
+        self.table.lock().entries().filter_map(narrow).collect()
+    }
+
+    /// The names or addresses of the services' instances that have findings, the latest first.
+    pub fn instance_names(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        self.table.lock().entries().for_each(|entry| names.extend(entry.instances.names()));
+        names.sort_unstable();
+        names.into_iter().rev().map(|(_, name)| name).collect()
     }
 
     /// The findings that occurred since the last call, each with how often. Over all calls, every
@@ -160,6 +157,18 @@ impl FindingTable {
         let rules = self.rules.values_mut();
         let entries = rules.flat_map(|it| it.entries.values_mut().chain(it.others.values_mut()));
         entries.chain(self.other_rules.values_mut())
+    }
+
+    fn count_new_instance(&mut self) {
+        self.instances += 1;
+        if self.instances > instances::MAX_IN_TABLE {
+            let count =
+                |table: &mut Self| table.entries().map(|it| it.instances.len()).sum::<usize>();
+            if count(self) > instances::MAX_IN_TABLE / 2 {
+                instances::forget_older_half(self.entries().map(|it| &mut it.instances).collect());
+            }
+            self.instances = count(self);
+        }
     }
 
     /// Makes room for a finding of `rule`, unless it is there already.
@@ -244,82 +253,6 @@ impl RuleTable {
     }
 }
 
-impl CountedFinding {
-    fn new(base: u64, occurrence: &Occurrence, shape: &str, time: SystemTime) -> Self {
-        let finding = Finding {
-            rule: occurrence.rule.id.clone(),
-            action: occurrence.action,
-            enforced: occurrence.enforced,
-            command: occurrence.command.into(),
-            shape: occurrence.key.map(|_| shape.into()),
-            db: db_of(occurrence),
-            script: script_of(occurrence).map(hex::encode),
-            sender: Sender::from(occurrence.client).grouped(),
-            addresses: Vec::new(),
-            client_names: Vec::new(),
-            count: 0,
-            first: time,
-            last: time,
-            detail: String::new(),
-            example: String::new(),
-            harm: occurrence.rule.harm.clone(),
-            fix: occurrence.rule.fix.clone(),
-        };
-        Self { finding, base, added: 0, refreshes: 0 }
-    }
-
-    fn take_added(&mut self) -> Option<(Finding, u64)> {
-        (self.added > 0).then(|| (self.finding.clone(), std::mem::take(&mut self.added)))
-    }
-
-    /// Lets [`Findings::take_added`] return this finding once more after its eviction.
-    fn keep_added(&mut self, untaken: &mut Vec<(Finding, u64)>) {
-        if untaken.len() < MAX_UNTAKEN {
-            untaken.extend(self.take_added());
-        }
-    }
-
-    fn count_as_others(self, others: &mut Others) {
-        let kind = (self.finding.action, self.finding.enforced);
-        Self { finding: self.finding.for_all_others(), ..self }.add_to(others, kind);
-    }
-
-    fn add_to<K: Eq + Hash>(self, entries: &mut HashMap<K, Self>, key: K) {
-        match entries.get_mut(&key) {
-            Some(known) => {
-                known.finding.merge(self.finding);
-                known.added += self.added;
-            }
-            None => _ = entries.insert(key, self),
-        }
-    }
-
-    fn count(&mut self, occurrence: &Occurrence, time: SystemTime, folder: &ShapeFolder) {
-        let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).map_or(0, |t| t.as_secs());
-        let (finding, client) = (&mut self.finding, occurrence.client);
-        let (before, now) = (seconds(finding.last), seconds(time));
-        finding.count += 1;
-        finding.last = time;
-        self.added += 1;
-        if client.service.is_some() {
-            let is_new_minute = before / 60 != now / 60;
-            note_example(&mut finding.addresses, ip(client).as_ref(), is_new_minute);
-            note_example(&mut finding.client_names, client.name.as_ref(), is_new_minute);
-        }
-        if before != now {
-            self.refreshes = 0;
-        }
-        if self.refreshes < REFRESHES_PER_SECOND {
-            self.refreshes += 1;
-            finding.detail.clear();
-            _ = write!(finding.detail, "{}", occurrence.detail);
-            finding.example = refold_example(&occurrence.example.to_string(), folder);
-            finding.harm.clone_from(&occurrence.rule.harm);
-            finding.fix.clone_from(&occurrence.rule.fix);
-        }
-    }
-}
-
 impl VerdictKind {
     fn of(finding: &Finding) -> Self {
         Self {
@@ -330,24 +263,4 @@ impl VerdictKind {
             endpoint: finding.sender.endpoint.clone(),
         }
     }
-}
-
-/// Replaces the oldest example now and then, because instances come and go.
-fn note_example<T: PartialEq + Clone>(examples: &mut Vec<T>, seen: Option<&T>, may_replace: bool) {
-    let Some(seen) = seen else { return };
-    if may_replace && examples.len() == MAX_EXAMPLES && !examples.contains(seen) {
-        examples.remove(0);
-    }
-    add_example(examples, seen);
-}
-
-/// For other commands, the same mistake in two databases is one finding.
-fn db_of(occurrence: &Occurrence) -> Option<u32> {
-    occurrence.client.db.filter(|_| occurrence.command == "FLUSHDB")
-}
-
-/// Two rules are about all of a client's scripts, and would otherwise have a finding for each.
-fn script_of(occurrence: &Occurrence) -> Option<Sha> {
-    let is_about_all = matches!(&*occurrence.rule.id, "script-churn" | "unchecked-script");
-    occurrence.script.filter(|_| !is_about_all)
 }

@@ -1,7 +1,8 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::{
-    table::{FULL_RULES, MAX_PER_RULE, MAX_RULES, REFRESHES_PER_SECOND},
+    counted::REFRESHES_PER_SECOND,
+    table::{FULL_RULES, MAX_PER_RULE, MAX_RULES},
     *,
 };
 use crate::guard::{Action, Client, Occurrence, RuleInfo, Sha, shape};

@@ -3,9 +3,10 @@
 use std::{cmp::Reverse, collections::BTreeMap, time::SystemTime};
 
 use askama::Template;
+use foldhash::HashSet;
 
 use super::format;
-use crate::observe::Finding;
+use crate::observe::{Finding, FindingKey};
 
 #[derive(Template)]
 #[template(path = "findings.html")]
@@ -13,6 +14,7 @@ pub struct FindingList<'a> {
     id: &'static str,
     groups: Vec<Group<'a>>,
     view: ListStyle,
+    covered: HashSet<FindingKey>,
 }
 
 /// How a page lists findings.
@@ -59,7 +61,21 @@ impl<'a> FindingList<'a> {
             listed.truncate(view.rows);
             Group { first, count, last, listed, omitted }
         };
-        Self { id, groups: groups.into_values().map(group).collect(), view }
+        Self {
+            id,
+            groups: groups.into_values().map(group).collect(),
+            view,
+            covered: HashSet::default(),
+        }
+    }
+
+    /// Marks the findings that an exception now covers.
+    pub fn with_covered(self, covered: HashSet<FindingKey>) -> Self {
+        Self { covered, ..self }
+    }
+
+    fn is_covered(&self, finding: &Finding) -> bool {
+        self.covered.contains(&finding.key())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -86,7 +102,7 @@ impl Group<'_> {
 }
 
 /// The sender's name, and the rest of what is known about it, with a service's examples.
-fn sender(finding: &Finding) -> (String, String) {
+pub fn sender_of(finding: &Finding) -> (String, String) {
     let (name, note) = format::sender(&finding.sender);
     let names = finding.client_names.iter().map(|name| format::visible(name));
     let addresses = finding.addresses.iter().map(ToString::to_string);

@@ -7,7 +7,7 @@ mod lists;
 mod shapes;
 mod summary;
 
-pub use findings::{FindingList, ListStyle};
+pub use findings::{FindingList, ListStyle, sender_of};
 pub use lists::{Bar, BarList};
 pub use shapes::{ShapeTable, ShapeTableRow};
 pub use summary::Summary;

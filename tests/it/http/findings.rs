@@ -91,6 +91,7 @@ fn an_offered_exception_covers_no_other_database_script_key_or_client() {
         String::from_iter(blocks)
     ));
 
+    assert_eq!(proxy.get("/").matches(">Allowed<").count(), 3);
     for (name, line, is_refused) in [
         ("cron", "FLUSHDB", false),
         ("cron", script, false),
@@ -101,6 +102,33 @@ fn an_offered_exception_covers_no_other_database_script_key_or_client() {
         ("web", "FLUSHDB", true),
     ] {
         assert_eq!(run(name, line).starts_with("-NOPERM"), is_refused, "{name}: {line}");
+    }
+    assert_eq!(proxy.get("/").matches(">Allowed<").count(), 3);
+}
+
+#[test]
+fn a_filter_by_client_counts_what_that_instance_of_a_service_sent() {
+    let (_server, proxy) = start_with_http("[[service]]\nname = 'jobs'\nclient = 'worker-*'");
+    for worker in 0..8 {
+        let mut client = proxy.connect();
+        client.call(&format!("CLIENT SETNAME worker-{worker}"));
+        client.pipeline(&vec!["SETNX lock:1 1"; 10 + worker]);
+    }
+    let count =
+        |client| api(&proxy, &format!("/api/findings?client={client}"))[0]["count"].as_u64();
+    let counts = ["worker-7", "worker-2", "127.0.0.1", "worker-9"].map(count);
+    assert_eq!(counts, [Some(17), Some(12), Some(108), None]);
+    assert_eq!(proxy.get("/").matches("<option value=\"worker-").count(), 8);
+}
+
+#[test]
+fn a_search_finds_parts_of_names_but_only_the_starts_of_other_words() {
+    let (_server, proxy) = start_with_http("");
+    proxy.connect().pipeline(&["FLUSHALL", "SETNX joblock:1 1"]);
+    for (words, rule) in [("lock", "nx-without-expiry"), ("blocked", "flush"), ("LUSH", "flush")] {
+        let found = api(&proxy, &format!("/api/findings?q={words}"));
+        let rules: Vec<_> = found.as_array().unwrap().iter().map(|it| &it["rule"]).collect();
+        assert_eq!(rules, [rule], "{words}");
     }
 }
 

@@ -77,3 +77,33 @@ fn the_page_says_how_far_back_the_audit_log_reaches() {
     eventually("a record is written", || api(&proxy, "/api/status")["audit_since"].is_string());
     assert!(proxy.get("/").contains("Reaches back"));
 }
+
+#[test]
+fn settings_that_wait_for_a_restart_are_named_until_they_are_changed_back() {
+    let (_server, proxy) = start_with_http("");
+    proxy.reload("[limits]\nclients = 7");
+    let page = proxy.get("/");
+    assert!(page.contains("<title>Restart needed · ") && page.contains("restart: [limits]."));
+    proxy.reload("mode = 'enforce'");
+    assert!(!proxy.get("/").contains("Restart needed"));
+}
+
+#[test]
+fn the_header_names_each_service_that_can_be_observed() {
+    let (_server, proxy) = start_with_http("");
+    let legacy = "[[service]]\nname = 'old'\nuser = 'default'\nmode = 'observe'";
+    for (web, observed) in [
+        ("client = 'web*'\nuser = 'default'", "web, old"),
+        ("client = 'web*'", "web (in part), old"),
+        ("client = 'web*'\nuser = 'shop'", "old"),
+        ("client = 'web*'\nmode = 'enforce'", "old"),
+    ] {
+        proxy.reload(&format!("[[service]]\nname = 'web'\n{web}\n{legacy}"));
+        let badge = format!(r#"class="badge warn">Enforcing, but observing {observed}<"#);
+        assert!(proxy.get("/").contains(&badge), "{web}");
+        if !web.contains("shop") {
+            let flushed = proxy.connect().pipeline(&["CLIENT SETNAME web-1", "FLUSHALL"]).remove(1);
+            assert_eq!(flushed == "+OK¶", observed.contains("web"), "{web}");
+        }
+    }
+}

@@ -66,3 +66,16 @@ fn the_sender_that_writes_most_bytes_is_named_though_it_sends_few_commands() {
         assert!((490_000..501_000).contains(&shape["total"].as_u64().unwrap()), "{shape}");
     }
 }
+
+#[test]
+fn a_hot_key_is_named_only_while_the_file_says_so() {
+    let (_server, proxy) = start_with_http("");
+    for (keys, is_named) in [("shape", false), ("full", true), ("shape", false)] {
+        proxy.reload(&format!("[http]\nkeys = '{keys}'"));
+        proxy.connect().pipeline(&["GET café:90210"; 10]);
+        let hot = api(&proxy, "/api/traffic")["hot_keys"][0].take();
+        assert!(hot["shape"].is_string(), "{hot}");
+        assert_eq!(hot["key"], if is_named { "café:90210".into() } else { Value::Null });
+        assert_eq!(proxy.get("/").contains("café:90210"), is_named);
+    }
+}

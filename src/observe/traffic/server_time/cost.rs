@@ -21,6 +21,8 @@ const PER_UNSIZED_COMMAND: f64 = 5e-6;
 /// Reading a request and writing its reply, which the server leaves out of its own figures.
 const TRANSFER_PER_COMMAND: f64 = 0.5e-6;
 const TRANSFER_PER_BYTE: f64 = 0.5e-9;
+/// From this many bytes a collection is timed too, since servers differ much in what it costs them.
+const LARGE_COLLECTION: u64 = 128 << 10;
 /// A server whose quickest reply is slower than this is taken to be busy, and not far away.
 const LONGEST_ROUND_TRIP: f64 = 2e-3;
 /// The quickest reply is remembered for one to two such periods.
@@ -96,8 +98,10 @@ impl CostModel {
         let server = self.servers.add(work.server, 1.0, Quickest::default);
         let quickest_of_all = server.add(latency, work.ended);
         cost.waiting = (latency - quickest_of_all) * work.weight;
-        if is_unsized {
-            let kind = self.kinds.add(work.kind, 1.0, Kind::default);
+        let is_large = spec.role != Role::Short && work.bytes >= LARGE_COLLECTION;
+        if is_unsized || is_large {
+            let id = work.kind.wrapping_add(if is_large { work.bytes.ilog2().into() } else { 0 });
+            let kind = self.kinds.add(id, 1.0, Kind::default);
             // Doubling the round trip allows for its jitter.
             let round_trip = (2.0 * quickest_of_all).min(LONGEST_ROUND_TRIP);
             let each = (kind.quickest.add(latency, work.ended) - round_trip).max(0.0);

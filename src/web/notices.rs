@@ -1,0 +1,56 @@
+//! What is wrong with the proxy itself.
+
+use super::api::StatusView;
+use crate::report::page::format;
+
+pub struct Notice {
+    /// `block` is red, and `warn` is amber.
+    pub class: &'static str,
+    /// A few words for the header and the tab's title.
+    pub badge: String,
+    /// A sentence that starts the notice at the top of the page.
+    pub headline: &'static str,
+    pub text: String,
+}
+
+pub fn notices(status: &StatusView) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    notices.extend(status.endpoints.iter().filter(|it| !it.upstream_up).map(|endpoint| {
+        Notice {
+            class: "block",
+            badge: (endpoint.name.as_ref())
+                .map_or("Redis is down".into(), |name| format!("Redis is down on {name}")),
+            headline: "The upstream does not answer.",
+            text: format!(
+                "Clients of {} cannot be served until {} is back.",
+                endpoint.listen, endpoint.upstream
+            ),
+        }
+    }));
+    notices.extend(status.rejected_config.as_ref().map(|mistake| Notice {
+        class: "warn",
+        badge: "Config rejected".into(),
+        headline: "The configuration file was rejected.",
+        text: format!("The previous policy stays in force, but a restart would fail: {mistake}"),
+    }));
+    notices.extend((!status.awaiting_restart.is_empty()).then(|| Notice {
+        class: "warn",
+        badge: "Restart needed".into(),
+        headline: "Some settings in the file are not in force.",
+        text: format!("These change only with a restart: {}.", status.awaiting_restart.join(", ")),
+    }));
+    notices.extend((status.audit_lost > 0).then(|| Notice {
+        class: "block",
+        badge: "Audit records lost".into(),
+        headline: "The audit log has a gap.",
+        text: format::plural(status.audit_lost, "record")
+            + " could not be written; check its disk.",
+    }));
+    notices.extend(status.draining.then(|| Notice {
+        class: "warn",
+        badge: "Shutting down".into(),
+        headline: "Shutting down.",
+        text: "Commands in flight are being finished, and no new client is accepted.".into(),
+    }));
+    notices
+}
