@@ -90,6 +90,7 @@ fn settings_that_wait_for_a_restart_are_named_until_they_are_changed_back() {
 
 #[test]
 fn the_header_names_each_service_that_can_be_observed() {
+    needs_all_rights();
     let (_server, proxy) = start_with_http("");
     let legacy = "[[service]]\nname = 'old'\nuser = 'default'\nmode = 'observe'";
     for (web, observed) in [
