@@ -73,7 +73,7 @@ impl Audit {
         self.queue.add_work(|work| work.endpoints.push(fields));
     }
 
-    /// Records the policy that is in force from now on. The first one has no `changes`.
+    /// Records the policy that is in force from now on. The first one's `changes` are its drills.
     pub fn policy_loaded(&self, endpoint: Option<&str>, hash: &str, changes: &[String]) {
         let (mut time, mut fields, mut records) = (Vec::new(), Vec::new(), Vec::new());
         Line(&mut time).time("time", SystemTime::now());

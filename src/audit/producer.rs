@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     command::{Command, Effect, Expiry, Keys, Role},
-    guard::{Client, shape, write_shape},
+    guard::{Client, Injection, shape, write_shape},
     resp::Reply,
     session::Exchange,
 };
@@ -92,6 +92,15 @@ impl Producer {
     /// A command that has waited long for its reply, and still does.
     pub fn waiting(&mut self, exchange: &Exchange) {
         self.request("waiting", exchange, |_, _| {});
+    }
+
+    /// It names only the first key's shape. The command has its own record, if it gets that far.
+    pub fn drill(&mut self, &Injection { rule, fault, client, command }: &Injection) {
+        let shape = command.first_key().map(shape);
+        let mut line = self.begin("drill", client);
+        line.short("rule", rule).word("fault", fault.action());
+        line.short("cmd", command.name()).optional("shape", shape.as_deref());
+        self.end();
     }
 
     /// Hands the records so far to the writer.

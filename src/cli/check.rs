@@ -19,6 +19,8 @@ use crate::{
     observe::printable,
 };
 
+const ENDED: &str = " (it has ended)";
+
 pub fn run(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
     let source = flags.source();
     let config = source.load()?;
@@ -44,7 +46,8 @@ pub fn run(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
         page.table(policy.services().iter().map(service_row));
     }
     page.heading("Rules");
-    page.table(policy.rules().iter().map(rule_row));
+    let now = policy.clock.unix_millis(Instant::now());
+    page.table(policy.rules().iter().map(|rule| rule_row(policy, rule, now)));
     for (endpoint, policy) in endpoints() {
         let of = endpoint.name.as_ref().map(|name| format!(" of {name}")).unwrap_or_default();
         page.heading(format_args!("TTL policies{of}"));
@@ -53,7 +56,6 @@ pub fn run(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
             page.paragraph(2, dimmed(caveat));
         }
     }
-    let now = policy.clock.unix_millis(Instant::now());
     let mut exceptions =
         policy.rules().iter().flat_map(|rule| exception_rows(rule, now)).peekable();
     if exceptions.peek().is_some() {
@@ -210,8 +212,14 @@ fn tls_files(tls: &TlsConfig) -> impl Iterator<Item = (&'static str, &Path)> {
     files.into_iter().filter_map(|(name, path)| Some((name, path?.as_path())))
 }
 
-fn rule_row(rule: &ActiveRule) -> [String; 3] {
-    let details = printable(&outline::rule_details(rule).join(", ")).to_string();
+fn rule_row(policy: &Policy, rule: &ActiveRule, unix_millis: i64) -> [String; 3] {
+    let remark = match rule.action {
+        _ if rule.team.as_ref().is_some_and(|team| team.has_ended(|| unix_millis)) => ENDED,
+        Action::Drill if !policy.is_ever_enforced(rule) => " (it does nothing in observe mode)",
+        _ => "",
+    };
+    let details = outline::rule_details(rule).join(", ");
+    let details = format!("{}{}", printable(&details), coloured(Action::Warn, remark));
     [rule.info.id.to_string(), coloured(rule.action, rule.action), details]
 }
 
@@ -240,7 +248,7 @@ fn ttl_caveat(policy: &Policy) -> Option<&'static str> {
 
 fn exception_rows(rule: &ActiveRule, unix_millis: i64) -> impl Iterator<Item = [String; 2]> {
     rule.exceptions.iter().map(move |exception| {
-        let remark = if exception.has_ended(|| unix_millis) { " (it has ended)" } else { "" };
+        let remark = if exception.has_ended(|| unix_millis) { ENDED } else { "" };
         let text =
             format!("{}{}", printable(&exception.to_string()), coloured(Action::Warn, remark));
         [rule.info.id.to_string(), text]

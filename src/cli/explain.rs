@@ -156,6 +156,7 @@ fn outcome(policy: &Policy, input: &RuleInput, plan: &Plan) -> Vec<(&'static str
         _ if plan.refusal.is_some() || fixed_refusal(&command).is_some() => {
             (Action::Block, "refused")
         }
+        (_, None) if plan.delay_until.is_some() => (Action::Delay, "forwarded after a wait"),
         (_, Some(Rewrite::AttachExpiry)) => (Action::Rewrite, "forwarded, and followed by a TTL"),
         (_, Some(_)) => (Action::Rewrite, "rewritten"),
         (Some(verdict), _) if !verdict.enforced && verdict.action > Action::Warn => {
@@ -232,13 +233,16 @@ fn caveats(config: &Config, input: &RuleInput) -> Vec<String> {
         ),
     ];
     let fixed = fixed.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
-    let rates =
+    let unix_millis = || policy.clock.unix_millis(input.now);
+    let team_rules =
         policy.rules().iter().filter(|rule| rule.action != Action::Off).filter_map(|rule| {
-            let team = rule.team.as_ref()?;
-            team.matcher.select(input, || policy.clock.unix_millis(input.now))?;
-            Some(format!("{} acts on more than {}", rule.info.id, team.limit?))
+            let team = rule.team.as_ref().filter(|team| !team.has_ended(unix_millis))?;
+            team.matcher.select(input, unix_millis)?;
+            let id = &rule.info.id;
+            let drill = team.drill.map(|drill| format!("with --drills, {id} may {drill}"));
+            drill.or(team.limit.map(|limit| format!("{id} acts on more than {limit}")))
         });
-    fixed.chain(rates).collect()
+    fixed.chain(team_rules).collect()
 }
 
 fn show_rule(page: &mut TextPage, rule: &RuleInfo, action: Action, cause: (&str, String)) {

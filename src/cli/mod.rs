@@ -3,6 +3,7 @@
 mod check;
 mod child;
 mod completions;
+mod drills;
 mod explain;
 mod flags;
 mod log;

@@ -16,8 +16,8 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 
 use super::{
-    child::supervise, flags::ServeFlags, log::Log, parse::parse_baseline, sandbox::Sandbox,
-    signals::Signals,
+    child::supervise, drills::DrillCounts, flags::ServeFlags, log::Log, parse::parse_baseline,
+    sandbox::Sandbox, signals::Signals,
 };
 use crate::{
     config::Address,
@@ -89,6 +89,7 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
     }
     let started = SystemTime::now();
     let exception_uses = config.policy.exception_uses();
+    let drills = DrillCounts::of(&config.policy);
     let proxy = Proxy::start(config, None).await?;
     let telemetry = proxy.telemetry().clone();
     telemetry.findings.raise_limit(FINDINGS_PER_RULE);
@@ -108,6 +109,7 @@ pub async fn run(mut flags: RunFlags) -> anyhow::Result<ExitCode> {
         anstream::eprintln!("{CAUTION}WARNING: no client connected to respguard.{CAUTION:#}");
     }
     report.write(ReportFormat::Text, &mut anstream::stderr())?;
+    drills.print();
     let mut fails = report.fails();
     if let Some((path, format)) = &flags.report
         && let Err(error) = save(&report, path, *format)

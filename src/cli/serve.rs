@@ -18,6 +18,9 @@ pub async fn run(flags: ServeFlags) -> anyhow::Result<ExitCode> {
     let mut config = source.load()?;
     let baseline = config.server.clone();
     let log = Log::start(flags.log_format, Targets::new().with_default(Level::INFO));
+    if let Some(seed) = config.policy.drill_seed {
+        tracing::warn!(seed, "drills are on: the configuration may inject faults");
+    }
     let mut signals = Signals::catch_twice()?;
     let _sandbox = Sandbox::start_if(flags.sandbox, &mut config.server).await?;
 

@@ -21,6 +21,11 @@ pub fn changes(old: &Policy, new: &Policy) -> Vec<String> {
     removed.chain(new.difference(&old).map(|line| format!("+ {line}"))).collect()
 }
 
+/// The drills, in the form of [`changes`].
+pub fn drills(policy: &Policy) -> Vec<String> {
+    policy.drills().map(|rule| format!("+ {}", rule_line(rule))).collect()
+}
+
 /// A built-in rule's settings or the conditions of a `[[rule]]`, and its mode.
 pub fn rule_details(rule: &ActiveRule) -> Vec<String> {
     let settings = rules::find(&rule.info.id).into_iter().flat_map(|rule| rule.settings);
@@ -45,10 +50,8 @@ fn lines(policy: &Policy) -> BTreeSet<String> {
     let mut lines =
         BTreeSet::from([show_mode(policy.mode), format!("share {}", SHARES.name(policy.share))]);
     for rule in policy.rules() {
-        let (id, mut parts) = (&rule.info.id, vec![rule.action.to_string()]);
-        parts.extend(rule_details(rule));
-        parts.extend(rule.team.iter().map(|team| format!("message {:?}", team.message)));
-        lines.insert(format!("rule {id}: {}", parts.join(", ")));
+        let id = &rule.info.id;
+        lines.insert(rule_line(rule));
         lines.extend(rule.exceptions.iter().map(|exception| format!("allow {id}, {exception}")));
     }
     // The first service that matches wins, so their order is part of the policy.
@@ -60,6 +63,13 @@ fn lines(policy: &Policy) -> BTreeSet<String> {
     }
     lines.extend(policy.ttls.all().iter().map(ttl_line));
     lines
+}
+
+fn rule_line(rule: &ActiveRule) -> String {
+    let mut parts = vec![rule.action.to_string()];
+    parts.extend(rule_details(rule));
+    parts.extend(rule.team.iter().map(|team| format!("message {:?}", team.message)));
+    format!("rule {}: {}", rule.info.id, parts.join(", "))
 }
 
 fn ttl_line(policy: &TtlPolicy) -> String {

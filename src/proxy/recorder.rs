@@ -9,8 +9,8 @@ use super::throttle::Throttle;
 use crate::{
     audit::{Audit, Producer},
     guard::{
-        Client, DeferredCheck, FindingSink, Occurrence, RecentMap, ServerLoad, fingerprint,
-        fingerprint_of,
+        Client, DeferredCheck, FindingSink, Injection, Occurrence, RecentMap, ServerLoad,
+        fingerprint, fingerprint_of,
     },
     observe::{Finding, Sender, Telemetry},
     session::{Counters, Exchange, Observer},
@@ -134,6 +134,10 @@ impl FindingSink for Recorder {
         if self.checks.len() < Self::MAX_CHECKS {
             self.checks.push(check);
         }
+    }
+
+    fn drill(&mut self, injection: &Injection) {
+        self.with_audit(|audit| audit.drill(injection));
     }
 
     fn take_server_load(&mut self, client: &Client, command: &str) -> Option<ServerLoad> {

@@ -71,7 +71,8 @@ fn audit_start(env: &Environment) {
     for endpoint in &env.endpoints {
         let (config, name) = (&endpoint.config, endpoint.config.name.as_deref());
         audit.endpoint(name, &config.listen.to_string(), &topology::describe(config));
-        audit.policy_loaded(name, &endpoint.policy.load().hash, &[]);
+        let policy = endpoint.policy.load();
+        audit.policy_loaded(name, &policy.hash, &outline::drills(&policy));
     }
 }
 

@@ -80,6 +80,7 @@ fn the_manuals_examples_load_and_its_limits_are_the_defaults() {
         include_str!("../../docs/audit.md"),
         include_str!("../../docs/ci.md"),
         include_str!("../../docs/fleet.md"),
+        include_str!("../../docs/limits.md"),
         include_str!("../../docs/monitoring.md"),
         include_str!("../../docs/topologies.md"),
     ];
@@ -193,6 +194,8 @@ fn every_mistake_names_its_cause() {
     let ttl = |fields: &str| format!("ttl = [{{ {fields} }}]");
     let allow = |fields: &str| format!("allow = [{{ rule = 'flush', reason = 'x', {fields} }}]");
     let rule = |fields: &str| format!("rule = [{{ action = 'warn', message = 'x', {fields} }}]");
+    let ours = |fields: &str| format!("rule = [{{ id = 'ours', message = 'x', {fields} }}]");
+    let capped = |most: u32| format!("{{ name = 'a', user = 'u{most}', max_clients = {most} }}");
     let cases: &[(&str, &str)] = &[
         ("lisen = 1", "did you mean `listen`?"),
         ("Mode = 'observe'", "did you mean `mode`?"),
@@ -242,6 +245,19 @@ fn every_mistake_names_its_cause() {
         (&rule("id = 'my rule', db = 1"), "letters, digits"),
         (&rule("id = 'mine', rate = 10"), "expected a rate"),
         (&rule("id = 'mine', per = 'user'"), "`rate` is missing"),
+        (&rule("id = 'mine', rate = '5mb/s'"), "only a delay can limit bytes"),
+        (&rule("id = 'mine', db = 1, chance = '5%'"), "`chance` goes only with a drill"),
+        (&ours("action = 'delay', db = 1"), "a delay needs `rate` or `delay`"),
+        (&ours("action = 'delay', rate = '0mb/s'"), "expected a size from 1b"),
+        (&ours("action = 'delay', rate = '1/s', delay = '1s'"), "a drill takes no rate"),
+        (&ours("action = 'delay', delay = 200"), "needs a unit"),
+        (&ours("action = 'miss', chance = 0.5"), "expected a percentage"),
+        (&ours("action = 'miss', chance = '101%'"), "expected a percentage"),
+        (&ours("action = 'miss', error = 'OOM'"), "`error` goes only with"),
+        (&ours("action = 'fail'"), "write error = "),
+        (&ours("action = 'fail', error = 'READ_ONLY'"), "did you mean `READONLY`?"),
+        (&format!("service = [{}, {}]", capped(1), capped(2)), "another max_clients"),
+        (&format!("service = [{}]", capped(0)), "from 1 to"),
         ("[audit]\nlevel = 'all'", "`path` is missing"),
         ("[limits]\nrequest = '4gb'", "to 4095mb"),
         ("[tls]\ncert = 'a'", "`key` is missing"),

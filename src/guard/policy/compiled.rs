@@ -12,7 +12,7 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
-use super::{hooks::Hooks, hooks::RequestHooks, service, service_clients::ServiceClients};
+use super::{hooks::Hooks, service, service_clients::ServiceClients};
 use crate::{
     command::{Command, Expiry, Spec},
     guard::{
@@ -172,6 +172,10 @@ impl Policy {
         &self.rules
     }
 
+    pub fn drills(&self) -> impl Iterator<Item = &ActiveRule> {
+        self.rules.iter().filter(|rule| rule.action == Action::Drill)
+    }
+
     /// The built-in rule, unless it is off or every client is only observed.
     pub fn enforces(&self, rule: &Rule) -> Option<&ActiveRule> {
         Some(&self.rules[self.position_of(rule)?]).filter(|rule| self.is_ever_enforced(rule))
@@ -205,13 +209,13 @@ impl Policy {
     #[inline]
     pub fn concerns(&self, client: &Client, command: &Command) -> bool {
         let hooks = if client.has_team_rules { &self.hooks } else { &self.built_in_hooks };
-        self.triggers(&hooks[command.spec.id], command) || !self.has_identified(client)
+        hooks[command.spec.id].concern(command, &self.key_sample) || !self.has_identified(client)
     }
 
     /// Like [`concerns`](Self::concerns), for any client that has been admitted.
     #[inline]
     pub fn concerns_request(&self, command: &Command) -> bool {
-        self.triggers(&self.hooks[command.spec.id], command)
+        self.hooks[command.spec.id].concern(command, &self.key_sample)
     }
 
     pub fn judge_request(&self, input: &RuleInput, sink: &mut dyn FindingSink) -> Plan {
@@ -249,7 +253,7 @@ impl Policy {
                 self.run(rule, input, plan, sink, |check, cx| check.request(cx));
             }
         }
-        for (rule, size) in &self.request_hooks(hooks, &input.command).rules {
+        for (rule, size) in &hooks.for_request(&input.command, &self.key_sample).rules {
             if size.is_reached_by(&input.command) {
                 self.run(*rule, input, plan, sink, |check, cx| check.request(cx));
             }
@@ -352,18 +356,6 @@ impl Policy {
         if !plan.stops_command() {
             self.service_clients.lock().admit(input.client, None);
         }
-    }
-
-    #[inline]
-    fn triggers(&self, hooks: &Hooks, command: &Command) -> bool {
-        hooks.request.smallest.is_reached_by(command)
-            && self.request_hooks(hooks, command).smallest.is_reached_by(command)
-    }
-
-    #[inline]
-    fn request_hooks<'h>(&self, hooks: &'h Hooks, command: &Command) -> &'h RequestHooks {
-        let is_sampled = || command.arg(1).is_some_and(|key| self.key_sample.includes(key));
-        if command.is_usual_set() && !is_sampled() { &hooks.usual_set } else { &hooks.request }
     }
 
     fn run_each(

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     command::{COMMANDS, Command, Role, Spec},
-    guard::{Action, ActiveRule, Trigger, TtlPolicies},
+    guard::{Action, ActiveRule, Trigger, TtlPolicies, keys::KeySample},
 };
 
 /// The rules that concern one command, and the least that it takes to trigger any of them.
@@ -74,6 +74,19 @@ impl Hooks {
             COMMANDS.iter().map(|spec| Self::compile(spec, rules, ttls, &is_indexed)).collect();
         Self::watch_scripts(&mut all);
         all
+    }
+
+    /// Whether any rule wants to see this request.
+    #[inline]
+    pub fn concern(&self, command: &Command, sample: &KeySample) -> bool {
+        self.request.smallest.is_reached_by(command)
+            && self.for_request(command, sample).smallest.is_reached_by(command)
+    }
+
+    #[inline]
+    pub fn for_request(&self, command: &Command, sample: &KeySample) -> &RequestHooks {
+        let is_sampled = || command.arg(1).is_some_and(|key| sample.includes(key));
+        if command.is_usual_set() && !is_sampled() { &self.usual_set } else { &self.request }
     }
 
     fn compile(

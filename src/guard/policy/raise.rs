@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::guard::{DeferredCheck, FindingSink, Occurrence, Plan};
+use crate::guard::{DeferredCheck, FindingSink, Injection, Occurrence, Plan};
 
 /// Chooses the findings that refuse their command, whatever the rule's action and the mode.
 pub struct Raise(pub Box<dyn Fn(&Occurrence) -> bool + Send + Sync>);
@@ -40,6 +40,10 @@ impl FindingSink for RaisingSink<'_> {
 
     fn defer(&mut self, check: DeferredCheck) {
         self.sink.defer(check);
+    }
+
+    fn drill(&mut self, injection: &Injection) {
+        self.sink.drill(injection);
     }
 }
 

@@ -113,6 +113,7 @@ pub enum Event {
     Disconnect,
     Start,
     Stop,
+    Drill,
     /// One that a later release added.
     #[serde(other)]
     Unknown,
