@@ -5,6 +5,7 @@ use std::{fmt, sync::Arc, time::Instant};
 use redis_protocol::resp2::types::OwnedFrame;
 
 use super::{Action, Client, Injection, ServerLoad, Sha};
+use crate::command::Command;
 
 /// Takes what the rules find.
 pub trait FindingSink {
@@ -17,8 +18,8 @@ pub trait FindingSink {
     fn drill(&mut self, _injection: &Injection) {}
 
     /// Returns the figures of the last few seconds once, if this client's sender took the most of
-    /// its server's time in them, and mostly by this command.
-    fn take_server_load(&mut self, _client: &Client, _command: &str) -> Option<ServerLoad> {
+    /// its server's time in them, and mostly by this command or script.
+    fn take_server_load(&mut self, _client: &Client, _command: &Command) -> Option<ServerLoad> {
         None
     }
 }

@@ -11,7 +11,7 @@ pub struct ServerLoad {
     pub others_seconds: f64,
     /// How much later than on an idle server the others' replies came, on average.
     pub others_wait: Duration,
-    /// How often it sent the command on which it spent the most time.
+    /// How often it sent the command or script on which it spent the most time.
     pub calls: f64,
     /// The key shape on which that command spent the most.
     pub shape: Option<String>,

@@ -156,7 +156,7 @@ impl FindingSink for Found {
         self.checks.push(check);
     }
 
-    fn take_server_load(&mut self, _: &Client, _: &str) -> Option<ServerLoad> {
+    fn take_server_load(&mut self, _: &Client, _: &crate::command::Command) -> Option<ServerLoad> {
         self.load.take()
     }
 }

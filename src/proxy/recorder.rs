@@ -8,6 +8,7 @@ use std::{
 use super::throttle::Throttle;
 use crate::{
     audit::{Audit, Producer},
+    command::Command,
     guard::{
         Client, DeferredCheck, FindingSink, Injection, Occurrence, RecentMap, ServerLoad,
         fingerprint, fingerprint_of,
@@ -140,7 +141,7 @@ impl FindingSink for Recorder {
         self.with_audit(|audit| audit.drill(injection));
     }
 
-    fn take_server_load(&mut self, client: &Client, command: &str) -> Option<ServerLoad> {
+    fn take_server_load(&mut self, client: &Client, command: &Command) -> Option<ServerLoad> {
         self.outputs.telemetry.traffic.take_server_load(client, command)
     }
 }

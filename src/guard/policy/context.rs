@@ -136,7 +136,7 @@ impl<'a> RuleContext<'a, '_> {
 
     /// See [`FindingSink::take_server_load`].
     pub fn take_server_load(&mut self) -> Option<crate::guard::ServerLoad> {
-        self.sink.take_server_load(self.input.client, self.input.command.name())
+        self.sink.take_server_load(self.input.client, &self.input.command)
     }
 
     /// The finding that this command would make, for a deferred check to confirm.

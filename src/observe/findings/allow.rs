@@ -33,21 +33,24 @@ impl Finding {
         Some(block("allow", &[&what, &self.sender_fields(), &how]))
     }
 
-    /// For `noisy-service`, a block to paste that slows down the sender's costly command.
+    /// For `noisy-service`, a block to paste that slows down the sender's costly command or script.
     pub fn limit(&self) -> Option<String> {
         let is_noisy = *self.rule == *rules::NOISY_SERVICE.id && !self.is_for_all_others();
         let rate = rules::offered_rate(&self.detail).filter(|_| is_noisy)?;
         let (sender, command) = (&self.sender, self.excepted_command().map(|spec| spec.name));
         let names = [sender.service.as_deref(), sender.name.as_deref(), sender.named_user()];
+        let script = self.script.as_deref().and_then(|sha| sha.get(..8));
         let name = names.into_iter().flatten().next();
-        let id = [Some("slow-down"), name, command].into_iter().flatten().flat_map(|part| {
-            part.split(|it: char| !it.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
-        });
+        let id =
+            [Some("slow-down"), name, command.or(script)].into_iter().flatten().flat_map(|part| {
+                part.split(|it: char| !it.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
+            });
         let id: String = Vec::from_iter(id).join("-").to_lowercase().chars().take(60).collect();
         let what = [
             ("id", Some(quoted(id.trim_end_matches('-')))),
             ("action", Some(quoted("delay"))),
             ("command", command.map(quoted)),
+            ("script", self.script.as_deref().map(quoted)),
         ];
         let how = [
             ("rate", Some(quoted(rate))),

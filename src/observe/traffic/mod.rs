@@ -34,7 +34,7 @@ use self::{
     samples::Samples,
 };
 use crate::{
-    command::COMMANDS,
+    command::{COMMANDS, Command},
     guard::{Client, Policy, ServerLoad},
     session::{Counters, Exchange},
 };
@@ -104,7 +104,7 @@ impl Traffic {
     }
 
     /// See [`FindingSink::take_server_load`](crate::guard::FindingSink::take_server_load).
-    pub fn take_server_load(&self, client: &Client, command: &str) -> Option<ServerLoad> {
+    pub fn take_server_load(&self, client: &Client, command: &Command) -> Option<ServerLoad> {
         self.samples.lock().server_time.take_load(client, command)
     }
 

@@ -12,7 +12,8 @@ use crate::support::*;
 const SERVICES: &str = "\
     [[service]]\nname = 'search'\nuser = 'search'\n[[service]]\nname = 'shop'\nuser = 'shop'\n\
     [rules.noisy-service]\nduration = '1s'\nmin_load = '10%'\n";
-const SLOW_SCRIPT: &str = "EVAL \"local sum = 0 for i = 1, 3e6 do sum = sum + i end\" 1 index:7";
+const SLOW_SCRIPT: &str = "EVAL \"local sum = 0 for i = 1, 1e6 do sum = sum + i end\" 1 index:7";
+const QUICK_SCRIPT: &str = "EVAL \"return 1\" 1 quick:7";
 
 #[test]
 fn the_culprit_comes_first_and_the_offered_limit_slows_it() {
@@ -24,6 +25,10 @@ fn the_culprit_comes_first_and_the_offered_limit_slows_it() {
             proxy.metric(&format!("respguard_server_seconds_total{{service=\"{service}\"}}"))
         };
         assert_eq!(seconds("search"), 0.0);
+        // The proxy learns what the quick script takes while nothing is in its way.
+        let mut early = proxy.connect();
+        early.call("AUTH search pw");
+        (0..50).for_each(|_| _ = early.call(QUICK_SCRIPT));
         let done = AtomicBool::new(false);
         let keep_sending = |user: &str, lines: &[&str]| {
             let mut client = proxy.connect();
@@ -37,6 +42,7 @@ fn the_culprit_comes_first_and_the_offered_limit_slows_it() {
             let _done = SetOnDrop(&done);
             scope.spawn(|| keep_sending("shop", &["GET page:1"; 10]));
             scope.spawn(|| keep_sending("search", &[SLOW_SCRIPT]));
+            scope.spawn(|| keep_sending("search", &[QUICK_SCRIPT]));
             let finding: serde_json::Value =
                 serde_json::from_str(&proxy.finding("noisy-service")).unwrap();
             assert_eq!(finding["service"], "search");
@@ -52,7 +58,8 @@ fn the_culprit_comes_first_and_the_offered_limit_slows_it() {
             assert!(seconds("search") > 3.0 * seconds("shop") && seconds("shop") > 0.0);
 
             proxy.reload(&format!("{SERVICES}{}", finding["limit"].as_str().unwrap()));
-            proxy.finding("slow-down-search-eval");
+            proxy.logged("delayed `EVAL ? ? index:{id}`");
+            assert!(!proxy.log().contains("delayed `EVAL ? ? quick"));
         });
     }
 }

@@ -9,7 +9,7 @@ use super::{
     stats::{Calls, CommandStats},
 };
 use crate::{
-    command::Spec,
+    command::{Role, Spec},
     guard::ServerLoad,
     observe::traffic::{Ranking, SentCommand},
 };
@@ -32,16 +32,18 @@ pub struct Interval {
 pub struct Row {
     pub sent: SentCommand,
     pub spec: &'static Spec,
+    /// The same for the same command, and for one that runs a script, the same script.
+    pub operation: u64,
     /// Its estimate is from timing, and may date from when the command was still quick.
     pub is_unsized: bool,
     pub calls: f64,
     pub cost: Cost,
 }
 
-/// The sender that took the most time, and the command on which it spent the most.
+/// The sender that took the most time, and the operation on which it spent the most.
 pub struct Heaviest {
     pub app_id: u64,
-    pub command: &'static str,
+    pub operation: u64,
     pub load: ServerLoad,
 }
 
@@ -76,10 +78,12 @@ pub fn fit(rows: &mut [Row], elapsed: Duration) {
 /// `None` unless there are several senders.
 pub fn heaviest(rows: &[Row], period: Duration, is_rough: bool) -> Option<Heaviest> {
     let app_id = costliest(rows.iter(), |row| row.sent.sender.app_id())?;
-    let (own, others): (Vec<_>, Vec<_>) =
+    let (own, mut others): (Vec<_>, Vec<_>) =
         rows.iter().partition(|row| row.sent.sender.app_id() == app_id);
-    let command = costliest(own.iter().copied(), |row| row.spec.name)?;
-    let of_command: Vec<_> = own.iter().copied().filter(|row| row.spec.name == command).collect();
+    // A client that has yet to name itself may belong to the same app.
+    others.retain(|row| row.spec.role != Role::Select && !row.spec.name.starts_with("CLIENT"));
+    let operation = costliest(own.iter().copied(), |row| row.operation)?;
+    let costly: Vec<_> = own.iter().copied().filter(|row| row.operation == operation).collect();
     let sum = |rows: &[&Row], part: fn(&Row) -> f64| rows.iter().copied().map(part).sum::<f64>();
     let seconds = |rows: &[&Row]| sum(rows, |row| row.cost.seconds());
     let wait = sum(&others, |row| row.cost.waiting) / sum(&others, |row| row.calls);
@@ -89,11 +93,11 @@ pub fn heaviest(rows: &[Row], period: Duration, is_rough: bool) -> Option<Heavie
         others_seconds: seconds(&others),
         // Without other senders the wait is not a number.
         others_wait: Duration::try_from_secs_f64(wait).ok()?,
-        calls: sum(&of_command, |row| row.calls),
-        shape: costliest(of_command.iter().copied(), |row| &row.sent.shape)?.clone(),
+        calls: sum(&costly, |row| row.calls),
+        shape: costliest(costly.iter().copied(), |row| &row.sent.shape)?.clone(),
         is_rough,
     };
-    Some(Heaviest { app_id, command, load })
+    Some(Heaviest { app_id, operation, load })
 }
 
 /// The group of rows that took the most time.

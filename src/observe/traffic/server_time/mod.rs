@@ -24,6 +24,7 @@ use self::{
 };
 use super::{ByServerTime, Ranking, SentCommand, pacing};
 use crate::{
+    command::Command,
     guard::{Action, Client, RecentMap, ServerLoad, ShapeFolder, fingerprint_of},
     observe::Sender,
     session::Exchange,
@@ -86,7 +87,7 @@ impl ServerTime {
         let reply = exchange.reply.filter(|_| done != Some(Action::Block))?;
         let (spec, server_id) = (command.spec, server_of(client));
         let is_walk = spec.lists_keys() && done == Some(Action::Rewrite);
-        let script = command.arg(1).filter(|_| cost::runs_script(spec));
+        let operation = operation_of(&command);
         let work = Work {
             spec,
             bytes: (exchange.size + reply.size) as u64,
@@ -95,7 +96,7 @@ impl ServerTime {
             ended: now.saturating_duration_since(*self.epoch.get_or_insert(now)) + IDLE_LIMIT,
             weight,
             server: server_id,
-            kind: fingerprint_of((server_id, sender, spec.id, shape, script)),
+            kind: fingerprint_of((server_id, sender, operation, shape)),
         };
         let cost = self.model.estimate(&work);
 
@@ -109,7 +110,7 @@ impl ServerTime {
             let (sender, shape) = (sender.clone(), shape.map(Into::into));
             let sent = SentCommand { sender, command: spec.name.into(), shape };
             let is_unsized = self.model.is_unsized(spec);
-            Row { sent, spec, is_unsized, calls: 0.0, cost: Cost::default() }
+            Row { sent, spec, operation, is_unsized, calls: 0.0, cost: Cost::default() }
         });
         row.calls += weight;
         row.cost.running += cost.running;
@@ -145,9 +146,10 @@ impl ServerTime {
 
     /// The load of the last interval, once, if this client's app took the most time in it, and
     /// mostly by this command.
-    pub fn take_load(&mut self, client: &Client, command: &str) -> Option<ServerLoad> {
-        let is_meant =
-            |it: &mut Heaviest| it.command == command && it.app_id == Sender::from(client).app_id();
+    pub fn take_load(&mut self, client: &Client, command: &Command) -> Option<ServerLoad> {
+        let is_meant = |it: &mut Heaviest| {
+            it.operation == operation_of(command) && it.app_id == Sender::from(client).app_id()
+        };
         Some(self.servers.get_mut(&server_of(client))?.heaviest.take_if(is_meant)?.load)
     }
 
@@ -224,6 +226,10 @@ impl Default for ServerTime {
             by_service: BTreeMap::new(),
         }
     }
+}
+
+fn operation_of(command: &Command) -> u64 {
+    fingerprint_of((command.spec.id, command.arg(1).filter(|_| cost::runs_script(command.spec))))
 }
 
 fn server_of(client: &Client) -> u64 {

@@ -76,7 +76,8 @@ fn the_culprit_comes_first_though_its_victim_sends_more_and_waits_as_long() {
             assert!(first == "search" && share > 0.95, "{name}: {first} {share}");
             assert_eq!(scene.time.ranked().rough, is_rough);
 
-            let command = name.to_uppercase();
+            let mut buffer = CommandBuf::from_line(culprit.0);
+            let command = buffer.command();
             assert!(scene.time.take_load(&client_of("shop"), &command).is_none());
             let load = scene.time.take_load(&client_of("search"), &command).unwrap();
             assert!((0.4..=1.0).contains(&load.part_of_time()), "{name}: {load:?}");
