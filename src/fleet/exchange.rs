@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Fleet, Member, ReplicaStatus,
     history::Listing,
-    replicas::{Identity, MAX_SILENCE, Replica, Replicas},
+    replicas::{MAX_SILENCE, Replica, Replicas},
     shares,
     store::{Connection, Hash, Store},
 };
@@ -50,15 +50,9 @@ struct Report {
 
 impl Exchange {
     pub fn new(fleet: Arc<Fleet>, member: Member) -> Self {
-        let identity = Identity {
-            host: member.host.clone(),
-            listen: member.listen.clone(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            policy_hash: member.policy_hash(),
-            started: SystemTime::now(),
-        };
+        let description = member.describe();
         let (time, claims, period) = Default::default();
-        let own = Replica { identity, time, has_stopped: false, claims, period };
+        let own = Replica { description, time, has_stopped: false, claims, period };
         let id = fleet.history.lock().replica().to_owned();
         let exchange =
             Self { fleet, id, member, own, others: Replicas::default(), connected: None };
@@ -122,9 +116,10 @@ impl Exchange {
         if self.connected.is_some() || is_first || self.own.has_stopped {
             self.divide_budgets();
         }
-        (self.own.time, self.own.identity.policy_hash) = (now, self.member.policy_hash());
+        self.own.time = now;
         let is_stored = stored.is_some_and(|it| it.claims == self.own.claims && it.age(now) < SLOW);
         if !is_stored || self.connected.is_none() || self.own.has_stopped {
+            self.own.description = self.member.describe();
             store.write(Hash::Replicas, &self.id, &self.own).await?;
         }
         self.connected.get_or_insert_with(Instant::now);
@@ -200,11 +195,11 @@ impl Exchange {
         let all = self.others.running().chain([(&self.id, &self.own)]);
         let mut replicas: Vec<_> = all
             .map(|(id, it)| ReplicaStatus {
-                identity: it.identity.clone(),
+                description: it.description.clone(),
                 is_this: *id == self.id,
             })
             .collect();
-        replicas.sort_by_key(|replica| replica.identity.started);
+        replicas.sort_by_key(|replica| replica.description.started);
         self.fleet.status.lock().replicas = replicas;
     }
 

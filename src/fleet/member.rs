@@ -1,9 +1,14 @@
 //! This proxy, as far as the fleet is concerned with it.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::SystemTime,
+};
 
 use arc_swap::ArcSwap;
 
+use super::replicas::Description;
 use crate::{
     guard::{Action, ActiveRule, Policy},
     observe::Telemetry,
@@ -14,14 +19,23 @@ type EndpointName = Option<Arc<str>>;
 pub struct Member {
     pub host: String,
     pub listen: String,
+    pub started: SystemTime,
     pub telemetry: Telemetry,
     /// The policy of each endpoint. There is at least one.
     pub policies: Vec<(EndpointName, Arc<ArcSwap<Policy>>)>,
 }
 
 impl Member {
-    pub(super) fn policy_hash(&self) -> String {
-        self.policies[0].1.load().hash.clone()
+    pub(super) fn describe(&self) -> Description {
+        Description {
+            host: self.host.clone(),
+            listen: self.listen.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            policy_hash: self.policies[0].1.load().hash.clone(),
+            started: self.started,
+            commands: self.telemetry.traffic.totals().commands.iter().sum(),
+            connections: self.telemetry.health.clients.load(Relaxed),
+        }
     }
 
     /// Visits each rule that is on, with its name in the store: `RULE` or `ENDPOINT/RULE`.

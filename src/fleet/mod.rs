@@ -50,7 +50,7 @@ pub struct Status {
 #[derive(Debug, Clone, Serialize)]
 pub struct ReplicaStatus {
     #[serde(flatten)]
-    pub identity: replicas::Identity,
+    pub description: replicas::Description,
     /// It is the proxy that answers.
     pub is_this: bool,
 }
@@ -83,6 +83,16 @@ impl Fleet {
     pub fn traffic(&self, own: Overview) -> Overview {
         let others = self.traffic.lock().clone();
         if others.is_empty() { own } else { Overview::merge([own].into_iter().chain(others)) }
+    }
+}
+
+impl Status {
+    /// The commands and the open connections of the other proxies, unless the store fails.
+    pub fn load_of_others(&self) -> (u64, u64) {
+        let others = self.replicas.iter().filter(|it| !it.is_this && self.error.is_none());
+        others.map(|it| &it.description).fold((0u64, 0u64), |(commands, connections), it| {
+            (commands.saturating_add(it.commands), connections.saturating_add(it.connections))
+        })
     }
 }
 

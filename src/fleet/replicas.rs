@@ -19,7 +19,7 @@ const MAX_STOPPED: usize = 64;
 /// What a proxy writes about itself.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Replica {
-    pub identity: Identity,
+    pub description: Description,
     /// When it was written, by the store's clock.
     pub time: Duration,
     pub has_stopped: bool,
@@ -30,7 +30,7 @@ pub struct Replica {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Identity {
+pub struct Description {
     pub host: String,
     /// Like `policy_hash`, it is that of the first endpoint.
     pub listen: String,
@@ -38,6 +38,9 @@ pub struct Identity {
     pub policy_hash: String,
     #[serde(with = "rfc3339")]
     pub started: SystemTime,
+    /// Since it started.
+    pub commands: u64,
+    pub connections: u64,
 }
 
 /// It keeps what it has read, so a store that comes back empty does not make a proxy think that it

@@ -1,6 +1,10 @@
 //! Keeps this proxy connected to the fleet's store.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Context as _;
 use bytes::BytesMut;
@@ -44,6 +48,7 @@ impl Membership {
         let member = Member {
             host: rustix::system::uname().nodename().to_string_lossy().into(),
             listen: listen.to_string(),
+            started: SystemTime::now(),
             telemetry: env.outputs.telemetry.clone(),
             policies: policies.collect(),
         };

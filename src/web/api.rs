@@ -14,6 +14,7 @@ use super::{
 use crate::{
     audit::unix_millis,
     config::units::{MODES, SHARES},
+    fleet,
     guard::{Action, ActiveRule, Exception, TtlPolicy},
     observe::{Finding, traffic::Overview},
 };
@@ -26,7 +27,7 @@ pub struct Snapshot {
     pub policy: PolicyView,
 }
 
-/// The counts are since the start.
+/// The counts are this process's, since its start.
 #[derive(Serialize)]
 pub struct StatusView {
     pub version: &'static str,
@@ -36,6 +37,7 @@ pub struct StatusView {
     /// Whether the upstreams of all endpoints answer.
     pub upstream_up: bool,
     pub endpoints: Vec<EndpointView>,
+    pub fleet: Option<fleet::Status>,
     pub draining: bool,
     /// Why the configuration file, as it is now, is not in force.
     pub rejected_config: Option<String>,
@@ -113,6 +115,7 @@ pub fn status(sources: &Sources) -> StatusView {
         upstream: sources.endpoints[0].upstream.clone(),
         upstream_up: sources.endpoints.iter().all(Endpoint::is_up),
         endpoints: sources.endpoints.iter().map(endpoint).collect(),
+        fleet: sources.fleet.as_ref().map(|fleet| fleet.status()),
         draining: health.draining.load(Relaxed),
         rejected_config: health.rejected_config.lock().clone(),
         awaiting_restart: health.awaiting_restart.lock().clone(),

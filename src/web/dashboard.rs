@@ -121,8 +121,11 @@ impl TtlView {
 
 fn summary(snapshot: &Snapshot, covered: usize, notices: &[Notice]) -> Summary {
     let Snapshot { status, findings, traffic, policy } = snapshot;
-    let mut summary = Summary::new(findings, Some(status.commands), policy.mode == "enforce");
-    summary.tiles.push(("plain", "Connections", format::count(status.connections)));
+    let others = status.fleet.as_ref().map(|fleet| fleet.load_of_others()).unwrap_or_default();
+    let (commands, connections) =
+        (status.commands.saturating_add(others.0), status.connections.saturating_add(others.1));
+    let mut summary = Summary::new(findings, Some(commands), policy.mode == "enforce");
+    summary.tiles.push(("plain", "Connections", format::count(connections)));
     let remarks = [
         (covered, "Exceptions now cover ", "finding", "."),
         (traffic.shapes_without_expiry, "Writes without expiry go to ", "key shape", "."),

@@ -76,11 +76,19 @@ impl FindingFilter {
         let passing = all.iter().filter(|it| is_from_client(it) && self.passes(it));
         let mut findings: Vec<_> = passing.cloned().collect();
         if !self.client.is_empty() {
-            findings
-                .extend(table.of_instance(&self.client).into_iter().filter(|it| self.passes(it)));
+            let parts = table.of_instance(&self.client);
+            let known: BTreeSet<_> = parts.iter().map(Finding::key).collect();
+            // Of an instance on another proxy, only the examples of the whole finding tell.
+            let whole = all.iter().filter(|it| self.lists_client(it) && !known.contains(&it.key()));
+            findings.extend(parts.into_iter().chain(whole.cloned()).filter(|it| self.passes(it)));
             Finding::sort(&mut findings);
         }
         Selection { filter: self, findings }
+    }
+
+    fn lists_client(&self, Finding { client_names, addresses, .. }: &Finding) -> bool {
+        client_names.iter().any(|name| is_client(&self.client, Some(name), None))
+            || addresses.iter().any(|&ip| is_client(&self.client, None, Some(ip)))
     }
 
     /// Tests all but the client.

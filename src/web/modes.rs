@@ -6,12 +6,13 @@ use serde::Serialize;
 
 use crate::{
     config::units::MODES,
-    guard::{Glob, Matcher, Mode, Policy},
+    guard::{Glob, Matcher, Mode, Policy, Service},
 };
 
 #[derive(Serialize)]
 pub struct ServiceView {
     pub name: Arc<str>,
+    pub owner: Option<Arc<str>>,
     /// `observe` if any of its clients can be observed.
     pub mode: &'static str,
     /// Others of its clients are enforced.
@@ -25,7 +26,12 @@ pub fn services(policy: &Policy) -> Vec<ServiceView> {
             match services.iter_mut().find(|known| known.name == entry.name) {
                 Some(known) if known.mode == mode => {}
                 Some(known) => (known.mode, known.mixed) = (MODES.name(Mode::Observe), true),
-                None => services.push(ServiceView { name: entry.name.clone(), mode, mixed: false }),
+                None => services.push(ServiceView {
+                    name: entry.name.clone(),
+                    owner: Service::owner_of(&entry.name, policy.services()),
+                    mode,
+                    mixed: false,
+                }),
             }
         }
     }

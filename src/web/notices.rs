@@ -46,6 +46,23 @@ pub fn notices(status: &StatusView) -> Vec<Notice> {
         text: format::plural(status.audit_lost, "record")
             + " could not be written; check its disk.",
     }));
+    notices.extend(status.fleet.as_ref().and_then(|fleet| {
+        let (error, store) = (fleet.error.as_ref()?, &fleet.store);
+        let limits = match fleet.last_exchange {
+            Some(_) => {
+                "keeps its last share of each limit, and the others’ findings as it last read them"
+            }
+            None => "has not yet learned of the others, and applies each limit alone",
+        };
+        Some(Notice {
+            class: "warn",
+            badge: "Fleet store down".into(),
+            headline: "The store for the fleet fails.",
+            text: format!(
+                "This proxy {limits}. Rankings are its own. The error from {store}: {error}"
+            ),
+        })
+    }));
     notices.extend(status.draining.then(|| Notice {
         class: "warn",
         badge: "Shutting down".into(),

@@ -37,11 +37,19 @@ pub struct Endpoint {
 
 impl Sources {
     pub(super) fn findings(&self) -> Vec<Finding> {
-        self.telemetry.findings.snapshot()
+        let own = self.telemetry.findings.snapshot();
+        match &self.fleet {
+            Some(fleet) => fleet.findings(own, SystemTime::now()),
+            None => own,
+        }
     }
 
     pub(super) fn traffic(&self, time: SystemTime) -> Overview {
-        self.telemetry.traffic.overview(time)
+        let own = self.telemetry.traffic.overview(time);
+        match &self.fleet {
+            Some(fleet) => fleet.traffic(own),
+            None => own,
+        }
     }
 
     /// How many audit records could not be written.

@@ -8,6 +8,7 @@ mod commands;
 mod config;
 mod deployment;
 mod faults;
+mod fleet;
 mod forwarding;
 mod guardrails;
 mod http;
