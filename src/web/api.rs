@@ -39,6 +39,8 @@ pub struct StatusView {
     pub endpoints: Vec<EndpointView>,
     pub fleet: Option<fleet::Status>,
     pub draining: bool,
+    /// The faults that the drills in the policy have injected. `None` without `--drills`.
+    pub drill_faults: Option<u64>,
     /// Why the configuration file, as it is now, is not in force.
     pub rejected_config: Option<String>,
     /// The settings that have changed in the file, and take effect only with a restart.
@@ -77,6 +79,8 @@ pub struct PolicyView {
 pub struct RuleView {
     pub id: Arc<str>,
     pub action: Action,
+    /// Its own mode, if it has one.
+    pub mode: Option<&'static str>,
     pub harm: Arc<str>,
     /// The reason of each `[[allow]]` entry that is in force.
     pub exceptions: Vec<String>,
@@ -117,6 +121,7 @@ pub fn status(sources: &Sources) -> StatusView {
         endpoints: sources.endpoints.iter().map(endpoint).collect(),
         fleet: sources.fleet.as_ref().map(|fleet| fleet.status()),
         draining: health.draining.load(Relaxed),
+        drill_faults: sources.endpoints.iter().map(drill_faults).sum(),
         rejected_config: health.rejected_config.lock().clone(),
         awaiting_restart: health.awaiting_restart.lock().clone(),
         connections: health.clients.load(Relaxed),
@@ -149,11 +154,17 @@ fn endpoint(endpoint: &Endpoint) -> EndpointView {
     }
 }
 
+fn drill_faults(endpoint: &Endpoint) -> Option<u64> {
+    let policy = endpoint.policy.load();
+    policy.drill_seed.map(|_| policy.drills().map(|drill| drill.injected.load(Relaxed)).sum())
+}
+
 fn rule(rule: &ActiveRule, time: SystemTime) -> RuleView {
     let in_force = || rule.exceptions.iter().filter(|it| !it.has_ended(|| unix_millis(time)));
     RuleView {
         id: rule.info.id.clone(),
         action: rule.action,
+        mode: rule.mode.map(|mode| MODES.name(mode)),
         harm: rule.info.harm.clone(),
         exceptions: in_force().map(|exception| exception.reason.clone()).collect(),
         exceptions_in_full: in_force().map(Exception::to_string).collect(),

@@ -1,12 +1,13 @@
-//! Which services are only observed.
+//! Which services and rules are only observed.
 
 use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::api::PolicyView;
 use crate::{
     config::units::MODES,
-    guard::{Glob, Matcher, Mode, Policy, Service},
+    guard::{Action, Glob, Matcher, Mode, Policy, Service},
 };
 
 #[derive(Serialize)]
@@ -39,12 +40,17 @@ pub fn services(policy: &Policy) -> Vec<ServiceView> {
 }
 
 /// The class and the text of the header's badge.
-pub fn badge(mode: &str, services: &[ServiceView]) -> (&'static str, String) {
+pub fn badge(
+    &PolicyView { mode, ref services, ref rules, .. }: &PolicyView,
+) -> (&'static str, String) {
     const NAMED: usize = 3;
-    let mut others = services.iter().filter(|it| it.mode != mode || it.mixed);
+    let services = services.iter().filter(|it| it.mode != mode || it.mixed);
     let name =
         |it: &ServiceView| format!("{}{}", it.name, if it.mixed { " (in part)" } else { "" });
-    let mut names = Vec::from_iter(others.by_ref().take(NAMED).map(name)).join(", ");
+    let rules = rules.iter().filter(|it| it.action != Action::Off);
+    let rules = rules.filter(|it| it.mode.is_some_and(|own| own != mode));
+    let mut others = services.map(name).chain(rules.map(|it| format!("the rule {}", it.id)));
+    let mut names = Vec::from_iter(others.by_ref().take(NAMED)).join(", ");
     names.extend(
         Some(others.count()).filter(|&more| more > 0).map(|more| format!(" and {more} more")),
     );

@@ -63,6 +63,15 @@ pub fn notices(status: &StatusView) -> Vec<Notice> {
             ),
         })
     }));
+    notices.extend(status.drill_faults.map(|faults| Notice {
+        class: "warn",
+        badge: "Drills on".into(),
+        headline: "This proxy was started with --drills.",
+        text: format!(
+            "The drills in its policy have injected {}.",
+            format::plural(faults, "fault")
+        ),
+    }));
     notices.extend(status.draining.then(|| Notice {
         class: "warn",
         badge: "Shutting down".into(),

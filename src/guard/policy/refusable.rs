@@ -2,10 +2,16 @@
 
 use crate::{
     command::{Role, Spec},
-    guard::{Action, ActiveRule, CommandPattern, Policy, Script, TeamRule},
+    guard::{Action, ActiveRule, Client, CommandPattern, Mode, Policy, Script, TeamRule},
 };
 
 impl Policy {
+    /// Whether the client is enforced, or a rule that blocks is enforced on everyone.
+    pub fn may_block(&self, client: &Client) -> bool {
+        let blocks = |it: &ActiveRule| (it.action, it.mode) == (Action::Block, Some(Mode::Enforce));
+        self.mode_for(client) == Mode::Enforce || self.rules().iter().any(blocks)
+    }
+
     /// Whether some arguments, client or database get a call of the script refused because of what
     /// its text says. A refusal that needs no text, such as one for a declared key or for a rate,
     /// does not count, since a proxy that knows only the SHA gives it too.
@@ -52,7 +58,7 @@ mod tests {
     use crate::{
         command::find,
         guard::{
-            Glob, Matcher, Mode, ScriptSource, Scripts, Settings, rules,
+            Glob, Matcher, ScriptSource, Scripts, Settings, rules,
             testing::{Harness, start_of_time},
         },
     };
