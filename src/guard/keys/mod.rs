@@ -1,6 +1,7 @@
 //! What a key's name says: its shape, its words, and the patterns that it matches.
 
 mod glob;
+mod last_shape;
 mod sample;
 mod shape;
 mod shape_folder;
@@ -8,6 +9,7 @@ mod shape_id;
 mod words;
 
 pub use glob::Glob;
+pub use last_shape::LastShape;
 pub(super) use sample::KeySample;
 pub use shape::{PLACEHOLDERS, shape, write_shape};
 pub use shape_folder::ShapeFolder;

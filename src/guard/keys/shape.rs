@@ -11,7 +11,7 @@ pub const PLACEHOLDERS: [&str; 3] = [ID, IP, EMAIL];
 const MAX_LENGTH: usize = 120;
 
 /// A key may be huge, and is shaped on the worker.
-const READ_OF_KEY: usize = 1024;
+pub(super) const READ_OF_KEY: usize = 1024;
 
 /// `session:3f9a0c1e` gives `session:{id}`.
 pub fn shape(key: &[u8]) -> String {

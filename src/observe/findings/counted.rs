@@ -94,7 +94,9 @@ impl CountedFinding {
     pub fn count(&mut self, occurrence: &Occurrence, time: SystemTime, folder: &ShapeFolder) {
         let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).map_or(0, |t| t.as_secs());
         let (finding, client) = (&mut self.finding, occurrence.client);
-        let (before, now) = (seconds(finding.last), seconds(time));
+        // The commands of one batch have the same time, which spares most of them the conversion.
+        let (before, now) =
+            if finding.last == time { (0, 0) } else { (seconds(finding.last), seconds(time)) };
         finding.count += 1;
         finding.last = time;
         self.added += 1;

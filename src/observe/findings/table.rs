@@ -11,7 +11,7 @@ use super::{
     instances,
 };
 use crate::{
-    guard::{Action, Occurrence, ShapeFolder, write_shape},
+    guard::{Action, Occurrence, ShapeFolder, LastShape},
     observe::Sender,
 };
 
@@ -75,13 +75,13 @@ impl Findings {
         time: SystemTime,
         updated: impl FnOnce(&Finding),
     ) {
-        thread_local!(static SHAPE: RefCell<String> = RefCell::default());
+        thread_local!(static SHAPE: RefCell<LastShape> = RefCell::default());
         let Occurrence { rule, action, enforced, command, client, .. } = *occurrence;
         let subject = (command, db_of(occurrence), script_of(occurrence));
         let base = self.hasher.hash_one((action, enforced, subject, Sender::group_of(client)));
-        SHAPE.with_borrow_mut(|shape| {
-            write_shape(occurrence.key.unwrap_or_default(), shape);
-            let id = self.hasher.hash_one((base, &shape));
+        SHAPE.with_borrow_mut(|last| {
+            let shape = last.of(occurrence.key.unwrap_or_default());
+            let id = self.hasher.hash_one((base, shape));
             let table = &mut *self.table.lock();
             // A shape that has a finding is already folded, so most occurrences skip the folder.
             let known = table.rules.get_mut(&rule.id).and_then(|rule| {
