@@ -83,16 +83,20 @@ impl<'a> Command<'a> {
         }
     }
 
-    /// Whether this is a SET with only EX or PX, a SETEX or a PSETEX, whose number is too short to be
-    /// a Unix time. Most writes to a cache are, and few rules have anything to say of them.
+    /// The condition, if this is a SETEX, a PSETEX, or a SET with only EX or PX and perhaps NX, whose
+    /// number is too short to be a Unix time. Most writes to a cache and most locks are, and few
+    /// rules have anything to say of them.
     #[inline]
-    pub fn is_usual_set(&self) -> bool {
-        let number = match (self.arg_count(), self.name()) {
-            (5, "SET") if self.is_any_option(3, &["EX", "PX"]) => self.arg(4),
-            (4, "SETEX" | "PSETEX") => self.arg(2),
-            _ => None,
+    pub fn usual_set(&self) -> Option<Condition> {
+        let is_ttl = |at| self.is_any_option(at, &["EX", "PX"]);
+        let (number, condition) = match (self.arg_count(), self.name()) {
+            (5, "SET") if is_ttl(3) => (4, Condition::Always),
+            (6, "SET") if self.is_option(3, "NX") && is_ttl(4) => (5, Condition::IfAbsent),
+            (6, "SET") if self.is_option(5, "NX") && is_ttl(3) => (4, Condition::IfAbsent),
+            (4, "SETEX" | "PSETEX") => (2, Condition::Always),
+            _ => return None,
         };
-        number.is_some_and(|number| number.len() < 10)
+        (self.arg(number)?.len() < 10).then_some(condition)
     }
 
     /// The expiry that the command asks for, whichever way it spells that.

@@ -86,8 +86,10 @@ pub enum Trigger {
     /// [`Check::request`], from this many bytes or this many arguments, the name included.
     LargeRequest { bytes: usize, args: usize },
     /// [`Check::request`], for a SET or the like with four or more words. In heavy traffic, one that is
-    /// [usual](crate::command::Command::is_usual_set) counts only for a sample of the keys.
+    /// [usual](crate::command::Command::usual_set) counts only for a sample of the keys.
     SetOptions,
+    /// Like [`SetOptions`](Self::SetOptions), but one with a condition such as NX counts for every key.
+    SetCondition,
     /// [`Check::reply`], if [`RuleContext::watch_reply`] was called.
     Watched,
     /// [`Check::reply`], if the reply is nil.

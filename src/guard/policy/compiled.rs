@@ -202,7 +202,9 @@ impl Policy {
     pub fn needs_login(&self, command: &Command) -> bool {
         let hooks = &self.hooks[command.spec.id];
         hooks.is_counted
-            || (hooks.is_counted_with_expiry && matches!(command.expiry(), Expiry::At(_)))
+            || (hooks.is_counted_with_expiry
+                && command.usual_set().is_none()
+                && matches!(command.expiry(), Expiry::At(_)))
     }
 
     /// Whether any rule wants to see this request. For most traffic none does.
@@ -277,7 +279,9 @@ impl Policy {
         answer: &TimedReply,
         sink: &mut dyn FindingSink,
     ) -> Plan {
-        let due = self.hooks[input.command.spec.id].reply.iter().copied();
+        let hooks = &self.hooks[input.command.spec.id];
+        let on_error = if answer.reply.is_error() { &hooks.error[..] } else { &[] };
+        let due = hooks.reply.iter().chain(on_error).copied();
         self.run_each(due, input, sink, |check, cx| check.reply(cx, answer))
     }
 

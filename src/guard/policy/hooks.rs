@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    command::{COMMANDS, Command, Role, Spec},
+    command::{COMMANDS, Command, Condition, Role, Spec},
     guard::{Action, ActiveRule, Trigger, TtlPolicies, keys::KeySample},
 };
 
@@ -13,8 +13,12 @@ pub struct Hooks {
     pub request: RequestHooks,
     /// The same for a usual SET whose key is not sampled; see [`Trigger::SetOptions`].
     pub usual_set: RequestHooks,
+    /// The same for one with NX.
+    pub usual_set_nx: RequestHooks,
     pub call: Vec<usize>,
     pub reply: Vec<usize>,
+    /// The rules that see a reply only if it is an error.
+    pub error: Vec<usize>,
     pub sample: Vec<usize>,
     pub connection: Vec<usize>,
     /// A `[[rule]]` that the policy's index finds may concern this command.
@@ -86,7 +90,11 @@ impl Hooks {
     #[inline]
     pub fn for_request(&self, command: &Command, sample: &KeySample) -> &RequestHooks {
         let is_sampled = || command.arg(1).is_some_and(|key| sample.includes(key));
-        if command.is_usual_set() && !is_sampled() { &self.usual_set } else { &self.request }
+        match command.usual_set().filter(|_| !is_sampled()) {
+            None => &self.request,
+            Some(Condition::IfAbsent) => &self.usual_set_nx,
+            Some(_) => &self.usual_set,
+        }
     }
 
     fn compile(
@@ -98,8 +106,10 @@ impl Hooks {
         let mut hooks = Self {
             request: RequestHooks::NONE,
             usual_set: RequestHooks::NONE,
+            usual_set_nx: RequestHooks::NONE,
             call: Vec::new(),
             reply: Vec::new(),
+            error: Vec::new(),
             sample: Vec::new(),
             connection: Vec::new(),
             has_indexed_rules: false,
@@ -126,7 +136,7 @@ impl Hooks {
                 }
             }
         }
-        for list in [&mut hooks.request, &mut hooks.usual_set] {
+        for list in hooks.request_lists() {
             list.rules.sort_by_key(|&(index, _)| match rules[index].action {
                 Action::Block => 0,
                 Action::Drill => 1,
@@ -134,6 +144,7 @@ impl Hooks {
             });
         }
         hooks.reply.dedup();
+        hooks.error.retain(|rule| !hooks.reply.contains(rule));
         hooks
     }
 
@@ -151,6 +162,10 @@ impl Hooks {
             Trigger::Request | Trigger::RequestUnderTtl => return self.add_request(rule, 0, 0),
             Trigger::LargeRequest { bytes, args } => return self.add_request(rule, bytes, args),
             Trigger::SetOptions => return self.request.add(rule, usize::MAX, 4),
+            Trigger::SetCondition => {
+                self.usual_set_nx.add(rule, 0, 0);
+                return self.request.add(rule, usize::MAX, 4);
+            }
             Trigger::Call => {
                 self.judge_every_request();
                 return self.call.push(rule);
@@ -158,7 +173,10 @@ impl Hooks {
             Trigger::Sample => return self.sample.push(rule),
             Trigger::Connection => return self.connection.push(rule),
             Trigger::Watched => {}
-            Trigger::Error => self.errors = true,
+            Trigger::Error => {
+                self.errors = true;
+                return self.error.push(rule);
+            }
             Trigger::Miss => self.misses = true,
             Trigger::Slow(latency) => self.latency = self.latency.min(latency),
             Trigger::LargeReply { bytes, elements } => {
@@ -170,11 +188,14 @@ impl Hooks {
     }
 
     fn add_request(&mut self, rule: usize, bytes: usize, args: usize) {
-        self.request.add(rule, bytes, args);
-        self.usual_set.add(rule, bytes, args);
+        self.request_lists().into_iter().for_each(|list| list.add(rule, bytes, args));
     }
 
     fn judge_every_request(&mut self) {
-        (self.request.smallest, self.usual_set.smallest) = (RequestSize::ANY, RequestSize::ANY);
+        self.request_lists().into_iter().for_each(|list| list.smallest = RequestSize::ANY);
+    }
+
+    fn request_lists(&mut self) -> [&mut RequestHooks; 3] {
+        [&mut self.request, &mut self.usual_set, &mut self.usual_set_nx]
     }
 }

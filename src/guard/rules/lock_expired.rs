@@ -64,7 +64,7 @@ impl Check for LockExpired {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match (spec.name, spec.effect) {
             ("SET", _) => {
-                vec![Trigger::SetOptions, Trigger::Watched]
+                vec![Trigger::SetCondition, Trigger::Watched]
             }
             ("DELEX" | "DELIFEQ", _) | (_, Effect::Expires | Effect::Opaque) => {
                 vec![Trigger::Request, Trigger::Watched]

@@ -31,7 +31,7 @@ struct UnsafeUnlock {
 impl Check for UnsafeUnlock {
     fn triggers(&self, spec: &Spec) -> Vec<Trigger> {
         match (spec.name, spec.effect) {
-            ("SET", _) => vec![Trigger::SetOptions],
+            ("SET", _) => vec![Trigger::SetCondition],
             ("SETNX", _) | (_, Effect::Deletes(_) | Effect::Opaque) => vec![Trigger::Request],
             _ => Vec::new(),
         }
@@ -96,6 +96,17 @@ mod tests {
             assert!(!harness.flags(release));
             harness.client.watching = false;
             assert!(!harness.flags("DEL lock"));
+        }
+    }
+
+    #[test]
+    fn every_lock_is_followed_under_heavy_traffic() {
+        let mut harness = Harness::with(ActiveRule::defaults());
+        harness.weight = 1024;
+        harness.exchange("GET k", "_¶");
+        for (n, options) in ["NX PX 100", "ex 5 nx"].repeat(20).into_iter().enumerate() {
+            assert!(harness.send(&format!("SET lock:{n} t {options}")).watch_reply);
+            assert!(harness.flags(&format!("DEL lock:{n}")), "{n}");
         }
     }
 }

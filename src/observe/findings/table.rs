@@ -11,7 +11,7 @@ use super::{
     instances,
 };
 use crate::{
-    guard::{Action, Occurrence, ShapeFolder, LastShape},
+    guard::{Action, LastShape, Occurrence, ShapeFolder},
     observe::Sender,
 };
 
