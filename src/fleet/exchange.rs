@@ -18,7 +18,7 @@ use super::{
     store::{Connection, Hash, Store},
 };
 use crate::{
-    guard::{Shares, Tallies},
+    guard::{SharedBudget, Shares, Tallies},
     observe::traffic::Overview,
 };
 
@@ -91,8 +91,9 @@ impl Exchange {
         self.fleet.traffic.lock().clear();
         // A reload may have brought a budget that has no shares yet.
         let proxies = self.others.running().count() as u32 + 1;
+        let lacks_shares = |budget: &&dyn SharedBudget| proxies > 1 && budget.shares().is_none();
         self.member.for_each_rule(|_, rule| {
-            if let Some(budget) = rule.check.budget().filter(|budget| budget.shares().is_none()) {
+            if let Some(budget) = rule.check.budget().filter(lacks_shares) {
                 budget.set_shares(Shares::equal(budget.rate(), proxies));
             }
         });

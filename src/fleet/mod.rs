@@ -82,7 +82,17 @@ impl Fleet {
     /// Adds the traffic of the other running proxies to this one's.
     pub fn traffic(&self, own: Overview) -> Overview {
         let others = self.traffic.lock().clone();
-        if others.is_empty() { own } else { Overview::merge([own].into_iter().chain(others)) }
+        if others.is_empty() {
+            return own;
+        }
+        // The others' figures are a moment old, so the charts' last point would be too low.
+        let newest = |traffic: &Overview| traffic.history.last().map(|point| point.time);
+        let is_complete = others.iter().filter_map(newest).all(|time| Some(time) >= newest(&own));
+        let mut merged = Overview::merge([own].into_iter().chain(others));
+        if !is_complete {
+            merged.history.pop();
+        }
+        merged
     }
 }
 

@@ -3,6 +3,7 @@
 use rustix::process::Signal;
 
 use super::*;
+use crate::tls::{Authority, tls_server};
 
 #[test]
 fn counts_are_neither_lost_nor_doubled_by_a_store_that_is_frozen_full_or_gone() {
@@ -42,7 +43,7 @@ fn counts_are_neither_lost_nor_doubled_by_a_store_that_is_frozen_full_or_gone() 
 
 #[test]
 fn the_store_holds_no_secret_and_all_of_its_keys_expire() {
-    let fleet = Fleet::start("");
+    let fleet = Fleet::start("[http]\nlisten = '127.0.0.1:0'\nkeys = 'full'");
     let mut client = connect_as("shop", &fleet.proxies[0]);
     client.call("AUTH hunter2");
     client.call("DEBUG OBJECT token:8f14e45fceea167a5a36dedd4bea2543");
@@ -51,6 +52,7 @@ fn the_store_holds_no_secret_and_all_of_its_keys_expire() {
         let stored = fleet.stored();
         stored.contains("server-admin") && stored.contains(r#""hot_keys":[{"#)
     });
+    assert!(fleet.proxies[0].get("/api/traffic").contains("8f14e45f"), "only this proxy shows it");
     let stored = fleet.stored();
     for secret in ["hunter2", "swordfish", "8f14e45f"] {
         assert!(!stored.contains(secret), "{secret} is in {stored}");
@@ -89,6 +91,31 @@ fn the_manuals_user_is_enough_and_fleets_that_share_a_store_stay_apart() {
     assert_eq!((count(&other, "flush"), status(&first)["error"].take()), (2, Value::Null));
     assert!(locked_out.logged("without the fleet's store").contains("WRONGPASS"));
     assert!(!locked_out.log().contains("hunter2") && !locked_out.get("/").contains("hunter2"));
+}
+
+#[test]
+fn a_store_with_tls_is_verified() {
+    let (server, ca, stranger) = (Server::start(&[]), Authority::new("ca"), Authority::new("other"));
+    let (_store, port) = tls_server(&ca, &["tls-auth-clients no"]);
+    let trusting = |ca: &Authority| {
+        let config = format!("[fleet]\nstore = 'rediss://localhost:{port}'\nca = {:?}", ca.path());
+        Proxy::start(&server, &config, &[])
+    };
+    assert!(trusting(&ca).logged("the fleet").contains("joined the fleet default"));
+    assert!(trusting(&stranger).logged("the fleet").contains("Set `ca` under [fleet]"));
+}
+
+#[test]
+fn mistakes_in_the_settings_are_explained() {
+    for (config, help) in [
+        ("[fleet]\nstore = 'redis://:hunter2@store'", "set RESPGUARD_FLEET_PASSWORD"),
+        ("[fleet]\nstore = 'redis://store/3'", "set `name` under [fleet]"),
+        ("[fleet]\nname = 'production'", "store"),
+        (&format!("{SERVICES}{}", SERVICES.replace("team-shop", "other")), "another owner"),
+    ] {
+        let error = respguard::config::Source::default().parse(config).unwrap_err().to_string();
+        assert!(error.contains(help) && !error.contains("hunter2"), "{error}");
+    }
 }
 
 #[test]
