@@ -3,13 +3,14 @@
 use std::{
     io,
     sync::Arc,
+    thread,
     time::{Duration, SystemTime},
 };
 
 use anyhow::Context as _;
 use bytes::BytesMut;
 use redis_protocol::resp2::{decode::decode, types::OwnedFrame};
-use tokio::sync::oneshot;
+use tokio::{runtime, sync::oneshot};
 
 use super::{
     dialer::{Dialer, within},
@@ -27,7 +28,7 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 
-/// The task that exchanges with the store.
+/// The thread that exchanges with the store.
 pub struct Membership {
     pub fleet: Arc<Fleet>,
     leave: oneshot::Sender<()>,
@@ -56,7 +57,7 @@ impl Membership {
         let exchange = Exchange::new(fleet.clone(), member);
         let mut link = Link { config, tls: Arc::new(tls), exchange };
         let ((leave, must_leave), (left, has_left)) = (oneshot::channel(), oneshot::channel());
-        env.background.spawn(async move {
+        let rounds = async move {
             tokio::select! {
                 () = link.stay() => {}
                 _ = must_leave => {}
@@ -65,7 +66,10 @@ impl Membership {
                 tracing::warn!("the fleet's store did not get the last findings: {error}");
             }
             _ = left.send(());
-        });
+        };
+        // A large round takes a while, and on a shared thread it would hold up clients' handshakes.
+        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        thread::Builder::new().name("fleet".into()).spawn(move || runtime.block_on(rounds))?;
         Ok(Self { fleet, leave, has_left })
     }
 

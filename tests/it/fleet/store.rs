@@ -95,7 +95,8 @@ fn the_manuals_user_is_enough_and_fleets_that_share_a_store_stay_apart() {
 
 #[test]
 fn a_store_with_tls_is_verified() {
-    let (server, ca, stranger) = (Server::start(&[]), Authority::new("ca"), Authority::new("other"));
+    let (server, ca, stranger) =
+        (Server::start(&[]), Authority::new("ca"), Authority::new("other"));
     let (_store, port) = tls_server(&ca, &["tls-auth-clients no"]);
     let trusting = |ca: &Authority| {
         let config = format!("[fleet]\nstore = 'rediss://localhost:{port}'\nca = {:?}", ca.path());
