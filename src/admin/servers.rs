@@ -94,7 +94,23 @@ impl Servers {
     }
 
     pub(super) async fn connect(&self, node: usize) -> anyhow::Result<AdminConnection> {
-        self.connect_as(&self.nodes[node], self.login.as_ref()).await.map(AdminConnection::new)
+        self.connect_with(node, self.login()).await
+    }
+
+    pub(super) async fn connect_with(
+        &self,
+        node: usize,
+        login: Option<&Credentials>,
+    ) -> anyhow::Result<AdminConnection> {
+        self.connect_as(&self.nodes[node], login).await.map(AdminConnection::new)
+    }
+
+    pub(super) fn login(&self) -> Option<&Credentials> {
+        self.login.as_ref()
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
+        !self.slots.is_empty()
     }
 
     pub(super) fn node_of(&self, key: &[u8]) -> usize {

@@ -139,7 +139,8 @@ pub(super) fn secret_variable(name: &str) -> Option<SecretString> {
 fn password_variables() -> Vec<(String, SecretString)> {
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     names
-        .filter(|name| name.starts_with("RESPGUARD_") && name.contains("_PASSWORD"))
+        .filter(|name| name.starts_with("RESPGUARD_"))
+        .filter(|name| name.contains("_PASSWORD") || name.starts_with("RESPGUARD_USER"))
         .filter_map(|name| secret_variable(&name).map(|password| (name, password)))
         .collect()
 }

@@ -3,6 +3,7 @@
 mod check;
 mod child;
 mod completions;
+mod doctor;
 mod drills;
 mod explain;
 mod flags;
@@ -45,6 +46,8 @@ struct Cli {
 enum CliCommand {
     /// Validate the configuration and print the resulting policy
     Check(ServeFlags),
+    /// Show which rules and features work on a server for an app's user; changes nothing
+    Doctor(doctor::DoctorFlags),
     /// Show what would happen to a command, and why; needs no server
     Explain(explain::ExplainFlags),
     /// List the built-in rules, or explain one
@@ -65,6 +68,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = match cli.command {
         Some(CliCommand::Check(flags)) => check::run(&flags),
+        Some(CliCommand::Doctor(flags)) => doctor::run(flags),
         Some(CliCommand::Explain(flags)) => explain::run(flags),
         Some(CliCommand::Rules(flags)) => rules::run(&flags),
         Some(CliCommand::Report(flags)) => report::run(flags),

@@ -51,6 +51,7 @@ impl Sandbox {
         for endpoint in &mut config.endpoints {
             endpoint.upstream = Upstream { address: Address::Unix(socket.clone()), tls: false };
             endpoint.topology = Topology::Standalone;
+            endpoint.login = None;
         }
         let (sandbox, start) = (Self { supervisor, _folder: folder }, Instant::now());
         while UnixStream::connect(&socket).await.is_err() {

@@ -1,4 +1,4 @@
-//! What `scan` and `restore` share: the flags that say where the servers are, and the login.
+//! What `doctor`, `scan` and `restore` share: the flags that name the servers, and the login.
 
 use std::{env, path::PathBuf};
 
@@ -64,6 +64,10 @@ impl ServerFlags {
         }
         let endpoint = self.endpoint.or(first.name.as_deref().map(Into::into)).unwrap_or_default();
 
+        // A password that completes the URL's user is not that of the proxy's own login.
+        if url_login.user.is_some() && url_login.password.is_none() {
+            first.login = None;
+        }
         let user = (url_login.user)
             .or_else(|| env::var("RESPGUARD_USER").ok().filter(|user| !user.is_empty()));
         let password = url_login.password.or_else(|| secret_variable("RESPGUARD_PASSWORD"));

@@ -87,15 +87,20 @@ fn endpoint(
     table.set("protected_mode", &mut endpoint.protected_mode, units::boolean)?;
     table.set("proxy_protocol", &mut endpoint.proxy_protocol, units::boolean)?;
     // A password is never sent to the servers of another endpoint.
-    let password = |section: &str| {
-        let plain = format!("RESPGUARD_{section}_PASSWORD");
+    let variable = |setting: &str| {
+        let plain = format!("RESPGUARD_{setting}");
         let own =
             name.map(|name| format!("{plain}_{}", name.to_uppercase().replace(['-', '.'], "_")));
         let variable = |wanted| overrides.passwords.iter().find(|(name, _)| *name == wanted);
         let found = own.into_iter().chain(is_first.then_some(plain)).find_map(variable);
         found.map(|(_, password)| password.clone())
     };
-    endpoint.topology = topology(table, password, folder)?;
+    endpoint.topology = topology(table, variable, folder)?;
+    let (user, password) = (variable("USER"), variable("PASSWORD"));
+    endpoint.login = (user.is_some() || password.is_some()).then(|| {
+        let user = user.as_ref().map(ExposeSecret::expose_secret);
+        Arc::new(credentials(user, &password.unwrap_or_default()))
+    });
     if name.is_some() && !table.has("listen") {
         return Err(table.missing("listen"));
     }
@@ -198,7 +203,7 @@ fn tls(table: &mut TomlTable, endpoint: &EndpointConfig, folder: &Path) -> Parse
 
 fn topology(
     parent: &mut TomlTable,
-    password: impl Fn(&str) -> Option<SecretString>,
+    variable: impl Fn(&str) -> Option<SecretString>,
     folder: &Path,
 ) -> Parsed<Topology> {
     let sentinel = parent.section("sentinel", |table| {
@@ -208,14 +213,15 @@ fn topology(
         if sentinels.is_empty() {
             return Err(table.missing("sentinels"));
         }
-        let login = login(table, password("SENTINEL"))?;
-        Ok(SentinelConfig { primary, sentinels, login })
+        let login = login(table, variable("SENTINEL_PASSWORD"))?;
+        let announce = table.get("announce", announced_address)?;
+        Ok(SentinelConfig { primary, sentinels, announce, login })
     })?;
     let cluster = parent.section("cluster", |table| {
         Ok(ClusterConfig {
             announce: table.get("announce", parse_host)?,
             ports: table.get("ports", port_range)?.unwrap_or(7100..=7999),
-            login: login(table, password("CLUSTER"))?,
+            login: login(table, variable("CLUSTER_PASSWORD"))?,
         })
     })?;
     match (sentinel, cluster) {
@@ -245,6 +251,13 @@ pub fn credentials(user: Option<&str>, password: &SecretString) -> Credentials {
     Credentials {
         user: user.unwrap_or("default").as_bytes().into(),
         password: password.expose_secret().as_bytes().to_vec().into(),
+    }
+}
+
+fn announced_address(text: &str) -> Parsed<Address> {
+    match parse_listen(text)? {
+        address @ Address::Tcp { port: 1.., .. } => Ok(address),
+        _ => Err(Mistake::new(r#"expected a host and a port, such as "guard.internal:6380""#)),
     }
 }
 

@@ -44,6 +44,8 @@ pub struct EndpointConfig {
     pub proxy_protocol: bool,
     pub tls: TlsConfig,
     pub topology: Topology,
+    /// The proxy's own login. It is used only for read-only checks, never for a client's command.
+    pub login: Option<Arc<Credentials>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -90,6 +92,8 @@ pub struct SentinelConfig {
     /// The name under which the Sentinels know the primary.
     pub primary: String,
     pub sentinels: Vec<Upstream>,
+    /// What a client that asks for the primary is told; by default, where it reached the proxy.
+    pub announce: Option<Address>,
     /// Used only to ask where the servers are, never for a client.
     pub login: Option<Arc<Credentials>>,
 }
@@ -152,8 +156,16 @@ impl EndpointConfig {
     }
 
     fn differences(&self, other: &Self) -> Vec<(&'static str, bool)> {
-        let Self { name: _, listen, upstream, protected_mode, proxy_protocol, tls, topology } =
-            self;
+        let Self {
+            name: _,
+            login: _,
+            listen,
+            upstream,
+            protected_mode,
+            proxy_protocol,
+            tls,
+            topology,
+        } = self;
         let topology_section = match (topology, &other.topology) {
             (Topology::Cluster(_), _) | (_, Topology::Cluster(_)) => "[cluster]",
             _ => "[sentinel]",
@@ -202,6 +214,7 @@ impl Default for EndpointConfig {
             proxy_protocol: false,
             tls: TlsConfig::default(),
             topology: Topology::Standalone,
+            login: None,
         }
     }
 }

@@ -44,7 +44,7 @@ pub struct Overrides {
     pub audit: Option<PathBuf>,
     pub http: Option<SocketAddr>,
     pub http_token: Option<SecretString>,
-    /// The variables that hold passwords, by name.
+    /// The variables that hold passwords, or the user of the proxy's own login, by name.
     pub passwords: Vec<(String, SecretString)>,
     /// The most memory that the process may use, from which the default buffer limits follow.
     pub memory_limit: Option<u64>,

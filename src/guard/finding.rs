@@ -99,6 +99,18 @@ impl DeferredCheck {
         Self { due, command, pending, interpret }
     }
 
+    /// Also shows the reply, if there is one, to `inspect`.
+    pub fn inspect(self, inspect: impl FnOnce(&OwnedFrame, &Client) + Send + 'static) -> Self {
+        let inner = self.interpret;
+        let interpret: Interpret = Box::new(|reply, pending| {
+            if let Some(reply) = reply {
+                inspect(reply, &pending.client);
+            }
+            inner(reply, pending)
+        });
+        Self { interpret, ..self }
+    }
+
     /// `reply` is `None` if the command could not be sent or got no reply.
     pub fn conclude(mut self, reply: Option<&OwnedFrame>, sink: &mut dyn FindingSink) {
         if let Some(detail) = (self.interpret)(reply, &mut self.pending) {

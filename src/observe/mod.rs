@@ -2,6 +2,7 @@
 
 mod findings;
 mod health;
+pub mod needs;
 pub mod payload;
 pub mod printable;
 pub mod rfc3339;

@@ -49,13 +49,15 @@ impl Backend {
         when_down: WhenDown,
         addresses: impl Fn(Option<IpAddr>, &Arc<Upstream>) -> Arc<dyn Addresses> + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Arc::new(Self {
+        let backend = Arc::new(Self {
             endpoint,
-            target: watch::Sender::new(target),
+            target: watch::Sender::new(Target::Awaited),
             addresses: Box::new(addresses),
             when_down,
             clients: AtomicUsize::new(0),
-        })
+        });
+        backend.switch(target);
+        backend
     }
 
     pub fn target(&self) -> Target {
@@ -81,6 +83,9 @@ impl Backend {
         self.target.send_if_modified(|current| {
             let differs = *current != target;
             if differs {
+                if let (Target::Server(server), Some(login)) = (&target, &self.endpoint.own_login) {
+                    login.add_server(server);
+                }
                 *current = target;
             }
             differs

@@ -6,10 +6,11 @@ use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::{dialer::Dialer, tls::Tls};
+use super::{dialer::Dialer, own_login::OwnLogin, tls::Tls};
 use crate::{
     config::{Address, EndpointConfig, ServerConfig, Upstream},
     guard::Policy,
+    observe::needs::{Refusals, Setup},
     session::{AuditLevel, Shared, UndoRules},
     upstream::Capacity,
 };
@@ -22,6 +23,8 @@ pub struct Endpoint {
     pub sessions: Shared,
     pub tls: Arc<Tls>,
     pub dialer: Dialer,
+    pub own_login: Option<OwnLogin>,
+    pub refusals: Arc<Refusals>,
     /// The upstream answered when it was last asked.
     pub upstream_up: Arc<AtomicBool>,
     /// One for each server that a worker has a router for.
@@ -37,12 +40,16 @@ impl Endpoint {
             .as_ref()
             .map(|undo| UndoRules { keys: undo.keys.clone(), max_key: undo.max_key });
         let tls = Arc::new(Tls::load(&config)?);
+        let dialer = Dialer::new(tls.clone(), server.limits.connect_timeout);
+        let policy = Arc::new(ArcSwap::from_pointee(policy));
         Ok(Arc::new(Self {
+            own_login: config.login.clone().map(|login| OwnLogin::new(login, dialer.clone())),
+            refusals: Arc::new(Refusals::new(policy.clone(), Setup::of(server, &config))),
             index,
             config,
-            policy: Arc::new(ArcSwap::from_pointee(policy)),
+            policy,
             sessions: Shared::new(server.limits.session, audit_level, undo),
-            dialer: Dialer::new(tls.clone(), server.limits.connect_timeout),
+            dialer,
             tls,
             capacities: Mutex::default(),
             upstream_up: Arc::default(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Context as _;
 use arc_swap::ArcSwap;
 
-use super::{background::Background, endpoint::Endpoint, recorder::Outputs};
+use super::{background::Background, checks::Checks, endpoint::Endpoint, recorder::Outputs};
 use crate::{
     audit::Audit,
     config::{Config, HttpConfig, ServerConfig},
@@ -25,16 +25,17 @@ pub struct Environment {
 impl Environment {
     pub fn new(Config { server, policy, other_policies, .. }: Config) -> anyhow::Result<Arc<Self>> {
         let audit = server.audit.as_ref().map(Audit::open).transpose();
-        let outputs = Outputs::new(audit.context("cannot open the audit log")?);
+        let audit = audit.context("cannot open the audit log")?;
         let undo = server.undo.as_ref().map(|config| {
             Store::open(config)
                 .with_context(|| format!("cannot open the undo store {}", config.path.display()))
         });
         let policies = std::iter::once(policy).chain(other_policies);
-        let endpoints = (0..server.endpoints.len())
+        let endpoints: Vec<_> = (0..server.endpoints.len())
             .zip(policies)
             .map(|(index, policy)| Endpoint::new(&server, index, policy))
             .collect::<anyhow::Result<_>>()?;
+        let outputs = Outputs::new(audit, Checks::new(endpoints.clone()));
         let background = Background::start(server.workers)?;
         Ok(Arc::new(Self {
             undo: undo.transpose()?,

@@ -7,6 +7,7 @@
 mod admission;
 mod backend;
 mod background;
+mod checks;
 mod closing;
 mod dialer;
 mod endpoint;
@@ -15,6 +16,7 @@ mod fleet;
 mod internal;
 mod listener;
 mod mailbox;
+mod own_login;
 mod proxy_header;
 mod recorder;
 mod server;
@@ -123,8 +125,14 @@ impl Proxy {
             tokio::time::sleep(NEWCOMERS_GRACE).await;
         }
         self.workers.tell(|| Message::Drain { settle });
+        let drained = async {
+            self.workers.finished().await;
+            if settle {
+                self.env.outputs.checks.finished().await;
+            }
+        };
         tokio::select! {
-            () = self.workers.finished() => {}
+            () = drained => {}
             () = tokio::time::sleep(self.env.config.limits.drain_timeout) => {}
             () = hurry => {}
         }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::throttle::Throttle;
+use super::{checks::Checks, throttle::Throttle};
 use crate::{
     audit::{Audit, Producer},
     command::Command,
@@ -29,6 +29,7 @@ const LINES_PER_RULE: u32 = 1000;
 pub struct Outputs {
     pub telemetry: Telemetry,
     pub audit: Option<Arc<Audit>>,
+    pub checks: Checks,
     /// The names under which Redis has accepted a login.
     users: RecentMap<()>,
     /// When each rule's, and each sender's, current log window began, and its lines since.
@@ -46,12 +47,13 @@ pub struct Recorder {
 }
 
 impl Outputs {
-    pub fn new(audit: Option<Arc<Audit>>) -> Arc<Self> {
+    pub fn new(audit: Option<Arc<Audit>>, checks: Checks) -> Arc<Self> {
         let users = RecentMap::new(4096, Duration::from_hours(24 * 30));
         let logged = RecentMap::new(4096, LOG_WINDOW);
         Arc::new(Self {
             telemetry: Telemetry::default(),
             audit,
+            checks,
             users,
             logged,
             warnings: Throttle::default(),
@@ -133,7 +135,8 @@ impl FindingSink for Recorder {
 
     fn defer(&mut self, check: DeferredCheck) {
         if self.checks.len() < Self::MAX_CHECKS {
-            self.checks.push(check);
+            let outputs = self.outputs.clone();
+            self.checks.extend(self.outputs.checks.route(check, move || outputs.recorder()));
         }
     }
 

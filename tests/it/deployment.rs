@@ -3,7 +3,9 @@
 // Only Linux has several loopback addresses by default.
 #[cfg(target_os = "linux")]
 mod cluster;
+mod doctor;
 mod examples;
+mod own_login;
 
 use std::{
     fs,

@@ -18,7 +18,7 @@ use super::{
     internal::{InternalConnection, field},
 };
 use crate::{
-    config::{Address, EndpointConfig, Topology, Upstream},
+    config::{Address, ClusterConfig, EndpointConfig, Topology, Upstream},
     resp::{encode_error, parse_integer},
 };
 
@@ -36,7 +36,11 @@ pub async fn start(
     let backend = match &endpoint.config.topology {
         Topology::Standalone => standalone::start(endpoint, intake).await,
         Topology::Sentinel(config) => sentinel::start(endpoint, config, intake),
-        Topology::Cluster(config) => cluster::start(endpoint, config, acceptor, &address, intake),
+        Topology::Cluster(config) => {
+            let login = config.login.clone().or(endpoint.config.login.clone());
+            let config = ClusterConfig { login, ..config.clone() };
+            cluster::start(endpoint, &config, acceptor, &address, intake)
+        }
     };
     intake.spawn(acceptor.clone().serve(listener, backend.clone()));
     Ok((address, backend))

@@ -2,6 +2,8 @@
 
 use std::{fs, path::Path, process::Command};
 
+use respguard::config::{Source, Topology};
+
 use crate::{restore::task::Finished, support::*};
 
 const PRODUCTION: &str = include_str!("../../../config/production.toml");
@@ -75,6 +77,22 @@ fn people_at_the_console_can_only_look() {
         let reply = proxy.call(line);
         assert!(reply.starts_with("-NOPERM respguard["), "{line}: {reply}");
     }
+}
+
+#[test]
+fn the_deployed_policies_load_and_the_service_lists_each_nodes_port() {
+    let load = |folder: &str| {
+        let file = Some(format!("deploy/{folder}/respguard.toml").into());
+        Source { file, ..Source::default() }.load().unwrap().server
+    };
+    for server in ["policy", "shared", "cluster"].map(load) {
+        assert_eq!(server.undo.unwrap().path.parent().unwrap(), Path::new("/var/lib/respguard"));
+    }
+    let server = load("cluster");
+    let Topology::Cluster(cluster) = &server.endpoints[0].topology else { panic!("no [cluster]") };
+    let service = include_str!("../../../deploy/cluster/ports.yaml");
+    let listed = service.split(" port: ").skip(1).map(|rest| rest.split(' ').next().unwrap());
+    assert!(listed.map(|port| port.parse::<u16>().unwrap()).eq(cluster.ports.clone()));
 }
 
 /// The page's code blocks in one language.

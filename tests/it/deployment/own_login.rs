@@ -1,0 +1,93 @@
+//! Checks that the app's user may not run: with the proxy's own login, and without.
+
+use crate::support::*;
+
+const USUAL_USER: &str = "user app on >secret ~* &* +@all -@dangerous";
+/// Any script is slow enough.
+const SLOW: &str = "[rules.slow-command]\nmax_time = '1ms'\n";
+const LOG_ALL: &str = "slowlog-log-slower-than 500";
+const SLOW_SCRIPT: &str = "EVAL 'local sum = 0 for i = 1, 1000000 do sum = sum + i end' 0";
+const EVICTION: &str = "[rules.eviction-policy]\nmin_commands = 1\n";
+
+#[test]
+fn the_own_login_runs_the_checks_and_lends_no_rights() {
+    needs_all_rights();
+    let server = Server::start(&[USUAL_USER, LOG_ALL, "maxmemory 1gb"]);
+    let mut admin = server.connect();
+    admin.call("ACL SETUSER guard on >own-word +slowlog|get +info");
+    admin.call("CONFIG SET requirepass admin");
+    let proxy = with_login(&server, &format!("{SLOW}{EVICTION}"), "own-word");
+    let mut app = log_in(&proxy);
+    app.call(SLOW_SCRIPT);
+    assert!(proxy.finding("slow-command").contains("held the server for"));
+    eventually("the eviction policy is checked", || {
+        app.pipeline(&["SET page v EX 60"; 50]);
+        proxy.log().contains("\"eviction-policy\"")
+    });
+    assert_eq!(admin.call("ACL LOG"), "*0¶");
+
+    assert!(app.call("SLOWLOG GET").starts_with("-NOPERM"));
+    assert!(proxy.call("INFO").starts_with("-NOAUTH"));
+    assert!(!proxy.log().contains("own-word") && !proxy.log().contains("is off"));
+}
+
+#[test]
+fn a_wrong_own_login_is_logged_and_turns_no_rule_off() {
+    needs_all_rights();
+    let server = Server::start(&["user app on >secret ~* +@all", LOG_ALL]);
+    let proxy = with_login(&server, SLOW, "guess");
+    log_in(&proxy).call(SLOW_SCRIPT);
+    proxy.finding("slow-command");
+    assert!(proxy.logged("own login failed").contains("WRONGPASS"));
+    assert!(!proxy.log().contains("guess"));
+}
+
+#[test]
+fn a_cluster_is_listed_and_each_node_checked_with_the_own_login() {
+    needs_all_rights();
+    let users = [USUAL_USER, "user guard on >own-word +slowlog|get +cluster|nodes"];
+    let cluster = Cluster::start(2, &[users[0], users[1], LOG_ALL]);
+    cluster.nodes.iter().for_each(|node| _ = node.call("CONFIG SET requirepass admin"));
+    let config = format!("{SLOW}[cluster]\nports = '{}'", free_ports(16));
+    let proxy = with_login(&cluster.nodes[0], &config, "own-word");
+    let line = proxy.logged(&format!("leads to node {}", cluster.nodes[1].address()));
+    let port = line.split("port ").nth(1).unwrap().split(' ').next().unwrap();
+    Wire::connect(&format!("127.0.0.1:{port}")).pipeline(&["AUTH app secret", SLOW_SCRIPT]);
+    proxy.finding("slow-command");
+}
+
+#[test]
+fn the_login_goes_only_to_its_own_endpoint() {
+    needs_all_rights();
+    let [first, second] = [(); 2].map(|()| Server::start(&[LOG_ALL]));
+    let listen = format!("127.0.0.1:{}", free_port());
+    let upstream = second.address();
+    let config =
+        format!("{SLOW}[[endpoint]]\nname = 'b'\nlisten = '{listen}'\nupstream = '{upstream}'\n");
+    let proxy = with_login(&first, &format!("listen = '127.0.0.1:0'\n{config}"), "own-word");
+    Wire::connect(&listen).call(SLOW_SCRIPT);
+    proxy.finding("slow-command");
+    assert_eq!(second.call("ACL LOG"), "*0¶");
+}
+
+#[test]
+fn a_rule_that_is_refused_its_check_says_so_once() {
+    let server = Server::start(&[USUAL_USER, LOG_ALL]);
+    let proxy = Proxy::start(&server, SLOW, &[]);
+    log_in(&proxy).pipeline(&[SLOW_SCRIPT; 3]);
+    let line = proxy.logged("slow-command is off");
+    assert!(line.contains("User app may not run SLOWLOG GET") && line.contains("+slowlog|get"));
+    assert_eq!(proxy.log().matches("slow-command is off").count(), 1);
+}
+
+fn with_login(server: &Server, config: &str, password: &str) -> Proxy {
+    let mut command = respguard();
+    command.env("RESPGUARD_USER", "guard").env("RESPGUARD_PASSWORD", password);
+    Proxy::launch_with(command, config, &["--upstream", &server.address()])
+}
+
+fn log_in(proxy: &Proxy) -> Wire {
+    let mut client = proxy.connect();
+    assert_eq!(client.call("AUTH app secret"), "+OK¶");
+    client
+}
