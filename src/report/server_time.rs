@@ -42,8 +42,7 @@ impl ServerTimeTally {
         let Some(us) = record.us.filter(|_| record.rule_that(Action::Block).is_none()) else {
             return;
         };
-        let is_walk = spec.lists_keys() && record.rule_that(Action::Rewrite).is_some();
-        let is_timed = !is_walk && record.rule_that(Action::Delay).is_none() && record.size_out > 0;
+        let is_timed = record.rule_that(Action::Delay).is_none() && record.size_out > 0;
         let server = fingerprint_of((record.log_id(), &sender.endpoint));
         let id = fingerprint_of((sender.app_id(), record.command(), shape));
         let work = Work {

@@ -40,7 +40,7 @@ pub struct Work {
     pub spec: &'static Spec,
     /// Those of the request and of the reply.
     pub bytes: u64,
-    /// `None` if it says nothing about the server, as for a KEYS that was run as a series of SCANs.
+    /// `None` if it says nothing about the server, as for a command that blocks.
     pub latency: Option<Duration>,
     /// When it was answered, counted from any fixed time.
     pub ended: Duration,
@@ -97,7 +97,10 @@ impl CostModel {
         let latency = latency.as_secs_f64();
         let server = self.servers.add(work.server, 1.0, Quickest::default);
         let quickest_of_all = server.add(latency, work.ended);
-        cost.waiting = (latency - quickest_of_all) * work.weight;
+        // A KEYS that runs as a series of SCANs is late by its own work.
+        if !spec.lists_keys() {
+            cost.waiting = (latency - quickest_of_all) * work.weight;
+        }
         let is_large = spec.role != Role::Short && work.bytes >= LARGE_COLLECTION;
         if is_unsized || is_large {
             let id = work.kind.wrapping_add(if is_large { work.bytes.ilog2().into() } else { 0 });

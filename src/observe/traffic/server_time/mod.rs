@@ -86,12 +86,11 @@ impl ServerTime {
         let done = exchange.verdict.filter(|verdict| verdict.enforced).map(|it| it.action);
         let reply = exchange.reply.filter(|_| done != Some(Action::Block))?;
         let (spec, server_id) = (command.spec, server_of(client));
-        let is_walk = spec.lists_keys() && done == Some(Action::Rewrite);
         let operation = operation_of(&command);
         let work = Work {
             spec,
             bytes: (exchange.size + reply.size) as u64,
-            latency: (!is_walk && !command.may_block()).then_some(latency),
+            latency: (!command.may_block()).then_some(latency),
             // The offset leaves room before the first reply for the time that it took.
             ended: now.saturating_duration_since(*self.epoch.get_or_insert(now)) + IDLE_LIMIT,
             weight,

@@ -104,6 +104,14 @@ fn info_finds_a_script_that_has_become_slow() {
 }
 
 #[test]
+fn keys_is_charged_for_the_scans_that_stand_in_for_it() {
+    let mut scene = Scene::new();
+    scene.flood(("KEYS user:*", 10), "GET page");
+    let (first, share) = scene.end(info("scan", 2000, 1_900_000));
+    assert!(first == "search" && share > 0.95, "{first} {share}");
+}
+
+#[test]
 fn a_pipeline_of_scripts_takes_no_longer_than_its_replies() {
     let mut scene = Scene::new();
     scene.now += Duration::from_secs(1);
