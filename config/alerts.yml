@@ -112,6 +112,15 @@ groups:
           summary: "{{ $labels.instance }} refused a new configuration"
           description: The previous policy stays in force, but a restart would fail. Run respguard check.
 
+      - alert: RespguardRuleImpaired
+        expr: max by (job, endpoint, feature, state) (respguard_impaired) == 1
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.feature }} is {{ $labels.state }}, because the server refuses its commands"
+          description: The dashboard and respguard doctor say what to grant.
+
       - alert: RespguardPolicyDrift
         expr: count by (job, endpoint) (count by (job, endpoint, hash) (respguard_policy_info)) > 1
         for: 15m

@@ -65,6 +65,7 @@ pub async fn examine(servers: &Servers, config: &Config, db: u32) -> anyhow::Res
         }
         refused.extend(refused_here);
         impairments.extend(app.slow_log_is_off().await?);
+        impairments.extend(Examiner::new(servers, node, None, 0).prevents_reuse().await?);
         impairments.extend(app.is_read_only().await?);
         for pattern in config.server.undo.iter().flat_map(|undo| &undo.keys) {
             impairments.extend(app.key_rights(pattern).await?);
@@ -141,6 +142,14 @@ impl<'a> Examiner<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// After RESET, the proxy checks a connection with CLIENT INFO, unless that needs a login.
+    async fn prevents_reuse(&mut self) -> anyhow::Result<Option<Impairment>> {
+        let refusal = Refusal::of(&self.error_of(&["CLIENT", "INFO"]).await?);
+        let acl = (refusal == Some(Refusal::NotAllowed)).then(|| "+client|info".into());
+        let reason = "the server refuses CLIENT INFO to user default".into();
+        Ok(refusal.map(|_| self.turned_off(table::REUSE, reason, acl)))
     }
 
     async fn is_read_only(&mut self) -> anyhow::Result<Option<Impairment>> {

@@ -155,13 +155,14 @@ impl Environment {
         fleet: Option<Arc<Fleet>>,
     ) -> web::Sources {
         let describe = |(address, backend): &(Address, Arc<Backend>)| {
-            let Endpoint { config, policy, upstream_up, .. } = &*backend.endpoint;
+            let Endpoint { config, policy, upstream_up, refusals, .. } = &*backend.endpoint;
             web::Endpoint {
                 name: config.name.clone(),
                 listen: address.to_string(),
                 upstream: topology::describe(config),
                 policy: policy.clone(),
                 upstream_up: upstream_up.clone(),
+                refusals: refusals.clone(),
             }
         };
         web::Sources {

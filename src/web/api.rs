@@ -16,7 +16,7 @@ use crate::{
     config::units::{MODES, SHARES},
     fleet,
     guard::{Action, ActiveRule, Exception, TtlPolicy},
-    observe::{Finding, traffic::Overview},
+    observe::{Finding, needs::Impairment, traffic::Overview},
 };
 
 #[derive(Serialize)]
@@ -61,6 +61,8 @@ pub struct EndpointView {
     pub upstream: String,
     pub upstream_up: bool,
     pub policy_hash: String,
+    /// The rules and features that the server keeps from working.
+    pub impairments: Vec<Impairment>,
 }
 
 /// The endpoints' policies differ only in their TTLs, and so in their hashes.
@@ -151,6 +153,7 @@ fn endpoint(endpoint: &Endpoint) -> EndpointView {
         upstream: endpoint.upstream.clone(),
         upstream_up: endpoint.is_up(),
         policy_hash: endpoint.policy.load().hash.clone(),
+        impairments: endpoint.refusals.impairments(),
     }
 }
 

@@ -1,7 +1,10 @@
 //! What is wrong with the proxy itself.
 
-use super::api::StatusView;
-use crate::report::page::format;
+use super::api::{EndpointView, StatusView};
+use crate::{observe::needs, report::page::format};
+
+/// The API lists them all.
+const MAX_REFUSALS: usize = 8;
 
 pub struct Notice {
     /// `block` is red, and `warn` is amber.
@@ -27,6 +30,7 @@ pub fn notices(status: &StatusView) -> Vec<Notice> {
             ),
         }
     }));
+    notices.extend(status.endpoints.iter().filter_map(refusals));
     notices.extend(status.rejected_config.as_ref().map(|mistake| Notice {
         class: "warn",
         badge: "Config rejected".into(),
@@ -79,4 +83,19 @@ pub fn notices(status: &StatusView) -> Vec<Notice> {
         text: "Commands in flight are being finished, and no new client is accepted.".into(),
     }));
     notices
+}
+
+fn refusals(endpoint: &EndpointView) -> Option<Notice> {
+    let mut sentences = needs::summarize(&endpoint.impairments);
+    if sentences.len() > MAX_REFUSALS {
+        sentences.truncate(MAX_REFUSALS);
+        sentences.push("/api/status lists more.".into());
+    }
+    let place = endpoint.name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+    (!sentences.is_empty()).then(|| Notice {
+        class: "warn",
+        badge: format!("Checks refused{place}"),
+        headline: "Some rules or features cannot work.",
+        text: sentences.join(" "),
+    })
 }

@@ -5,7 +5,10 @@
 
 mod services;
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use metrics::{Key, Label, counter, describe_counter, describe_gauge, gauge};
 use metrics_exporter_prometheus::{LabelSet, PrometheusBuilder, PrometheusRecorder, formatting};
@@ -115,6 +118,7 @@ impl Metrics {
         services::write(&mut text, sources);
         write_store_state(&mut text, sources);
         write_policy_hashes(&mut text, &sources.endpoints);
+        write_impairments(&mut text, &sources.endpoints);
         write_latencies(&mut text, &totals);
         text
     }
@@ -157,6 +161,26 @@ fn write_policy_hashes(text: &mut String, endpoints: &[Endpoint]) {
         let hash = Label::new("hash", endpoint.policy.load().hash.clone());
         let labels = [hash].into_iter().chain(label("endpoint", &endpoint.name)).collect();
         write_sample(text, NAME, None, labels, 1.0);
+    }
+}
+
+/// A series lasts only as long as its cause, and has the worst state that any user has.
+fn write_impairments(text: &mut String, endpoints: &[Endpoint]) {
+    const NAME: &str = "respguard_impaired";
+    write_header(text, NAME, "gauge", "1 for a rule or feature whose commands the server refuses.");
+    for endpoint in endpoints {
+        let mut states = BTreeMap::new();
+        for impairment in endpoint.refusals.impairments() {
+            for feature in impairment.features {
+                let state = states.entry(feature).or_insert(impairment.state);
+                *state = impairment.state.max(*state);
+            }
+        }
+        for (feature, state) in states {
+            let labels = [Label::new("feature", feature), Label::new("state", state.to_string())];
+            let labels = labels.into_iter().chain(label("endpoint", &endpoint.name)).collect();
+            write_sample(text, NAME, None, labels, 1.0);
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
     audit::Audit,
     fleet::Fleet,
     guard::Policy,
-    observe::{Finding, Telemetry, traffic::Overview},
+    observe::{Finding, Telemetry, needs::Refusals, traffic::Overview},
 };
 
 pub struct Sources {
@@ -33,6 +33,7 @@ pub struct Endpoint {
     pub policy: Arc<ArcSwap<Policy>>,
     /// The upstream answered when it was last asked.
     pub upstream_up: Arc<AtomicBool>,
+    pub refusals: Arc<Refusals>,
 }
 
 impl Sources {

@@ -9,7 +9,7 @@ pub mod table;
 pub use refusals::Refusals;
 pub use table::InternalCommand;
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::Serialize;
 
@@ -108,6 +108,22 @@ pub fn impairments(
     found
 }
 
+/// A short text for each reason: what it impairs, and the fix.
+pub fn summarize(impairments: &[Impairment]) -> Vec<String> {
+    let mut effects = BTreeMap::<_, Vec<_>>::new();
+    for impairment in impairments {
+        let states =
+            impairment.features.iter().map(|name| format!("{name} is {}", impairment.state));
+        effects
+            .entry((impairment.capitalized_reason(), impairment.fix()))
+            .or_default()
+            .extend(states);
+    }
+    let text =
+        |((reason, fix), states): (_, Vec<_>)| format!("{reason}, so {}.{fix}", states.join(", "));
+    effects.into_iter().map(text).collect()
+}
+
 fn action_of(policy: &Policy, id: &str) -> Action {
     let rule = policy.rules().iter().find(|rule| &*rule.info.id == id);
     rule.map_or(Action::Off, |rule| rule.action)
@@ -149,21 +165,23 @@ impl Impairment {
         }
     }
 
-    /// Such as "slow-command is off".
-    pub fn headline(&self) -> String {
-        let verb = if self.features.len() == 1 { "is" } else { "are" };
-        format!("{} {verb} {}", self.features.join(", "), self.state)
-    }
-
     /// The reason, the loss and the fix, in sentences.
     pub fn explanation(&self) -> String {
+        format!("{}. {}{}", self.capitalized_reason(), self.loss, self.fix())
+    }
+
+    fn capitalized_reason(&self) -> String {
         let (first, rest) = self.reason.split_at_checked(1).unwrap_or_default();
-        let fix = match (self.acl.join(" "), self.takes_own_login) {
+        first.to_uppercase() + rest
+    }
+
+    /// A sentence with a space before it, or nothing.
+    fn fix(&self) -> String {
+        match (self.acl.join(" "), self.takes_own_login) {
             (words, _) if words.is_empty() => String::new(),
             (words, true) => format!(" Grant {words} to the user, or to the proxy's own login."),
             (words, false) => format!(" Grant {words} to the user."),
-        };
-        format!("{}{rest}. {}{fix}", first.to_uppercase(), self.loss)
+        }
     }
 }
 

@@ -69,10 +69,7 @@ impl Refusals {
         if entries.len() >= MAX_ENTRIES {
             return;
         }
-        let describe = |entries: &Entries| -> Vec<_> {
-            let impairments = self.impairments_of(user, entries).into_iter();
-            impairments.map(|it| format!("{}. {}", it.headline(), it.explanation())).collect()
-        };
+        let describe = |entries: &Entries| super::summarize(&self.impairments_of(user, entries));
         let known = describe(&entries);
         entries.insert(key, (refusal, Instant::now()));
         self.has_entries.store(true, Relaxed);

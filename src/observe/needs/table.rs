@@ -175,11 +175,11 @@ pub static NEEDS: &[Need] = &[
         loss: "Each DEL fails, since it is sent as UNLINK.",
     },
     Need {
-        features: &[LANES, REUSE],
+        features: &[LANES],
         commands: &[&command("HELLO", &[]), &command("CLIENT INFO", &[])],
         condition: Condition::Always,
         state: Off,
-        loss: "Each client uses a new connection of its own, which takes more CPU.",
+        loss: "Each client uses its own connection, which takes more CPU.",
     },
     Need {
         features: &[REUSE],

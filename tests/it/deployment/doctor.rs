@@ -2,7 +2,8 @@
 
 use crate::{restore::task::Finished, support::*};
 
-const USUAL_USER: &str = "user app on >secret ~* &* +@all -@dangerous";
+/// Redis 6.2 counts all of CLIENT as dangerous.
+const USUAL_USER: &str = "user app on >secret ~* &* +@all -@dangerous +client|info";
 const EVERYTHING: &str = "[[ttl]]\nprefix = 'cache:'\nttl = '1h'\n[http]\nlisten = '127.0.0.1:0'\n\
     [undo]\npath = 'undo'\nkeys = 'session:*'\n[rules.blocking-del]\naction = 'rewrite'\n";
 

@@ -11,6 +11,7 @@ const INCIDENTS: &str = include_str!("../../../docs/incidents.md");
 
 #[test]
 fn the_page_on_incidents_works_with_the_production_policy() {
+    needs_all_rights();
     let (server, proxy) = start_with_http(PRODUCTION);
     let (mut commands, mut tables) = (blocks("sh"), blocks("toml"));
     let mut next_step = |more: &str| run(&(commands.next().unwrap() + more), &server, &proxy);
@@ -48,6 +49,7 @@ fn the_page_on_incidents_works_with_the_production_policy() {
 
 #[test]
 fn people_at_the_console_can_only_look() {
+    needs_all_rights();
     let (server, proxy) = start(include_str!("../../../config/console.toml"));
     server.call("HSET user:1 name Ann");
     let mut client = proxy.connect();

@@ -73,11 +73,24 @@ fn the_login_goes_only_to_its_own_endpoint() {
 #[test]
 fn a_rule_that_is_refused_its_check_says_so_once() {
     let server = Server::start(&[USUAL_USER, LOG_ALL]);
-    let proxy = Proxy::start(&server, SLOW, &[]);
+    let proxy = Proxy::start(&server, SLOW, &["--http", "127.0.0.1:0"]);
     log_in(&proxy).pipeline(&[SLOW_SCRIPT; 3]);
     let line = proxy.logged("slow-command is off");
     assert!(line.contains("User app may not run SLOWLOG GET") && line.contains("+slowlog|get"));
     assert_eq!(proxy.log().matches("slow-command is off").count(), 1);
+    let series = r#"respguard_impaired{feature="slow-command",state="off"}"#;
+    assert_eq!(proxy.metric(series), 1.0);
+    let page = proxy.get("/");
+    assert!(page.contains("Checks refused") && page.contains("slow-command is off"));
+    assert!(proxy.get("/api/status").contains("\"+slowlog|get\""));
+
+    proxy.reload("[rules.slow-command]\naction = 'off'");
+    assert!(proxy.metric(series).is_nan());
+    server.call("ACL SETUSER app +slowlog|get");
+    proxy.reload("[rules.slow-command]\nmax_time = '2ms'");
+    assert_eq!(proxy.metric(series), 1.0);
+    log_in(&proxy).call(SLOW_SCRIPT);
+    eventually("a success clears it", || proxy.metric(series).is_nan());
 }
 
 fn with_login(server: &Server, config: &str, password: &str) -> Proxy {
