@@ -112,6 +112,13 @@ impl Report<'_> {
         for (user, words) in grants {
             page.verbatim(2, format_args!("ACL SETUSER {} {}", printable(user), words.join(" ")));
         }
+        if self.impairments_in_use().any(|it| it.takes_own_login && !it.acl.is_empty()) {
+            page.paragraph(
+                2,
+                "SLOWLOG, INFO and FUNCTION LIST show what other clients do, so they are better \
+                granted to a login of the proxy's own: RESPGUARD_USER and RESPGUARD_PASSWORD.",
+            );
+        }
         if self.lacks_cluster_section() {
             page.gap();
             page.paragraph(0, "The server is a cluster, so the configuration needs [cluster].");
