@@ -16,8 +16,8 @@ pub static RULE: Rule = Rule {
     fix: "Slow the sender down with the limit that the finding offers, and then make the command cheaper.",
     details: "\
 The sender must take `min_load` of the server's time, and twice as much as all others together. \
-[Server time](monitoring.md#find-who-uses-the-servers-time) is measured with INFO, and estimated where no client may \
-run that. The offered limit leaves the sender about a tenth of the server's time. The figures and the limit are this \
+[Server time](monitoring.md#find-who-uses-the-servers-time) is [measured with INFO](managed.md). \
+The offered limit leaves the sender about a tenth of the server's time. The figures and the limit are this \
 proxy's, or with [a store](fleet.md) the fleet's; on a cluster the figures stay this proxy's.",
     example_config: "[rules.noisy-service]\nduration = \"1s\"\nmin_load = \"10%\"",
     bad: r#"meanwhile: GET page:1

@@ -28,8 +28,8 @@ After a refusal, the finding's sender is the client that was refused, and its te
 the most bytes, and the most without an expiry, which a `volatile-` policy cannot evict; or who holds the most \
 connections. The figures cover this proxy's clients, or with [a store](fleet.md) the fleet's. Bytes are sampled.
 
-For evictions, the sender is the one that wrote the most in the last five minutes. They are read from INFO stats, with \
-that sender's rights, after it has written a megabyte. One sender with one key shape evicts only its own keys, and is \
+For evictions, the sender is the one that wrote the most in the last five minutes. They are [read from INFO](managed.md) \
+after it has written a megabyte. One sender with one key shape evicts only its own keys, and is \
 not reported. For a larger cache that is meant to evict, add an `[[allow]]` entry for its keys.",
     example_config: "",
     bad: "on the server: CONFIG SET maxmemory 4mb\n40 times: SET report:{n} {256kb}",

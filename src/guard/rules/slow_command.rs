@@ -13,9 +13,9 @@ pub static RULE: Rule = Rule {
     harm: "Redis runs one command at a time, so every other client waited as long.",
     fix: "Split the work into smaller commands or transactions, and delete large keys with UNLINK.",
     details: "\
-A late reply may only have waited behind another command, or for the network. So the rule reads SLOWLOG, with the \
-client's own rights, and reports only a command that the server itself measured as slow. Where SLOWLOG is refused or \
-switched off, it reports nothing. Blocking commands are not judged, and neither are those that do a small, fixed amount \
+A late reply may only have waited behind another command, or for the network. So the rule [reads SLOWLOG](managed.md), \
+and reports only a command that the server itself measured as slow. \
+Blocking commands are not judged, and neither are those that do a small, fixed amount \
 of work, such as GET and SET.
 
 SLOWLOG omits EXEC, so a late transaction is judged by its size. It is reported if it has a command for each \
