@@ -1,6 +1,6 @@
 //! A guardrail proxy for Redis and Valkey.
 //!
-//! A module imports only from those above it in this table. The first six have no sockets and no
+//! A module imports only from those above it in this table. The first seven have no sockets and no
 //! clock, so tests drive them in memory and `explain` uses the code that serves.
 //!
 //! | Module | Job |
@@ -9,6 +9,7 @@
 //! | [`command`] | The one table of commands |
 //! | [`lua`] | Analyses scripts |
 //! | [`guard`] | The policy and its rules: a command in, a plan and findings out |
+//! | [`procedure`] | What the proxy asks of the server for itself: look-ups, TTLs, KEYS, copies |
 //! | [`session`] | One client: its state and its replies, in order |
 //! | [`upstream`] | The connections to one server: which client uses which, pooled or shared |
 //! | [`config`] | The configuration file: its schema, diagnostics and reload |
@@ -37,6 +38,8 @@ pub mod guard;
 #[warn(clippy::disallowed_methods)]
 pub mod lua;
 pub mod observe;
+#[warn(clippy::disallowed_methods)]
+mod procedure;
 pub mod proxy;
 pub mod report;
 #[warn(clippy::disallowed_methods)]

@@ -56,11 +56,7 @@ impl LearnedCommands {
             command.arg(1).is_some_and(|arg| arg.eq_ignore_ascii_case(word.as_bytes()))
         };
         let row = subcommands.iter().find(is_named).unwrap_or(spec);
-        let command = Command::with_spec(row, command.request);
-        match command.spec.role {
-            Role::ReplyMode => Some(Command::with_spec(renamed(command.spec)?, command.request)),
-            _ => Some(command),
-        }
+        Some(Command::with_spec(row, command.request))
     }
 
     /// Takes in the whole reply to `COMMAND INFO name`, in RESP2 or RESP3.
@@ -84,27 +80,12 @@ impl Entry {
     fn read(info: &Reply) -> Option<Self> {
         // A command that the server has renamed is described under its original name.
         if let Some(spec) = find(&name_of(info)?) {
-            return Some(Self { spec: renamed(spec)?, subcommands: Vec::new() });
+            return Some(Self { spec, subcommands: Vec::new() });
         }
         let subcommands = info.elements().nth(9).into_iter().flat_map(|list| list.elements());
         let subcommands = subcommands.map(|info| row(&info)).collect::<Option<_>>()?;
         Some(Self { spec: row(info)?, subcommands })
     }
-}
-
-/// The row for a command under another name. A session follows and replays a connection's state
-/// only by the usual names, so it stops counting replies where that state affects them.
-fn renamed(spec: &'static Spec) -> Option<&'static Spec> {
-    use Role::*;
-    let role = match spec.role {
-        role if role.is_self_contained() => return Some(spec),
-        Container | Disruptive | Blocking => return Some(spec),
-        Auth | Select => Unknown,
-        Exec | Discard | ReplyMode | Unanswered | Replication => Unanswered,
-        role if role.changes_conversation() => Unanswered,
-        _ => Unknown,
-    };
-    intern(spec.name.into(), Spec { id: 0, role, ..*spec })
 }
 
 fn name_of(info: &Reply) -> Option<String> {

@@ -1,6 +1,6 @@
 //! Finds a command's row by name, through a hash table built at compile time.
 
-use super::{Access, Spec, table::ROWS};
+use super::{Access, Role, Spec, table::ROWS};
 use crate::resp::Request;
 
 /// Every command that the proxy knows.
@@ -25,6 +25,16 @@ pub fn find(name: &str) -> Option<&'static Spec> {
     let words = name.split([' ', '|']).filter(|word| !word.is_empty()).map(str::as_bytes);
     let words: Vec<_> = words.collect();
     by_words(words.first()?, &words[1..])
+}
+
+/// The row of a command that the proxy makes from these words.
+pub fn find_words(words: &[&[u8]]) -> &'static Spec {
+    match words.first().and_then(|name| by_words(name, &[])) {
+        Some(spec) if spec.role == Role::Container => {
+            by_words(words[0], words.get(1..2).unwrap_or_default()).unwrap_or(spec)
+        }
+        spec => spec.unwrap_or(UNKNOWN),
+    }
 }
 
 /// The row of a container's subcommand, or the container's own if the table has none.

@@ -7,14 +7,16 @@ mod keys;
 mod learned;
 mod lookup;
 mod options;
+mod sharing;
 mod spec;
 mod table;
 
 pub use effect::Change;
 pub use elements::Elements;
 pub use learned::{Described, LearnedCommands};
-pub use lookup::{COMMANDS, CONNECTION, UNKNOWN, find};
+pub use lookup::{COMMANDS, CONNECTION, UNKNOWN, find, find_words};
 pub use options::{Condition, ExpireCondition, Expiry, Hello, SetOptions};
+pub use sharing::Sharing;
 pub use spec::{Access, Channel, Effect, Keys, Role, ScriptRole, Spec, Success};
 
 use std::ops::Deref;

@@ -1,5 +1,7 @@
 //! The columns of the command table.
 
+use super::Sharing;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Spec {
     /// The row's position in [`COMMANDS`](super::COMMANDS).
@@ -9,6 +11,7 @@ pub struct Spec {
     pub role: Role,
     pub keys: Keys,
     pub effect: Effect,
+    pub sharing: Sharing,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,7 +27,7 @@ pub enum Access {
 /// What a command means for the connection that carries it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// One reply, no connection state, never blocks, no whole collection: fit for a shared lane.
+    /// One reply, no connection state, never blocks, and reads or writes no whole collection.
     Short,
     /// One reply and no connection state.
     Plain,
@@ -52,7 +55,7 @@ pub enum Role {
     ReplyMode,
     /// Changes how the server treats this connection from now on.
     Sticky,
-    /// The reply names this connection, so that other clients can refer to it.
+    /// The reply shows this connection's id, by which other clients can refer to it.
     Identifies,
     /// Asks for pushes that send the client to another address.
     Relocates,
@@ -80,6 +83,7 @@ pub enum ScriptRole {
     LoadLibrary,
     CallFunction,
     DropLibraries,
+    Exists,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -218,23 +222,23 @@ impl Spec {
 impl Role {
     /// Whether such a command neither changes the connection's state nor, by itself, holds it up.
     pub fn is_self_contained(self) -> bool {
-        use ScriptRole::{CallFunction, Eval, EvalSha, Load};
+        use ScriptRole::{CallFunction, Eval, EvalSha, Exists, Load};
         matches!(
             self,
             Self::Short
                 | Self::Plain
                 | Self::Identifies
                 | Self::StreamRead
-                | Self::Script(Eval | EvalSha | Load | CallFunction)
+                | Self::Script(Eval | EvalSha | Load | Exists | CallFunction)
         )
     }
 
-    /// Whether one must see such a command's reply to make sense of the replies after it.
-    pub fn changes_conversation(self) -> bool {
+    /// Whether such a command may leave state on its connection that lasts, and cannot be replayed.
+    pub fn ties_client_to_connection(self) -> bool {
         use Role::*;
         matches!(
             self,
-            Auth | Hello | Reset | Select | Multi | Subscribe(_) | Unsubscribe(_) | Uncounted
+            Subscribe(_) | Sticky | Identifies | Uncounted | Unanswered | Replication | Unknown
         )
     }
 }

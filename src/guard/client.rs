@@ -35,6 +35,8 @@ pub struct Client {
     /// Its service has `max_clients`, and does not count it yet.
     pub awaits_admission: bool,
     pub credentials: Option<Arc<Credentials>>,
+    /// It has sent RESET and no login since, and so has lost any that a certificate gave it.
+    pub was_reset: bool,
     /// The server has answered NOAUTH, or may: no reply has shown yet that the client is let in.
     pub may_lack_login: bool,
     pub in_transaction: bool,
@@ -67,8 +69,6 @@ impl PartialEq for Credentials {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Replies {
     Counted,
-    /// CLIENT REPLY OFF or SKIP.
-    Off,
     /// After MONITOR and the like, replies are relayed as they come.
     Uncounted,
 }
@@ -92,6 +92,7 @@ impl Client {
             has_team_rules: true,
             awaits_admission: false,
             credentials: None,
+            was_reset: false,
             in_transaction: false,
             watching: false,
             replies: Replies::Counted,

@@ -5,7 +5,6 @@ use std::{
     net::SocketAddr,
     os::fd::OwnedFd,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Instant,
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -118,10 +117,9 @@ impl Acceptor {
     fn has_descriptors(&self, clients: u64, backend: &Backend) -> bool {
         let in_use = clients + self.env.outputs.telemetry.health.upstream_connections.load(Relaxed);
         let is_full = || match backend.target() {
-            Target::Server(upstream) => backend
-                .endpoint
-                .capacity_of(&upstream, &self.env.config)
-                .is_nearly_full(Instant::now()),
+            Target::Server(upstream) => {
+                backend.endpoint.capacity_of(&upstream, &self.env.config).is_nearly_full()
+            }
             _ => false,
         };
         clients < self.descriptors / 2 || (in_use < self.descriptors / 4 * 3 && is_full())

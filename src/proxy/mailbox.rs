@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{backend::Backend, listener::Listener, socket::Socket};
-use crate::{config::Upstream, guard::Script, observe::Health};
+use crate::{config::Upstream, guard::Script, observe::Health, upstream::ConnectionId};
 
 /// The number of clients bounds it.
 pub struct Mailbox {
@@ -30,7 +30,7 @@ pub enum Message {
     /// With whether the server is on this host.
     Dialed {
         server: usize,
-        connection: usize,
+        connection: ConnectionId,
         outcome: io::Result<(Socket, bool)>,
     },
     Analysed {

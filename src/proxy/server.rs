@@ -6,7 +6,6 @@ use std::{
 };
 
 use mio::{Registry, event::Event};
-use rustix::io::Errno;
 
 use super::{
     closing::ClosingClients,
@@ -21,7 +20,7 @@ use crate::{
     guard::Client,
     observe::Sender,
     session::{Context, Session},
-    upstream::{Action, Notice, Peer, Router},
+    upstream::{Action, ConnectionId, Notice, Peer, Router},
 };
 
 /// After this many reads in a row, the worker's other sockets get their turn.
@@ -32,7 +31,7 @@ pub struct Server {
     pub tasks: Tasks,
     /// New clients go to another server.
     pub is_replaced: bool,
-    /// By the positions that the router gives them.
+    /// By the ids that the router gives them.
     clients: Vec<Option<(Socket, ClientPermit)>>,
     connections: Vec<Option<Socket>>,
 }
@@ -63,14 +62,14 @@ impl Server {
         let needs_password =
             backend.endpoint.config.protected_mode && !(is_local(peer) && is_local(origin));
         let session = Session::new(client, Some((backend.addresses)(local, upstream)));
-        let position = self.router.add_client(session, needs_password, cx);
-        *slot(&mut self.clients, position) = Some((socket, permit));
-        self.register(Peer::Client(position), io, cx);
+        let id = self.router.add_client(session, needs_password, cx);
+        *slot(&mut self.clients, id.0) = Some((socket, permit));
+        self.register(Peer::Client(id), io, cx);
     }
 
     pub fn handle_dialed(
         &mut self,
-        connection: usize,
+        connection: ConnectionId,
         outcome: io::Result<(Socket, bool)>,
         io: &mut Io,
         cx: &mut Context,
@@ -84,7 +83,7 @@ impl Server {
                     .health
                     .upstream_connections_opened
                     .fetch_add(1, Relaxed);
-                *slot(&mut self.connections, connection) = Some(socket);
+                *slot(&mut self.connections, connection.0) = Some(socket);
                 self.router.handle_connected(connection, is_local, cx);
                 self.register(Peer::Server(connection), io, cx);
             }
@@ -94,13 +93,7 @@ impl Server {
                     error.kind(),
                     ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
                 );
-                let lacks_descriptor = Errno::from_io_error(&error) == Some(Errno::MFILE);
-                self.router.handle_connect_failure(
-                    connection,
-                    cause,
-                    was_dropped || lacks_descriptor,
-                    cx,
-                )
+                self.router.handle_connect_failure(connection, cause, was_dropped, cx)
             }
         }
     }
@@ -123,7 +116,9 @@ impl Server {
             let Some(socket) = socket(&mut self.clients, &mut self.connections, peer) else {
                 return;
             };
-            if !(socket.is_readable && self.router.may_read(peer)) {
+            // What a departed client has left is little, and only its end shows that it has gone.
+            let has_left = socket.has_hung_up && matches!(peer, Peer::Client(_));
+            if !(socket.is_readable && (has_left || self.router.may_read(peer, cx.now))) {
                 return;
             } else if reads == READS_PER_TURN || waits_for_audit {
                 return self.read_later(peer, io);
@@ -157,10 +152,10 @@ impl Server {
                         .map(|socket| socket.shut_down(&io.registry));
                 }
                 Action::Close(Peer::Server(connection)) => {
-                    *slot(&mut self.connections, connection) = None
+                    *slot(&mut self.connections, connection.0) = None
                 }
-                Action::Close(Peer::Client(position)) => {
-                    if let Some((socket, permit)) = slot(&mut self.clients, position).take() {
+                Action::Close(Peer::Client(id)) => {
+                    if let Some((socket, permit)) = slot(&mut self.clients, id.0).take() {
                         io.closing.add(socket, permit, &io.registry, cx.now);
                     }
                 }
@@ -241,8 +236,8 @@ fn socket<'a>(
     peer: Peer,
 ) -> Option<&'a mut Socket> {
     match peer {
-        Peer::Client(position) => clients.get_mut(position)?.as_mut().map(|(socket, _)| socket),
-        Peer::Server(position) => connections.get_mut(position)?.as_mut(),
+        Peer::Client(id) => clients.get_mut(id.0)?.as_mut().map(|(socket, _)| socket),
+        Peer::Server(id) => connections.get_mut(id.0)?.as_mut(),
     }
 }
 

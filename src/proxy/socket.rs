@@ -17,7 +17,7 @@ pub struct Socket {
     token: Token,
     pub is_readable: bool,
     /// The peer has closed its side, so a short read does not mean that nothing is left.
-    has_hung_up: bool,
+    pub has_hung_up: bool,
     pub is_at_eof: bool,
     /// The worker will read it without waiting for an event.
     pub is_listed: bool,

@@ -14,6 +14,7 @@ use crate::{
     lua,
     session::{KeyCopy, Task},
     undo::Record,
+    upstream::ConnectionId,
 };
 
 /// One server of one worker.
@@ -35,7 +36,7 @@ struct AnalysisResult {
 }
 
 impl Tasks {
-    pub fn dial(&self, connection: usize) {
+    pub fn dial(&self, connection: ConnectionId) {
         let (endpoint, upstream) = (self.backend.endpoint.clone(), self.upstream.clone());
         let (mailbox, server) = (self.mailbox.clone(), self.server);
         self.env.background.spawn(async move {
@@ -51,7 +52,7 @@ impl Tasks {
             Task::AnalyseScript(text) => self.analyse(client, vec![text], false),
             Task::AnalyseLibraries(texts) => self.analyse(client, texts, true),
             Task::Save(client, copies) => self.save(&client, &copies, unix_millis),
-            Task::LookUp(_) => unreachable!("the router runs look-ups itself"),
+            Task::ReadFunctions => self.analyse(client, Vec::new(), true),
         }
     }
 

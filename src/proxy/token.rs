@@ -2,7 +2,7 @@
 
 use mio::Token;
 
-use crate::upstream::Peer;
+use crate::upstream::{ClientId, ConnectionId, Peer};
 
 const KIND_BITS: u32 = 3;
 const POSITION_BITS: u32 = usize::BITS / 2 + 3;
@@ -20,8 +20,8 @@ impl Source {
     #[inline]
     pub fn token(self) -> Token {
         let (kind, server, position) = match self {
-            Self::Peer(server, Peer::Client(position)) => (0, server, position),
-            Self::Peer(server, Peer::Server(position)) => (1, server, position),
+            Self::Peer(server, Peer::Client(ClientId(position))) => (0, server, position),
+            Self::Peer(server, Peer::Server(ConnectionId(position))) => (1, server, position),
             Self::Port(position) => (2, 0, position),
             Self::Closing(position) => (3, 0, position),
             Self::Mailbox => (4, 0, 0),
@@ -34,8 +34,8 @@ impl Source {
         let (server, position) =
             (token >> KIND_BITS >> POSITION_BITS, token >> KIND_BITS & ((1 << POSITION_BITS) - 1));
         match token & ((1 << KIND_BITS) - 1) {
-            0 => Self::Peer(server, Peer::Client(position)),
-            1 => Self::Peer(server, Peer::Server(position)),
+            0 => Self::Peer(server, Peer::Client(ClientId(position))),
+            1 => Self::Peer(server, Peer::Server(ConnectionId(position))),
             2 => Self::Port(position),
             3 => Self::Closing(position),
             _ => Self::Mailbox,

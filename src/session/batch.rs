@@ -2,40 +2,70 @@
 
 use bytes::BytesMut;
 
-use super::{Context, Session, buffer};
-use crate::{
-    command::{Access, Keys, Role, ScriptRole, Spec},
-    guard::{Script, Share},
-    resp::RequestReader,
-};
+use super::buffer;
+use crate::command::{Access, Role, Sharing, Spec};
 
-#[derive(Debug, Default)]
-pub struct Batch {
-    pub bytes: BytesMut,
-    /// How many replies it asks for. Exact unless the batch is exclusive.
-    pub replies: usize,
-    has_reads: bool,
-    pub has_writes: bool,
-    /// Some reply has no known bound.
-    is_unbounded: bool,
-    /// It needs a connection that no other client uses.
-    pub is_exclusive: bool,
-    /// It is a login, which some servers leave unanswered if it fails behind another command.
-    pub is_login: bool,
-    pub(super) has_wait: bool,
-    /// It asks how durable the client's writes on a lane are, and must take that lane.
-    pub needs_write_lane: bool,
-    transactions: Transactions,
+/// Commands that have been judged, or that a procedure has made. Only a session can make one, and a
+/// connection sends no other.
+#[derive(Debug)]
+pub struct Request {
+    bytes: BytesMut,
+    replies: usize,
 }
 
-/// What a batch holds of MULTI and EXEC.
+/// What a request needs of the connection that carries it.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Needs {
+    pub placement: Placement,
+    pub has_writes: bool,
+    /// It holds more than look-ups of single values, and so may keep the server busy.
+    pub may_be_slow: bool,
+    /// It may change the user, and some servers leave a failed login unanswered behind another command.
+    pub is_login: bool,
+    /// It may keep its connection from others for any length of time.
+    pub holds_connection: bool,
+    /// Its reply shows the client the connection's id.
+    pub reveals_id: bool,
+}
+
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-enum Transactions {
+pub enum Placement {
+    /// The client's own connection, and no other.
     #[default]
-    None,
-    /// The last MULTI has no EXEC behind it.
-    Open,
-    Whole,
+    Own,
+    /// Any connection with the same profile that carries no writes. It may be sent again.
+    SharedRead,
+    /// Any connection with the same profile. Its replies are small, and it is never sent again.
+    SharedWrite,
+    /// The connection that carried the client's earlier writes.
+    EarlierWrites,
+}
+
+#[derive(Debug)]
+pub struct Batch {
+    pub(super) bytes: BytesMut,
+    /// How many commands in flight are in it.
+    pub(super) replies: usize,
+    /// What all of its commands allow.
+    pub(super) sharing: Sharing,
+    pub(super) needs: Needs,
+    /// It relies on a flag that an earlier command set on the connection.
+    pub(super) follows_flag: bool,
+}
+
+impl Request {
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Exact unless its placement is the client's own connection.
+    pub fn replies(&self) -> usize {
+        self.replies
+    }
+
+    pub fn into_bytes(self) -> BytesMut {
+        self.bytes
+    }
 }
 
 impl Batch {
@@ -44,106 +74,31 @@ impl Batch {
         self.bytes.is_empty()
     }
 
-    /// Whether large replies could hold up others on a lane. Reads count only beside writes, since
-    /// the other batches on a lane for writes cannot be sent again.
-    #[inline]
-    pub fn must_prove_small(&self) -> bool {
-        self.is_unbounded || (self.has_reads && self.has_writes)
-    }
-
-    #[inline]
-    pub fn has_transaction(&self) -> bool {
-        self.transactions != Transactions::None
-    }
-
-    /// A whole transaction that writes may take the lane for writes. One that only reads takes no
-    /// lane: half of it could not be sent again like other reads, and it must not wait behind writes.
-    #[inline]
-    fn needs_own_connection(&self, has_run_exec: bool) -> bool {
-        match self.transactions {
-            Transactions::None => self.is_exclusive,
-            Transactions::Open => true,
-            Transactions::Whole => self.is_exclusive || !(self.has_writes && has_run_exec),
-        }
-    }
-
     /// Counts a command whose bytes are added apart.
-    #[inline]
-    pub(super) fn count(&mut self, spec: &Spec, script: Option<&Script>) {
+    #[inline(always)]
+    pub fn count(&mut self, spec: &Spec, sharing: Sharing) {
         self.replies += 1;
-        self.has_reads |= spec.access == Access::Read;
-        self.has_writes |= spec.access == Access::Write;
-        match spec.role {
-            Role::Short => {}
-            // A module's command may keep state on its connection.
-            Role::Plain
-                if !matches!(spec.keys, Keys::None | Keys::Pattern) && !spec.is_outside_table() =>
-            {
-                self.is_unbounded = true;
-                self.is_exclusive |= spec.keys == Keys::Migrate;
-            }
-            // An error of the script's own could reach other clients as their replies.
-            // A function's name does not fix its code, so any function may raise one.
-            Role::Script(ScriptRole::Eval | ScriptRole::EvalSha)
-                if script.is_some_and(|script| !script.may_raise) =>
-            {
-                self.is_unbounded = true
-            }
-            Role::Multi => self.transactions = Transactions::Open,
-            Role::Exec if self.transactions == Transactions::Open => {
-                (self.transactions, self.is_unbounded) = (Transactions::Whole, true)
-            }
-            role => (self.is_exclusive, self.has_wait) = (true, role == Role::Wait),
-        }
+        self.sharing = self.sharing.and(sharing);
+        self.needs.has_writes |= spec.access == Access::Write;
+        self.needs.may_be_slow |= spec.role != Role::Short;
+    }
+
+    #[inline]
+    pub fn append(&mut self, requests: &[u8]) {
+        buffer::append(&mut self.bytes, requests);
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> Request {
+        let Self { bytes, replies, .. } = std::mem::take(self);
+        Request { bytes, replies }
     }
 }
 
-impl Session {
+impl Default for Batch {
     #[inline]
-    pub fn batch(&self) -> &Batch {
-        &self.batch
-    }
-
-    /// Whether the policy and the session's state let a lane carry the batch.
-    #[inline]
-    pub fn may_share(&self, cx: &Context) -> bool {
-        let batch = &self.batch;
-        let is_allowed = match batch.has_writes {
-            true => cx.policy.share == Share::All && !self.has_waited(),
-            false => cx.policy.share >= Share::Reads,
-        };
-        is_allowed
-            && self.is_batch_independent()
-            && self.output().is_empty()
-            && self.is_enforced(cx)
-    }
-
-    /// Whether the batch needs nothing of a connection but the profile, and overtakes no command.
-    #[inline]
-    pub fn is_batch_independent(&self) -> bool {
-        let is_alone = self.in_flight.len() == self.batch.replies && !self.frame.has_begun();
-        // A lane stays authenticated when the server gains a password, so the server must have
-        // accepted this client itself.
-        is_alone
-            && self.state.is_logged_in
-            && !self.batch.needs_own_connection(self.state.has_run_exec)
-            && self.is_replayable()
-    }
-
-    #[inline]
-    pub fn take_batch(&mut self) -> Batch {
-        self.durability.is_answered = self.batch.has_wait;
-        std::mem::take(&mut self.batch)
-    }
-
-    /// Takes back reads that a lane will not answer. The first `answered` of them it did.
-    pub fn send_again(&mut self, mut requests: BytesMut, answered: usize) {
-        let mut reader = RequestReader::default();
-        for _ in 0..answered {
-            let length = reader.reread(&requests).map_or(0, |request| request.bytes().len());
-            buffer::consume(&mut requests, length);
-        }
-        requests.extend_from_slice(&self.batch.bytes);
-        (self.batch.bytes, self.batch.is_exclusive) = (requests, true);
+    fn default() -> Self {
+        let (bytes, needs) = Default::default();
+        Self { bytes, replies: 0, sharing: Sharing::Either, needs, follows_flag: false }
     }
 }

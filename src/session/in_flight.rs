@@ -4,9 +4,10 @@ use std::{collections::VecDeque, time::Instant};
 
 use bytes::BytesMut;
 
-use super::{Context, buffer, notes::Notes, ttl::TtlNote};
+use super::{Context, buffer, decision::Decision};
 use crate::{
-    command::{Command, Role, Spec, UNKNOWN},
+    command::{Command, Role, Spec},
+    procedure::ttl::TtlNote,
     resp::{encode_bulk, encode_header},
 };
 
@@ -30,7 +31,7 @@ pub struct Pending {
     pub handling: Handling,
     pub may_block: bool,
     pub reported_waiting: bool,
-    pub notes: Option<Box<Notes>>,
+    pub decision: Option<Box<Decision>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,47 +46,46 @@ pub enum Handling {
     Refused,
     /// This many confirmations are still due; 0 means one for each subscription.
     Confirmations(u32),
-    /// The replies are SCAN pages.
-    Walk,
-    /// The proxy sent the command, and the client never sees its reply.
-    Internal(Internal),
-}
-
-/// Who reads the reply to an internal command.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Internal {
-    Nobody,
-    Lookup,
-    Ttl,
-    Framing,
-    Checkpoint(u32),
-    /// The [`Notes::check`].
-    Check,
+    /// The proxy sent the command, like the next two, and the client never sees its reply.
+    Ignored,
+    /// The reply is for the procedure that the client's next request waits for.
+    Preparing,
+    Scheduled,
 }
 
 impl Pending {
     #[inline]
-    pub fn new(command: &Command, handling: Handling, now: Instant) -> Self {
+    pub fn new(
+        command: &Command,
+        handling: Handling,
+        decision: Option<Box<Decision>>,
+        now: Instant,
+    ) -> Self {
         let size = command.bytes().len() as u32;
-        Self { spec: command.spec, size, handling, ..Self::internal(Internal::Nobody, now) }
+        Self { size, decision, ..Self::internal(command.spec, handling, now) }
     }
 
     #[inline]
-    pub fn internal(reader: Internal, sent_at: Instant) -> Self {
+    pub fn internal(spec: &'static Spec, handling: Handling, sent_at: Instant) -> Self {
         Self {
-            spec: UNKNOWN,
+            spec,
             sent_at,
             size: 0,
             journal_length: 0,
-            handling: Handling::Internal(reader),
+            handling,
             may_block: false,
             reported_waiting: false,
-            notes: None,
+            decision: None,
         }
     }
 
+    #[inline]
+    pub fn is_internal(&self) -> bool {
+        matches!(self.handling, Handling::Ignored | Handling::Preparing | Handling::Scheduled)
+    }
+
     pub fn ttl(&self) -> Option<&TtlNote> {
-        self.notes.as_ref()?.ttl.as_ref()
+        self.decision.as_ref()?.ttl.as_ref()
     }
 
     /// Call for a command that will not run; see [`TtlNote::give_back`].
@@ -98,7 +98,23 @@ impl Pending {
     /// Whether the journal holds exactly what was sent for this command.
     pub fn is_verbatim(&self) -> bool {
         self.size == self.journal_length
-            && self.notes.as_ref().is_none_or(|notes| notes.keeps_request())
+            && self.spec.role != Role::ReplyMode
+            && self.decision.as_ref().is_none_or(|decision| decision.keeps_request())
+    }
+
+    /// Parses this command's `request` from the journal, for `work`.
+    #[inline]
+    pub fn reread<R>(
+        &self,
+        request: &[u8],
+        cx: &mut Context,
+        work: impl FnOnce(&Command, &mut Context) -> R,
+    ) -> Option<R> {
+        let mut reader = cx.worker.journal_reader.take().unwrap_or_default();
+        let request = reader.reread(request).map(|request| request.sent_as(self.size));
+        let result = request.map(|request| work(&Command { spec: self.spec, request }, cx));
+        cx.worker.journal_reader = Some(reader);
+        result
     }
 }
 

@@ -1,214 +1,263 @@
 //! One client, as a state machine with no sockets, no clock and no server connection of its own.
 //!
-//! Requests enter by [`Session::handle_requests`]. Each is judged, and what is to be sent for it
-//! joins the [`Batch`]. The caller takes the batch, sends it on any connection that has the
-//! session's [`Profile`], and gives the replies to [`Session::handle_replies`]. After every input it
-//! calls [`Session::resume`], collects the [`Task`]s and [`Job`]s from the [`WorkerState`], and
-//! writes [`Session::output`] to the client.
+//! Requests enter by [`Session::handle_requests`]. Each is judged, and what is to be sent for it joins
+//! the next [`Request`]. The caller sends that on a connection that its [`Placement`] allows and that
+//! has the session's [`Profile`], and gives the replies to [`Session::handle_replies`]. Everything else
+//! that can happen is an [`Event`]. After any input the caller calls [`Session::advance`], and acts on
+//! the [`Status`].
 //!
 //! Every command that is sent joins one queue, and each reply belongs to its head. Where a command
-//! depends on the outcome of earlier ones, or on a look-up, the session pauses and later takes the
+//! depends on the outcome of earlier ones, or on a procedure, the session pauses and later takes the
 //! same command again.
 
+mod addresses;
 mod batch;
 mod buffer;
-mod context;
-mod facts;
-mod fast_path;
-mod framing;
+mod decision;
+mod events;
+mod held;
 mod in_flight;
-mod job;
-mod judging;
+mod judge;
 mod life;
-mod lookup;
-mod notes;
-mod observer;
-mod pace;
+mod output;
+mod pipeline;
 mod refusal;
 mod replies;
-mod replies_off;
 mod reporting;
 mod requests;
-mod running_jobs;
-mod sampler;
-mod sending;
+mod runner;
 mod state;
 mod subscriptions;
-mod task;
 mod transaction;
 mod ttl;
-mod undo;
 mod wait;
-mod walk;
-mod walk_queue;
 
-pub use batch::Batch;
-pub use context::{Addresses, Context, Limits, Shared, UndoRules, WorkerState};
-pub use job::Job;
-pub use observer::{AuditLevel, Counters, Exchange, Observer};
-pub use pace::Pace;
+pub use addresses::Addresses;
+pub(crate) use batch::{Needs, Placement, Request};
+pub(crate) use events::{Ending, Event};
+pub(crate) use life::Phase;
 pub use refusal::fixed_refusal;
-pub use state::{ClientState, Profile};
-pub use task::{KeyCopy, Task, TaskResult};
+pub(crate) use runner::Backlog;
+pub use state::ClientState;
+pub(crate) use state::Profile;
+
+pub use crate::procedure::{
+    AuditLevel, Context, Counters, Exchange, KeyCopy, Limits, Observer, Pace, Shared, Task,
+    TaskResult, Traffic, UndoRules, WorkerState,
+};
 
 use std::{sync::Arc, time::Instant};
 
-use bytes::BytesMut;
-
 use self::{
-    in_flight::InFlight, life::Life, lookup::Preparation, refusal::Refusals, replies::PartialFrame,
-    transaction::Transaction, ttl::Ttls, undo::HeldDeletes, wait::Durability, walk::Walk,
+    decision::Decision, held::HeldDeletes, life::Life, output::Output, pipeline::Pipeline,
+    replies::Frames, requests::Input, runner::Runner,
 };
 use crate::{
-    guard::{Client, Mode},
-    resp::{ReplyScanner, RequestReader},
+    guard::Client,
+    procedure::{Framing, FramingCheck},
 };
 
 /// Past this many unsent bytes, the side that produces them is not read.
-pub const HIGH_WATER: usize = 256 * 1024;
+pub(crate) const HIGH_WATER: usize = 256 * 1024;
 
 /// An idle session owns no buffer: each is freed as soon as it is empty.
 #[derive(Default)]
 pub struct Session {
-    state: ClientState,
-    transaction: Transaction,
-    durability: Durability,
+    input: Input,
+    /// What has been decided for the request at the start of the input, while that is paused.
+    decided: Option<Box<Decision>>,
+    held: Option<Box<HeldDeletes>>,
+    pipeline: Pipeline,
+    runner: Runner,
+    frames: Frames,
+    output: Output,
     life: Life,
-    pause: Option<Until>,
+    traffic: Traffic,
     addresses: Option<Arc<dyn Addresses>>,
-
-    /// Requests that have not been taken yet.
-    input: BytesMut,
-    /// Remembers how far a request that has not all arrived was read.
-    partial: Option<Box<RequestReader>>,
-    preparation: Option<Box<Preparation>>,
-    batch: Batch,
-    in_flight: InFlight,
-
-    scanner: ReplyScanner,
-    frame: PartialFrame,
-    output: BytesMut,
-    /// The output from here on waits until TTLs are attached.
-    held_from: Option<usize>,
-
-    refusals: Refusals,
-    ttls: Option<Box<Ttls>>,
-    walk: Option<Box<Walk>>,
-    deletes: Option<Box<HeldDeletes>>,
 }
 
-/// What ends a pause in taking requests.
+/// What a session needs of its surroundings.
+pub(crate) struct Status {
+    pub phase: Phase,
+    /// The bytes that it holds.
+    pub buffered: usize,
+    pub wants_requests: bool,
+    pub wants_replies: bool,
+    /// It can go on once its request has been taken.
+    pub is_paused: bool,
+    /// When to advance it again, if nothing else happens.
+    pub deadline: Option<Instant>,
+    /// No command is unanswered, and none is waiting to be sent.
+    pub is_idle: bool,
+    /// Nothing has been sent that is unanswered, and any connection with its profile would do.
+    pub can_change_connection: bool,
+    /// Its connection could carry the procedures that it leaves behind.
+    pub can_run_procedures: bool,
+    pub backlog: Backlog,
+    /// A WAIT would have to ask a connection other than its own.
+    pub has_writes_elsewhere: bool,
+}
+
+/// Why no request is taken, and so what ends that.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Until {
-    /// Every command is answered, internal ones included.
-    Idle,
-    /// The batch has been taken.
-    Sent,
-    /// The task has a result.
-    Task,
-    Time(Instant),
+enum Pause {
+    /// Until every command is answered, and every procedure that it must wait for has finished.
+    Unsettled,
+    /// Until the batch has been taken.
+    Unsent,
+    /// By a rule, until this time or until the policy with this fingerprint is replaced.
+    Delayed { until: Instant, policy: u64 },
 }
-
-/// The request cannot be taken yet, and the session has paused.
-struct NotYet;
 
 impl Session {
     pub fn new(client: Client, addresses: Option<Arc<dyn Addresses>>) -> Self {
-        Self { state: ClientState::new(client), addresses, ..Self::default() }
+        Self { pipeline: Pipeline::new(ClientState::new(client)), addresses, ..Self::default() }
     }
 
-    pub fn client(&self) -> &Client {
-        &self.state.client
-    }
-
-    pub fn state(&self) -> &ClientState {
-        &self.state
-    }
-
-    /// Goes on with whatever was waiting, and says whether anything was.
-    #[inline]
-    pub fn resume(&mut self, cx: &mut Context) -> bool {
-        if self.in_flight.is_empty() {
-            self.settle_ttls(cx);
-            self.state.correct_forecast(self.transaction.is_open());
-            self.check_framing(cx);
-        }
-        let is_over = match self.pause {
-            Some(Until::Idle) => self.is_idle(),
-            Some(Until::Sent) => self.batch.is_empty(),
-            Some(Until::Time(time)) => cx.now >= time,
-            Some(Until::Task) | None => false,
+    /// A session without a client, which runs procedures with that client's login and database.
+    pub(crate) fn background(client: &Client) -> Self {
+        let Client { user, credentials, was_reset, node, .. } = client.clone();
+        let client = Client {
+            user,
+            credentials,
+            was_reset,
+            node,
+            db: client.db.or(Some(0)),
+            ..Client::new(0, None)
         };
-        if is_over {
-            self.pause = None;
+        let mut session = Self::new(client, None);
+        (session.pipeline.state.is_logged_in, session.runner) = (true, Runner::background());
+        session
+    }
+
+    pub(crate) fn state(&self) -> &ClientState {
+        &self.pipeline.state
+    }
+
+    /// Goes on with whatever was waiting, as far as it can.
+    #[inline]
+    pub(crate) fn advance(&mut self, cx: &mut Context) {
+        while self.life.is_running() {
+            self.settle(cx);
+            let was_preparing = self.runner.is_preparing();
+            self.runner.poll(&mut self.pipeline, self.life.eof_at(), cx);
+            if was_preparing && !self.runner.is_preparing() {
+                continue;
+            }
+            match self.input.pause {
+                // A client that has left is sent no command that a rule delays.
+                Some(Pause::Delayed { .. }) if self.life.eof_at().is_some() => self.drop_input(),
+                Some(Pause::Unsettled) if self.is_settled() => {}
+                Some(Pause::Unsent) if self.pipeline.batch.is_empty() => {}
+                Some(Pause::Delayed { until, .. }) if cx.now >= until || !self.life.is_open() => {}
+                _ => break,
+            }
+            self.input.pause = None;
             self.take_buffered(cx);
         }
         self.end_if_done(cx);
-        is_over
     }
 
+    /// What the next request needs of a connection, if there is one.
     #[inline]
-    pub fn is_paused(&self) -> bool {
-        self.pause.is_some()
+    pub(crate) fn peek_request(&self, cx: &Context) -> Option<Needs> {
+        let may_share = !self.frames.has_begun() && self.output.is_empty() && self.life.is_open();
+        (!self.pipeline.batch.is_empty()).then(|| self.pipeline.needs(may_share, cx))
     }
 
-    /// What may be sent to the client now.
+    /// With `is_shared`, it goes on a connection other than the client's own.
     #[inline]
-    pub fn output(&self) -> &[u8] {
-        &self.output[..self.held_from.unwrap_or(self.output.len())]
+    pub(crate) fn take_request(&mut self, is_shared: bool) -> Request {
+        self.pipeline.take_request(is_shared)
     }
 
+    /// Lets `write` send what is due to the client. It returns how much it sent.
     #[inline]
-    pub fn advance_output(&mut self, sent: usize) {
-        buffer::consume(&mut self.output, sent);
-        self.held_from = self.held_from.map(|held_from| held_from - sent);
-    }
-
-    /// Whether every command is answered, internal ones included.
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.in_flight.is_empty()
-    }
-
-    /// Whether a connection that is given the session's profile is as good as the present one.
-    #[inline]
-    pub fn is_replayable(&self) -> bool {
-        self.state.is_replayable() && !self.is_in_transaction()
-    }
-
-    /// Whether the session needs no connection at the moment.
-    #[inline]
-    pub fn can_change_connection(&self) -> bool {
-        self.is_idle() && self.batch.is_empty() && !self.frame.has_begun() && self.is_replayable()
-    }
-
-    /// The bytes held for this client.
-    #[inline]
-    pub fn buffered(&self) -> usize {
-        let buffers = self.input.len() + self.batch.bytes.len() + self.output.len();
-        let queues = self.in_flight.bytes() + self.transaction.bytes() + self.refusals.bytes();
-        let rare = self.partial.as_ref().map_or(0, |reader| reader.bytes())
-            + self.preparation.as_ref().map_or(0, |preparation| preparation.bytes())
-            + self.walk.as_ref().map_or(0, |walk| walk.bytes())
-            + self.deletes.as_ref().map_or(0, |deletes| deletes.bytes());
-        buffers + self.frame.kept() + queues + rare
-    }
-
-    #[inline]
-    fn is_enforced(&self, cx: &Context) -> bool {
-        cx.policy.mode_for(self.client()) == Mode::Enforce
-    }
-
-    fn wait_until_idle(&mut self) -> Result<(), NotYet> {
-        if self.is_idle() && !self.has_unsent_ttls() {
-            Ok(())
-        } else {
-            Err(self.pause(Until::Idle))
+    pub(crate) fn transmit(&mut self, now: Instant, write: impl FnOnce(&[u8]) -> usize) {
+        let sent = write(self.output.due());
+        if sent > 0 {
+            self.output.advance(sent);
+            self.life.note_activity(now);
         }
     }
 
-    fn pause(&mut self, until: Until) -> NotYet {
-        self.pause = Some(until);
-        NotYet
+    /// The caller uses a few fields, and the others are then never computed.
+    #[inline(always)]
+    pub(crate) fn status(&self, now: Instant) -> Status {
+        let (pipeline, hang_up_at) = (&self.pipeline, self.hang_up_at());
+        let delayed_to = match self.input.pause {
+            Some(Pause::Delayed { until, .. }) => Some(until),
+            _ => None,
+        };
+        let times = [delayed_to, self.runner.deadline(now), hang_up_at.filter(|&at| at > now)];
+        let is_between_replies = pipeline.has_sent_nothing() && !self.frames.has_begun();
+        Status {
+            phase: self.life.phase(hang_up_at.is_some_and(|at| at <= now), self.output.has_due()),
+            buffered: self.input.bytes()
+                + self.held.as_ref().map_or(0, |held| held.bytes())
+                + pipeline.bytes()
+                + self.runner.bytes()
+                + self.frames.bytes()
+                + self.output.bytes(),
+            wants_requests: self.wants_requests(),
+            // For a slow reader the backlog stays in the server, as it would without a proxy.
+            wants_replies: !self.output.is_full() || pipeline.awaits_internal(),
+            is_paused: self.input.pause.is_some(),
+            deadline: times.into_iter().flatten().min().filter(|_| self.life.is_running()),
+            is_idle: pipeline.is_idle() && pipeline.batch.is_empty() && !self.frames.has_begun(),
+            can_change_connection: is_between_replies && pipeline.is_replayable(),
+            can_run_procedures: is_between_replies && pipeline.can_outlive_client(),
+            backlog: self.runner.backlog(),
+            has_writes_elsewhere: pipeline.durability.is_elsewhere,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_output(&self) -> bool {
+        self.output.has_due()
+    }
+
+    /// Whether the state is exactly what the next command will meet.
+    #[inline]
+    fn is_settled(&self) -> bool {
+        self.pipeline.is_settled() && !self.runner.is_preparing()
+    }
+
+    /// Does what was waiting for every command to be answered.
+    #[inline]
+    fn settle(&mut self, cx: &mut Context) {
+        if !self.pipeline.is_idle() || self.runner.is_preparing() {
+            return;
+        }
+        self.pipeline.correct_forecast();
+        if self.pipeline.must_check_framing() && !self.check_framing(cx) {
+            return;
+        }
+        for scheduled in self.pipeline.take_due_ttls(cx) {
+            self.runner.start(scheduled, &mut self.pipeline, cx);
+        }
+        if self.pipeline.is_idle() {
+            self.output.release();
+            // A command that has been tracked may still wait for its copy, or be delayed.
+            let is_waiting = self.held.is_some() || self.decided.is_some();
+            let is_open = self.pipeline.transaction.is_open();
+            self.pipeline.ttls.take_if(|_| !(is_open || is_waiting));
+        }
+    }
+
+    /// Returns whether the check has ended, and the session goes on.
+    #[cold]
+    fn check_framing(&mut self, cx: &mut Context) -> bool {
+        let state = &mut self.pipeline.state;
+        match self.runner.take::<FramingCheck>().map(|check| check.framing) {
+            None => self.runner.prepare(FramingCheck::new(&state.client, cx), cx.now),
+            Some(Framing::Broken) => self.end("the server sent more replies than were asked for"),
+            Some(framing) => {
+                state.is_logged_in &= framing != Framing::AwaitsLogin;
+                state.framing = framing;
+                return true;
+            }
+        }
+        false
     }
 }

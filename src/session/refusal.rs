@@ -1,103 +1,64 @@
 //! Refusals travel in band: a command that no server knows goes in the refused one's place, and
-//! its error is swapped for ours. Redis then keeps the order, aborts an open transaction and
-//! honours CLIENT REPLY.
-
-use std::collections::VecDeque;
+//! its error is swapped for ours. Redis then keeps the order, and asks for a login first if it would.
 
 use bytes::BytesMut;
 use memchr::memmem;
 
-use super::{Context, Session, in_flight::Handling};
+use super::Context;
 use crate::{
     command::{Command, Role},
-    guard::Replies,
-    resp::{encode_error, encode_request},
+    guard::{Client, Replies},
+    resp::{encode_request, parse_integer},
 };
 
-#[derive(Debug, Default)]
-pub struct Refusals {
-    /// The texts of the markers sent, the last of which has the number `sent`.
-    texts: VecDeque<String>,
-    sent: u64,
-}
+const MARKER: &str = "respguard-refused";
 
-impl Refusals {
-    /// `text` is `None` where no reply will come.
-    fn send(&mut self, text: Option<String>, marker: &str, upstream: &mut BytesMut) {
-        self.sent += u64::from(text.is_some());
-        self.texts.extend(text);
-        encode_request(upstream, [format!("{marker}{}", self.sent).as_bytes()]);
+/// What Redis answers to an EXEC after a command was refused.
+pub const ABORTED: &str = "EXECABORT Transaction discarded because of previous errors.";
+
+/// Past this many different errors, a client whose replies are uncounted gets the server's.
+const MAX_NUMBERED: usize = 256;
+
+/// The errors of a client whose replies are uncounted. A marker's reply cannot be known by its place
+/// there, so its name carries the error's number, which the server quotes.
+#[derive(Default)]
+pub struct NumberedErrors(Vec<String>);
+
+impl NumberedErrors {
+    /// `error` is given where the marker needs a number.
+    pub fn encode_marker(&mut self, error: Option<&String>, out: &mut BytesMut) {
+        let Some(error) = error else { return encode_request(out, [MARKER]) };
+        let number = self.0.iter().position(|known| known == error).unwrap_or(self.0.len());
+        if number == self.0.len() && number < MAX_NUMBERED {
+            self.0.push(error.clone());
+        }
+        encode_request(out, [format!("{MARKER}-{number}")]);
     }
 
-    /// Our error, if `error` is about a marker. Others, such as NOAUTH, pass.
-    pub fn swap(&mut self, error: &[u8], marker: &str) -> Option<BytesMut> {
-        let after = &error[memmem::find(error, marker.as_bytes())? + marker.len()..];
+    /// Our error, if the server's is about a marker.
+    pub fn find(&self, error: &[u8]) -> Option<&String> {
+        let after = error.get(memmem::find(error, MARKER.as_bytes())? + MARKER.len() + 1..)?;
         let digits = after.split(|byte| !byte.is_ascii_digit()).next()?;
-        let later = self.sent.checked_sub(str::from_utf8(digits).ok()?.parse().ok()?)?;
-        let due = self.texts.len().checked_sub(usize::try_from(later).ok()?)?;
-        let text = self.texts.drain(..due).next_back()?;
-        self.texts.shrink_to(self.texts.len() * 4);
-        let mut swapped = BytesMut::new();
-        encode_error(&mut swapped, text.as_bytes());
-        Some(swapped)
-    }
-
-    /// Its marker was answered with another error.
-    pub fn forget_oldest(&mut self) {
-        self.texts.pop_front();
-    }
-
-    #[inline]
-    pub fn bytes(&self) -> usize {
-        self.texts.len() * 256
+        self.0.get(usize::try_from(parse_integer(digits)?).ok()?)
     }
 }
 
-impl Session {
-    /// The refusals that no rule and no exception has a say in.
-    #[inline]
-    pub(super) fn own_refusal(&self, command: &Command, cx: &Context) -> Option<String> {
-        let text = match command.spec.role {
-            // These only give state up, which a client must always be able to do.
-            Role::Quit | Role::Discard | Role::Reset => return None,
-            _ if cx.audit_failed => {
-                "ERR respguard[audit]: the audit log is required and cannot be written"
-            }
-            Role::Topology if self.client().replies == Replies::Uncounted => {
-                "ERR respguard[cluster]: addresses cannot be rewritten on a connection whose replies are uncounted"
-            }
-            _ => return fixed_refusal(command),
-        };
-        Some(text.into())
-    }
-
-    pub(super) fn send_refusal(
-        &mut self,
-        command: &Command,
-        text: String,
-        cx: &Context,
-    ) -> Handling {
-        let replies = self.client().replies;
-        self.batch.is_exclusive = true;
-        // An EXEC that fails ends the transaction, as the client expects of any answer to EXEC.
-        if command.spec.role == Role::Exec {
-            self.state.forecast(command);
-            match replies {
-                Replies::Counted => self.send_ignored(&FAILING_EXEC, cx),
-                _ => encode_request(&mut self.batch.bytes, FAILING_EXEC),
-            }
+/// The refusals that no rule and no exception has a say in.
+#[inline]
+pub fn own_refusal(command: &Command, client: &Client, cx: &Context) -> Option<String> {
+    let text = match command.spec.role {
+        // These only give state up, which a client must always be able to do.
+        Role::Quit | Role::Discard | Role::Reset => return None,
+        _ if cx.audit_failed => {
+            "ERR respguard[audit]: the audit log is required and cannot be written"
         }
-        if command.spec.role != Role::Exec || replies == Replies::Counted {
-            let text = (replies != Replies::Off).then_some(text);
-            self.refusals.send(text, &cx.shared.marker, &mut self.batch.bytes);
+        Role::Topology if client.replies == Replies::Uncounted => {
+            "ERR respguard[cluster]: addresses cannot be rewritten on a connection whose replies are uncounted"
         }
-        self.state.use_up_skip();
-        Handling::Refused
-    }
+        _ => return fixed_refusal(command),
+    };
+    Some(text.into())
 }
-
-/// Ends a transaction without running it, whatever the user's rights.
-pub(super) const FAILING_EXEC: [&[u8]; 2] = [b"EXEC", b"respguard"];
 
 /// The error for a command that is refused under every policy and in every state.
 #[inline]

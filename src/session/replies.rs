@@ -1,199 +1,239 @@
 //! From the server to the client: each frame is matched to the command at the head of the queue.
+//!
+//! EXEC's array is read as a header and then one frame for each queued command, so that each gets the
+//! treatment that it would get outside.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::BytesMut;
 
 use super::{
-    Context, HIGH_WATER, Session, buffer,
-    in_flight::{Handling, InFlight, Internal},
+    Context, Session,
+    in_flight::{Handling, Pending},
+    reporting::Sent,
     state::ReplyMode,
     subscriptions::Notice,
     transaction::Transaction,
 };
 use crate::{
-    command::{Command, Role, ScriptRole},
-    guard::Replies,
-    resp::{Garbled, Reply},
+    command::{Access, Command, Effect, Role, ScriptRole},
+    guard::TimedReply,
+    procedure::{Framing, FramingCheck, WaitForEarlierWrites},
+    resp::{Garbled, Reply, ReplyScanner, encode_error, flat_frame},
 };
 
 /// How much of a streamed reply is kept for the rules to look at.
 const KEPT_OF_STREAMED: usize = 128;
 
-/// The frame that has begun to arrive.
+/// How far the server's frames have been read.
 #[derive(Debug, Default)]
-pub struct PartialFrame {
+pub struct Frames {
+    scanner: ReplyScanner,
+    /// The length so far of a frame that has not all arrived.
     size: usize,
     kept: Vec<u8>,
-    /// It goes to the client as it comes, and only its start is kept.
+    /// That frame goes to the client as it comes, and only its start is kept.
     streams: bool,
+    /// What the server sends is not RESP.
+    pub is_raw: bool,
 }
 
-impl PartialFrame {
+impl Frames {
     #[inline]
     pub fn has_begun(&self) -> bool {
         self.size > 0
     }
 
     #[inline]
-    pub fn kept(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.kept.len()
     }
 }
 
 impl Session {
-    /// Takes up to `due` replies from the start of `bytes`, counts them off, and returns the rest.
+    /// Takes the next bytes of the replies to its requests, and of what its own connection pushes.
     #[inline]
-    pub fn handle_replies<'a>(
-        &mut self,
-        mut bytes: &'a [u8],
-        due: &mut usize,
-        cx: &mut Context,
-    ) -> Result<&'a [u8], Garbled> {
-        while let Some(&first) = bytes.first().filter(|_| *due > 0) {
-            if self.state.reply_mode() == ReplyMode::Raw {
-                self.output.extend_from_slice(std::mem::take(&mut bytes));
-                break;
-            } else if let (count @ 1.., length) = self.relay_run(bytes, *due, cx) {
-                (bytes, *due) = (&bytes[length..], *due - count);
+    pub(crate) fn handle_replies(&mut self, mut bytes: &[u8], cx: &mut Context) {
+        cx.worker.counters.bytes_out += bytes.len() as u64;
+        self.traffic.bytes_out += bytes.len() as u64;
+        self.life.note_activity(cx.now);
+        while let Some(&first) = bytes.first().filter(|_| !self.life.has_ended()) {
+            if self.frames.is_raw {
+                return self.output.push(bytes);
+            } else if let length @ 1.. = self.relay_run(bytes, cx) {
+                bytes = &bytes[length..];
                 continue;
-            } else if !self.frame.has_begun() && self.reads_elements_apart(first) {
-                self.scanner.stop_after_header();
+            } else if !self.frames.has_begun() && self.reads_elements_apart(first) {
+                self.frames.scanner.stop_after_header();
             }
-            match self.scanner.scan(bytes) {
+            match self.frames.scanner.scan(bytes) {
                 Ok(end) => {
                     let (piece, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
-                    self.handle_piece(piece, end.map(|_| self.scanner.elements()), cx);
-                    let is_whole_reply = end.is_some() && !self.transaction.is_executing();
-                    (bytes, *due) = (rest, *due - usize::from(is_whole_reply));
+                    self.handle_piece(piece, end.map(|_| self.frames.scanner.elements()), cx);
+                    bytes = rest;
                 }
-                Err(Garbled) if self.client().replies == Replies::Uncounted => {
-                    self.state.set_reply_mode(ReplyMode::Raw)
-                }
+                Err(Garbled) if !self.pipeline.counts_replies() => self.frames.is_raw = true,
                 Err(Garbled) => {
+                    self.pipeline.is_closed = true;
                     self.end("the server's reply is not RESP");
-                    return Err(Garbled);
                 }
             }
         }
-        // Replies wait for TTLs, but never so many that the client could pass a buffer limit.
-        self.held_from.take_if(|held_from| self.output.len() - *held_from > HIGH_WATER);
-        Ok(bytes)
-    }
-
-    /// Whether a reply has begun to arrive and has not ended.
-    pub fn is_mid_reply(&self) -> bool {
-        self.frame.has_begun()
+        self.output.release_if_large();
     }
 
     /// From here on replies are relayed as they come, and nothing is rewritten that needs one.
     pub(super) fn stop_counting(&mut self, cx: &mut Context) {
-        self.state.set_reply_mode(ReplyMode::Uncounted);
-        self.abandon_commands(cx);
-        self.abandon_sent_ttls(cx);
-        self.held_from = None;
+        self.pipeline.state.stop_counting();
+        self.abandon_commands(0, "the connection's replies are uncounted", cx);
+        self.output.release();
+        if let Some(mode) =
+            self.output.take_mode().filter(|_| !self.pipeline.client().in_transaction)
+        {
+            self.pipeline.send_ignored(&[b"CLIENT", b"REPLY", mode], cx.now);
+        }
     }
 
-    /// Reports every open command with an unknown outcome.
-    pub(super) fn abandon_commands(&mut self, cx: &mut Context) {
-        let mut queued = self.transaction.take_queue();
-        while let Some((pending, request)) = queued.pop().or_else(|| self.in_flight.pop()) {
-            self.report(&pending, &request, None, cx);
-            if self.in_flight.len() < self.life.unsent.into() {
-                pending.give_back_ttl_claim(cx);
+    /// Reports every open command with an unknown outcome. The last `unsent` of them have not run.
+    pub(super) fn abandon_commands(
+        &mut self,
+        unsent: usize,
+        cause: &'static str,
+        cx: &mut Context,
+    ) {
+        let mut queued = self.pipeline.transaction.take_queue();
+        while let Some((pending, request)) = queued.pop().or_else(|| self.pipeline.in_flight.pop())
+        {
+            if self.pipeline.in_flight.len() < unsent {
+                self.conclude_unrun(&pending, &request, None, cx);
             } else {
-                cx.reread(&pending, &request, |command, cx| {
-                    self.note_ttls(command, &pending, None, cx);
-                    self.state.forget_what_may_change(command);
+                self.conclude_unanswered(&pending, &request, cx);
+            }
+        }
+        self.pipeline.batch.replies = 0;
+        self.runner.fail_asking(cause, cx);
+    }
+
+    /// For a command that may run, and whose reply will not be recognised.
+    pub(super) fn conclude_unanswered(
+        &mut self,
+        pending: &Pending,
+        request: &[u8],
+        cx: &mut Context,
+    ) {
+        Sent { client: self.pipeline.client(), pending, request }.report(None, cx);
+        if pending.handling != Handling::Refused {
+            pending.reread(request, cx, |command, cx| {
+                self.note_ttls(command, pending, None, cx);
+                self.pipeline.state.forget_what_may_change(command);
+            });
+        }
+    }
+
+    /// Ends a transaction whose commands will not run, and reports them with this error, if any.
+    pub(super) fn abort_transaction(&mut self, error: Option<&[u8]>, cx: &mut Context) {
+        let mut queued = self.pipeline.leave_transaction();
+        while let Some((pending, request)) = queued.pop() {
+            self.conclude_unrun(&pending, &request, error, cx);
+        }
+    }
+
+    fn conclude_unrun(
+        &self,
+        pending: &Pending,
+        request: &[u8],
+        error: Option<&[u8]>,
+        cx: &mut Context,
+    ) {
+        pending.give_back_ttl_claim(cx);
+        Sent { client: self.pipeline.client(), pending, request }
+            .report(error.map(Reply::new).as_ref(), cx);
+    }
+
+    /// Relays the simple replies at the start of `bytes` in one piece, and returns their length. It does
+    /// nothing that the general path would not do for each.
+    #[inline(always)]
+    fn relay_run(&mut self, bytes: &[u8], cx: &mut Context) -> usize {
+        let pipeline = &mut self.pipeline;
+        let is_ordinary = matches!(pipeline.transaction, Transaction::None)
+            && !(pipeline.state.is_subscriber() || self.frames.has_begun() || self.output.skips());
+        let Some(first) = pipeline.in_flight.front().filter(|_| is_ordinary) else { return 0 };
+        let (sent_at, latency) = (first.sent_at, cx.now.saturating_duration_since(first.sent_at));
+        let (mut in_flight, mut count, mut length) =
+            (std::mem::take(&mut pipeline.in_flight), 0, 0);
+        for (pending, request) in in_flight.commands() {
+            let is_relayed = matches!(pending.handling, Handling::Relay | Handling::Track)
+                && !pending.may_block
+                && pending.sent_at == sent_at;
+            let Some(size) = is_relayed.then(|| flat_frame(&bytes[length..])).flatten() else {
+                break;
+            };
+            let reply = Reply::new(&bytes[length..length + size]);
+            if pending.handling == Handling::Track {
+                pending.reread(request, cx, |command, cx| {
+                    self.note_ttls(command, pending, Some(&reply), cx)
                 });
             }
-            if let Some(check) = pending.notes.and_then(|notes| notes.check) {
-                check.conclude(None, cx.observer);
-            }
+            let sent = Sent { client: self.pipeline.client(), pending, request };
+            sent.report_answered(&TimedReply { reply, latency }, cx);
+            (count, length) = (count + 1, length + size);
         }
-    }
-
-    /// Takes the next part of a frame. With its last part comes its count of elements.
-    #[inline(always)]
-    fn handle_piece(&mut self, piece: &[u8], elements: Option<u64>, cx: &mut Context) {
-        cx.worker.counters.bytes_out += piece.len() as u64;
-        match elements {
-            Some(elements) if !self.frame.has_begun() => {
-                let reply = Reply::measured(piece, piece.len(), elements);
-                if self.may_stream(piece[0]) {
-                    buffer::append(&mut self.output, piece);
-                    self.finish_relayed(&reply, cx);
-                } else {
-                    self.handle_frame(reply, cx);
-                }
-            }
-            _ => self.handle_partial(piece, elements, cx),
+        in_flight.discard(count);
+        self.pipeline.in_flight = in_flight;
+        if count > 0 {
+            self.output.reply(&bytes[..length]);
+            self.pipeline.state.is_logged_in = true;
+            cx.worker.counters.count_latency(latency, count as u32);
         }
+        length
     }
 
     /// Whether the elements of a frame that starts like this are taken as frames. Those of EXEC
     /// answer a command each, and among uncounted replies an array can be shorter than it says.
     fn reads_elements_apart(&self, first: u8) -> bool {
-        match self.client().replies {
-            Replies::Uncounted => matches!(first, b'*' | b'~' | b'%' | b'>' | b'|'),
-            _ => first == b'*' && self.awaits_exec(),
+        if !self.pipeline.counts_replies() {
+            return matches!(first, b'*' | b'~' | b'%' | b'>' | b'|');
         }
+        let is_exec = |head: &Pending| head.spec.role == Role::Exec && !head.is_internal();
+        first == b'*'
+            && self.pipeline.transaction.is_open()
+            && self.pipeline.in_flight.front().is_some_and(is_exec)
     }
 
     /// Whether a frame that starts like this goes to the client whatever else it holds.
     #[inline(always)]
     fn may_stream(&self, first: u8) -> bool {
-        let relays = match self.awaiting().front() {
-            Some(head) => head.handling == Handling::Relay && !self.state.is_subscriber(),
-            None => self.client().replies == Replies::Uncounted,
+        let pipeline = &self.pipeline;
+        let relays = match pipeline.awaiting().front() {
+            Some(head) => head.handling == Handling::Relay && !pipeline.state.is_subscriber(),
+            None => !pipeline.counts_replies(),
         };
-        relays && !matches!(first, b'-' | b'>') && !self.transaction.is_open()
+        relays && !matches!(first, b'-' | b'>') && !pipeline.transaction.is_open()
     }
 
-    /// The queue whose head the next reply answers.
+    /// Takes the next part of a frame. With its last part comes its count of elements.
     #[inline(always)]
-    fn awaiting(&self) -> &InFlight {
-        match &self.transaction {
-            Transaction::Executing(queued) => queued,
-            _ => &self.in_flight,
-        }
-    }
-
-    #[inline(always)]
-    fn awaiting_mut(&mut self) -> &mut InFlight {
-        match &mut self.transaction {
-            Transaction::Executing(queued) => queued,
-            _ => &mut self.in_flight,
-        }
-    }
-
-    fn handle_partial(&mut self, piece: &[u8], elements: Option<u64>, cx: &mut Context) {
-        if !self.frame.has_begun() {
-            self.frame.streams = self.may_stream(piece[0]);
+    fn handle_piece(&mut self, piece: &[u8], elements: Option<u64>, cx: &mut Context) {
+        let is_whole = elements.is_some() && !self.frames.has_begun();
+        if !self.frames.has_begun() {
+            self.frames.streams = self.may_stream(piece[0]);
             // A client may have to write the rest of its pipeline before it reads this reply.
-            self.state.is_logged_in |= self.frame.streams && !self.is_idle();
+            self.pipeline.state.is_logged_in |= self.frames.streams && !self.pipeline.is_idle();
         }
-        self.frame.size += piece.len();
-        let room =
-            if self.frame.streams { KEPT_OF_STREAMED - self.frame.kept.len() } else { usize::MAX };
-        self.frame.kept.extend_from_slice(&piece[..piece.len().min(room)]);
-        if self.frame.streams {
-            self.output.extend_from_slice(piece);
+        let frames = &mut self.frames;
+        if frames.streams {
+            self.output.reply(piece);
         }
+        if !is_whole {
+            let room =
+                if frames.streams { KEPT_OF_STREAMED - frames.kept.len() } else { usize::MAX };
+            frames.kept.extend_from_slice(&piece[..piece.len().min(room)]);
+        }
+        frames.size += piece.len();
         let Some(elements) = elements else { return };
-        let frame = std::mem::take(&mut self.frame);
-        let reply = Reply::measured(&frame.kept, frame.size, elements);
-        if frame.streams { self.finish_relayed(&reply, cx) } else { self.handle_frame(reply, cx) }
-    }
-
-    /// Ends the command at the head, whose reply the client already has.
-    #[inline(always)]
-    fn finish_relayed(&mut self, reply: &Reply, cx: &mut Context) {
-        let Some((head, request)) = self.awaiting().peek() else { return };
-        self.report(head, request, Some(reply), cx);
-        self.state.is_logged_in = true;
-        self.awaiting_mut().discard(1);
-        self.finish_exec_if_complete(cx);
+        let (kept, size) = (std::mem::take(&mut frames.kept), std::mem::take(&mut frames.size));
+        let reply = Reply::measured(if is_whole { piece } else { &kept }, size, elements);
+        if frames.streams { self.conclude_head(&reply, cx) } else { self.handle_frame(reply, cx) }
     }
 
     fn handle_frame(&mut self, frame: Reply, cx: &mut Context) {
@@ -202,143 +242,237 @@ impl Session {
         }
         let swapped = self.swap_error(&frame, cx);
         let reply = swapped.as_deref().map_or(frame, Reply::new);
-        let Some(head) = self.awaiting().front() else {
-            return self.output.extend_from_slice(reply.bytes());
+        let Some(head) = self.pipeline.awaiting().front() else {
+            // What follows a failed check of the framing answers the proxy's own command.
+            let is_stray = self
+                .runner
+                .result::<FramingCheck>()
+                .is_some_and(|it| it.framing == Framing::Broken);
+            return self.output.push(if is_stray { &[] } else { reply.bytes() });
         };
-        match (head.handling, head.spec.role) {
-            (Handling::Internal(reader), _) => self.handle_internal(reader, &reply, cx),
-            (Handling::Walk, _) => self.handle_page(&reply, cx),
-            (Handling::Refused, role) => {
-                if swapped.is_none() {
-                    self.refusals.forget_oldest();
-                }
-                self.handle_refused_in_transaction(role, cx);
-                self.answer(&reply, cx)
-            }
-            (_, role) if self.handle_in_transaction(role, &reply, cx) => {}
-            _ => self.inspect(&reply, cx),
+        let (handling, role) = (head.handling, head.spec.role);
+        if head.is_internal() {
+            let Some((command, _)) = self.pipeline.in_flight.pop() else { return };
+            return self.runner.handle_reply(&command, &reply, &mut self.pipeline, cx);
         }
+        self.traffic.errors += u64::from(reply.is_error());
+        match &mut self.pipeline.transaction {
+            Transaction::Open(open) if handling == Handling::Refused && role != Role::Exec => {
+                open.has_refusal = true
+            }
+            _ if handling == Handling::Refused && role == Role::Exec => {
+                self.abort_transaction(Some(b"-EXECABORT\r\n"), cx)
+            }
+            _ if handling == Handling::Refused => {}
+            Transaction::Open(_) => return self.handle_in_transaction(role, &reply, cx),
+            _ => return self.inspect(&reply, cx),
+        }
+        self.output.reply(reply.bytes());
+        self.conclude_head(&reply, cx);
     }
 
     /// Relays a push or a pub/sub frame, and says whether it was one.
     fn handle_notice(&mut self, frame: &Reply, cx: &mut Context) -> bool {
-        let is_push = frame.bytes().starts_with(b">");
-        let awaited = self.in_flight.front().map(|head| (head.handling, head.spec.role));
+        let (is_push, pipeline) = (frame.bytes().starts_with(b">"), &mut self.pipeline);
+        let head = pipeline.awaiting().front().map(|head| (head.handling, head.spec));
+        // Inside EXEC a subscriber can read data, and a list can hold `message` too.
+        let is_data = pipeline.transaction.executing().is_some()
+            && head.is_some_and(|(_, spec)| spec.access == Access::Read);
         let may_be_notice = is_push
-            || self.state.is_subscriber()
-            || matches!(awaited, Some((Handling::Confirmations(_), _)));
-        let notice = may_be_notice.then(|| self.state.subscriptions.read(frame)).flatten();
-        match (notice, awaited) {
-            (None, _) if !is_push => return false,
-            (
-                Some(Notice::Confirmation { role, left }),
-                Some((Handling::Confirmations(due), asked)),
-            ) if role == asked => {
-                self.state.is_logged_in = true;
-                if due == 1 || (due == 0 && left == 0) {
-                    self.answer(frame, cx);
-                    return true;
-                } else if let Some(head) = self.in_flight.front_mut() {
-                    head.handling = Handling::Confirmations(due.saturating_sub(1));
-                }
-            }
-            _ => {}
+            || (pipeline.state.is_subscriber() && !is_data)
+            || matches!(head, Some((Handling::Confirmations(_), _)));
+        let notice = may_be_notice.then(|| pipeline.state.subscriptions.read(frame)).flatten();
+        if notice.is_none() && !is_push {
+            return false;
         }
-        buffer::append(&mut self.output, frame.bytes());
+        self.output.push(frame.bytes());
+        if let Some(Notice::Confirmation { role, left }) = notice
+            && let Some((Handling::Confirmations(due), spec)) = head
+            && role == spec.role
+        {
+            pipeline.state.is_logged_in = true;
+            if due == 1 || (due == 0 && left == 0) {
+                self.conclude_head(frame, cx);
+            } else if let Some(head) = pipeline.awaiting_mut().front_mut() {
+                head.handling = Handling::Confirmations(due.saturating_sub(1));
+            }
+        }
         true
     }
 
-    fn swap_error(&mut self, frame: &Reply, cx: &mut Context) -> Option<BytesMut> {
-        let code = frame.error_code()?;
-        cx.worker.met_replica |= matches!(code, b"READONLY" | b"REDIRECT");
-        match code {
-            b"MOVED" | b"ASK" | b"REDIRECT" => {
-                self.addresses.as_ref()?.translate(None, frame.bytes()).map(|new| new[..].into())
+    /// What stands in for a marker's reply, or for a redirection.
+    fn swap_error(&self, frame: &Reply, cx: &mut Context) -> Option<Vec<u8>> {
+        let (code, head) = (frame.error_code(), self.pipeline.awaiting().front());
+        let refusal = match head {
+            Some(head) if head.handling == Handling::Refused && code != Some(b"NOAUTH") => {
+                head.decision.as_ref().and_then(|decision| decision.plan.refusal.as_ref())
             }
-            b"BUSY" | b"LOADING" => {
-                cx.shared.unavailable_replies.fetch_add(1, Relaxed);
-                None
+            None if code.is_some() => self.pipeline.numbered_errors.find(frame.bytes()),
+            _ => None,
+        };
+        if let Some(refusal) = refusal {
+            let mut error = BytesMut::new();
+            encode_error(&mut error, refusal.as_bytes());
+            return Some(error.into());
+        }
+        cx.worker.met_replica |= matches!(code?, b"READONLY" | b"REDIRECT");
+        if matches!(code?, b"BUSY" | b"LOADING") {
+            cx.shared.unavailable_replies.fetch_add(1, Relaxed);
+        }
+        let addresses = self
+            .addresses
+            .as_ref()
+            .filter(|_| matches!(code, Some(b"MOVED" | b"ASK" | b"REDIRECT")));
+        addresses?.translate(self.pipeline.client(), None, frame.bytes())
+    }
+
+    fn handle_in_transaction(&mut self, role: Role, reply: &Reply, cx: &mut Context) {
+        let pipeline = &mut self.pipeline;
+        let Transaction::Open(open) = &mut pipeline.transaction else { return };
+        if reply.is_queued() {
+            self.output.reply(reply.bytes());
+            self.output.end_request();
+            pipeline.in_flight.move_front_to(&mut open.queued);
+            if role == Role::Select {
+                pipeline.state.client.db = None;
             }
-            _ => self.refusals.swap(frame.bytes(), &cx.shared.marker),
+        } else if role == Role::Exec && !reply.is_unknown_command() {
+            self.handle_exec(reply, cx);
+        } else {
+            open.has_failed |= reply.is_error();
+            if matches!(role, Role::Discard | Role::Reset) && !reply.is_error() {
+                self.abort_transaction(Some(b"-DISCARDED\r\n"), cx);
+            }
+            self.inspect(reply, cx);
         }
     }
 
-    /// Gives the client the reply to the command at the head, and does nothing more with it.
-    pub(super) fn answer(&mut self, reply: &Reply, cx: &mut Context) {
-        self.output.extend_from_slice(reply.bytes());
-        self.conclude_head(reply, cx);
+    fn handle_exec(&mut self, reply: &Reply, cx: &mut Context) {
+        self.output.reply(reply.bytes());
+        let Some(length) = reply.array_length() else {
+            self.abort_transaction(Some(b"-EXECABORT\r\n"), cx);
+            return self.conclude_head(reply, cx);
+        };
+        let mut queued = self.pipeline.leave_transaction();
+        let is_countable = length == queued.len();
+        queued.restart_clocks(self.pipeline.in_flight.front().map_or(cx.now, |exec| exec.sent_at));
+        self.pipeline.transaction = Transaction::Executing(Box::new(queued), length as u32);
+        if is_countable { self.end_command(cx) } else { self.stop_counting(cx) }
     }
 
-    pub(super) fn conclude_head(&mut self, reply: &Reply, cx: &mut Context) {
-        if let Some((head, request)) = self.in_flight.peek() {
-            self.report(head, request, Some(reply), cx);
-            self.in_flight.discard(1);
+    /// Ends the command at the head, whose reply the client already has.
+    #[inline]
+    fn conclude_head(&mut self, reply: &Reply, cx: &mut Context) {
+        let Some((pending, request)) = self.pipeline.awaiting().peek() else { return };
+        Sent { client: self.pipeline.client(), pending, request }.report(Some(reply), cx);
+        self.pipeline.awaiting_mut().discard(1);
+        self.end_command(cx);
+    }
+
+    /// After the last command inside EXEC, this ends EXEC too.
+    #[inline]
+    fn end_command(&mut self, cx: &mut Context) {
+        match &self.pipeline.transaction {
+            Transaction::Executing(queued, _) if !queued.is_empty() => {}
+            &Transaction::Executing(_, count) => {
+                self.pipeline.transaction = Transaction::None;
+                self.conclude_head(&Reply::measured(b"*0\r\n", 4, count.into()), cx);
+            }
+            _ => self.output.end_request(),
         }
     }
 
     /// Learns from the reply to the command at the head, and then relays it.
     fn inspect(&mut self, reply: &Reply, cx: &mut Context) {
-        let Some((pending, request)) = self.awaiting_mut().pop() else { return };
-        let (spec, notes) = (pending.spec, pending.notes.as_deref());
+        let Some((pending, request)) = self.pipeline.awaiting_mut().pop() else { return };
         let learn = |command: &Command, cx: &mut Context| {
-            self.state.learn(command, reply);
-            self.durability.learn(command, reply);
-            if reply.is_error() {
-                self.doubt_framing_after_error(command);
-            }
-            if matches!(spec.role, Role::Auth | Role::Hello)
-                && let Some((user, _)) = command.hello().login
-            {
-                cx.policy.identify(&mut self.state.client);
-                cx.observer.login(self.client(), user, !reply.is_error());
-            }
-            self.note_ttls(command, &pending, Some(reply), cx)
+            self.learn(command, &pending, reply, cx);
+            self.replace(command, &pending, reply)
         };
-        let mut replacement = cx.reread(&pending, &request, learn).flatten();
-        match (spec.role, notes) {
-            _ if reply.is_error() => {}
-            (Role::Multi, _) => self.transaction = Transaction::begin(),
-            (Role::Wait, Some(notes)) => replacement = super::wait::limit_reply(reply, notes),
-            (Role::Topology, _) if let Some(addresses) = &self.addresses => {
-                replacement = addresses.translate(Some(spec), reply.bytes())
-            }
-            (Role::Script(ScriptRole::DropLibraries), _) => cx.shared.scripts.forget_functions(),
-            (Role::Script(ScriptRole::LoadLibrary), Some(notes)) => notes
-                .script
-                .iter()
-                .for_each(|code| cx.shared.scripts.insert_functions(code, cx.now)),
-            _ => {}
-        }
-        buffer::append(&mut self.output, replacement.as_deref().unwrap_or(reply.bytes()));
-        self.report(&pending, &request, Some(reply), cx);
-        if spec.role == Role::Uncounted && !reply.is_error() {
+        let replacement = pending.reread(&request, cx, learn).flatten();
+        self.output.reply(replacement.as_deref().unwrap_or(reply.bytes()));
+        let sent = Sent { client: self.pipeline.client(), pending: &pending, request: &request };
+        sent.report(Some(reply), cx);
+        self.end_command(cx);
+        if pending.spec.role == Role::Uncounted && !reply.is_error() {
             self.stop_counting(cx);
         }
-        self.finish_exec_if_complete(cx);
     }
 
-    fn handle_internal(&mut self, reader: Internal, reply: &Reply, cx: &mut Context) {
-        match reader {
-            _ if self.handle_checkpoint(reply, cx) => {}
-            Internal::Checkpoint(_) => self.end("the server skipped a reply"),
-            _ => self.finish_internal(reply, cx),
+    fn learn(&mut self, command: &Command, pending: &Pending, reply: &Reply, cx: &mut Context) {
+        self.note_ttls(command, pending, Some(reply), cx);
+        let (pipeline, role) = (&mut self.pipeline, command.spec.role);
+        pipeline.state.learn(command, reply);
+        pipeline.durability.learn(command, reply);
+        if matches!(role, Role::Auth | Role::Hello)
+            && let Some((user, _)) = command.hello().login
+        {
+            if pipeline.transaction.executing().is_some() {
+                pipeline.state.forget_what_may_change(command);
+            }
+            cx.policy.identify(&mut pipeline.state.client);
+            cx.observer.login(pipeline.client(), user, !reply.is_error());
+        }
+        let library = pending.decision.as_ref().and_then(|decision| decision.script.as_ref());
+        match role {
+            _ if reply.is_error() => pipeline.state.doubt_framing_after(command),
+            Role::Multi => pipeline.transaction = Transaction::begin(),
+            Role::Reset => self.output.reset_mode(),
+            Role::ReplyMode if let Some(mode) = ReplyMode::asked_by(command) => {
+                self.output.set_mode(mode)
+            }
+            Role::Identifies if command.name() == "CLIENT LIST" => {
+                cx.shared.client_lists.fetch_add(1, Relaxed);
+            }
+            Role::Script(ScriptRole::DropLibraries) => cx.shared.scripts.forget_functions(),
+            Role::Script(ScriptRole::LoadLibrary) if let Some(library) = library => {
+                cx.shared.scripts.insert_functions(library, cx.now)
+            }
+            _ => {}
         }
     }
 
-    /// Gives the reply to whoever sent the internal command at the head.
-    pub(super) fn finish_internal(&mut self, reply: &Reply, cx: &mut Context) {
-        let Some(head) = self.in_flight.front_mut() else { return };
-        let Handling::Internal(reader) = head.handling else { return };
-        let (sent_at, check) = (head.sent_at, head.notes.take().and_then(|notes| notes.check));
-        self.in_flight.discard(1);
-        match reader {
-            Internal::Nobody | Internal::Checkpoint(_) => {}
-            Internal::Lookup => self.handle_lookup_reply(reply, cx),
-            Internal::Ttl => self.handle_ttl_reply(reply, sent_at, cx),
-            Internal::Framing => self.handle_framing_reply(reply, cx),
-            Internal::Check => check
-                .into_iter()
-                .for_each(|check| check.conclude(Some(&reply.decode()), cx.observer)),
+    /// What the client gets instead of the server's reply.
+    fn replace(&self, command: &Command, pending: &Pending, reply: &Reply) -> Option<Vec<u8>> {
+        let (role, addresses) = (command.spec.role, self.addresses.as_ref());
+        let durable = pending.decision.as_ref().and_then(|decision| decision.durable.as_ref());
+        if reply.is_error() {
+            let is_about_login =
+                matches!(role, Role::Auth | Role::Hello) || reply.error_code() == Some(b"NOAUTH");
+            let is_outside = matches!(self.pipeline.transaction, Transaction::None);
+            return addresses.filter(|_| is_about_login && is_outside)?.answer_refused(command);
+        }
+        match role {
+            Role::Wait => Some(WaitForEarlierWrites::limit(reply, durable?)),
+            Role::Topology => {
+                addresses?.translate(self.pipeline.client(), Some(command.spec), reply.bytes())
+            }
+            Role::ReplyMode => {
+                (ReplyMode::asked_by(command) == Some(ReplyMode::Skip)).then(Vec::new)
+            }
+            // To the app the key had no TTL, so its PERSIST removed none.
+            _ if command.spec.effect == Effect::Persists => {
+                pending.ttl()?.claim.map(|_| b":0\r\n".into())
+            }
+            _ => None,
+        }
+    }
+
+    /// With no `reply`, the command is taken to succeed.
+    #[inline]
+    fn note_ttls(
+        &mut self,
+        command: &Command,
+        pending: &Pending,
+        reply: Option<&Reply>,
+        cx: &mut Context,
+    ) {
+        let state = &self.pipeline.state;
+        let (Some(note), Some(db)) = (pending.ttl(), state.db) else { return };
+        let ttls = self.pipeline.ttls.get_or_insert_default();
+        ttls.handle_reply((command, note, pending.sent_at), reply, (&state.client, db), cx);
+        if ttls.has_due() && reply.is_some() {
+            self.output.hold();
         }
     }
 }

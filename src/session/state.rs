@@ -1,15 +1,19 @@
 //! The state that the server keeps for a client, as its replies show it.
 
-use std::sync::Arc;
+use std::{
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
 
 use super::subscriptions::Subscriptions;
 use crate::{
-    command::{self, Command, Role, UNKNOWN},
+    command::{Command, Keys, Role, UNKNOWN},
     guard::{Client, Credentials, Replies},
+    procedure::Framing,
     resp::Reply,
 };
 
-/// The longest client or library name that is kept.
+/// A longer client or library name is cut short.
 const MAX_LABEL: usize = 128;
 
 /// Follows commands and their replies. `client.in_transaction` and `client.watching` run ahead of
@@ -22,15 +26,14 @@ pub struct ClientState {
     pub(super) resp3: bool,
     /// The server has accepted a command since the client connected or sent RESET.
     pub(super) is_logged_in: bool,
+    /// The server has accepted a password from it, and so is likely to ask for one after RESET.
+    pub(super) has_used_password: bool,
     pub(super) is_watching: bool,
-    /// The server has accepted an EXEC, so it has not renamed that command.
-    pub(super) has_run_exec: bool,
     /// The connection has state that cannot be replayed, or other clients can refer to it.
     pub(super) is_pinned: bool,
     pub(super) subscriptions: Subscriptions,
     pub(super) framing: Framing,
     pub(super) next_command: NextCommand,
-    reply_mode: ReplyMode,
     library_version: Option<Arc<str>>,
 }
 
@@ -39,6 +42,7 @@ pub struct ClientState {
 pub struct Profile {
     pub is_logged_in: bool,
     pub login: Option<Arc<Credentials>>,
+    pub was_reset: bool,
     pub db: u32,
     pub resp3: bool,
     pub name: Option<Arc<str>>,
@@ -46,17 +50,12 @@ pub struct Profile {
     pub library_version: Option<Arc<str>>,
 }
 
-/// How the server answers the next command that is sent.
+/// What CLIENT REPLY asks for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum ReplyMode {
     On,
-    /// As set by CLIENT REPLY, like the next.
     Skip,
     Off,
-    /// Replies can no longer be matched to requests, and are relayed as they come.
-    Uncounted,
-    /// What the server sends is not RESP.
-    Raw,
 }
 
 /// A flag that lasts for one command, and that an internal command would use up.
@@ -68,22 +67,6 @@ pub(super) enum NextCommand {
     Flagged,
 }
 
-/// Whether each frame from the server is known to answer the command that it is taken for.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Framing {
-    #[default]
-    Sound,
-    InDoubt,
-    /// A command has been sent whose reply must hold this number.
-    Checking {
-        number: u32,
-        is_echo: bool,
-    },
-    /// Still in doubt, like the next.
-    EchoFailed,
-    AwaitsLogin,
-}
-
 impl ClientState {
     pub fn new(client: Client) -> Self {
         Self {
@@ -91,18 +74,17 @@ impl ClientState {
             client,
             resp3: false,
             is_logged_in: false,
+            has_used_password: false,
             is_watching: false,
-            has_run_exec: false,
             is_pinned: false,
             subscriptions: Subscriptions::default(),
             framing: Framing::Sound,
             next_command: NextCommand::Plain,
-            reply_mode: ReplyMode::On,
             library_version: None,
         }
     }
 
-    pub fn profile(&self) -> Profile {
+    pub(crate) fn profile(&self) -> Profile {
         Profile {
             name: self.client.name.clone(),
             library: self.client.library.clone(),
@@ -113,10 +95,11 @@ impl ClientState {
 
     /// The part of the profile that decides what a command does.
     #[inline]
-    pub fn unlabelled_profile(&self) -> Profile {
+    pub(crate) fn unlabelled_profile(&self) -> Profile {
         Profile {
             is_logged_in: self.is_logged_in,
             login: self.client.credentials.clone(),
+            was_reset: self.client.was_reset,
             db: self.db.unwrap_or_default(),
             resp3: self.resp3,
             ..Profile::default()
@@ -157,6 +140,7 @@ impl ClientState {
                 self.set_db(Some(0));
                 self.client.name = None;
                 self.set_login(Some(b"default"), None);
+                self.client.was_reset = true;
             }
             Role::Select => self.set_db(command.integer(1).and_then(|db| db.try_into().ok())),
             Role::SetName => self.client.name = self.label(command.arg(2)),
@@ -199,8 +183,7 @@ impl ClientState {
     pub(super) fn presumed_role(&self, command: &Command) -> Role {
         let is_from_module = || command.arg(0).is_some_and(|name| name.contains(&b'.'));
         match command.spec {
-            spec if !spec.is_outside_table() => spec.role,
-            spec if !std::ptr::eq(spec, UNKNOWN) => command::find(spec.name).unwrap_or(spec).role,
+            spec if !std::ptr::eq(spec, UNKNOWN) => spec.role,
             _ if is_from_module() => Role::Unknown,
             _ if command.arg_count() == 2 && command.integer(1).is_some() => Role::Select,
             _ if self.client.may_lack_login => Role::Auth,
@@ -219,7 +202,7 @@ impl ClientState {
     #[inline]
     pub(super) fn is_replayable(&self) -> bool {
         !(self.is_pinned || self.is_watching || self.subscriptions.any())
-            && (self.reply_mode, self.next_command) == (ReplyMode::On, NextCommand::Plain)
+            && self.next_command == NextCommand::Plain
             && self.framing == Framing::Sound
             && self.client.user.is_some()
     }
@@ -230,29 +213,23 @@ impl ClientState {
         !self.resp3 && self.subscriptions.any()
     }
 
-    #[inline]
-    pub(super) fn reply_mode(&self) -> ReplyMode {
-        self.reply_mode
+    /// From here on replies are relayed as they come, and what a command does is not seen.
+    pub(super) fn stop_counting(&mut self) {
+        (self.client.replies, self.is_pinned) = (Replies::Uncounted, true);
     }
 
-    /// A session whose replies are uncounted stays so.
-    pub(super) fn set_reply_mode(&mut self, mode: ReplyMode) {
-        let replies = match mode {
-            ReplyMode::On => Replies::Counted,
-            ReplyMode::Skip | ReplyMode::Off => Replies::Off,
-            ReplyMode::Uncounted | ReplyMode::Raw => Replies::Uncounted,
+    /// Call for a command that has been answered with an error.
+    pub(super) fn doubt_framing_after(&mut self, command: &Command) {
+        let spec = command.spec;
+        let may_echo_line_break = || {
+            command.sent_size() > command.bytes().len()
+                || command.args().any(|arg| arg.contains(&b'\r'))
         };
-        if self.client.replies != Replies::Uncounted || mode == ReplyMode::Raw {
-            (self.reply_mode, self.client.replies) = (mode, replies);
-        }
-        // What a command without a reply did to the connection is not known.
-        self.is_pinned |= mode != ReplyMode::On;
-    }
-
-    /// CLIENT REPLY SKIP lasts for one request of any kind.
-    pub(super) fn use_up_skip(&mut self) {
-        if self.reply_mode == ReplyMode::Skip {
-            self.set_reply_mode(ReplyMode::On);
+        let may_be_split = matches!(spec.role, Role::Script(_))
+            || spec.is_outside_table()
+            || (spec.keys == Keys::None && may_echo_line_break());
+        if may_be_split && self.framing == Framing::Sound {
+            self.framing = Framing::InDoubt;
         }
     }
 
@@ -282,6 +259,8 @@ impl ClientState {
 
     fn set_login(&mut self, user: Option<&[u8]>, credentials: Option<Credentials>) {
         self.client.user = user.map(|user| String::from_utf8_lossy(user).into());
+        self.client.was_reset = false;
+        self.has_used_password |= credentials.is_some();
         self.client.credentials = credentials.map(Arc::new);
         self.client.revision += 1;
     }
@@ -289,8 +268,30 @@ impl ClientState {
     fn label(&mut self, text: Option<&[u8]>) -> Option<Arc<str>> {
         self.client.revision += 1;
         let text = text.filter(|text| !text.is_empty())?;
-        self.is_pinned |= text.len() > MAX_LABEL;
-        Some(String::from_utf8_lossy(&text[..text.len().min(MAX_LABEL)]).into())
+        if text.len() <= MAX_LABEL {
+            return Some(String::from_utf8_lossy(text).into());
+        }
+        self.is_pinned = true;
+        // The hash keeps two names apart that begin alike.
+        let (start, hash) = (String::from_utf8_lossy(&text[..MAX_LABEL]), blake3::hash(text));
+        Some(format!("{start}…{}", &hash.to_hex()[..8]).into())
+    }
+}
+
+impl Profile {
+    /// That of a session that runs procedures for this client.
+    pub fn of(client: &Client) -> Self {
+        let (login, db) = (client.credentials.clone(), client.db.unwrap_or_default());
+        Self { is_logged_in: true, login, was_reset: client.was_reset, db, ..Self::default() }
+    }
+}
+
+impl Eq for Profile {}
+
+impl Hash for Profile {
+    #[inline]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (self.login.as_ref().map(|login| &login.user), self.db).hash(hasher);
     }
 }
 
@@ -301,15 +302,6 @@ impl Default for ClientState {
 }
 
 impl ReplyMode {
-    /// The argument of CLIENT REPLY, if this mode keeps the server from answering.
-    pub(super) fn silencing_word(self) -> Option<&'static [u8]> {
-        match self {
-            Self::Skip => Some(b"SKIP"),
-            Self::Off => Some(b"OFF"),
-            Self::On | Self::Uncounted | Self::Raw => None,
-        }
-    }
-
     pub(super) fn asked_by(command: &Command) -> Option<Self> {
         if command.spec.role != Role::ReplyMode || command.arg_count() != 3 {
             return None;

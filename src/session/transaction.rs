@@ -3,13 +3,11 @@
 
 use foldhash::HashSet;
 
-use super::{
-    Context, Session,
-    in_flight::{InFlight, Pending},
-};
+use super::in_flight::{InFlight, Pending};
 use crate::{
     command::{Effect, Role},
-    resp::{Reply, RequestReader, parse_integer},
+    procedure::Ask,
+    resp::{RequestReader, parse_integer},
 };
 
 /// As the server's replies have confirmed it.
@@ -18,15 +16,17 @@ pub enum Transaction {
     #[default]
     None,
     Open(Box<Open>),
-    /// The elements of EXEC's reply are arriving, one for each of these commands.
-    Executing(Box<InFlight>),
+    /// The elements of EXEC's reply are arriving, one for each of these commands. It has this many.
+    Executing(Box<InFlight>, u32),
 }
 
 #[derive(Default)]
 pub struct Open {
-    queued: InFlight,
-    /// A command was refused, so EXEC will abort.
-    has_failed: bool,
+    pub queued: InFlight,
+    /// The server has refused a command, so EXEC may abort.
+    pub has_failed: bool,
+    /// The proxy has refused one, so EXEC must.
+    pub has_refusal: bool,
 }
 
 impl Transaction {
@@ -40,8 +40,18 @@ impl Transaction {
     }
 
     #[inline]
-    pub fn is_executing(&self) -> bool {
-        matches!(self, Self::Executing(_))
+    pub fn has_refusal(&self) -> bool {
+        matches!(self, Self::Open(open) if open.has_refusal)
+    }
+
+    #[inline(always)]
+    pub fn executing(&self) -> Option<&InFlight> {
+        if let Self::Executing(queued, _) = self { Some(queued) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn executing_mut(&mut self) -> Option<&mut InFlight> {
+        if let Self::Executing(queued, _) = self { Some(queued) } else { None }
     }
 
     /// Ends the transaction, and returns its commands.
@@ -49,15 +59,17 @@ impl Transaction {
         match std::mem::take(self) {
             Self::None => InFlight::default(),
             Self::Open(open) => open.queued,
-            Self::Executing(queued) => *queued,
+            Self::Executing(queued, _) => *queued,
         }
     }
 
     /// The queued requests, if discarding the transaction and queuing them again changes nothing.
-    pub fn requeueable(&self) -> Option<impl Iterator<Item = &[u8]>> {
+    pub fn requeueable(&self) -> Option<Ask> {
         let Self::Open(open) = self else { return None };
-        let is_exact = !open.has_failed && open.queued.iter().all(|queued| queued.is_verbatim());
-        is_exact.then(|| open.queued.commands().map(|(_, request)| request))
+        let is_exact =
+            !(open.has_failed || open.has_refusal) && open.queued.iter().all(Pending::is_verbatim);
+        let add = |ask: Ask, (queued, request): (&Pending, _)| ask.and_again(queued.spec, request);
+        is_exact.then(|| open.queued.commands().fold(Ask::default(), add))
     }
 
     /// The keys to which a queued RENAME or MOVE takes a value.
@@ -87,102 +99,7 @@ impl Transaction {
         match self {
             Self::None => 0,
             Self::Open(open) => open.queued.bytes(),
-            Self::Executing(queued) => queued.bytes(),
+            Self::Executing(queued, _) => queued.bytes(),
         }
-    }
-}
-
-impl Session {
-    /// Whether the server has answered a MULTI and not yet its EXEC.
-    #[inline]
-    pub fn is_in_transaction(&self) -> bool {
-        !matches!(self.transaction, Transaction::None)
-    }
-
-    pub(super) fn awaits_exec(&self) -> bool {
-        let is_exec = self.in_flight.front().is_some_and(|head| head.spec.role == Role::Exec);
-        is_exec && self.transaction.is_open()
-    }
-
-    /// Follows a reply that comes while a transaction is open, and says whether it is done with.
-    pub(super) fn handle_in_transaction(
-        &mut self,
-        role: Role,
-        reply: &Reply,
-        cx: &mut Context,
-    ) -> bool {
-        let Transaction::Open(open) = &mut self.transaction else { return false };
-        if reply.is_queued() {
-            self.output.extend_from_slice(reply.bytes());
-            self.in_flight.move_front_to(&mut open.queued);
-            if role == Role::Select {
-                self.state.client.db = None;
-            } else if role.changes_conversation() || role == Role::ReplyMode {
-                self.stop_counting(cx);
-            }
-        } else if role == Role::Exec && !reply.is_unknown_command() {
-            self.state.has_run_exec |= !reply.is_error();
-            self.handle_exec(reply, cx);
-        } else {
-            open.has_failed |= reply.is_error();
-            if matches!(role, Role::Discard | Role::Reset) && !reply.is_error() {
-                self.abort_transaction(Some(b"-DISCARDED\r\n"), cx);
-            }
-            return false;
-        }
-        true
-    }
-
-    /// A refused EXEC ends the transaction, and any other refusal makes EXEC abort.
-    pub(super) fn handle_refused_in_transaction(&mut self, role: Role, cx: &mut Context) {
-        match &mut self.transaction {
-            _ if role == Role::Exec => self.abort_transaction(Some(b"-EXECABORT\r\n"), cx),
-            Transaction::Open(open) => open.has_failed = true,
-            _ => {}
-        }
-    }
-
-    /// The server drops the open transaction of a connection that closes.
-    pub(super) fn discard_if_never_executed(&mut self, cx: &mut Context) {
-        let may_run = self.in_flight.iter().any(|pending| pending.spec.role == Role::Exec);
-        if self.transaction.is_open() && !may_run {
-            self.abort_transaction(None, cx);
-        }
-    }
-
-    #[inline]
-    pub(super) fn finish_exec_if_complete(&mut self, cx: &mut Context) {
-        if matches!(&self.transaction, Transaction::Executing(queued) if queued.is_empty()) {
-            self.transaction = Transaction::None;
-            self.conclude_head(&Reply::new(b"*0\r\n"), cx);
-        }
-    }
-
-    fn handle_exec(&mut self, reply: &Reply, cx: &mut Context) {
-        let Some(length) = reply.array_length() else {
-            self.abort_transaction(Some(b"-EXECABORT\r\n"), cx);
-            return self.answer(reply, cx);
-        };
-        self.output.extend_from_slice(reply.bytes());
-        let mut queued = self.leave_transaction();
-        let is_countable = length == queued.len();
-        queued.restart_clocks(self.in_flight.front().map_or(cx.now, |exec| exec.sent_at));
-        self.transaction = Transaction::Executing(Box::new(queued));
-        if is_countable { self.finish_exec_if_complete(cx) } else { self.stop_counting(cx) }
-    }
-
-    /// Ends a transaction whose commands will not run, and reports them with this error, if any.
-    fn abort_transaction(&mut self, error: Option<&[u8]>, cx: &mut Context) {
-        let mut queued = self.leave_transaction();
-        while let Some((pending, request)) = queued.pop() {
-            pending.give_back_ttl_claim(cx);
-            self.report(&pending, &request, error.map(Reply::new).as_ref(), cx);
-        }
-    }
-
-    fn leave_transaction(&mut self) -> InFlight {
-        self.state.is_watching = false;
-        self.state.set_db(self.state.db);
-        self.transaction.take_queue()
     }
 }

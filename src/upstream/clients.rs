@@ -3,284 +3,256 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Action, Notice, Peer, Router,
-    connection::ServerId,
-    member::{End, Lease, Member, Origin},
+    Action, ClientId, Notice, Peer, Router, SWEEP_PERIOD,
+    connection::{SAFE_IDLE, State},
+    slot::{Kind, Own},
 };
-use crate::session::{Context, Session, Task, TaskResult};
+use crate::session::{Context, Ending, Event, Phase, Session, TaskResult};
 
 /// How long a client whose session has ended may take over each part of its last replies.
 const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Router {
-    /// Returns the position of [`Peer::Client`]. With `needs_password`, the client is turned away if
-    /// the server is on this host and would let it in without one.
+    /// With `needs_password`, the client is turned away if the server is on this host and would let it
+    /// in without one.
     pub fn add_client(
         &mut self,
         session: Session,
         needs_password: bool,
         cx: &mut Context,
-    ) -> usize {
-        let (id, origin) =
-            (session.client().id, if needs_password { Origin::Remote } else { Origin::Client });
-        let position = self.add_member(session, origin, cx.now);
-        self.by_client.insert(id, position);
-        self.expect_client(position, cx);
-        position
+    ) -> ClientId {
+        let kind = if needs_password { Kind::Remote } else { Kind::Client };
+        let id = self.clients.insert(session, kind, cx.now);
+        // Under a cap, a client that sends nothing takes no connection from another.
+        if needs_password || !self.connections.capacity.has_cap() {
+            self.request_connection(id, cx);
+        }
+        self.clients.mark_changed(id);
+        id
     }
 
+    /// `client` is the number that [`Action::Run`] gave.
     pub fn handle_task_result(&mut self, client: u64, result: TaskResult, cx: &mut Context) {
-        if let Some(&position) = self.by_client.get(&client) {
-            self.members[position].session.handle_task_result(result, cx);
-            self.update(position, cx);
+        if let Some(id) = self.clients.find(client) {
+            self.tell(id, Event::Task(result), cx);
         }
     }
 
     /// The proxy is stopping. Each client is closed once that cuts none of its work short, and
     /// no TTL is delayed beyond `ttls_by`.
-    pub fn handle_drain(&mut self, ttls_by: Instant) {
-        self.jobs.set_deadline(ttls_by);
-        for (position, member) in self.members.iter_mut().filter(|(_, member)| member.has_client())
-        {
-            member.session.handle_drain();
-            self.changed.push_back(position);
+    pub fn handle_drain(&mut self, ttls_by: Instant, cx: &mut Context) {
+        cx.worker.stops_by = Some(ttls_by);
+        for id in self.clients.ids() {
+            self.tell(id, Event::Drain, cx);
         }
     }
 
     /// The client for which the most is buffered, and how much that is.
-    pub fn largest_client(&self) -> Option<(usize, usize)> {
-        let open = self.members.iter().filter(|(_, member)| member.end != End::Closed);
-        open.map(|(position, member)| (position, member.buffered)).max_by_key(|&(_, bytes)| bytes)
+    pub fn largest_client(&self) -> Option<(ClientId, usize)> {
+        self.clients.iter().map(|(id, slot)| (id, slot.buffered)).max_by_key(|&(_, bytes)| bytes)
     }
 
     /// Closes a client that has made the proxy hold more than this limit allows.
     #[cold]
-    pub fn shed(&mut self, position: usize, limit: &'static str) {
-        let member = &mut self.members[position];
-        let (client, bytes) = (Box::new(member.session.client().clone()), member.buffered);
+    pub fn shed(&mut self, id: ClientId, limit: &'static str, cx: &mut Context) {
+        let slot = &mut self.clients[id];
+        let client = Box::new(slot.session.state().client.clone());
+        let bytes = std::mem::take(&mut slot.buffered);
+        self.clients.buffered -= bytes;
+        self.actions.push_back(Action::Notice(Notice::OverLimit { client, bytes, limit }));
         let error =
             format!("ERR respguard[limits]: more is buffered for this client than {limit} allows");
-        member.session.handle_overflow(&error);
-        self.buffered -= std::mem::take(&mut member.buffered);
-        self.actions.push_back(Action::Notice(Notice::OverLimit { client, bytes, limit }));
-        self.changed.push_back(position);
+        self.tell(id, Event::Overflow(&error), cx);
     }
 
-    pub(super) fn add_member(&mut self, session: Session, origin: Origin, now: Instant) -> usize {
-        self.members.insert(Box::new(Member {
-            session,
-            origin,
-            lease: Lease::New,
-            waiting_since: None,
-            lane: None,
-            write_lane: None,
-            server: ServerId::NotAsked,
-            lease_due_at: now,
-            has_shared_since_lease: false,
-            credit: 0,
-            reply_bytes: 0,
-            unsent: 0,
-            joined_at: now,
-            stops_reading: None,
-            waits_to_read: false,
-            is_ticking: false,
-            buffered: 0,
-            end: End::NotYet,
-        }))
+    /// Gives a session an event, and has it updated later.
+    pub(super) fn tell(&mut self, id: ClientId, event: Event, cx: &mut Context) {
+        self.clients[id].session.handle_event(event, cx);
+        self.clients.mark_changed(id);
+        self.collect_work(id, cx);
     }
 
     #[inline]
-    pub(super) fn may_read_client(&mut self, position: usize) -> bool {
-        self.members.get_mut(position).is_some_and(|member| {
-            member.waits_to_read = !member.wants_requests();
-            !member.waits_to_read
+    pub(super) fn may_read_client(&mut self, id: ClientId, now: Instant) -> bool {
+        self.clients.get_mut(id).is_some_and(|slot| {
+            slot.waits_to_read_client = !slot.session.status(now).wants_requests;
+            !slot.waits_to_read_client
         })
     }
 
     #[inline]
-    pub(super) fn handle_requests(&mut self, position: usize, bytes: &[u8], cx: &mut Context) {
-        let session = &mut self.members[position].session;
-        if bytes.is_empty() {
-            session.handle_client_eof(cx.now)
-        } else {
-            session.handle_requests(bytes, cx)
+    pub(super) fn handle_requests(&mut self, id: ClientId, bytes: &[u8], cx: &mut Context) {
+        let session = &mut self.clients[id].session;
+        match bytes.is_empty() {
+            true => session.handle_event(Event::ClientEof, cx),
+            false => session.handle_requests(bytes, cx),
         }
-        self.update(position, cx);
+        self.update(id, cx);
     }
 
     #[inline]
     pub(super) fn transmit_replies(
         &mut self,
-        position: usize,
+        id: ClientId,
         cx: &mut Context,
         write: impl FnOnce(&[u8]) -> Option<usize>,
     ) {
-        let Some(member) =
-            self.members.get_mut(position).filter(|member| member.end != End::Closed)
-        else {
-            return;
-        };
-        match write(member.session.output()) {
-            Some(0) => return,
-            Some(sent) => member.session.advance_output(sent),
+        let Some(slot) = self.clients.get_mut(id).filter(|slot| slot.has_client()) else { return };
+        let mut sent = None;
+        slot.session.transmit(cx.now, |due| sent.insert(write(due)).unwrap_or(0));
+        match sent.flatten() {
+            Some(0) => {}
+            Some(_) => {
+                slot.flushed_at = slot.flushed_at.and(Some(cx.now));
+                self.account(id, cx);
+            }
             None => {
-                member.origin = Origin::Gone;
-                member.session.handle_client_eof(cx.now);
-                return self.update(position, cx);
+                slot.kind = Kind::Gone;
+                self.tell(id, Event::ClientEof, cx);
             }
         }
-        if let End::Flushing(progress_at) = &mut member.end {
-            *progress_at = cx.now;
-        }
-        self.account(position, cx);
     }
 
     /// Moves a session on as far as it can go. Call it after anything that has changed the session.
     #[inline]
-    pub(super) fn update(&mut self, position: usize, cx: &mut Context) {
-        let Some(mut member) = self.members.get_mut(position) else { return };
+    pub(super) fn update(&mut self, id: ClientId, cx: &mut Context) {
+        if self.clients.get_mut(id).is_none() {
+            return;
+        }
         loop {
-            while member.session.resume(cx) {}
-            if member.session.batch().is_empty() || member.lane.is_some() {
-                break;
-            }
-            let is_sent = self.route(position, cx);
-            member = &mut self.members[position];
-            if !is_sent || !(member.session.is_paused() || member.session.wants_tick()) {
+            self.clients[id].session.advance(cx);
+            if !(self.route(id, cx) && self.clients[id].session.status(cx.now).is_paused) {
                 break;
             }
         }
-        if member.origin == Origin::Gone || member.end == End::Closed {
-            member.session.advance_output(member.session.output().len());
-        } else if !member.session.output().is_empty() {
-            self.actions.push_back(Action::Write(Peer::Client(position)));
+        let slot = &mut self.clients[id];
+        if matches!(slot.kind, Kind::Gone | Kind::Background) {
+            slot.session.transmit(cx.now, <[u8]>::len);
+        } else if slot.session.has_output() {
+            self.actions.push_back(Action::Write(Peer::Client(id)));
         }
-        if !(cx.worker.tasks.is_empty() && cx.worker.jobs.is_empty()) || cx.worker.met_replica {
-            self.collect_work(position, cx);
-        }
-        self.account(position, cx);
+        self.collect_work(id, cx);
+        self.account(id, cx);
     }
 
-    pub(super) fn tick_members(&mut self, cx: &mut Context) {
-        for position in std::mem::take(&mut self.ticking) {
-            let Some(member) = self.members.get_mut(position) else { continue };
-            if std::mem::take(&mut member.is_ticking) {
-                member.session.handle_tick(cx);
-                self.update(position, cx);
+    pub(super) fn sweep_clients(&mut self, cx: &mut Context) {
+        for id in self.clients.ids() {
+            let slot = &self.clients[id];
+            if !slot.has_client() {
+                self.sweep_background(id, cx);
+            } else if cx.now >= slot.joined_at + SWEEP_PERIOD {
+                self.close_if_restarted(id, cx);
+                self.tell(id, Event::Sweep, cx);
             }
         }
     }
 
-    pub(super) fn sweep_members(&mut self, cx: &mut Context) {
-        let is_settled = |member: &Member| cx.now >= member.joined_at + super::SWEEP_PERIOD;
-        let settled =
-            self.members.iter().filter(|(_, member)| member.has_client() && is_settled(member));
-        for position in settled.map(|(position, _)| position).collect::<Vec<_>>() {
-            self.members[position].session.handle_sweep(cx);
-            self.sweep_lease(position, cx);
-            self.jobs.extend(cx.worker.jobs.drain(..));
-            let session = &self.members[position].session;
-            if session.ending().is_some() || !session.batch().is_empty() {
-                self.changed.push_back(position);
-            }
-        }
-    }
-
-    /// Does what follows from a change in how much is buffered, or in whether the session is over.
+    /// Does what follows from a change in how much is buffered, or in how far the session is from its end.
     #[inline]
-    fn account(&mut self, position: usize, cx: &mut Context) {
-        let member = &mut self.members[position];
-        let buffered = member.session.buffered() + member.unsent;
-        self.buffered =
-            self.buffered + buffered - std::mem::replace(&mut member.buffered, buffered);
-        if member.waits_to_read && member.wants_requests() {
-            member.waits_to_read = false;
-            self.actions.push_back(Action::Read(Peer::Client(position)));
+    fn account(&mut self, id: ClientId, cx: &mut Context) {
+        let slot = &mut self.clients[id];
+        let status = slot.session.status(cx.now);
+        if slot.waits_to_read_client && status.wants_requests {
+            slot.waits_to_read_client = false;
+            self.actions.push_back(Action::Read(Peer::Client(id)));
         }
-        if member.stops_reading.is_some() && member.wants_replies() {
-            self.actions.extend(member.stops_reading.take().map(Peer::Server).map(Action::Read));
+        if slot.waits_to_read_server && status.wants_replies {
+            slot.waits_to_read_server = false;
+            self.actions.extend(slot.connection().map(Peer::Server).map(Action::Read));
         }
-        if member.session.ending().is_some() {
-            return self.finish(position, cx);
-        } else if member.session.wants_tick() {
-            self.keep_ticking(position);
-            self.half_close_if_wanted(position, cx);
+        let buffered = status.buffered + slot.unsent;
+        let needs_keeping_alive = slot.is_ahead_of_own || (!slot.has_client() && status.is_idle);
+        let before = std::mem::replace(&mut slot.buffered, buffered);
+        self.clients.buffered = self.clients.buffered + buffered - before;
+        match status.phase {
+            Phase::Ended { has_output } => return self.finish(id, has_output, cx),
+            _ if buffered > cx.shared.limits.client_buffer => {
+                return self.shed(id, "limits.client_buffer", cx);
+            }
+            Phase::HangingUp => self.pass_on_hang_up(id, cx),
+            Phase::Running => {}
         }
-        if buffered > cx.shared.limits.client_buffer {
-            self.shed(position, "limits.client_buffer");
-        } else {
-            self.offer_lease(position, cx);
+        status.deadline.inspect(|&at| self.clients.set_timer(id, at));
+        if needs_keeping_alive {
+            self.keep_own_alive(id, cx.now);
         }
+        if self.connections.capacity.has_cap() && status.is_idle && status.can_change_connection {
+            self.offer_connection(id, cx);
+        }
+    }
+
+    /// The server's `timeout` must not close a client that is busy on lanes.
+    #[inline]
+    fn keep_own_alive(&mut self, id: ClientId, now: Instant) {
+        let slot = &mut self.clients[id];
+        let Some(own) = slot.connection() else { return };
+        let connection = &mut self.connections[own];
+        if now >= connection.used_at + SAFE_IDLE && matches!(connection.state, State::Open { .. }) {
+            connection.keep_alive(now);
+            slot.is_ahead_of_own = slot.lane.is_some();
+            self.connections.flush(own);
+        }
+        self.clients.set_timer(id, self.connections[own].used_at + SAFE_IDLE);
     }
 
     #[cold]
-    fn collect_work(&mut self, position: usize, cx: &mut Context) {
-        let client = self.members[position].session.client().id;
-        for task in std::mem::take(&mut cx.worker.tasks) {
-            match task {
-                Task::LookUp(mut session) => {
-                    session.handle_client_eof(cx.now);
-                    let position = self.add_member(*session, Origin::Lookup, cx.now);
-                    self.changed.push_back(position);
+    fn pass_on_hang_up(&mut self, id: ClientId, cx: &mut Context) {
+        let slot = &mut self.clients[id];
+        match (slot.lane, slot.connection()) {
+            (Some(lane), _) => self.hang_up_lane_if_deserted(lane, cx),
+            _ if slot.retry.is_some() => {}
+            (_, Some(own)) if self.connections[own].is_ready() => {
+                // The session is updated again once these have been written.
+                slot.unsent = self.connections[own].unsent();
+                if slot.unsent == 0 {
+                    slot.is_ahead_of_own = false;
+                    self.connections.half_close(own);
+                    self.tell(id, Event::HungUp, cx);
                 }
-                task => self.actions.push_back(Action::Run(client, task)),
             }
-        }
-        self.jobs.extend(cx.worker.jobs.drain(..));
-        if std::mem::take(&mut cx.worker.met_replica) {
-            self.stop_reusing_connections(cx);
+            _ => self.tell(id, Event::Failed { reason: "closed by the client", error: None }, cx),
         }
     }
 
-    fn keep_ticking(&mut self, position: usize) {
-        if !std::mem::replace(&mut self.members[position].is_ticking, true) {
-            self.ticking.push(position);
+    /// A slot stays until its client has its last replies.
+    fn finish(&mut self, id: ClientId, has_output: bool, cx: &mut Context) {
+        let slot = &mut self.clients[id];
+        let deadline = *slot.flushed_at.get_or_insert(cx.now) + LAST_WRITE_TIMEOUT;
+        slot.lane.take().inspect(|&lane| self.lanes[lane].forget(id));
+        let status = slot.session.status(cx.now);
+        let is_intact = status.is_idle && status.can_run_procedures;
+        if let Own::Held(own) = slot.own
+            && !is_intact
+        {
+            self.connections.close(own);
         }
-    }
-
-    /// A member stays until its client has its last replies, and until a lane has brought the
-    /// replies that are due to it, which nobody else could tell from their own.
-    fn finish(&mut self, position: usize, cx: &mut Context) {
-        if self.members[position].end == End::NotYet {
-            self.members[position].end = End::Flushing(cx.now);
-            self.release(position, cx);
+        if !(is_intact && slot.connection().is_some()) {
+            (slot.own, slot.unsent, slot.retry) = (Own::None, 0, None);
         }
-        let member = &mut self.members[position];
-        if let End::Flushing(progress_at) = member.end {
-            let is_stuck = cx.now > progress_at + LAST_WRITE_TIMEOUT || self.pool.is_closed();
-            if !(member.session.output().is_empty() || is_stuck) {
-                return self.keep_ticking(position);
-            }
-            member.end = End::Closed;
-            // Its output is dropped then, which lets its lane be read again.
-            self.changed.extend(member.lane.map(|_| position));
-            self.actions
-                .extend(member.has_client().then_some(Action::Close(Peer::Client(position))));
+        self.release_hold(id);
+        if has_output && cx.now < deadline && !self.connections.is_stopped() {
+            return self.clients.set_timer(id, deadline);
         }
-        if member.lane.is_none() {
-            self.remove(position, cx);
+        let slot = self.clients.remove(id);
+        if slot.is_reclaimable {
+            self.pool.reclaimable.retain(|&other| other != id);
         }
-    }
-
-    fn remove(&mut self, position: usize, cx: &mut Context) {
-        let member = &mut self.members[position];
-        let (has_client, origin, session) =
-            (member.has_client(), member.origin, &mut member.session);
-        let (id, result) = (session.client().id, session.take_result());
-        self.actions
-            .extend(session.was_cut_off().then_some(Action::Notice(Notice::ConnectionBroke)));
-        session.handle_close(has_client, cx);
+        let (own, has_client, profile) =
+            (slot.connection(), slot.has_client(), slot.session.state().profile());
+        let Ending { client, reason, was_cut_off } = slot.session.close(cx);
+        if let Some(own) = own.filter(|_| has_client) {
+            self.connections[own].profile = profile;
+            self.connections[own].is_single_use |= !status.can_change_connection;
+        } else if !has_client {
+            self.background.forget(&profile, id);
+        }
+        own.inspect(|&own| self.release_connection(own, &client, cx));
+        self.place_procedures(None, cx);
+        self.actions.extend(was_cut_off.then_some(Action::Notice(Notice::ConnectionBroke)));
         if has_client {
-            self.by_client.remove(&id);
-            let reason = session.ending().unwrap_or_default();
-            self.actions.push_back(Action::Ended(Box::new(session.client().clone()), reason));
+            self.actions.push_back(Action::Close(Peer::Client(id)));
+            self.actions.push_back(Action::Ended(Box::new(client), reason));
         }
-        self.buffered -= self.members.remove(position).buffered;
-        self.jobs.extend(cx.worker.jobs.drain(..));
-        match (origin, result) {
-            (Origin::Lookup, Some(result)) => self.handle_task_result(id, result, cx),
-            (Origin::Jobs, _) => self.jobs.handle_session_ended(),
-            _ => {}
-        }
+        self.serve_waiters(cx);
     }
 }

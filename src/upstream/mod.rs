@@ -1,27 +1,34 @@
 //! The connections to one server, and which session uses which. It has no sockets and no clock.
 //!
 //! ```text
-//!                     ┌► its lease: a connection of its own, taken from the pool ─┐
-//! client ─► session ──┤                                                           ├─► server
-//!                     └► a lane: a connection that it shares with others ─────────┘
+//!                     ┌► its own connection, new or from the pool ──┐
+//! client ─► session ──┤                                             ├─► server
+//!                     └► a lane, which it shares with other clients ┘
 //! ```
 //!
 //! A [`Router`] belongs to one worker. Input enters by `handle_*`. After each input the worker
 //! carries out the [`Action`]s of [`Router::poll_action`]. It calls [`Router::flush_lanes`] once
 //! it has read all that was ready, so that one write carries the batches of many clients, and
-//! [`Router::handle_tick`] at least as often as [`Router::is_busy`] asks.
+//! [`Router::handle_tick`] ten times a second and at [`Router::poll_deadline`].
 
+mod background;
 mod capacity;
 mod clients;
 mod connection;
-mod jobs;
+mod connections;
+mod invariants;
+mod lane;
 mod lanes;
-mod leases;
-mod member;
+mod leasing;
 mod pool;
+mod routing;
 mod servers;
+mod setup;
+mod slot;
 
 pub use capacity::Capacity;
+pub use connections::ConnectionId;
+pub use slot::ClientId;
 
 use std::{
     collections::VecDeque,
@@ -29,36 +36,24 @@ use std::{
     time::{Duration, Instant},
 };
 
-use foldhash::HashMap;
-use slab::Slab;
-
-use self::{connection::Connection, jobs::Jobs, lanes::Lanes, member::Member, pool::Pool};
+use self::{
+    background::Background, connections::Connections, lanes::Lanes, pool::Pool, slot::Clients,
+};
 use crate::{
     guard::Client,
-    session::{Context, Task},
+    session::{Backlog, Context, Event, Task},
 };
 
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Router {
     settings: Settings,
-    capacity: Arc<Capacity>,
-    /// What the [`Capacity`] knows this router by.
-    number: usize,
-    /// Boxed, so that a burst of clients leaves no large table behind.
-    members: Slab<Box<Member>>,
-    /// The positions of the members that have a client, by [`Client::id`].
-    by_client: HashMap<u64, usize>,
-    connections: Slab<Box<Connection>>,
+    clients: Clients,
+    background: Background,
+    connections: Connections,
     pool: Pool,
     lanes: Lanes,
-    jobs: Jobs,
-    /// The members that depend on the time.
-    ticking: Vec<usize>,
-    /// The members that something other than their own input has changed.
-    changed: VecDeque<usize>,
     actions: VecDeque<Action>,
-    buffered: usize,
     swept_at: Instant,
 }
 
@@ -70,11 +65,11 @@ pub struct Settings {
     pub explains_outage: bool,
 }
 
-/// A position is used again only after [`Action::Close`].
+/// An id is used again only after [`Action::Close`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Peer {
-    Client(usize),
-    Server(usize),
+    Client(ClientId),
+    Server(ConnectionId),
 }
 
 pub enum Action {
@@ -83,13 +78,13 @@ pub enum Action {
     /// [`Router::may_read`] has refused, and would not now.
     Read(Peer),
     /// Open this connection, and call [`Router::handle_connected`] or the one for a failure.
-    Connect(usize),
+    Connect(ConnectionId),
     /// Shut this connection down for writing.
-    HalfClose(usize),
+    HalfClose(ConnectionId),
     Close(Peer),
-    /// Do this for the client with this id, and call [`Router::handle_task_result`].
+    /// Do this for the client with this [`Client::id`], and call [`Router::handle_task_result`].
     Run(u64, Task),
-    /// A session has ended, for this reason.
+    /// A client's session has ended, for this reason.
     Ended(Box<Client>, &'static str),
     Notice(Notice),
 }
@@ -116,37 +111,41 @@ impl Router {
     pub fn new(settings: Settings, capacity: Arc<Capacity>, now: Instant) -> Self {
         Self {
             settings,
-            number: capacity.add_router(),
-            capacity,
-            members: Slab::new(),
-            by_client: HashMap::default(),
-            connections: Slab::new(),
+            clients: Clients::default(),
+            background: Background::default(),
+            connections: Connections::new(capacity),
             pool: Pool::default(),
             lanes: Lanes::default(),
-            jobs: Jobs::default(),
-            ticking: Vec::new(),
-            changed: VecDeque::new(),
             actions: VecDeque::new(),
-            buffered: 0,
             swept_at: now,
         }
     }
 
     #[inline]
     pub fn poll_action(&mut self, cx: &mut Context) -> Option<Action> {
-        while self.actions.is_empty() {
-            let member = self.changed.pop_front()?;
-            self.update(member, cx);
+        loop {
+            if let Some(action) =
+                self.connections.poll_action().or_else(|| self.actions.pop_front())
+            {
+                return Some(action);
+            }
+            let client = self.clients.poll_changed()?;
+            self.update(client, cx);
         }
-        self.actions.pop_front()
+    }
+
+    /// When the next tick is due, if that is sooner than usual.
+    pub fn poll_deadline(&self, now: Instant) -> Option<Instant> {
+        let times = [self.clients.deadline(), self.lanes.deadline(now), self.pool.deadline(now)];
+        times.into_iter().flatten().min()
     }
 
     /// Whether to read from the peer now. If not, [`Action::Read`] says when.
     #[inline]
-    pub fn may_read(&mut self, peer: Peer) -> bool {
+    pub fn may_read(&mut self, peer: Peer, now: Instant) -> bool {
         match peer {
-            Peer::Client(member) => self.may_read_client(member),
-            Peer::Server(connection) => self.may_read_server(connection),
+            Peer::Client(client) => self.may_read_client(client, now),
+            Peer::Server(connection) => self.may_read_server(connection, now),
         }
     }
 
@@ -154,7 +153,7 @@ impl Router {
     #[inline]
     pub fn handle_input(&mut self, peer: Peer, bytes: &[u8], cx: &mut Context) {
         match peer {
-            Peer::Client(member) => self.handle_requests(member, bytes, cx),
+            Peer::Client(client) => self.handle_requests(client, bytes, cx),
             Peer::Server(connection) if bytes.is_empty() => self.handle_server_eof(connection, cx),
             Peer::Server(connection) => self.handle_replies(connection, bytes, cx),
         }
@@ -169,72 +168,57 @@ impl Router {
         write: impl FnOnce(&[u8]) -> Option<usize>,
     ) {
         match peer {
-            Peer::Client(member) => self.transmit_replies(member, cx, write),
+            Peer::Client(client) => self.transmit_replies(client, cx, write),
             Peer::Server(connection) => self.transmit_requests(connection, write),
         }
     }
 
-    /// Call ten times a second, and every few milliseconds while [`is_busy`](Self::is_busy).
     pub fn handle_tick(&mut self, cx: &mut Context) {
-        let sweeps = cx.now >= self.swept_at + SWEEP_PERIOD;
-        if sweeps {
+        if cx.now >= self.swept_at + SWEEP_PERIOD {
             self.swept_at = cx.now;
-            self.sweep_members(cx);
+            self.sweep_clients(cx);
         }
-        self.tick_members(cx);
-        self.tick_lanes(sweeps, cx);
+        self.clients.fire_timers(cx.now);
+        self.tick_lanes(cx);
         self.tick_pool(cx);
-        self.run_jobs(cx);
-    }
-
-    pub fn is_busy(&self, now: Instant) -> bool {
-        !self.ticking.is_empty() || self.pool.has_waiters() || self.jobs.has_any_soon(now)
     }
 
     /// Whether no client is left and no TTL is still to be attached. With `checks`, neither is any
     /// finding still to be confirmed.
-    pub fn is_finished(&self, checks: bool) -> bool {
-        self.members.is_empty() && !self.jobs.has_any(checks)
+    pub fn is_finished(&self, checks: bool, now: Instant) -> bool {
+        let awaited = if checks { Backlog::Checks } else { Backlog::Required };
+        let is_done = |slot: &slot::ClientSlot| {
+            !slot.has_client() && slot.session.status(now).backlog < awaited
+        };
+        !self.background.has_orphans() && self.clients.iter().all(|(_, slot)| is_done(slot))
     }
 
-    /// Whether it is finished, and has closed every connection too.
+    /// Whether it has no session and no connection left.
     pub fn is_unused(&self) -> bool {
-        self.is_finished(true) && self.connections.is_empty()
+        !self.background.has_orphans() && self.clients.is_empty() && self.connections.is_empty()
     }
 
     /// The bytes that are held for all clients.
     pub fn buffered(&self) -> usize {
-        self.buffered
+        self.clients.buffered
     }
 
     pub fn lane_count(&self) -> usize {
-        self.lanes.count()
+        self.lanes.len()
     }
 
     pub fn connection_count(&self) -> usize {
         self.connections.len()
     }
 
-    /// Closes every client and connection at once.
+    /// Closes every client and connection at once, and opens no more.
     pub fn close_all(&mut self, reason: &'static str, cx: &mut Context) {
-        for (position, member) in &mut self.members {
-            member.session.end(reason);
-            self.changed.push_back(position);
+        self.connections.stop_opening();
+        for client in self.clients.ids() {
+            self.tell(client, Event::Failed { reason, error: None }, cx);
         }
-        self.pool.close();
-        for connection in self.connections.iter().map(|(position, _)| position).collect::<Vec<_>>()
-        {
+        for connection in self.connections.ids() {
             self.close_connection(connection, cx);
         }
     }
 }
-
-impl Drop for Router {
-    fn drop(&mut self) {
-        self.capacity.remove_router(self.number);
-    }
-}
-
-#[cfg(test)]
-#[expect(clippy::disallowed_methods, reason = "the tests need an instant to start from")]
-mod tests;

@@ -1,255 +1,341 @@
-//! What comes from the server: each reply goes to whoever awaits it on that connection.
+//! What comes from the server: each reply goes to whoever awaits it on that connection, and so does
+//! the connection's end.
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use bytes::{Buf, BytesMut};
+use std::time::{Duration, Instant};
 
 use super::{
-    Action, Peer, Router,
-    connection::{Awaited, Holder, ServerId, Step},
-    member::Origin,
+    Action, ClientId, ConnectionId, Notice, Router,
+    connection::{Frame, Holder, SAFE_IDLE, State, is_refusal},
+    lane::{Answered, Content, LaneBatch},
+    lanes::LaneId,
+    setup::{Identity, Step},
+    slot::{Kind, Own},
 };
 use crate::{
     resp::{Garbled, Reply},
-    session::Context,
+    session::{Context, Event, Phase},
 };
 
 const PROTECTED_MODE: &str = "DENIED respguard is in protected mode: the server behind it needs no password, so only \
     clients on its own host may connect. Give the server a password, or set protected_mode = false.";
 
+/// After replies of this size, a client's reads keep off the lanes for a while.
+const LARGE_REPLIES: usize = 64 * 1024;
+const ALONE_AFTER_LARGE_REPLIES: Duration = Duration::from_secs(2);
+
+/// How long no lane is tried for a login for which one could not be set up, or could not be opened.
+const BARRED_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+const BARRED_AFTER_FAILURE: Duration = Duration::from_secs(1);
+
 impl Router {
     /// With `is_local`, the server is on this host.
-    pub fn handle_connected(&mut self, position: usize, is_local: bool, cx: &mut Context) {
-        let connection = &mut self.connections[position];
-        connection.is_local = is_local;
-        connection.greet(cx.now);
-        match self.pool.is_closed() {
-            true => self.close_connection(position, cx),
-            false => self.actions.push_back(Action::Write(Peer::Server(position))),
+    pub fn handle_connected(&mut self, id: ConnectionId, is_local: bool, cx: &mut Context) {
+        let connection = &mut self.connections[id];
+        (connection.state, connection.used_at) = (State::Open { is_local }, cx.now);
+        match connection.holder {
+            Holder::Client(client) => {
+                self.check_protection(client, id);
+                self.clients.mark_changed(client);
+            }
+            Holder::Nobody => return self.close_connection(id, cx),
+            Holder::Lane(_) | Holder::Pool => {}
         }
+        self.connections.flush(id);
     }
 
-    /// With `may_be_full`, the proxy has no descriptor left, or the server hung up in the TLS handshake
-    /// as it does at `maxclients`.
+    /// With `may_be_full`, the server hung up in the TLS handshake, as it does at `maxclients`.
     pub fn handle_connect_failure(
         &mut self,
-        position: usize,
+        id: ConnectionId,
         cause: String,
         may_be_full: bool,
         cx: &mut Context,
     ) {
-        let is_full = may_be_full && self.capacity.handle_full(cx.now);
-        self.remove_connection(position, !is_full, cx);
-        if !is_full {
-            let error = format!("ERR respguard[upstream]: {cause}");
-            self.fail_first_waiter(self.settings.explains_outage.then_some(&error), cause);
+        if let Holder::Client(client) = self.connections[id].holder {
+            self.clients[client].own = Own::None;
+            if may_be_full && self.connections.len() > 1 {
+                self.tell(client, Event::ServerFull, cx);
+            }
+            self.fail_for_want_of_connection(client, cause, self.settings.explains_outage, cx);
+        } else {
+            self.detach(id, cx);
         }
+        self.connections.capacity.handle_lost();
+        self.connections.forget(id);
         self.serve_waiters(cx);
     }
 
     #[inline]
-    pub(super) fn may_read_server(&mut self, position: usize) -> bool {
-        let Some(connection) = self.connections.get(position) else { return false };
-        let reader = match (connection.holder, connection.awaited.front()) {
-            (Holder::Member(member), None) => member,
-            // Nobody else waits on this lane, so a slow reader holds up only itself.
-            (_, Some(Awaited::Batch(batch))) if connection.awaited.len() == 1 => batch.member,
-            _ => return true,
+    pub(super) fn may_read_server(&mut self, id: ConnectionId, now: Instant) -> bool {
+        let Some(connection) = self.connections.get(id) else { return false };
+        let (Holder::Client(client), false) = (connection.holder, connection.has_steps()) else {
+            return true;
         };
-        let member = &mut self.members[reader];
-        if !member.wants_replies() {
-            member.stops_reading = Some(position);
-        }
-        member.wants_replies()
+        let slot = &mut self.clients[client];
+        slot.waits_to_read_server = !slot.session.status(now).wants_replies;
+        !slot.waits_to_read_server
     }
 
     #[inline]
-    pub(super) fn handle_replies(&mut self, position: usize, mut bytes: &[u8], cx: &mut Context) {
-        while let Some(connection) =
-            self.connections.get_mut(position).filter(|_| !bytes.is_empty())
-        {
-            let outcome = match (connection.awaited.front(), connection.holder) {
-                (Some(Awaited::Batch(_)), _) => self.handle_lane_replies(position, &mut bytes, cx),
-                (Some(&Awaited::Setup(step)), _) => {
-                    connection.take_setup_reply(&mut bytes).map(|reply| {
-                        let goes_on = reply.is_none_or(|reply| {
-                            self.handle_setup_reply(position, step, &Reply::new(&reply), cx)
-                        });
-                        bytes = if goes_on { bytes } else { &[] };
-                    })
+    pub(super) fn handle_replies(&mut self, id: ConnectionId, mut bytes: &[u8], cx: &mut Context) {
+        while !bytes.is_empty() {
+            let connection = &mut self.connections[id];
+            let goes_on = match connection.holder {
+                _ if connection.has_steps() => match connection.take_frame(&mut bytes) {
+                    Ok(frame) => frame.is_none_or(|frame| self.handle_frame(id, frame, cx)),
+                    Err(Garbled) => false,
+                },
+                Holder::Lane(lane) => self.handle_lane_replies(lane, &mut bytes, cx),
+                _ if !std::mem::replace(&mut connection.has_answered, true)
+                    && is_refusal(bytes) =>
+                {
+                    self.handle_frame(id, Frame::Refusal(Reply::new(bytes).error_text()), cx)
                 }
-                (None, Holder::Member(reader)) => {
-                    let (member, mut due) = (&mut self.members[reader], usize::MAX);
-                    member.reply_bytes += bytes.len();
-                    _ = member.session.handle_replies(bytes, &mut due, cx);
-                    return self.update(reader, cx);
+                Holder::Client(client) if self.clients[client].flushed_at.is_none() => {
+                    return self.deliver(client, bytes, cx);
                 }
-                (None, _) => Err(Garbled),
+                _ => false,
             };
-            if outcome.is_err() {
-                return self.handle_server_eof(position, cx);
+            if !goes_on {
+                return self.close_connection(id, cx);
             }
         }
+        self.serve_waiters(cx);
     }
 
-    pub(super) fn handle_server_eof(&mut self, position: usize, cx: &mut Context) {
-        let Some(connection) = self.connections.get(position) else { return };
-        let is_new = connection.holder == Holder::Greeting;
-        // A reset can destroy the error that says so.
-        let is_full = is_new && self.capacity.handle_full(cx.now);
-        let is_lost = !(connection.is_half_closed || is_full);
-        if is_new && !is_full {
-            self.fail_first_waiter(
-                None,
-                "the server closed a new connection without a word".into(),
-            );
+    pub(super) fn handle_server_eof(&mut self, id: ConnectionId, cx: &mut Context) {
+        let Some(connection) = self.connections.get(id) else { return };
+        if connection.state != State::HalfClosed {
+            self.connections.capacity.handle_lost();
+            if matches!(connection.holder, Holder::Lane(lane) if !self.lanes[lane].is_idle()) {
+                self.actions.push_back(Action::Notice(Notice::ConnectionBroke));
+            }
         }
-        self.remove_connection(position, is_lost, cx);
-        self.serve_waiters(cx);
+        self.close_connection(id, cx);
     }
 
     #[inline]
     pub(super) fn transmit_requests(
         &mut self,
-        position: usize,
+        id: ConnectionId,
         write: impl FnOnce(&[u8]) -> Option<usize>,
     ) {
-        let Some(connection) = self.connections.get_mut(position) else { return };
-        // After a failed write the server's last replies may still be there to read.
-        match write(&connection.output) {
-            Some(sent) if sent < connection.output.len() => connection.output.advance(sent),
-            // Lanes are few, and each would allocate a large buffer again in the next turn.
-            _ if matches!(connection.holder, Holder::Lane { .. }) => connection.output.clear(),
-            _ => connection.output = BytesMut::new(),
+        if self.connections.get(id).is_none_or(|connection| connection.state == State::Dialing) {
+            return;
         }
-        if let Holder::Member(lessee) = connection.holder {
-            let unsent = connection.output.len();
-            if std::mem::replace(&mut self.members[lessee].unsent, unsent) != unsent {
-                self.changed.push_back(lessee);
+        let connection = &mut self.connections[id];
+        connection.transmit(write);
+        if let Holder::Client(client) = connection.holder {
+            let unsent = connection.unsent();
+            if std::mem::replace(&mut self.clients[client].unsent, unsent) != unsent {
+                self.clients.mark_changed(client);
             }
         }
     }
 
-    /// A connection that is being dialled closes when the dial ends.
-    pub(super) fn close_connection(&mut self, position: usize, cx: &mut Context) {
-        if self
-            .connections
-            .get(position)
-            .is_some_and(|connection| connection.holder != Holder::Dialing)
-        {
-            self.remove_connection(position, false, cx);
-        }
+    /// Closes a connection, and tells whoever holds it.
+    pub(super) fn close_connection(&mut self, id: ConnectionId, cx: &mut Context) {
+        self.detach(id, cx);
+        self.connections.close(id);
+        self.serve_waiters(cx);
     }
 
-    /// With `is_lost`, the proxy did not ask for the end.
-    fn remove_connection(&mut self, position: usize, is_lost: bool, cx: &mut Context) {
-        let connection = self.connections.remove(position);
-        let holder = connection.holder;
-        match holder {
-            Holder::Member(member) => {
-                let was_set_up = connection.is_ready() && connection.awaited.is_empty();
-                self.handle_lease_lost(member, cx.now - connection.used_at, was_set_up)
+    pub(super) fn tick_lanes(&mut self, cx: &mut Context) {
+        self.lanes.expire_keys(cx.now);
+        for id in self.lanes.ids() {
+            let (lane, connection) = (&self.lanes[id], self.lanes[id].connection);
+            let is_unused = lane.is_idle()
+                && ((lane.is_retired && !lane.key.writes)
+                    || cx.now >= self.connections[connection].used_at + SAFE_IDLE);
+            let is_new = self.connections[connection].state == State::Dialing;
+            if is_unused && !is_new && self.is_needed_for_wait(id, cx.now) {
+                self.connections[connection].keep_alive(cx.now);
+                self.connections.flush(connection);
+            } else if (is_unused && !is_new) || self.lanes[id].gives_up_reads(cx.now) {
+                self.close_connection(connection, cx);
+            } else {
+                self.hang_up_lane_if_deserted(id, cx);
             }
-            Holder::Lane { .. } => self.handle_lane_lost(position, connection.awaited, is_lost),
-            _ => {}
         }
-        self.pool.forget(position, holder);
-        self.capacity.handle_closed(!matches!(holder, Holder::Dialing | Holder::Greeting), is_lost);
-        self.actions
-            .extend((holder != Holder::Dialing).then_some(Action::Close(Peer::Server(position))));
     }
 
-    /// Returns whether the connection is still open.
-    fn handle_setup_reply(
-        &mut self,
-        position: usize,
-        step: Step,
-        reply: &Reply,
-        cx: &mut Context,
-    ) -> bool {
-        let connection = &mut self.connections[position];
-        let (holder, error) = (connection.holder, reply.error_text());
-        let is_refused = step == Step::Greet
-            && (error.starts_with("ERR max number of") || error.starts_with("DENIED"));
-        if is_refused || !connection.learn(step, reply) {
-            self.handle_failed_step(position, step, &error, cx);
-            return false;
+    /// A write that a pause holds is dropped only when its connection closes. A lane cannot be closed
+    /// for one client, so that happens when all who wait on it have left.
+    pub(super) fn hang_up_lane_if_deserted(&mut self, id: LaneId, cx: &mut Context) {
+        let (lane, connection) = (&self.lanes[id], &self.connections[self.lanes[id].connection]);
+        let has_left = |client| self.clients[client].session.status(cx.now).phase != Phase::Running;
+        let is_deserted =
+            lane.key.writes && lane.is_stalled(cx.now) && lane.clients().all(has_left);
+        if is_deserted && connection.is_ready() && !connection.has_output() {
+            self.connections.half_close(lane.connection);
+            for client in lane.clients().collect::<Vec<_>>() {
+                self.tell(client, Event::HungUp, cx);
+            }
+            self.lanes.retire(id, cx.now);
         }
-        connection.continue_setup();
-        let (is_ready, server) = (connection.is_ready(), connection.server);
-        self.actions.extend(
-            (!connection.output.is_empty()).then_some(Action::Write(Peer::Server(position))),
-        );
-        match step {
-            Step::Greet => cx.shared.needs_password.store(error.starts_with("NOAUTH"), Relaxed),
-            Step::ExplainClose(idle) => self.capacity.handle_timeout(idle),
-            Step::Survey => {
-                let number = |field| reply.info_field(field)?.parse().ok();
-                match number("connected_clients").zip(number("maxclients")) {
-                    Some((clients, maxclients)) => {
-                        self.capacity.handle_survey(clients, maxclients, cx.now)
-                    }
-                    None => self.capacity.handle_failed_survey(cx.now),
+    }
+
+    /// Forgets the lane for the clients whose later writes have made it irrelevant.
+    fn is_needed_for_wait(&mut self, lane: LaneId, now: Instant) -> bool {
+        let mut is_needed = false;
+        for client in self.clients.ids() {
+            let slot = &mut self.clients[client];
+            let has_writes_there = slot.session.status(now).has_writes_elsewhere;
+            slot.write_lane.take_if(|_| !has_writes_there);
+            is_needed |= slot.write_lane == Some(lane);
+        }
+        is_needed
+    }
+
+    #[inline]
+    fn deliver(&mut self, client: ClientId, replies: &[u8], cx: &mut Context) {
+        let slot = &mut self.clients[client];
+        if replies.len() >= LARGE_REPLIES {
+            slot.reads_alone_until = cx.now + ALONE_AFTER_LARGE_REPLIES;
+        }
+        slot.session.handle_replies(replies, cx);
+        self.update(client, cx);
+    }
+
+    /// Returns whether the lane is still of use.
+    #[inline]
+    fn handle_lane_replies(&mut self, id: LaneId, bytes: &mut &[u8], cx: &mut Context) -> bool {
+        match self.lanes[id].read(bytes, cx.now) {
+            Ok(Some(Answered { client: Some(client), replies })) => {
+                self.clients[client].lane = None;
+                self.deliver(client, &replies, cx);
+            }
+            Ok(_) => {}
+            Err(Garbled) => {
+                if let Some(client) = self.lanes[id].client_mid_batch() {
+                    self.clients[client].reads_alone_until = cx.now + ALONE_AFTER_LARGE_REPLIES;
                 }
-            }
-            _ => {}
-        }
-        match holder {
-            Holder::Greeting if is_ready => self.handle_accepted(position, cx),
-            Holder::Member(lessee) if step == Step::LogInAgain && is_ready => {
-                self.handle_logged_in_again(lessee, cx)
-            }
-            Holder::Member(lessee) => {
-                let member = &mut self.members[lessee];
-                if step == Step::RequirePassword {
-                    member.origin = Origin::Client;
-                } else if step == Step::Identify {
-                    member.server = server;
-                }
-                self.changed.extend((!member.session.batch().is_empty()).then_some(lessee));
-            }
-            Holder::Lane { .. } if step == Step::Identify && server == ServerId::Unknown => {
-                self.handle_lane_refused(position, "it may not run INFO", cx);
                 return false;
             }
-            Holder::Lane { .. } => self.connections[position].used_at = cx.now,
-            _ => {}
         }
-        // Handing the connection on may have closed it.
-        self.connections
-            .get(position)
-            .is_some_and(|connection| connection.holder != Holder::Dialing)
+        true
     }
 
-    #[cold]
-    fn handle_failed_step(&mut self, position: usize, step: Step, error: &str, cx: &mut Context) {
-        let code = error.split(' ').next().unwrap_or_default();
-        match (self.connections[position].holder, step) {
-            (Holder::Greeting, _) if code == "DENIED" => {
-                self.fail_first_waiter(Some(error), "the server is in protected mode".into())
+    /// Returns whether the connection is still of use.
+    fn handle_frame(&mut self, id: ConnectionId, frame: Frame, cx: &mut Context) -> bool {
+        let (holder, identity) = (self.connections[id].holder, self.connections[id].identity);
+        match (holder, frame) {
+            (Holder::Pool, Frame::Passed(Step::Verify)) => self.pool.handle_verified(id),
+            (Holder::Lane(lane), Frame::Passed(Step::Address)) if identity == Identity::Unknown => {
+                return self.refuse_lane(lane, "it may not run HELLO and CLIENT INFO".into(), cx);
             }
-            (Holder::Greeting, _) => self.handle_full(error, cx),
-            (Holder::Lane { .. }, Step::Replay) => {
-                return self.handle_lane_refused(
-                    position,
-                    &format!("its login was answered with {code}"),
-                    cx,
-                );
+            (Holder::Lane(lane), Frame::Failed(_, error)) => {
+                let code = error.split(' ').next().unwrap_or_default();
+                return self.refuse_lane(lane, format!("its login was answered with {code}"), cx);
             }
-            (Holder::Member(lessee), Step::RequirePassword) => {
-                let error = if error.is_empty() { PROTECTED_MODE } else { error };
-                self.members[lessee].session.end_with_error("protected mode", error.as_bytes())
+            (Holder::Client(client), Frame::Passed(step)) => {
+                let slot = &mut self.clients[client];
+                if step == Step::RequirePassword && slot.kind == Kind::Remote {
+                    slot.kind = Kind::Client;
+                } else if step == Step::Address && slot.identity != Identity::NotAsked {
+                    slot.identity = identity;
+                }
+                self.clients.mark_changed(client);
             }
-            (Holder::Member(lessee), Step::Replay) => {
-                self.members[lessee].session.end("its state could not be replayed")
+            (Holder::Client(client), Frame::Push(push)) => {
+                self.clients[client].session.handle_replies(&push, cx);
+                self.clients.mark_changed(client);
             }
-            (Holder::Member(lessee), Step::ExplainClose(_)) => {
-                self.members[lessee].session.handle_server_eof()
+            (Holder::Client(client), Frame::Refusal(error)) => {
+                self.turn_away(client, &error, cx);
+                return false;
             }
-            _ => {}
+            (Holder::Client(client), Frame::Failed(step, error)) => {
+                let (reason, error) = match step {
+                    Step::RequirePassword if error.is_empty() => {
+                        ("protected mode", Some(PROTECTED_MODE))
+                    }
+                    Step::RequirePassword => ("protected mode", Some(&*error)),
+                    _ if self.clients[client].has_client() => {
+                        ("its state could not be replayed", None)
+                    }
+                    _ => ("the server no longer accepts the client's login", None),
+                };
+                self.tell(client, Event::Failed { reason, error }, cx);
+                return false;
+            }
+            (_, Frame::Passed(_)) => {}
+            (_, Frame::Failed(..) | Frame::Refusal(_) | Frame::Push(_)) => return false,
         }
-        self.connections[position].fail();
-        self.close_connection(position, cx);
-        self.serve_waiters(cx);
+        self.connections.flush(id);
+        true
+    }
+
+    fn turn_away(&mut self, client: ClientId, error: &str, cx: &mut Context) {
+        let is_full = error.starts_with("ERR");
+        if self.clients[client].has_client() {
+            let cause = if is_full { "has reached maxclients" } else { "is in protected mode" };
+            self.actions
+                .push_back(Action::Notice(Notice::NoConnection(format!("the server {cause}"))));
+            is_full.then(|| self.tell(client, Event::ServerFull, cx));
+        }
+        self.tell(client, Event::Refused(error), cx);
+    }
+
+    /// The lane's clients keep to their own connections, and nothing fails.
+    fn refuse_lane(&mut self, lane: LaneId, cause: String, cx: &Context) -> bool {
+        self.lanes.retire(lane, cx.now + BARRED_AFTER_REFUSAL);
+        let login = self.lanes[lane].key.profile.login.as_ref();
+        let user =
+            login.map_or("default".into(), |login| String::from_utf8_lossy(&login.user)).into();
+        self.actions.push_back(Action::Notice(Notice::NoLane { user, cause }));
+        false
+    }
+
+    /// Tells the holder of a connection that is about to go.
+    fn detach(&mut self, id: ConnectionId, cx: &mut Context) {
+        let connection = &mut self.connections[id];
+        let (is_unproven, is_set_up) =
+            (connection.is_unproven, matches!(connection.identity, Identity::Known(_)));
+        match std::mem::replace(&mut connection.holder, Holder::Nobody) {
+            Holder::Client(client) => {
+                let slot = &mut self.clients[client];
+                (slot.own, slot.unsent, slot.is_ahead_of_own) = (Own::None, 0, false);
+                match is_unproven && slot.flushed_at.is_none() {
+                    true => self.pool.waiters.push_back((client, slot.wait(cx.now))),
+                    false => self.tell(client, Event::ServerEof, cx),
+                }
+            }
+            Holder::Lane(lane) => {
+                if !is_set_up {
+                    self.lanes.retire(lane, cx.now + BARRED_AFTER_FAILURE);
+                }
+                self.give_up_lane(lane, cx)
+            }
+            Holder::Pool => self.pool.forget(id),
+            Holder::Nobody => {}
+        }
+    }
+
+    /// Reads are sent again on their clients' own connections. A write never is.
+    fn give_up_lane(&mut self, id: LaneId, cx: &mut Context) {
+        let lane = self.lanes.remove(id);
+        let carried_writes = lane.key.writes;
+        for LaneBatch { client, content, .. } in lane.into_batches() {
+            let Some(client) = client else { continue };
+            self.clients[client].lane = None;
+            match content {
+                Content::Reads { request, .. } => {
+                    self.clients[client].retry = Some(Box::new(request))
+                }
+                Content::Writes => self.tell(
+                    client,
+                    Event::Failed { reason: "its shared lane broke", error: None },
+                    cx,
+                ),
+                Content::Wait => {}
+            }
+            self.clients.mark_changed(client);
+        }
+        for client in if carried_writes { self.clients.ids() } else { Vec::new() } {
+            if self.clients[client].write_lane.take_if(|lane| *lane == id).is_some() {
+                self.tell(client, Event::WritesLost { were_shared: true }, cx);
+            }
+        }
     }
 }

@@ -214,12 +214,6 @@ impl Policy {
         hooks[command.spec.id].concern(command, &self.key_sample) || !self.has_identified(client)
     }
 
-    /// Like [`concerns`](Self::concerns), for any client that has been admitted.
-    #[inline]
-    pub fn concerns_request(&self, command: &Command) -> bool {
-        self.hooks[command.spec.id].concern(command, &self.key_sample)
-    }
-
     pub fn judge_request(&self, input: &RuleInput, sink: &mut dyn FindingSink) -> Plan {
         let mut plan = Plan::default();
         self.add_to_plan(input, &mut plan, sink);

@@ -16,13 +16,13 @@ pub static RULE: Rule = Rule {
 With `rewrite` the proxy walks the database with SCAN, in steps of about a millisecond, and answers \
 with one array without duplicates. The walk sees the client's earlier writes and none of its later \
 ones, but it is no snapshot of other clients' writes, and the order differs from Redis's. Walks that run \
-at the same time share that millisecond, and past `max_walks` they wait their turn. Past another limit \
+at the same time share that millisecond, the oldest first, and past `max_walks` they wait their turn. Equal \
+requests that are waiting share the next walk. Past another limit \
 the client gets an error and the log a finding, never a short list.
 
 A user whom Redis would refuse KEYS gets that refusal. The proxy learns that by queuing KEYS in a transaction \
 and discarding it. Where that is impossible, as for a user who may not run MULTI, and inside the client's own \
-MULTI, KEYS is forwarded while the database is small, and refused when it is large or its size is unknown. Under \
-CLIENT REPLY OFF or SKIP, KEYS is refused.
+MULTI, KEYS is forwarded while the database is small, and refused when it is large or its size is unknown.
 
 A COUNT above `max_count` in SCAN, HSCAN, SSCAN or ZSCAN is lowered to that, with `block` too, since COUNT is only a \
 hint. In an `[[allow]]` entry for KEYS, `key` is matched against the pattern.",
@@ -112,7 +112,7 @@ impl Keys {
             }
             _ if cx.client.replies != Replies::Counted => (
                 Action::Block,
-                "KEYS cannot become a SCAN walk on a connection whose replies are off or uncounted",
+                "KEYS cannot become a SCAN walk on a connection whose replies are uncounted",
             ),
             _ if !cx.client.in_transaction => {
                 cx.rewrite(Rewrite::Walk(self.limits));
@@ -148,7 +148,7 @@ mod tests {
         let mut harness = Harness::of(&RULE, Action::Rewrite);
         assert!(matches!(harness.send("keys *").rewrite, Some(Rewrite::Walk(_))));
         assert!(!harness.flags("KEYS a b"));
-        harness.client.replies = Replies::Off;
+        harness.client.replies = Replies::Uncounted;
         assert!(harness.send("KEYS *").refusal.is_some());
     }
 

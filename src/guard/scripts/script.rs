@@ -54,7 +54,7 @@ impl<'a> ScriptSource<'a> {
                 Self::Name(ScriptName::Sha(hex::FromHex::from_hex(command.arg(1)?).ok()?))
             }
             ScriptRole::CallFunction => Self::Name(ScriptName::function(command.arg(1)?)),
-            ScriptRole::DropLibraries => return None,
+            ScriptRole::DropLibraries | ScriptRole::Exists => return None,
         })
     }
 

@@ -7,6 +7,7 @@ use tokio::task::JoinSet;
 use super::{HelloReply, error_reply, names_a_server, send_hello};
 use crate::{
     command::Spec,
+    guard::Client,
     proxy::{
         backend::{Backend, Target, WhenDown},
         endpoint::Endpoint,
@@ -56,7 +57,7 @@ async fn check(endpoint: Arc<Endpoint>) {
 struct HiddenAddresses;
 
 impl Addresses for HiddenAddresses {
-    fn translate(&self, command: Option<&Spec>, reply: &[u8]) -> Option<Vec<u8>> {
+    fn translate(&self, _: &Client, command: Option<&Spec>, reply: &[u8]) -> Option<Vec<u8>> {
         let (code, reason) = match command {
             Some(spec) if spec.name == "SENTINEL" => ("ERR respguard[sentinel]", IS_SENTINEL),
             None if !names_a_server(reply) => return None,

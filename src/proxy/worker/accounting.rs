@@ -30,8 +30,8 @@ impl Worker {
             let share = limit / health.clients.load(Relaxed).max(1);
             match largest.max_by_key(|&((_, bytes), _)| bytes) {
                 Some(((client, bytes), server)) if bytes as u64 > share => {
-                    let shed = |server: &mut Server, _: &mut Io, _: &mut Context| {
-                        server.router.shed(client, "limits.total_buffer")
+                    let shed = |server: &mut Server, _: &mut Io, cx: &mut Context| {
+                        server.router.shed(client, "limits.total_buffer", cx)
                     };
                     self.with_server_boxed(server, Box::new(shed))
                 }

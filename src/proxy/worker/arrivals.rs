@@ -66,7 +66,7 @@ impl Worker {
                 self.with_server(position, |server, io, cx| {
                     server.add_client(client, arrival, io, cx);
                     if let Phase::Draining { ttls_by, .. } = phase {
-                        server.router.handle_drain(ttls_by);
+                        server.router.handle_drain(ttls_by, cx);
                     }
                 });
             }

@@ -30,7 +30,7 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(100);
-const BUSY_TICK: Duration = Duration::from_millis(5);
+const SHORTEST_TICK: Duration = Duration::from_millis(2);
 const READ_BUFFER: usize = 128 * 1024;
 
 /// With many busy clients, this many are answered at a time, while their sockets are in the cache.
@@ -92,7 +92,7 @@ impl Worker {
                 .iter()
                 .map(|endpoint| Cache::new(endpoint.policy.clone()))
                 .collect(),
-            state: WorkerState::default(),
+            state: WorkerState::new(fastrand::u64(..)),
             recorder: env.outputs.recorder(),
             phase: Phase::Serving,
             published: [0; 3],
@@ -105,9 +105,11 @@ impl Worker {
         let (mut events, mut now) = (Events::with_capacity(1024), Instant::now());
         let (mut ticked_at, mut published_at) = (now, now);
         while !self.is_finished() {
-            let is_busy = self.io.waits_for_audit
-                || self.servers.iter().any(|(_, server)| server.router.is_busy(now));
-            let next_tick = ticked_at + if is_busy { BUSY_TICK } else { TICK };
+            let deadlines = self.servers.iter().filter_map(|(_, it)| it.router.poll_deadline(now));
+            let wanted = deadlines.chain(self.io.waits_for_audit.then_some(now)).min();
+            let next_tick = wanted.map_or(ticked_at + TICK, |at| {
+                at.clamp(ticked_at + SHORTEST_TICK, ticked_at + TICK)
+            });
             let has_unread = !(self.io.unread.is_empty() || self.io.waits_for_audit);
             let timeout =
                 if has_unread { Duration::ZERO } else { next_tick.saturating_duration_since(now) };
@@ -134,9 +136,9 @@ impl Worker {
             self.with_server(server, |server, _, cx| {
                 server
                     .router
-                    .take_jobs()
+                    .take_procedures()
                     .into_iter()
-                    .for_each(|job| job.abandon("the proxy stopped", cx))
+                    .for_each(|procedure| procedure.abandon("the proxy stopped", cx))
             });
         }
         self.publish();
@@ -293,7 +295,9 @@ impl Worker {
                 let ttls_by = Instant::now() + self.env.config.limits.drain_timeout / 2;
                 self.phase = Phase::Draining { settle, ttls_by };
                 for server in self.server_positions() {
-                    self.with_server(server, |server, _, _| server.router.handle_drain(ttls_by));
+                    self.with_server(server, |server, _, cx| {
+                        server.router.handle_drain(ttls_by, cx)
+                    });
                 }
             }
             Message::Stop => self.phase = Phase::Stopped,
@@ -331,9 +335,11 @@ impl Worker {
         }
         let backend = self.servers[position].tasks.backend.clone();
         if let Target::Server(upstream) = backend.target() {
-            let (successor, jobs) =
-                (self.server_for(&backend, &upstream), self.servers[position].router.take_jobs());
-            self.servers[successor].router.add_jobs(jobs);
+            let successor = self.server_for(&backend, &upstream);
+            let procedures = self.servers[position].router.take_procedures();
+            self.with_server(successor, |server, _, cx| {
+                server.router.add_procedures(procedures, cx)
+            });
         }
     }
 
@@ -342,7 +348,10 @@ impl Worker {
             Phase::Serving => false,
             Phase::Draining { settle, .. } => {
                 self.mailbox.clients.load(Relaxed) == 0
-                    && self.servers.iter().all(|(_, server)| server.router.is_finished(settle))
+                    && self
+                        .servers
+                        .iter()
+                        .all(|(_, server)| server.router.is_finished(settle, Instant::now()))
             }
             Phase::Stopped => true,
         }

@@ -19,6 +19,7 @@ use super::{error_reply, names_a_server};
 use crate::{
     command::Spec,
     config::{Address, ClusterConfig, Upstream},
+    guard::Client,
     proxy::{
         admission::Acceptor,
         backend::{Backend, Target, WhenDown},
@@ -134,7 +135,7 @@ impl Translator {
 }
 
 impl Addresses for Translator {
-    fn translate(&self, command: Option<&Spec>, reply: &[u8]) -> Option<Vec<u8>> {
+    fn translate(&self, _: &Client, command: Option<&Spec>, reply: &[u8]) -> Option<Vec<u8>> {
         let format = match command.map(|spec| spec.name) {
             None if !names_a_server(reply) => return None,
             None => Format::Redirection,
