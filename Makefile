@@ -43,6 +43,7 @@ check: lint ## What CI runs: lint, and test on Redis 7.0 and 8 and Valkey 9 (nee
 	$(WITH) valkey-server=9 -- cargo test --locked
 	$(WITH) redis-server=8 -- cargo test --locked --test browser
 	$(WITH) redis-server=8 promtool -- cargo test --locked --test promtool
+	$(WITH) redis-server=8 kvrocks=2.14 -- cargo test --locked --test kvrocks
 
 test-all: ## Test on Redis 6.2, 7.0 and 8 and on Valkey 9 (needs micromamba)
 	$(WITH) redis-server=6.2 -- cargo test --locked

@@ -5,6 +5,7 @@
 #
 #   server                           any Redis or Valkey: TEST_SERVER, one on PATH, or a fetched one
 #   redis-server=7.0                 that version, from conda-forge; also valkey-server=9
+#   kvrocks=2.14                     likewise, but it is not named in TEST_SERVER
 #   promtool, nutcracker, haproxy    the one on PATH, or Debian's
 #
 # A server is also named in TEST_SERVER. Nothing here needs root or starts a service, and all but
@@ -18,6 +19,7 @@ main() {
     case $1 in
       server) need_any_server ;;
       redis-server=* | valkey-server=*) need_conda_server "$1" ;;
+      kvrocks=*) need_conda "$1" ;;
       promtool) have promtool || need_debian prometheus promtool ;;
       nutcracker | haproxy) have "$1" || need_debian "$1" "$1" ;;
       *) fail "cannot provide '$1'; the top of this script lists what it can" ;;
@@ -50,7 +52,13 @@ need_any_server() {
 }
 
 need_conda_server() {
-  local package=$1 program=${1%%=*} home="$tools/conda/${1/=/-}"
+  need_conda "$1"
+  TEST_SERVER="$(command -v "${1%%=*}")"
+  export TEST_SERVER
+}
+
+need_conda() {
+  local package=$1 home="$tools/conda/${1/=/-}"
   if [[ ! -e $home/complete ]]; then
     have micromamba || fail "$package comes from conda-forge, which needs micromamba on PATH"
     echo "Fetching $package into $home" >&2
@@ -59,7 +67,6 @@ need_conda_server() {
     touch "$home/complete"
   fi
   PATH="$home/bin:$PATH"
-  export TEST_SERVER="$home/bin/$program"
 }
 
 need_debian() {

@@ -31,4 +31,5 @@ pub mod support;
 mod tls;
 mod ttl;
 mod ttl_model;
+mod twin;
 mod undo;

@@ -73,11 +73,11 @@ fn the_proxy_can_require_a_certificate() {
     let (ca, stranger) = (Authority::new("ca"), Authority::new("stranger"));
     let (server, proxy) =
         start(&format!("[tls]\nclient_ca = {:?}\n{}", ca.path(), ca.issue("proxy").settings("")));
-    assert!(ping(&mut ca.connect(&proxy, None)).is_err());
-    assert!(ping(&mut ca.connect(&proxy, Some(&stranger.issue("app")))).is_err());
+    assert!(ping(&mut ca.connect(&proxy.address, None)).is_err());
+    assert!(ping(&mut ca.connect(&proxy.address, Some(&stranger.issue("app")))).is_err());
     assert!(!proxy.connect().send(&["PING"]).rest().contains("PONG"));
     assert_eq!(server.calls("ping"), 0);
-    ping(&mut ca.connect(&proxy, Some(&ca.issue("app")))).unwrap();
+    ping(&mut ca.connect(&proxy.address, Some(&ca.issue("app")))).unwrap();
 }
 
 #[test]
@@ -85,19 +85,19 @@ fn certificates_reload_and_a_bad_file_keeps_the_old_ones() {
     let (old, new) = (Authority::new("old"), Authority::new("new"));
     let (served, next) = (old.issue("proxy"), new.issue("proxy"));
     let (_server, proxy) = start(&format!("[tls]\n{}", served.settings("")));
-    let mut old_client = old.connect(&proxy, None);
+    let mut old_client = old.connect(&proxy.address, None);
     ping(&mut old_client).unwrap();
 
     fs::write(&served.cert, "-----BEGIN CERTIFICATE-----\nhalf written").unwrap();
     proxy.logged("keeping the old certificates: cannot read");
     fs::copy(&next.cert, &served.cert).unwrap();
     proxy.logged("keeping the old certificates: cannot use");
-    ping(&mut old.connect(&proxy, None)).unwrap();
+    ping(&mut old.connect(&proxy.address, None)).unwrap();
 
     fs::copy(&next.key, &served.key).unwrap();
     proxy.logged("reloaded the certificates");
-    ping(&mut new.connect(&proxy, None)).unwrap();
-    assert!(ping(&mut old.connect(&proxy, None)).is_err());
+    ping(&mut new.connect(&proxy.address, None)).unwrap();
+    assert!(ping(&mut old.connect(&proxy.address, None)).is_err());
     ping(&mut old_client).unwrap();
 }
 
@@ -108,7 +108,7 @@ fn a_large_pipeline_survives_a_reader_that_waits() {
     let config =
         format!("[tls]\nupstream_ca = {:?}\n{}", ca.path(), ca.issue("proxy").settings(""));
     let proxy = Proxy::launch(&config, &["--upstream", &format!("rediss://localhost:{port}")]);
-    let (mut client, mut expected) = (ca.connect(&proxy, None), String::new());
+    let (mut client, mut expected) = (ca.connect(&proxy.address, None), String::new());
     // With values of 40 KB, Redis 8.8 may fail its own TLS write to a reader that waits.
     for number in 0..6000 {
         let value = format!("{number:08}").repeat(500);
@@ -135,7 +135,7 @@ fn lanes_are_shared_over_tls() {
         let _stop = SetOnDrop(&done);
         for id in 0..4 {
             server.call(&format!("SET key:{id} {id}"));
-            let (mut client, done) = (ca.connect(&proxy, None), &done);
+            let (mut client, done) = (ca.connect(&proxy.address, None), &done);
             scope.spawn(move || {
                 while !done.load(Relaxed) {
                     expect(&mut client, &format!("GET key:{id}"), &format!("$1\r\n{id}\r\n"))
@@ -244,19 +244,20 @@ impl Authority {
         self.folder.path().join("ca.pem")
     }
 
-    /// A certificate for `localhost`.
+    /// A certificate for `localhost`, whose common name is `holder`.
     pub fn issue(&self, holder: &str) -> Identity {
         let [cert, key] =
             ["crt", "key"].map(|kind| self.folder.path().join(format!("{holder}.{kind}")));
-        let (params, pair) =
+        let (mut params, pair) =
             (CertificateParams::new(["localhost".into()]).unwrap(), KeyPair::generate().unwrap());
+        params.distinguished_name.push(DnType::CommonName, holder);
         fs::write(&cert, params.signed_by(&pair, &self.issuer).unwrap().pem()).unwrap();
         fs::write(&key, pair.serialize_pem()).unwrap();
         Identity { cert, key }
     }
 
     /// A client that trusts this CA alone.
-    fn connect(&self, proxy: &Proxy, identity: Option<&Identity>) -> TlsClient {
+    pub fn connect(&self, address: &str, identity: Option<&Identity>) -> TlsClient {
         let mut roots = RootCertStore::empty();
         roots.add(self.issuer.der().clone()).unwrap();
         #[expect(deprecated, reason = "there is only one provider")]
@@ -271,7 +272,7 @@ impl Authority {
             None => builder.with_no_client_auth(),
         };
         let connection = ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap());
-        StreamOwned::new(connection.unwrap(), proxy.connect().socket.into())
+        StreamOwned::new(connection.unwrap(), Wire::connect(address).socket.into())
     }
 }
 

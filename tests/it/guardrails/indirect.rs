@@ -1,8 +1,6 @@
 //! Commands that reach a key or the server by another way than the plain one.
 
-use std::{fs, process::Command};
-
-use tempfile::TempDir;
+use std::fs;
 
 use crate::support::*;
 
@@ -43,7 +41,7 @@ fn a_script_cannot_reconfigure_a_cluster() {
 
 #[test]
 fn the_default_rules_cover_debugging_functions_and_search() {
-    let (server, _module) = server_with_module(&[]);
+    let server = Server::with_module(MODULE, &[]);
     let proxy = Proxy::start(&server, "", &[]);
     let admin = [
         ("SCRIPT DEBUG SYNC", true),
@@ -135,7 +133,7 @@ fn the_delete_class_covers_every_way_to_lose_a_key() {
 
 #[test]
 fn a_modules_commands_are_judged_like_any_other() {
-    let (server, _module) = server_with_module(&[]);
+    let server = Server::with_module(MODULE, &[]);
     let proxy = Proxy::start(&server, READ_ONLY, &["--audit", "log"]);
     assert_eq!(proxy.call("JSON.GET user:1"), "+OK¶");
     assert!(proxy.call("json.set user:1 $ 1").contains("JSON.SET is not allowed here"));
@@ -158,7 +156,7 @@ fn a_modules_commands_are_judged_like_any_other() {
 
 #[test]
 fn a_user_who_may_not_ask_about_a_command_gets_the_strict_verdict_and_affects_nobody() {
-    let (server, _module) = server_with_module(&["user limited on >pw ~* +@all -command"]);
+    let server = Server::with_module(MODULE, &["user limited on >pw ~* +@all -command"]);
     let by_name =
         "[[rule]]\nid = 'no-set'\naction = 'block'\ncommand = 'JSON.SET'\nmessage = 'No.'\n";
     let proxy = Proxy::start(&server, &[SECRETS, by_name].concat(), &[]);
@@ -187,14 +185,4 @@ fn assert_verdicts(proxy: &Proxy, rule: &str, lines: &[(&str, bool)]) {
         let reply = proxy.call(line);
         assert_eq!(reply.contains(&format!("respguard[{rule}]")), is_refused, "{line}: {reply}");
     }
-}
-
-fn server_with_module(config: &[&str]) -> (Server, TempDir) {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("module.c"), MODULE).unwrap();
-    let mut compiler = Command::new("cc");
-    compiler.args(["-shared", "-fPIC", "-w", "module.c", "-o", "module.so"]).current_dir(&folder);
-    assert!(compiler.status().unwrap().success());
-    let load = format!("loadmodule {:?}", folder.path().join("module.so"));
-    (Server::start(&[&[&*load], config].concat()), folder)
 }

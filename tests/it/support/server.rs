@@ -38,6 +38,17 @@ impl Server {
         Self::start_on(free_port(), config)
     }
 
+    /// With a module that is compiled from this C source.
+    pub fn with_module(source: &str, config: &[&str]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("module.c"), source).unwrap();
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", "-w", "module.c", "-o", "module.so"]);
+        assert!(compiler.current_dir(&folder).status().unwrap().success());
+        let load = format!("loadmodule {:?}", folder.path().join("module.so"));
+        Self::start(&[&[&*load], config].concat())
+    }
+
     pub fn start_on(port: u16, config: &[&str]) -> Self {
         Self::launch(port, config, &[])
     }

@@ -1,0 +1,74 @@
+//! A client that hangs up takes back a command that the server has not run.
+
+use super::harness::*;
+use crate::support::*;
+
+/// Eight workers send `line` during a write pause and give up. Returns the jobs and the counter.
+fn after_giving_up(line: &str) -> [i64; 2] {
+    twin(&[], "", |server, app| {
+        server.connect().pipeline(&["RPUSH jobs 1 2 3 4 5 6 7 8 9 10", "SET n 0"]);
+        let mut workers: [_; 8] = app.busy_clients(&[], &["LPOP none", "DEL none"]);
+        server.call("CLIENT PAUSE 20000 WRITE");
+        app.at_once(|| workers.iter_mut().for_each(|worker| _ = worker.send(&[line])));
+        eventually("the pause holds a command", || blocked(server) > 0);
+        workers.iter_mut().for_each(|worker| _ = worker.half_close());
+        workers.into_iter().for_each(leave);
+        eventually("the server has seen them leave", || blocked(server) == 0);
+        server.call("CLIENT UNPAUSE");
+        ["LLEN jobs", "INCRBY n 0"].map(|line| server.connect().integer(line))
+    })
+}
+
+#[test]
+fn workers_that_give_up_during_a_write_pause_lose_no_job() {
+    assert_eq!(after_giving_up("LPOP jobs"), [10, 0]);
+}
+
+#[test]
+fn increments_that_are_given_up_during_a_write_pause_do_not_run() {
+    assert_eq!(after_giving_up("INCR n"), [10, 0]);
+}
+
+#[test]
+fn a_client_that_gives_up_during_a_write_pause_takes_no_other_clients_write_with_it() {
+    let replies = twin(&[], "", |server, app| {
+        let [mut leaver, mut stayer] = app.busy_clients(&[], &["DEL none"]);
+        server.call("CLIENT PAUSE 20000 WRITE");
+        app.at_once(|| {
+            leaver.send(&["INCR left"]);
+            stayer.send(&["INCR stayed"]);
+        });
+        eventually("the pause holds a command", || blocked(server) > 0);
+        drop(leaver);
+        app.visit(&["GET k"]);
+        server.call("CLIENT UNPAUSE");
+        [stayer.reply(), stayer.call("INCR stayed")]
+    });
+    assert_eq!(replies, [":1¶", ":2¶"]);
+}
+
+#[test]
+fn a_blocked_consumer_that_leaves_takes_no_job_and_its_later_commands_never_run() {
+    let replies = twin(&[], "", |server, app| {
+        let [mut consumer, mut producer] = app.busy_clients(&[], &["DEL none"]);
+        consumer.send(&["BLPOP jobs 0", "SET late 1"]);
+        eventually("the consumer waits", || blocked(server) == 1);
+        drop(consumer);
+        eventually("the server has seen it leave", || blocked(server) == 0);
+        ["RPUSH jobs a", "LLEN jobs", "EXISTS late"].map(|line| producer.call(line))
+    });
+    assert_eq!(replies, [":1¶", ":1¶", ":0¶"]);
+}
+
+#[test]
+fn a_busy_client_that_half_closes_still_gets_its_replies() {
+    let replies = twin(&[], "", |_, app| {
+        let [mut writer, mut reader] = app.busy_clients(&[], &["SET k v", "GET k"]);
+        app.at_once(|| {
+            writer.send(&["INCR n", "INCR n"]).half_close();
+            reader.send(&["GET k", "GET none"]).half_close();
+        });
+        [writer.rest(), reader.rest()]
+    });
+    assert_eq!(replies, [":1¶:2¶", "$1¶v¶$-1¶"]);
+}
