@@ -28,9 +28,11 @@ fn kill_named(server: &Server, name: &str) -> String {
 fn killing_or_deleting_a_user_closes_its_busy_clients() {
     for order in ["CLIENT KILL USER app", "ACL DELUSER app"] {
         let replies = twin(&[USER], "", |server, app| {
+            let mut bystander = app.client(&["PING"]);
             let mut clients = [(); 4].map(|()| app.client(&[LOGIN]));
             app.keep_busy(&mut clients, &["GET k", "DEL none"], A_WHILE);
             server.call(order);
+            assert_eq!(bystander.call("PING"), "+PONG¶");
             clients.map(|mut client| client.try_call("GET k"))
         });
         assert_eq!(replies, [const { None }; 4], "{order}");
@@ -52,6 +54,7 @@ fn killing_one_busy_client_closes_it_and_no_other() {
 #[test]
 fn the_servers_timeout_closes_clients_that_have_gone_idle() {
     let rests = twin(&[USER, TIMEOUT], "", |_, app| {
+        let _spared = app.client(&["SUBSCRIBE news"]);
         let [first, second] = app.busy_clients(&[LOGIN], &["GET k"]);
         [first, second, app.client(&["PING"]), app.connect()].map(|mut client| client.rest())
     });
