@@ -25,26 +25,21 @@ fn lanes(admin: &mut Wire) -> Vec<String> {
 
 /// Two clients take turns at `line` until a lane has carried it.
 fn busy_pair(proxy: &Proxy, admin: &mut Wire, login: &str, line: &str) -> [Wire; 2] {
-    let name = line.split(' ').next().unwrap();
-    pair_on_lane(proxy, admin, login, name, |client| assert!(!client.call(line).starts_with('-')))
-}
-
-/// Two clients take turns at `send` until a lane has carried the command called `last`.
-fn pair_on_lane(
-    proxy: &Proxy,
-    admin: &mut Wire,
-    login: &str,
-    last: &str,
-    send: impl Fn(&mut Wire),
-) -> [Wire; 2] {
     let mut pair = [proxy.connect(), proxy.connect()];
     pair.iter_mut().for_each(|client| _ = client.call(login));
-    let carried = format!("cmd={}", last.to_lowercase());
-    eventually("a lane is in use", || {
-        (0..50).for_each(|turn| send(&mut pair[turn % 2]));
-        lanes(admin).iter().any(|lane| lane.contains(&carried))
-    });
+    eventually(&format!("a lane carries {line}"), || takes_lane(&mut pair, admin, &[line]));
     pair
+}
+
+/// The clients take turns at `batch`. Returns whether a lane has carried its last command.
+fn takes_lane(pair: &mut [Wire; 2], admin: &mut Wire, batch: &[&str]) -> bool {
+    for turn in 0..50 {
+        let replies = pair[turn % 2].pipeline(batch);
+        assert!(replies.iter().all(|reply| !reply.starts_with('-')), "{replies:?}");
+    }
+    let last = batch.last().unwrap().split(' ').next().unwrap();
+    let carried = format!("cmd={} ", last.to_lowercase());
+    lanes(admin).iter().any(|lane| lane.contains(&carried))
 }
 
 /// The id in a line of CLIENT LIST.
@@ -75,10 +70,44 @@ fn the_setting_says_what_is_shared() {
 }
 
 #[test]
-fn scripts_and_collections_take_a_lane_once_they_have_proved_small() {
+fn reads_and_writes_with_small_replies_take_a_lane() {
     let (server, proxy) = start("");
-    for line in ["EVAL \"return 1\" 0", "HGETALL h"] {
-        busy_pair(&proxy, &mut server.connect(), "PING", line);
+    let (mut admin, mut pair) = (server.connect(), [proxy.connect(), proxy.connect()]);
+    let batches: [&[&str]; 6] = [
+        &["HGETALL h"],
+        &["GET k", "MGET a b"],
+        &["SET k v NX EX 60"],
+        &["HSET h f v", "EXPIRE h 60"],
+        &["LPUSH l x", "DEL l"],
+        &["INCR n", "EXISTS n"],
+    ];
+    for batch in batches {
+        eventually(&format!("a lane carries {batch:?}"), || {
+            takes_lane(&mut pair, &mut admin, batch)
+        });
+    }
+}
+
+#[test]
+fn anything_else_keeps_to_the_clients_own_connection_however_small_its_replies_have_been() {
+    let (server, proxy) = start("");
+    let (mut admin, mut pair) = (server.connect(), [proxy.connect(), proxy.connect()]);
+    let batches: [&[&str]; 9] = [
+        &["EVAL \"return 1\" 0"],
+        &["MULTI", "DEL none", "EXEC"],
+        &["LPOP none"],
+        &["SPOP none"],
+        &["GETDEL none"],
+        &["GETEX none"],
+        &["GETSET k v"],
+        &["SET k v GET"],
+        &["SET k v", "MGET k"],
+    ];
+    for batch in batches {
+        for line in ["GET k", "DEL none"] {
+            eventually("a lane is open", || takes_lane(&mut pair, &mut admin, &[line]));
+        }
+        assert!(!(0..2).any(|_| takes_lane(&mut pair, &mut admin, batch)), "{batch:?}");
     }
 }
 

@@ -102,8 +102,34 @@ fn an_ordinary_error_of_a_script_does_not_tie_its_client_to_a_connection() {
 
 #[test]
 fn a_connection_that_others_can_refer_to_is_not_reused() {
-    let (_server, proxy) = start("[limits]\nupstream_connections = 1");
-    assert_ne!(visit(&proxy, &["CLIENT ID"]), visit(&proxy, &["CLIENT ID"]));
+    let (server, proxy) = start("[limits]\nupstream_connections = 1");
+    for line in ["CLIENT ID", "CLIENT INFO", "CLIENT LIST", "HELLO", "HELLO 3"] {
+        let id = id_of(&mut proxy.connect(), &server, line);
+        assert_ne!(id_of(&mut proxy.connect(), &server, "PING"), id, "{line}");
+    }
+}
+
+/// Runs `line` and leaves. Returns the id of the client's connection, as an operator sees it.
+fn id_of(client: &mut Wire, server: &Server, line: &str) -> String {
+    client.pipeline(&[line, "CLIENT SETNAME here"]);
+    let list = server.call("CLIENT LIST");
+    let row = payload(&list).lines().find(|row| row.contains("name=here")).unwrap();
+    client.call("CLIENT SETNAME ''");
+    client.half_close().rest();
+    row.split(' ').next().unwrap().to_owned()
+}
+
+#[test]
+fn without_a_cap_no_client_loses_its_connection() {
+    let server = Server::start(&["maxclients 10"]);
+    let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+    let join = || {
+        let mut client = proxy.connect();
+        (client.call("CLIENT SETNAME kept") == "+OK¶").then_some(client)
+    };
+    let clients: Vec<_> = std::iter::from_fn(join).take(10).collect();
+    assert!((5..10).contains(&clients.len()), "{}", clients.len());
+    assert_eq!(admin.call("CLIENT LIST").matches("name=kept").count(), clients.len());
 }
 
 #[test]
@@ -188,9 +214,9 @@ fn server_with_users(more: &str) -> Server {
 }
 
 #[test]
-fn many_clients_of_two_proxies_work_in_front_of_a_small_maxclients() {
+fn with_a_cap_many_clients_of_two_proxies_work_in_front_of_a_small_maxclients() {
     let server = server_with_users("maxclients 30");
-    let config = "[limits]\nconnect_timeout = '30s'";
+    let config = "[limits]\nupstream_connections = 10\nconnect_timeout = '30s'";
     let proxies = [(); 2].map(|()| Proxy::start(&server, config, &["--workers", "2"]));
     proxies.iter().for_each(|proxy| crowd_works(proxy, 0..4));
     thread::scope(|scope| {
@@ -267,10 +293,10 @@ fn a_client_that_meets_a_replica_gets_a_new_connection_next() {
     let mut admin = server.connect();
     visit(&proxy, &["GET k"]);
     admin.call(&format!("REPLICAOF 127.0.0.1 {}", free_port()));
-    let replies = visit(&proxy, &["HELLO", "SET k 1"]);
-    assert!(replies.contains("-READONLY") && replies.contains("¶id¶:"), "{replies}");
-    let next = proxy.connect().integer("CLIENT ID");
-    assert!(!replies.contains(&format!("¶id¶:{next}¶")), "{replies}");
+    let mut client = proxy.connect();
+    assert!(client.call("SET k 1").starts_with("-READONLY"));
+    let id = id_of(&mut client, &server, "PING");
+    assert_ne!(id_of(&mut proxy.connect(), &server, "PING"), id);
 }
 
 #[test]

@@ -68,37 +68,6 @@ fn the_servers_output_limit_closes_only_the_client_that_passes_it() {
 }
 
 #[test]
-fn a_pipeline_with_reads_never_shares_with_writes_on_a_server_that_starts_with_an_output_limit() {
-    let server = Server::start(&["client-output-buffer-limit normal 16mb 0 0"]);
-    let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
-    let mut pair = busy_pair(&proxy, &mut admin, "PING", "SET k v");
-    assert!(!(0..5).any(|_| lane_carries_mixed_pipelines(&mut pair, &mut admin)));
-}
-
-fn lane_carries_mixed_pipelines(pair: &mut [Wire; 2], admin: &mut Wire) -> bool {
-    // Plain writes keep the lane open.
-    (0..100).for_each(|turn| _ = pair[turn % 2].call("SET k v"));
-    (0..100).for_each(|turn| _ = pair[turn % 2].pipeline(&["SET k v", "STRLEN k"]));
-    lanes(admin).iter().any(|lane| lane.contains("cmd=strlen"))
-}
-
-#[test]
-fn a_pipeline_with_reads_shares_with_writes_only_while_the_server_has_no_output_limit() {
-    for limit in ["client-output-buffer-limit 'normal 16mb 0 0'", "maxmemory-clients 16mb"] {
-        let (server, proxy) = start("");
-        let mut admin = server.connect();
-        let mut pair = busy_pair(&proxy, &mut admin, "PING", "SET k v");
-        let mut carries_reads = || lane_carries_mixed_pipelines(&mut pair, &mut admin);
-        eventually("a lane carries them", &mut carries_reads);
-        if server.call(&format!("CONFIG SET {limit}")) != "+OK¶" {
-            assert!(!server.is_at_least(7, 0));
-            continue;
-        }
-        eventually("the limit is noticed", || (0..5).all(|_| !carries_reads()));
-    }
-}
-
-#[test]
 fn an_error_with_line_breaks_reaches_only_the_caller_of_its_script() {
     let script = "EVAL \"if ARGV[1] ~= 'ok' then error(ARGV[1]) end\" 0";
     let (server, proxy) = start("");
@@ -205,20 +174,21 @@ fn a_pause_of_writes_holds_up_no_read() {
 }
 
 #[test]
-fn a_client_that_is_busy_on_a_lane_outlives_the_servers_timeout_but_not_a_kill() {
-    let (server, proxy) = start("");
-    let mut pair = busy_pair(&proxy, &mut server.connect(), "SELECT 1", "GET k");
+fn a_client_that_is_busy_on_a_lane_outlives_a_timeout_that_the_server_has_just_gained() {
+    let server = Server::start(&[]);
+    let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+    let mut pair = busy_pair(&proxy, &mut admin, "SELECT 1", "GET k");
     pair[0].call("SET k v");
-    server.call("CONFIG SET timeout 3");
-    let asked = || server.calls("config") + server.calls("config|get");
-    let before = asked();
-    // Once the proxy knows the timeout, it may keep the other client's connection open.
-    eventually("the server has closed a client's own connection", || {
-        let has_asked = asked() > before;
+    admin.call("CONFIG SET timeout 3");
+    eventually("the server has closed the idle connection", || {
         (0..50).for_each(|turn| assert_eq!(pair[turn % 2].call("GET k"), "$1¶v¶"));
-        has_asked
+        !server.call("CLIENT LIST").contains("cmd=config")
     });
+    assert!(pair.iter_mut().all(|client| client.call("GETSET k v") == "$1¶v¶"));
+}
 
+#[test]
+fn a_client_that_is_busy_on_a_lane_is_closed_when_its_idle_connection_is_killed() {
     let (server, proxy) = start("");
     let mut admin = server.connect();
     let mut pair = busy_pair(&proxy, &mut admin, "CLIENT SETNAME busy", "GET k");

@@ -1,4 +1,4 @@
-//! A whole transaction may take a lane, and behaves there as on a connection of its own.
+//! A client whose other writes take a lane runs its transactions on its own connection.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -7,17 +7,8 @@ use std::{
 
 use rustix::process::Signal;
 
-use super::{pair_on_lane, wait::replicated};
+use super::{busy_pair, wait::replicated};
 use crate::support::*;
-
-const WHOLE: [&str; 3] = ["MULTI", "DEL none", "EXEC"];
-
-/// Two clients whose transactions take a lane.
-fn sharing_pair(proxy: &Proxy, admin: &mut Wire, login: &str) -> [Wire; 2] {
-    pair_on_lane(proxy, admin, login, "EXEC", |client| {
-        assert_eq!(client.pipeline(&WHOLE)[2], "*1¶:0¶")
-    })
-}
 
 #[test]
 fn one_that_fails_gets_the_servers_replies_and_leaves_the_next_client_alone() {
@@ -36,7 +27,7 @@ fn one_that_fails_gets_the_servers_replies_and_leaves_the_next_client_alone() {
     ];
     for (rights, commands) in cases {
         admin.call("ACL SETUSER app +@all");
-        let [mut client, mut other] = sharing_pair(&proxy, &mut admin, "AUTH app a");
+        let [mut client, mut other] = busy_pair(&proxy, &mut admin, "AUTH app a", "DEL none");
         admin.call(&format!("ACL SETUSER app {rights}"));
         let mut direct = server.connect();
         direct.call("AUTH app a");
@@ -50,9 +41,8 @@ fn one_that_fails_gets_the_servers_replies_and_leaves_the_next_client_alone() {
 fn where_exec_is_disabled_a_transaction_stays_open_for_its_own_client_only() {
     let server = Server::start(&["rename-command EXEC ''"]);
     let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
-    let mixed = |client: &mut Wire| _ = client.pipeline(&["SET k v", "STRLEN k"]);
-    let [mut client, mut other] = pair_on_lane(&proxy, &mut admin, "PING", "STRLEN", mixed);
-    assert!(client.pipeline(&WHOLE)[2].starts_with("-ERR unknown command"));
+    let [mut client, mut other] = busy_pair(&proxy, &mut admin, "PING", "DEL none");
+    assert!(client.pipeline(&["MULTI", "DEL none", "EXEC"])[2].starts_with("-ERR unknown command"));
     assert_eq!(other.call("INCR n"), ":1¶");
     assert_eq!([client.call("INCR n"), client.call("DISCARD")], ["+QUEUED¶", "+OK¶"]);
     assert_eq!(client.call("INCR n"), ":2¶");
@@ -62,7 +52,7 @@ fn where_exec_is_disabled_a_transaction_stays_open_for_its_own_client_only() {
 fn its_keys_get_their_policys_ttl() {
     let (server, proxy) = start("[[ttl]]\nprefix = 'c:'\nttl = '1h'");
     let mut admin = server.connect();
-    let [mut client, _other] = sharing_pair(&proxy, &mut admin, "PING");
+    let [mut client, _other] = busy_pair(&proxy, &mut admin, "PING", "DEL none");
     let writes = ["MULTI", "SET c:s v", "HSET c:h f v", "SADD c:own m", "EXPIRE c:own 60", "EXEC"];
     assert_eq!(client.pipeline(&writes)[5], "*4¶+OK¶:1¶:1¶:1¶");
     let ttls = ["TTL c:s", "TTL c:h", "TTL c:own"].map(|line| client.integer(line));
@@ -73,7 +63,7 @@ fn its_keys_get_their_policys_ttl() {
 fn wait_counts_its_writes() {
     let (primary, replica, proxy) = replicated("");
     let mut admin = primary.connect();
-    let [mut client, _other] = sharing_pair(&proxy, &mut admin, "PING");
+    let [mut client, _other] = busy_pair(&proxy, &mut admin, "PING", "DEL none");
     replica.signal(Signal::STOP);
     client.pipeline(&["MULTI", "INCR n", "EXEC"]);
     assert_eq!(client.call("WAIT 1 50"), ":0¶");
@@ -92,6 +82,7 @@ fn those_of_many_clients_stay_atomic_through_two_proxies() {
             let replies = client.pipeline(&["MULTI", "INCR to", "DECR from", "EXEC"]);
             let to = replies[3].split([':', '¶']).nth(2).unwrap();
             assert_eq!(replies.concat(), format!("+OK¶+QUEUED¶+QUEUED¶*2¶:{to}¶:-{to}¶"));
+            assert_eq!(client.call("DEL none"), ":0¶");
             transfers += 1;
         }
         transfers
@@ -104,7 +95,7 @@ fn those_of_many_clients_stay_atomic_through_two_proxies() {
             .map(|proxy| scope.spawn(move || transfer(proxy)))
             .collect();
         for proxy in [&first, &second] {
-            counts_up_to(2000, "lanes carry transactions", || {
+            counts_up_to(500, "lanes carry the other writes", || {
                 proxy.metric("respguard_shared_commands_total") as u64
             });
         }
