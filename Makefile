@@ -41,6 +41,7 @@ check: lint ## What CI runs: lint, and test on Redis 7.0 and 8 and Valkey 9 (nee
 	$(WITH) redis-server=7.0 -- cargo test --locked
 	$(WITH) redis-server=8 -- cargo test --locked
 	$(WITH) valkey-server=9 -- cargo test --locked
+	TEST_FEW_RIGHTS=1 $(WITH) redis-server=8 -- cargo test --locked --test it
 	$(WITH) redis-server=8 -- cargo test --locked --test browser
 	$(WITH) redis-server=8 promtool -- cargo test --locked --test promtool
 	$(WITH) redis-server=8 kvrocks=2.14 -- cargo test --locked --test kvrocks

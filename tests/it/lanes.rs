@@ -112,6 +112,19 @@ fn anything_else_keeps_to_the_clients_own_connection_however_small_its_replies_h
 }
 
 #[test]
+fn a_user_without_dangerous_commands_has_both_lanes_on_a_server_without_config() {
+    // This test takes the rights away itself, and CONFIG cannot be renamed twice.
+    needs_all_rights();
+    let server =
+        Server::start(&["user app on >a ~* +@all -@dangerous", "rename-command CONFIG ''"]);
+    let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+    for line in ["GET k", "SET k v"] {
+        busy_pair(&proxy, &mut admin, "AUTH app a", line);
+    }
+    assert_eq!(admin.call("ACL LOG"), "*0¶");
+}
+
+#[test]
 fn a_password_set_while_lanes_are_open_keeps_new_clients_out() {
     let (server, proxy) = start("");
     let mut admin = server.connect();

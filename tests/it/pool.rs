@@ -44,7 +44,7 @@ fn the_next_client_finds_nothing_of_the_last() {
     let proxy = Proxy::start(&server, "[limits]\nupstream_connections = 1", &[]);
     let look = ["ACL WHOAMI", "CLIENT GETNAME", "GET k", "EXEC", "AUTH ann wrong", "ACL WHOAMI"];
     server.call("SET k 0");
-    let expected = server.connect().send(&look[..4]).half_close().rest();
+    let expected = server.connect_as_app().send(&look[..4]).half_close().rest();
     for lines in [
         &["AUTH ann pw", "SELECT 1", "CLIENT SETNAME ann"][..],
         &["HELLO 3 AUTH ann pw SETNAME ann", "CLIENT SETINFO LIB-NAME anns-library"],

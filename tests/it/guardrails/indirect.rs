@@ -170,6 +170,7 @@ fn a_user_who_may_not_ask_about_a_command_gets_the_strict_verdict_and_affects_no
 
 #[test]
 fn a_renamed_command_is_judged_as_the_original() {
+    needs_all_rights();
     let renames = ["rename-command FLUSHALL wipe", "rename-command SYNC copy-all"];
     let server = Server::start(&[&renames[..], &["rename-command CONFIG settings"]].concat());
     let proxy = Proxy::start(&server, "", &[]);

@@ -27,11 +27,17 @@ pub fn twin<T: PartialEq + Debug + Send>(
 /// Like [`twin`], for a scenario that starts its own server.
 #[track_caller]
 pub fn on_both_routes<T: PartialEq + Debug + Send>(scenario: impl Fn(Route) -> T + Sync) -> T {
-    let scenario = &scenario;
+    let rights = Rights::of_this_test();
+    let run = &|route| {
+        if rights == Rights::All {
+            needs_all_rights();
+        }
+        scenario(route)
+    };
     let [direct, proxied] = thread::scope(|scope| {
         let runs = [Route::Direct, Route::Proxied].map(|route| {
             let thread = thread::Builder::new().name(format!("{route:?}"));
-            thread.spawn_scoped(scope, move || scenario(route)).unwrap()
+            thread.spawn_scoped(scope, move || run(route)).unwrap()
         });
         runs.map(|run| run.join())
     });

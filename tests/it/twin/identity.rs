@@ -53,6 +53,7 @@ const WAYS_TO_AN_ID: [&str; 4] = ["HELLO", "CLIENT ID", "CLIENT INFO", "CLIENT L
 
 #[test]
 fn invalidations_for_a_departed_client_reach_no_later_one() {
+    needs_all_rights();
     let replies = twin(&[], "", |server, app| {
         WAYS_TO_AN_ID.map(|line| {
             let mut first = app.client(&["CLIENT SETNAME first"]);
@@ -80,6 +81,7 @@ fn unblock_later(server: &Server, app: &Endpoint, id: &str) -> String {
 
 #[test]
 fn unblocking_a_departed_client_wakes_no_later_one() {
+    needs_all_rights();
     let replies = twin(&[], "", |server, app| {
         WAYS_TO_AN_ID.map(|line| {
             let mut first = app.client(&["CLIENT SETNAME first"]);
@@ -93,6 +95,7 @@ fn unblocking_a_departed_client_wakes_no_later_one() {
 
 #[test]
 fn an_id_that_another_client_has_listed_does_not_pass_to_a_later_one() {
+    needs_all_rights();
     let reply = twin(&[], "", |server, app| {
         let (first, mut observer) = (app.client(&["CLIENT SETNAME first"]), app.connect());
         let id = id_from(&mut observer, "CLIENT LIST");

@@ -26,6 +26,7 @@ fn call(app: &Endpoint, script: &str, args: &str) -> String {
 /// A refusal has no twin on a direct connection.
 #[test]
 fn what_one_proxy_refuses_is_refused_by_the_next_and_after_a_restart() {
+    needs_all_rights();
     let ways_into_the_cache =
         [format!("SCRIPT LOAD \"{SWEEP}\""), format!("EVAL \"{SWEEP}\" 0 none:*")];
     for line in ways_into_the_cache {
@@ -43,6 +44,7 @@ fn what_one_proxy_refuses_is_refused_by_the_next_and_after_a_restart() {
 
 #[test]
 fn a_script_that_other_arguments_would_get_refused_runs_through_any_proxy() {
+    needs_all_rights();
     let replies = twin(&[], "", |server, app| {
         [&*app, &app.another()].map(|app| {
             server.call("MSET old:1 1 kept 1");
