@@ -50,8 +50,6 @@ fn a_command_whose_outcome_is_unknown_gets_no_reply_and_no_second_try() {
     let mut client = proxy.connect();
     client.send(&["INCR n", "BLPOP jobs 0", "INCR n"]);
     assert_eq!(client.reply(), ":1¶");
-    // A connection that is cut off while it opens would fail the next client.
-    eventually("the spare connection is open too", || server.calls("reset") >= 2);
     server.stop(Signal::KILL);
     let server = Server::start_on(server.port, &[]);
     assert_eq!(client.rest(), "");

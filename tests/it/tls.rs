@@ -38,10 +38,11 @@ fn the_upstreams_name_and_chain_are_verified() {
 }
 
 #[test]
-fn a_full_server_that_hangs_up_in_the_handshake_turns_no_client_away() {
+fn a_cap_lets_more_clients_in_than_a_server_with_tls_would() {
     let ca = Authority::new("ca");
     let (_server, port) = tls_server(&ca, &["tls-auth-clients no", "maxclients 8"]);
-    let config = format!("[limits]\nconnect_timeout = '30s'\n[tls]\nupstream_ca = {:?}", ca.path());
+    let config =
+        format!("[limits]\nupstream_connections = 4\n[tls]\nupstream_ca = {:?}", ca.path());
     let proxy = Proxy::launch(&config, &["--upstream", &format!("rediss://localhost:{port}")]);
     let mut clients = Vec::new();
     for count in 1..=40 {

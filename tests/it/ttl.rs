@@ -258,9 +258,8 @@ fn a_ttl_that_cannot_be_attached_is_a_finding_and_the_write_stands() {
         ["+OK¶", ":1¶", "+OK¶"]
     );
     proxy.logged("could not be attached: the server answered NOPERM");
-    let unseen_select =
-        ["CLIENT REPLY OFF", "SELECT 0", "APPEND c:j 1", "SET c:t v", "CLIENT REPLY ON"];
-    proxy.connect().send(&unseen_select).reply();
+    let unseen_select = ["REPLCONF ACK 0", "SELECT 0", "APPEND c:j 1", "SET c:t v"];
+    proxy.connect().send(&unseen_select).replies(3);
     proxy.logged("user or database is not known");
     assert_eq!(
         ["c:k", "c:s", "c:j", "c:t"].map(|key| ttl(&server, key) > 0),

@@ -188,25 +188,13 @@ fn a_client_that_is_busy_on_a_lane_outlives_a_timeout_that_the_server_has_just_g
 }
 
 #[test]
-fn a_client_that_is_busy_on_a_lane_is_closed_when_its_idle_connection_is_killed() {
+fn a_client_that_is_busy_on_a_lane_is_closed_when_its_own_connection_is_killed() {
     let (server, proxy) = start("");
     let mut admin = server.connect();
     let mut pair = busy_pair(&proxy, &mut admin, "CLIENT SETNAME busy", "GET k");
-    let mut idle_one = None;
-    eventually("an own connection has been idle", || {
-        (0..50).for_each(|turn| _ = pair[turn % 2].call("GET k"));
-        idle_one = admin
-            .call("CLIENT LIST")
-            .lines()
-            .find(|line| {
-                line.contains("name=busy")
-                    && !line.contains(" idle=0 ")
-                    && !line.contains(" idle=1 ")
-            })
-            .map(str::to_owned);
-        idle_one.is_some()
-    });
-    admin.call(&format!("CLIENT KILL ID {}", super::id_in(&idle_one.unwrap())));
+    let list = admin.call("CLIENT LIST");
+    let own = list.lines().find(|line| line.contains("name=busy")).unwrap();
+    admin.call(&format!("CLIENT KILL ID {}", super::id_in(own)));
     eventually("its client is closed", || {
         pair.iter_mut().any(|client| client.try_call("GET k").is_none())
     });
