@@ -114,9 +114,7 @@ impl KeysWalk {
     }
 
     fn handle_size(&mut self, answers: &Answers, cx: &mut Context) -> Step {
-        if let Some(busy) =
-            answers.first().filter(|it| matches!(it.error_code(), Some(b"BUSY" | b"LOADING")))
-        {
+        if let Some(busy) = answers.first().filter(Reply::is_unavailable) {
             return self.handle_page(&busy, cx);
         }
         let size = answers.first().and_then(|reply| u64::try_from(reply.integer()?).ok());

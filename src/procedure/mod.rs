@@ -22,6 +22,7 @@ mod scripts;
 mod task;
 pub(crate) mod ttl;
 mod undo;
+mod undo_in_exec;
 mod wait;
 
 pub(crate) use ask::{Answers, Ask, Database, Route};
@@ -37,6 +38,7 @@ pub(crate) use requeue::Requeue;
 pub(crate) use scripts::{ABSENT_SHA, Code, FindCode, FindMarked, LoadMarker};
 pub use task::{KeyCopy, Task, TaskResult};
 pub(crate) use undo::{CopyFailure, CopyKeys};
+pub(crate) use undo_in_exec::CopyInsideExec;
 pub(crate) use wait::WaitForEarlierWrites;
 
 use std::{any::Any, sync::Arc, time::Instant};

@@ -97,7 +97,7 @@ impl FindCode {
         let exists = |at| reply.elements().nth(at).and_then(|it| it.integer()) == Some(1);
         match (self.stage, reply.error_code(), self.name.clone()) {
             // The command would get the same error now, but might run unchecked a moment later.
-            (_, Some(b"BUSY" | b"LOADING" | b"MASTERDOWN" | b"NOAUTH"), _) => {
+            (_, code, _) if reply.is_unavailable() || code == Some(b"NOAUTH") => {
                 self.refuse(reply.error_text())
             }
             (Stage::LookingForMarker, Some(_), ScriptName::Sha(sha)) => self.call_marker(&sha),
@@ -199,6 +199,8 @@ pub struct LoadMarker {
     text: String,
     /// A user who may not run SCRIPT LOAD can fill the cache with EVAL.
     is_eval: bool,
+    /// The server's, if the script could enter its cache a moment later without the marker.
+    pub error: Option<String>,
 }
 
 impl LoadMarker {
@@ -210,7 +212,7 @@ impl LoadMarker {
             .shared
             .refusable_scripts
             .update(id, cx.now, |known| *known.get_or_insert_with(|| cx.policy.may_refuse(script)));
-        may_refuse.then(|| Self { text: marker_text(&sha), is_eval: false })
+        may_refuse.then(|| Self { text: marker_text(&sha), is_eval: false, error: None })
     }
 
     pub fn for_client(self, client: &Client, cx: &Context) -> Self {
@@ -221,6 +223,7 @@ impl LoadMarker {
 impl Procedure for LoadMarker {
     fn resume(&mut self, input: Input, _: &mut Context) -> Step {
         if let Input::Answers(answers) = input {
+            self.error = answers.first().filter(Reply::is_unavailable).map(|it| it.error_text());
             let code = answers.first().and_then(|reply| reply.error_code());
             if std::mem::replace(&mut self.is_eval, true)
                 || !matches!(code, Some(b"NOPERM" | b"ERR"))

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::Answers;
-use crate::guard::{Client, Script};
+use crate::{
+    guard::{Client, Script},
+    resp::Reply,
+};
 
 pub enum Task {
     /// Analyse this Lua, off the worker.
@@ -33,4 +36,17 @@ pub struct KeyCopy {
     pub payload: Box<[u8]>,
     /// In milliseconds since the Unix epoch.
     pub expires_at: Option<i64>,
+}
+
+impl KeyCopy {
+    /// From the replies to DUMP and PTTL, at this Unix time. `None` if the key does not exist.
+    pub(super) fn from_replies(
+        (command, db, key): (&'static str, u32, Box<[u8]>),
+        (dump, ttl): (Option<Reply>, Option<Reply>),
+        now: i64,
+    ) -> Option<Self> {
+        let (payload, ttl) = (dump?.bulk()?.into(), ttl?.integer().filter(|&ttl| ttl >= -1)?);
+        let expires_at = (ttl >= 0).then(|| now.saturating_add(ttl));
+        Some(Self { command, db, key, payload, expires_at })
+    }
 }

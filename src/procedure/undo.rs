@@ -31,6 +31,8 @@ pub struct CopyKeys {
 
 pub enum CopyFailure {
     Copy(String),
+    /// No connection could carry the commands.
+    Unasked,
     /// The command would get this redirection or error too, and the client acts on it.
     Server(String),
 }
@@ -92,13 +94,11 @@ impl CopyKeys {
     fn handle_dumps(&mut self, wanted: Vec<usize>, answers: &Answers, cx: &mut Context) -> Step {
         let (now, mut replies, mut copies) = (cx.unix_millis(cx.now), answers.iter(), Vec::new());
         for key in wanted {
-            let payload = self.check(key, replies.next()).and_then(|dump| dump.bulk());
-            let ttl = self.check(key, replies.next()).and_then(|ttl| ttl.integer());
-            if let (Some(payload), Some(ttl @ -1..), Some(db)) = (payload, ttl, self.db) {
-                let (command, key) = (self.commands[self.keys[key].0].0, self.keys[key].1.clone());
-                let expires_at = (ttl >= 0).then(|| now.saturating_add(ttl));
-                copies.push(KeyCopy { command, db, key, payload: payload.into(), expires_at });
-            }
+            let replies = (self.check(key, replies.next()), self.check(key, replies.next()));
+            let (command, key) = (self.commands[self.keys[key].0].0, self.keys[key].1.clone());
+            copies.extend(
+                self.db.and_then(|db| KeyCopy::from_replies((command, db, key), replies, now)),
+            );
         }
         if copies.is_empty() {
             return self.measure_next_part();
@@ -119,7 +119,9 @@ impl CopyKeys {
     fn check<'a>(&mut self, key: usize, reply: Option<Reply<'a>>) -> Option<Reply<'a>> {
         match reply.map(|reply| (reply, reply.error_code())) {
             Some((_, None)) if self.db.is_some() => return reply,
-            Some((_, None)) | None => self.fail(key, "the server could not be asked for it"),
+            Some((_, None)) | None => {
+                self.commands[self.keys[key].0].1.get_or_insert(CopyFailure::Unasked);
+            }
             Some((_, Some(b"NOPERM"))) => self.fail(
                 key,
                 "this user may not run MEMORY USAGE, DUMP and PTTL on it; grant those rights",

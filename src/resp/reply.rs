@@ -46,6 +46,11 @@ impl<'a> Reply<'a> {
         self.bytes.starts_with(b"-ERR unknown command")
     }
 
+    /// Whether the server runs no command at the moment, and soon may.
+    pub fn is_unavailable(&self) -> bool {
+        matches!(self.error_code(), Some(b"BUSY" | b"LOADING" | b"MASTERDOWN"))
+    }
+
     /// An error's first word, such as `WRONGTYPE`.
     #[inline]
     pub fn error_code(&self) -> Option<&'a [u8]> {

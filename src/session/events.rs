@@ -164,8 +164,11 @@ impl Session {
         let head = self.awaited()?;
         let unsent = if !self.has_sent_all() || head.is_internal() {
             Unsent::Commands
-        } else if self.pipeline.ttls.is_some() || self.runner.backlog() == Backlog::Required {
-            Unsent::Ttls
+        } else if self.pipeline.ttls.is_some()
+            || self.pipeline.copies.is_some()
+            || self.runner.backlog() == Backlog::Required
+        {
+            Unsent::FollowUps
         } else {
             Unsent::Nothing
         };

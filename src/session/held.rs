@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 
-use super::{Context, decision::Decision, pipeline::Pipeline};
+use super::{Context, decision::Decision, in_flight::Handling, pipeline::Pipeline};
 use crate::{
     command::{Command, Effect, Spec},
     guard::{Client, Mode, RuleInput, TimedReply},
-    procedure::{CopyFailure, CopyKeys},
+    procedure::{CopyFailure, CopyInsideExec, CopyKeys},
     resp::Reply,
 };
 
@@ -75,6 +75,18 @@ pub fn may_concern(command: &Command, cx: &Context) -> bool {
         && !protected_keys(command, cx).is_empty()
 }
 
+/// Queues the commands that copy the command's keys ahead of it, if it is in a transaction and its
+/// keys are in that transaction's database. Returns whether it did.
+pub fn copy_inside_exec(command: &Command, pipeline: &mut Pipeline, cx: &Context) -> bool {
+    let is_possible = pipeline.transaction.is_open() && command.destination_db().is_none();
+    let Some(db) = pipeline.db_of_next_command().filter(|_| is_possible) else { return false };
+    let client = &pipeline.state.client;
+    let copies = pipeline.copies.get_or_insert_with(|| Box::new(CopyInsideExec::new(client, cx)));
+    let ask = copies.add(command.name(), db, &protected_keys(command, cx));
+    pipeline.send_ask(&ask, Handling::Copy, cx.now);
+    true
+}
+
 /// Returns the error for the client. In observe mode the command runs without its copy.
 pub fn handle_failed_copy(
     command: &Command,
@@ -82,15 +94,15 @@ pub fn handle_failed_copy(
     client: &Client,
     cx: &mut Context,
 ) -> Option<String> {
+    let mut report = |cause: &str| {
+        cx.worker.counters.copies_failed += 1;
+        cx.observer.copy_failed(client, cause);
+        format!("ERR respguard[undo]: nothing was deleted, since a key cannot be copied: {cause}")
+    };
     let error = match failure {
         CopyFailure::Server(error) => error,
-        CopyFailure::Copy(cause) => {
-            cx.worker.counters.copies_failed += 1;
-            cx.observer.copy_failed(client, &cause);
-            format!(
-                "ERR respguard[undo]: nothing was deleted, since a key cannot be copied: {cause}"
-            )
-        }
+        CopyFailure::Copy(cause) => report(&cause),
+        CopyFailure::Unasked => report("the server could not be asked for it"),
     };
     (cx.policy.mode_for(client) == Mode::Enforce).then(|| {
         // A rule that has counted the keys as deleted must learn that they are not.

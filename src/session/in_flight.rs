@@ -46,11 +46,13 @@ pub enum Handling {
     Refused,
     /// This many confirmations are still due; 0 means one for each subscription.
     Confirmations(u32),
-    /// The proxy sent the command, like the next two, and the client never sees its reply.
+    /// The proxy sent the command, like the next three, and the client never sees its reply.
     Ignored,
     /// The reply is for the procedure that the client's next request waits for.
     Preparing,
     Scheduled,
+    /// The command is queued in the client's transaction, to copy a key for undo.
+    Copy,
 }
 
 impl Pending {
@@ -81,7 +83,10 @@ impl Pending {
 
     #[inline]
     pub fn is_internal(&self) -> bool {
-        matches!(self.handling, Handling::Ignored | Handling::Preparing | Handling::Scheduled)
+        matches!(
+            self.handling,
+            Handling::Ignored | Handling::Preparing | Handling::Scheduled | Handling::Copy
+        )
     }
 
     pub fn ttl(&self) -> Option<&TtlNote> {
@@ -99,6 +104,7 @@ impl Pending {
     pub fn is_verbatim(&self) -> bool {
         self.size == self.journal_length
             && self.spec.role != Role::ReplyMode
+            && !self.is_internal()
             && self.decision.as_ref().is_none_or(|decision| decision.keeps_request())
     }
 

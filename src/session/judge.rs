@@ -204,13 +204,18 @@ impl Judge<'_> {
             (Role::Script(ScriptRole::Eval | ScriptRole::Load), _) => {
                 let marker = decision.script.as_ref().and_then(|it| LoadMarker::if_needed(it, cx));
                 if let Some(marker) = marker {
-                    self.require(cx, |client, cx| marker.for_client(client, cx))?;
+                    let marker = self.require(cx, |client, cx| marker.for_client(client, cx))?;
+                    decision.plan.refusal = marker.error.clone();
                 }
             }
             (Role::Script(ScriptRole::Exists), _) => self.hide_marked(command, decision, cx)?,
             _ => {}
         }
-        self.prepare_ttl(command, decision, cx)
+        if decision.plan.refusal.is_some() {
+            Ok(())
+        } else {
+            self.prepare_ttl(command, decision, cx)
+        }
     }
 
     fn walk(
@@ -263,7 +268,7 @@ impl Judge<'_> {
 
     /// Some servers would run the rest of a transaction in which a marker has failed.
     fn abort_after_refusal(&mut self, decision: &mut Decision) -> Result<(), Pause> {
-        if self.pipeline.has_refusals {
+        if self.pipeline.has_refusals || self.pipeline.copies.is_some() {
             self.wait_until_settled()?;
         }
         if self.pipeline.transaction.has_refusal() {

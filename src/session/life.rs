@@ -65,7 +65,8 @@ pub enum Phase {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Unsent {
     Nothing,
-    Ttls,
+    /// TTLs or copies, which its commands' replies may call for.
+    FollowUps,
     Commands,
 }
 
@@ -142,7 +143,7 @@ impl Life {
             (None, _) if is_blocked && self.stage == Stage::Draining => DRAIN_GRACE,
             (None, _) => return None,
             (Some((_, true)), _) | (_, Unsent::Nothing) => Duration::ZERO,
-            (_, Unsent::Ttls) if is_blocked => BLOCKED_GRACE,
+            (_, Unsent::FollowUps) if is_blocked => BLOCKED_GRACE,
             _ => SILENT_GRACE,
         };
         Some(self.silent_since(head) + grace)

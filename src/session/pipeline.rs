@@ -15,7 +15,9 @@ use super::{
 use crate::{
     command::{Command, Role, Sharing},
     guard::{Client, Mode, Replies, Share},
-    procedure::{Ask, FAILING_EXEC, Framing, Route, Scheduled, ttl::TtlTracker},
+    procedure::{
+        Ask, CopyInsideExec, FAILING_EXEC, Framing, Procedure, Route, Scheduled, ttl::TtlTracker,
+    },
     resp::encode_request,
 };
 
@@ -32,6 +34,8 @@ pub struct Pipeline {
     pub transaction: Transaction,
     pub durability: Durability,
     pub ttls: Option<Box<TtlTracker>>,
+    /// What the open transaction copies for undo by itself.
+    pub copies: Option<Box<CopyInsideExec>>,
     pub batch: Batch,
     /// The commands in the batch are the last of these.
     pub in_flight: InFlight,
@@ -182,7 +186,8 @@ impl Pipeline {
             Sharing::Write if may_share && share == Share::All => Placement::SharedWrite,
             _ => batch.needs.placement,
         };
-        Needs { placement, ..batch.needs }
+        let holds_connection = batch.needs.holds_connection || self.state.is_pinned;
+        Needs { placement, holds_connection, ..batch.needs }
     }
 
     #[inline]
@@ -228,7 +233,6 @@ impl Pipeline {
         needs.is_login |= is_first && matches!(role, Role::Auth | Role::Hello | Role::Reset);
         needs.reveals_id |= matches!(role, Role::Hello | Role::Identifies);
         needs.holds_connection |= command.may_block() || role.ties_client_to_connection();
-        needs.holds_connection |= self.state.is_pinned;
         self.count(command, command.sharing());
         self.state.forecast(command);
         let handling = self.handling_of(command, &decision);
@@ -279,7 +283,10 @@ impl Pipeline {
 
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.batch.bytes.len() + self.in_flight.bytes() + self.transaction.bytes()
+        self.batch.bytes.len()
+            + self.in_flight.bytes()
+            + self.transaction.bytes()
+            + self.copies.as_ref().map_or(0, |copies| copies.bytes())
     }
 
     fn count(&mut self, command: &Command, sharing: Sharing) {

@@ -19,7 +19,7 @@ use crate::{
     command::{Access, Command, Effect, Role, ScriptRole},
     guard::TimedReply,
     procedure::{Framing, FramingCheck, WaitForEarlierWrites},
-    resp::{Garbled, Reply, ReplyScanner, encode_error, flat_frame},
+    resp::{Garbled, Reply, ReplyScanner, encode_error, encode_header, flat_frame},
 };
 
 /// How much of a streamed reply is kept for the rules to look at.
@@ -132,6 +132,7 @@ impl Session {
 
     /// Ends a transaction whose commands will not run, and reports them with this error, if any.
     pub(super) fn abort_transaction(&mut self, error: Option<&[u8]>, cx: &mut Context) {
+        self.pipeline.copies = None;
         let mut queued = self.pipeline.leave_transaction();
         while let Some((pending, request)) = queued.pop() {
             self.conclude_unrun(&pending, &request, error, cx);
@@ -251,7 +252,9 @@ impl Session {
             return self.output.push(if is_stray { &[] } else { reply.bytes() });
         };
         let (handling, role) = (head.handling, head.spec.role);
-        if head.is_internal() {
+        if handling == Handling::Copy {
+            return self.handle_copy_reply(&reply, cx);
+        } else if head.is_internal() {
             let Some((command, _)) = self.pipeline.in_flight.pop() else { return };
             return self.runner.handle_reply(&command, &reply, &mut self.pipeline, cx);
         }
@@ -348,16 +351,42 @@ impl Session {
     }
 
     fn handle_exec(&mut self, reply: &Reply, cx: &mut Context) {
-        self.output.reply(reply.bytes());
         let Some(length) = reply.array_length() else {
+            self.output.reply(reply.bytes());
             self.abort_transaction(Some(b"-EXECABORT\r\n"), cx);
             return self.conclude_head(reply, cx);
         };
         let mut queued = self.pipeline.leave_transaction();
+        let hidden = queued.iter().filter(|pending| pending.is_internal()).count();
+        let (mut header, shown) = (BytesMut::new(), length.saturating_sub(hidden));
+        if hidden > 0 {
+            self.output.hold();
+            encode_header(&mut header, b'*', shown);
+        }
+        self.output.reply(if hidden > 0 { &header } else { reply.bytes() });
         let is_countable = length == queued.len();
         queued.restart_clocks(self.pipeline.in_flight.front().map_or(cx.now, |exec| exec.sent_at));
-        self.pipeline.transaction = Transaction::Executing(Box::new(queued), length as u32);
+        self.pipeline.transaction = Transaction::Executing(Box::new(queued), shown as u32);
         if is_countable { self.end_command(cx) } else { self.stop_counting(cx) }
+    }
+
+    /// Takes the reply to a command that copies a key: first when it is queued, and then inside EXEC.
+    fn handle_copy_reply(&mut self, reply: &Reply, cx: &mut Context) {
+        let pipeline = &mut self.pipeline;
+        match &mut pipeline.transaction {
+            Transaction::Open(open) if reply.is_queued() => {
+                pipeline.in_flight.move_front_to(&mut open.queued)
+            }
+            Transaction::Open(open) => {
+                open.has_refusal = true;
+                pipeline.in_flight.discard(1);
+            }
+            _ => {
+                pipeline.copies.iter_mut().for_each(|copies| copies.handle_element(reply));
+                pipeline.awaiting_mut().discard(1);
+                self.end_command(cx);
+            }
+        }
     }
 
     /// Ends the command at the head, whose reply the client already has.
@@ -376,6 +405,9 @@ impl Session {
             Transaction::Executing(queued, _) if !queued.is_empty() => {}
             &Transaction::Executing(_, count) => {
                 self.pipeline.transaction = Transaction::None;
+                if let Some(copies) = self.pipeline.copies.take() {
+                    self.runner.prepare(*copies, cx.now);
+                }
                 self.conclude_head(&Reply::measured(b"*0\r\n", 4, count.into()), cx);
             }
             _ => self.output.end_request(),

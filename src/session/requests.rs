@@ -17,7 +17,7 @@ use super::{
 use crate::{
     command::{Command, Role, ScriptRole},
     guard::Share,
-    procedure::CopyKeys,
+    procedure::{CopyFailure, CopyKeys},
     resp::{ProtocolError, Read, Reply, RequestReader},
 };
 
@@ -380,7 +380,10 @@ impl Session {
         {
             let Some(request) = reader.reread(&request) else { continue };
             let command = Command { spec, request };
-            if let Some(failure) = failure.filter(|_| !decision.plan.stops_command()) {
+            if let Some(failure) = failure.filter(|_| !decision.plan.stops_command())
+                && !(matches!(failure, CopyFailure::Unasked)
+                    && held::copy_inside_exec(&command, &mut self.pipeline, cx))
+            {
                 let client = self.pipeline.client();
                 decision.plan.refusal = held::handle_failed_copy(&command, failure, client, cx);
             }

@@ -64,6 +64,8 @@ pub enum Frame {
     Passed(Step),
     /// With the text of the error, if the reply was one.
     Failed(Step, String),
+    /// The step has failed for now, since the server is busy or loading.
+    Unavailable,
     /// The server will not serve the connection, and says this.
     Refusal(String),
     Push(Vec<u8>),
@@ -235,6 +237,7 @@ impl Connection {
         Ok(Some(match std::mem::replace(&mut self.has_answered, true) {
             false if is_refusal(&frame) => Frame::Refusal(reply.error_text()),
             _ if self.learn(step, &reply) => Frame::Passed(step),
+            _ if reply.is_unavailable() => Frame::Unavailable,
             _ => Frame::Failed(step, reply.error_text()),
         }))
     }

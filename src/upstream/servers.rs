@@ -27,6 +27,9 @@ const ALONE_AFTER_LARGE_REPLIES: Duration = Duration::from_secs(2);
 const BARRED_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 const BARRED_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
+/// Under a cap, a client whose state a busy server has refused waits this long before it tries again.
+const REPLAY_AGAIN_AFTER: Duration = Duration::from_millis(100);
+
 impl Router {
     /// With `is_local`, the server is on this host.
     pub fn handle_connected(&mut self, id: ConnectionId, is_local: bool, cx: &mut Context) {
@@ -245,13 +248,21 @@ impl Router {
                 self.turn_away(client, &error, cx);
                 return false;
             }
+            (Holder::Client(client), Frame::Unavailable)
+                if self.clients[client].kind == Kind::Client =>
+            {
+                self.clients[client].own = Own::Reclaimed(self.connections.capacity.epoch());
+                self.clients.set_timer(client, cx.now + REPLAY_AGAIN_AFTER);
+                self.connections[id].holder = Holder::Nobody;
+                return false;
+            }
             (Holder::Client(client), Frame::Failed(step, error)) => {
                 let (reason, error) = match step {
                     Step::RequirePassword if error.is_empty() => {
                         ("protected mode", Some(PROTECTED_MODE))
                     }
                     Step::RequirePassword => ("protected mode", Some(&*error)),
-                    _ if self.clients[client].has_client() => {
+                    _ if self.clients[client].kind == Kind::Client => {
                         ("its state could not be replayed", None)
                     }
                     _ => ("the server no longer accepts the client's login", None),
@@ -260,7 +271,7 @@ impl Router {
                 return false;
             }
             (_, Frame::Passed(_)) => {}
-            (_, Frame::Failed(..) | Frame::Refusal(_) | Frame::Push(_)) => return false,
+            _ => return false,
         }
         self.connections.flush(id);
         true

@@ -139,3 +139,19 @@ fn a_delete_that_undo_refuses_uses_none_of_the_senders_budget() {
     (0..5).for_each(|_| assert!(client.call("DEL s:big").starts_with("-ERR respguard[undo]")));
     assert_eq!(client.call("DEL other"), ":1¶");
 }
+
+#[test]
+fn a_watched_transaction_gets_its_copies_after_a_change_of_password() {
+    let server = Server::start(&["user app on >old ~* +@all"]);
+    let proxy = Proxy::start(&server, UNDO, &[]);
+    let mut client = proxy.connect();
+    client.pipeline(&["AUTH app old", "SET s:a 1 EX 9000", "MSET s:b 2 s:kept 3"]);
+    server.call("ACL SETUSER app resetpass >new");
+    client.pipeline(&["WATCH s:kept", "SET s:kept 4"]);
+    assert_eq!(client.pipeline(&["MULTI", "DEL s:kept", "EXEC"]), ["+OK¶", "+QUEUED¶", "*-1¶"]);
+    let lines = ["WATCH s:a", "MULTI", "DEL s:a s:none", "INCR n", "DEL s:b", "EXEC", "GET s:a"];
+    assert_eq!(client.pipeline(&lines)[4..], ["+QUEUED¶", "*3¶:1¶:1¶:1¶", "$-1¶"]);
+    let copy = restored(&proxy);
+    assert_eq!(copy.call("MGET s:a s:b s:kept"), "*3¶$1¶1¶$1¶2¶$-1¶");
+    assert!(copy.connect().integer("TTL s:a") > 8000);
+}
