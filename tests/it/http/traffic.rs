@@ -79,3 +79,19 @@ fn a_hot_key_is_named_only_while_the_file_says_so() {
         assert_eq!(proxy.get("/").contains("café:90210"), is_named);
     }
 }
+
+#[test]
+fn many_reads_do_not_crowd_a_few_writes_out_of_the_sample() {
+    let (_server, proxy) = start_with_http("");
+    let (mut reader, mut writer) = (proxy.connect(), proxy.connect());
+    writer.call("CLIENT SETNAME export");
+    for length in 1..=20 {
+        reader.pipeline(&["GET page:1"; 2000]);
+        writer.call(&format!("SET {}1 {}", "ab:".repeat(length), "x".repeat(10_000)));
+    }
+    let traffic = || api(&proxy, "/api/traffic");
+    eventually("all are listed", || traffic()["shapes_without_expiry"] == 20);
+    let first = traffic()["bytes_written"]["clients"][0].take();
+    assert_eq!(first["name"], "export");
+    assert!((200_000..203_000).contains(&first["total"].as_u64().unwrap()), "{first}");
+}
