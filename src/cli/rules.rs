@@ -124,6 +124,7 @@ The examples have one command on each line, as `redis-cli` takes it, and a short
 | `for 5s: ...` | One client keeps sending it for 5 seconds |
 | `on the server: ...` | It goes straight to Redis, not through the proxy |
 | `meanwhile: ...` | Another app keeps sending it until the example ends |
+| `wait 1s` | The clients stay connected and send nothing |
 | `{n}` | The number of the repetition or client: 1, 2, 3 and so on |
 | `{5..9}` | A number in that range, each in turn |
 | `{2mb}` | A value of that size |

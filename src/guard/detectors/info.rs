@@ -28,7 +28,7 @@ pub enum Reading {
     /// The server is too old to have the counter, or the user may not ask.
     Unknown,
     /// There is no earlier reading to compare it with.
-    First,
+    First(u64),
     RoseBy(u64),
 }
 
@@ -76,7 +76,7 @@ impl State {
         match self.readings.update(server, now, |earlier| earlier.replace(value)) {
             Some(earlier) if earlier <= value => Reading::RoseBy(value - earlier),
             // After a restart the server counts from 0 again.
-            _ => Reading::First,
+            _ => Reading::First(value),
         }
     }
 }

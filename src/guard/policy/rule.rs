@@ -23,7 +23,7 @@ pub struct Rule {
     /// `10 clients:`, `100 connections:` (a new one for each command), `for 1s:` or
     /// `on the server:`. `{n}` counts the repetitions, `{5..9}` is a number in that range, and
     /// `{2mb}` a value of that size. The first line may start with `meanwhile:`, for a command that
-    /// another app keeps sending.
+    /// another app keeps sending. `wait 1s` is a pause.
     pub bad: &'static str,
     /// Commands that do the same job and cause none.
     pub good: &'static str,

@@ -40,6 +40,7 @@ rules! {
     slow_command,
     noisy_service,
     repeated_error,
+    slow_subscriber,
     monitor,
     eviction_policy,
     server_full,

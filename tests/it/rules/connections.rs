@@ -48,3 +48,32 @@ fn a_server_that_refuses_connections_names_who_holds_the_most() {
     let finding = proxy.finding("server-full");
     assert!(finding.contains("refuses connections; 127.0.0.1 as jobs holds "), "{finding}");
 }
+
+#[test]
+fn a_subscriber_that_falls_behind_is_reported_by_name() {
+    let server = Server::start(&["client-output-buffer-limit pubsub 256kb 0 0"]);
+    let proxy = Proxy::start(&server, "", &[]);
+    let mut subscriber = proxy.connect();
+    subscriber.pipeline(&["CLIENT SETNAME chat", "SUBSCRIBE news"]);
+    server.call(&format!("PUBLISH news {}", "x".repeat(512 << 10)));
+    let finding = proxy.finding("slow-subscriber");
+    assert!(finding.contains("chat") && finding.contains("output limit"), "{finding}");
+}
+
+#[test]
+fn an_app_that_reconnects_while_the_server_is_down_or_a_replica_is_not_blamed() {
+    let config = "[rules.connection-churn]\nmax_short = \"20/h\"";
+    for is_down in [true, false] {
+        let primary = Server::start(&[]);
+        let replica = Server::start(&[&format!("replicaof 127.0.0.1 {}", primary.port)]);
+        let gate = Gate::before(&replica, config);
+        if is_down {
+            drop(replica);
+        }
+        for _ in 0..40 {
+            let reply = gate.connect().try_call("SET page html");
+            assert!(reply.is_none_or(|reply| reply.starts_with('-')));
+        }
+        assert_eq!(gate.details("connection-churn"), [""; 0]);
+    }
+}

@@ -78,6 +78,10 @@ pub fn play(example: &str, server: &Server, gate: &Gate) {
 fn play_in_order(example: &str, server: &Server, gate: &Gate) {
     let mut clients = vec![gate.connect()];
     for line in example.lines() {
+        if let Some(duration) = line.strip_prefix("wait ") {
+            thread::sleep(humantime::parse_duration(duration).unwrap());
+            continue;
+        }
         let (how, command) = line.split_once(": ").unwrap_or(("1 times", line));
         let send = |client: &mut Wire, repetitions: std::ops::RangeInclusive<usize>| {
             let commands: Vec<_> = repetitions.map(|n| expand(command, n)).collect();

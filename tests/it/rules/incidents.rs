@@ -183,6 +183,7 @@ fn a_full_server_names_the_client_that_wrote_the_most() {
 
 #[test]
 fn evictions_are_blamed_on_the_sender_that_writes_the_most() {
+    needs_all_rights();
     let (server, gate) = Gate::start("");
     let limit = server.info("used_memory").parse::<u64>().unwrap() + (6 << 20);
     server.call(&format!("CONFIG SET maxmemory {limit}"));
@@ -192,4 +193,12 @@ fn evictions_are_blamed_on_the_sender_that_writes_the_most() {
     let [detail] = &gate.details("server-full")[..] else { panic!("one finding was expected") };
     assert!(detail.starts_with("page:{id}: Redis is out of memory and has evicted "), "{detail}");
     assert!(detail.contains("(client crawler) wrote the most lately"), "{detail}");
+}
+
+#[test]
+fn a_huge_transaction_is_reported_although_slowlog_omits_it() {
+    let (server, gate) = Gate::start("[rules.slow-command]\nmax_time = '1ms'");
+    play("MULTI\n20000 times: SET item:{n} v\nEXEC", &server, &gate);
+    let [detail] = &gate.details("slow-command")[..] else { panic!("one finding was expected") };
+    assert!(detail.contains("EXEC held the server for 20000 commands"), "{detail}");
 }
