@@ -6,6 +6,7 @@ mod deletion;
 mod field_expiry;
 mod gate;
 mod incidents;
+mod limits;
 
 use std::thread;
 

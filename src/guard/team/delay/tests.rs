@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::command::CommandBuf;
 use crate::guard::{Action, Glob, Matcher, Mode, Rate, RateScope, testing::Harness};
 
 const CLOSED: ConnectionEvent = ConnectionEvent::Closed { commands: 1, was_established: true };
@@ -102,4 +103,20 @@ fn an_observed_client_is_reported_and_runs_up_no_debt() {
     assert_eq!(harness.found.findings.len(), 49);
     harness.client.mode = None;
     assert_eq!(wait(&mut harness, "GET slow:1"), 1000);
+}
+
+#[test]
+fn the_commands_of_other_clients_are_not_judged_at_all() {
+    let rate = Rate::new(1, Duration::from_secs(1));
+    let limit = Some(RateLimit { rate, unit: RateUnit::Bytes, per: RateScope::All });
+    let matcher = Matcher { users: vec!["search".into()], ..Matcher::default() };
+    let rule = TeamRule { matcher, limit, ..TeamRule::default() };
+    let Harness { policy, mut client, .. } = Harness::with(vec![rule.activate("ours", Action::Delay)]);
+    for (user, is_judged) in [("shop", false), ("search", true)] {
+        (client.user, client.revision) = (Some(user.into()), client.revision + 1);
+        policy.identify(&mut client);
+        for line in ["GET k", "MULTI"] {
+            assert_eq!(policy.concerns(&client, &CommandBuf::from_line(line).command()), is_judged);
+        }
+    }
 }
