@@ -111,7 +111,8 @@ fn the_commands_of_other_clients_are_not_judged_at_all() {
     let limit = Some(RateLimit { rate, unit: RateUnit::Bytes, per: RateScope::All });
     let matcher = Matcher { users: vec!["search".into()], ..Matcher::default() };
     let rule = TeamRule { matcher, limit, ..TeamRule::default() };
-    let Harness { policy, mut client, .. } = Harness::with(vec![rule.activate("ours", Action::Delay)]);
+    let Harness { policy, mut client, .. } =
+        Harness::with(vec![rule.activate("ours", Action::Delay)]);
     for (user, is_judged) in [("shop", false), ("search", true)] {
         (client.user, client.revision) = (Some(user.into()), client.revision + 1);
         policy.identify(&mut client);

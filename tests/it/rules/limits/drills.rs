@@ -90,7 +90,8 @@ fn a_miss_gets_what_a_server_without_those_keys_sends() {
 #[test]
 fn a_miss_stays_in_its_cluster_slot() {
     let cluster = Cluster::start(1, &[]);
-    let config = format!("[cluster]\nports = '{}'\n{}", free_ports(4), drill("action = 'miss'\nkey = '*a'"));
+    let config =
+        format!("[cluster]\nports = '{}'\n{}", free_ports(4), drill("action = 'miss'\nkey = '*a'"));
     let proxy = Proxy::start(&cluster.nodes[0], &config, &["--drills"]);
     // The key `a` has no tag, and shares its slot with `{a}b`.
     let replies = proxy.connect().pipeline(&["MSET a 1 {a}a 2 {a}b 3", "MGET a {a}a {a}b"]);
@@ -165,7 +166,8 @@ fn a_slow_server_is_imitated_and_no_rule_blames_the_app() {
 
 #[test]
 fn the_header_the_log_and_the_audit_log_show_drills() {
-    let config = format!("[audit]\npath = 'audit.jsonl'\nlevel = 'findings'\n{}", drill("action = 'miss'"));
+    let config =
+        format!("[audit]\npath = 'audit.jsonl'\nlevel = 'findings'\n{}", drill("action = 'miss'"));
     let (_server, mut proxy) = start_with(&config, &["--drills", "--http", "127.0.0.1:0"]);
     proxy.logged("drills are on");
     proxy.call("GET cart:17");

@@ -55,7 +55,8 @@ fn a_lower_limit_keeps_the_clients_that_are_connected() {
 
 #[test]
 fn an_observed_service_is_only_reported() {
-    let (_server, proxy) = start(&format!("mode = 'observe'\n{}", search_service("max_clients = 1")));
+    let (_server, proxy) =
+        start(&format!("mode = 'observe'\n{}", search_service("max_clients = 1")));
     let mut clients = [(); 2].map(|()| named(&proxy, "search"));
     clients.iter_mut().for_each(|client| assert_eq!(client.call("PING"), "+PONG¶"));
     assert!(proxy.finding("too-many-clients").contains("would block"));
