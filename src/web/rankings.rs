@@ -25,7 +25,7 @@ pub fn by_server_time(time: &ByServerTime) -> [BarList; 2] {
     }
     if time.rough {
         senders.note += " The figures are rough: they come from sizes and timing alone. \
-            They are measured if any client's user may run INFO.";
+            They are measured if a client's user, or the proxy's own login, may run INFO.";
     }
     let commands = time.commands.iter().filter(|it| it.share >= 0.0001).map(sent_command);
     [senders, list("server-time-commands", "Server time by command", commands.collect())]

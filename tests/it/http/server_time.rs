@@ -12,11 +12,12 @@ use crate::support::*;
 const SERVICES: &str = "\
     [[service]]\nname = 'search'\nuser = 'search'\n[[service]]\nname = 'shop'\nuser = 'shop'\n\
     [rules.noisy-service]\nduration = '1s'\nmin_load = '10%'\n";
-const SLOW_SCRIPT: &str = "EVAL \"local sum = 0 for i = 1, 1e6 do sum = sum + i end\" 1 index:7";
+const SLOW_SCRIPT: &str = "EVAL \"local sum = 0 for i = 1, 9e5 do sum = sum + i end\" 1 index:7";
 const QUICK_SCRIPT: &str = "EVAL \"return 1\" 1 quick:7";
 
 #[test]
 fn the_culprit_comes_first_and_the_offered_limit_slows_it() {
+    needs_all_rights();
     for (rights, is_rough) in [("+@all", false), ("+@all -info", true)] {
         let users = ["search", "shop"].map(|user| format!("user {user} on >pw ~* {rights}"));
         let server = Server::start(&[&users[0], &users[1]]);
