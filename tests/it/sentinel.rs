@@ -1,5 +1,7 @@
 //! Real Sentinels in front of real servers.
 
+mod discovery;
+
 use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     thread,

@@ -35,7 +35,7 @@ pub async fn start(
     let address = listener.address.clone();
     let backend = match &endpoint.config.topology {
         Topology::Standalone => standalone::start(endpoint, intake).await,
-        Topology::Sentinel(config) => sentinel::start(endpoint, config, intake),
+        Topology::Sentinel(config) => sentinel::start(endpoint, config, address.clone(), intake),
         Topology::Cluster(config) => {
             let login = config.login.clone().or(endpoint.config.login.clone());
             let config = ClusterConfig { login, ..config.clone() };

@@ -30,11 +30,7 @@ pub async fn start(endpoint: &Arc<Endpoint>, intake: &mut JoinSet<()>) -> Arc<Ba
     if tokio::time::timeout(STARTUP_WAIT, &mut check).await.is_err() {
         intake.spawn(check);
     }
-    backend(endpoint, Target::Server(Arc::new(endpoint.config.upstream.clone())))
-}
-
-/// A backend whose clients are told no server's address.
-pub fn backend(endpoint: &Arc<Endpoint>, target: Target) -> Arc<Backend> {
+    let target = Target::Server(Arc::new(endpoint.config.upstream.clone()));
     Backend::new(endpoint.clone(), target, WhenDown::Explain, |_, _| Arc::new(HiddenAddresses))
 }
 
@@ -53,8 +49,9 @@ async fn check(endpoint: Arc<Endpoint>) {
     }
 }
 
+/// Tells a client no server's address.
 #[derive(Debug)]
-struct HiddenAddresses;
+pub struct HiddenAddresses;
 
 impl Addresses for HiddenAddresses {
     fn translate(&self, _: &Client, command: Option<&Spec>, reply: &[u8]) -> Option<Vec<u8>> {

@@ -2,6 +2,8 @@
 //!
 //! Each Sentinel is watched by a task of its own, so one that hangs delays nothing.
 
+mod responder;
+
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
 use redis_protocol::resp2::types::{OwnedFrame, Resp2Frame};
@@ -11,11 +13,12 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{FaultLog, HelloReply, POLL_PERIOD, send_hello, standalone, text};
+use self::responder::Responder;
+use super::{FaultLog, HelloReply, POLL_PERIOD, send_hello, text};
 use crate::{
     config::{Address, SentinelConfig, Upstream},
     proxy::{
-        backend::{Backend, Target},
+        backend::{Backend, Target, WhenDown},
         dialer::Dialer,
         endpoint::Endpoint,
         internal::InternalConnection,
@@ -30,9 +33,14 @@ const RETRY_PERIOD: Duration = Duration::from_millis(200);
 pub fn start(
     endpoint: &Arc<Endpoint>,
     config: &SentinelConfig,
+    listen: Address,
     intake: &mut JoinSet<()>,
 ) -> Arc<Backend> {
-    let backend = standalone::backend(endpoint, Target::Awaited);
+    let shared = Arc::new(config.clone());
+    let backend =
+        Backend::new(endpoint.clone(), Target::Awaited, WhenDown::Explain, move |reached, _| {
+            Arc::new(Responder::new(shared.clone(), &listen, reached))
+        });
     let (all_reports, reports) = watch::channel(vec![None; config.sentinels.len()]);
     for index in 0..config.sentinels.len() {
         let (endpoint, config, all_reports) =
