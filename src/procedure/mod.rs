@@ -35,7 +35,7 @@ pub(crate) use look_ups::{DbSize, DescribeCommand, LoginCheck, ReadTtls, Relay};
 pub use observer::{AuditLevel, Exchange, Observer};
 pub use pace::Pace;
 pub(crate) use requeue::Requeue;
-pub(crate) use scripts::{ABSENT_SHA, Code, FindCode, FindMarked, LoadMarker};
+pub(crate) use scripts::{ABSENT_SHA, Code, FindCode, FindMarked, LoadMarker, libraries};
 pub use task::{KeyCopy, Task, TaskResult};
 pub(crate) use undo::{CopyFailure, CopyKeys};
 pub(crate) use undo_in_exec::CopyInsideExec;

@@ -9,7 +9,7 @@ use super::{endpoint::Endpoint, internal::InternalConnection};
 use crate::{
     command::CommandBuf,
     guard::{Client, DeferredCheck, FindingSink},
-    observe::needs::InternalCommand,
+    observe::needs::{InternalCommand, table},
     resp::Reply,
 };
 
@@ -63,6 +63,16 @@ impl Checks {
             return None;
         }
         Some(check)
+    }
+
+    /// Takes the reply to an internal command that the core has sent with a client's login.
+    pub fn record(&self, client: &Client, command: &'static str, reply: Reply) {
+        let (Some(endpoint), Some(user)) = (self.endpoint_of(client), &client.user) else { return };
+        // The proxy's own login is tried next, and that outcome counts.
+        if !(endpoint.own_login.is_some() && command == table::FUNCTION_LIST.name) {
+            let error = reply.is_error().then(|| reply.error_text());
+            endpoint.refusals.record(user, command, error.as_deref());
+        }
     }
 
     /// Waits for the checks that run on the proxy's own login.

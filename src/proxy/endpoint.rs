@@ -42,13 +42,15 @@ impl Endpoint {
         let tls = Arc::new(Tls::load(&config)?);
         let dialer = Dialer::new(tls.clone(), server.limits.connect_timeout);
         let policy = Arc::new(ArcSwap::from_pointee(policy));
+        let mut sessions = Shared::new(server.limits.session, audit_level, undo);
+        sessions.has_own_login = config.login.is_some();
         Ok(Arc::new(Self {
             own_login: config.login.clone().map(|login| OwnLogin::new(login, dialer.clone())),
             refusals: Arc::new(Refusals::new(policy.clone(), Setup::of(server, &config))),
             index,
             config,
             policy,
-            sessions: Shared::new(server.limits.session, audit_level, undo),
+            sessions,
             dialer,
             tls,
             capacities: Mutex::default(),

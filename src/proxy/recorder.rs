@@ -14,6 +14,7 @@ use crate::{
         fingerprint, fingerprint_of,
     },
     observe::{Finding, Sender, Telemetry},
+    resp::Reply,
     session::{Counters, Exchange, Observer},
 };
 
@@ -177,6 +178,10 @@ impl Observer for Recorder {
         }
         let is_user = user == b"default" || users.get(id, now).is_some();
         self.with_audit(|audit| audit.login(client, is_user.then_some(user), accepted));
+    }
+
+    fn looked_up(&mut self, client: &Client, command: &'static str, reply: Reply) {
+        self.outputs.checks.record(client, command, reply);
     }
 
     fn copy_failed(&mut self, client: &Client, cause: &str) {

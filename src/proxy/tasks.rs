@@ -4,20 +4,25 @@ use std::{sync::Arc, time::Instant};
 
 use super::{
     backend::Backend,
+    endpoint::Endpoint,
     environment::Environment,
     mailbox::{Mailbox, Message},
+    own_login::Functions,
     stream::is_local,
 };
 use crate::{
     config::Upstream,
     guard::{Client, Script, ScriptName, ScriptSource},
     lua,
+    procedure::libraries,
+    resp::Reply,
     session::{KeyCopy, Task},
     undo::Record,
     upstream::ConnectionId,
 };
 
 /// One server of one worker.
+#[derive(Clone)]
 pub struct Tasks {
     pub env: Arc<Environment>,
     pub backend: Arc<Backend>,
@@ -49,14 +54,41 @@ impl Tasks {
 
     pub fn run(&self, client: u64, task: Task, unix_millis: i64) {
         match task {
-            Task::AnalyseScript(text) => self.analyse(client, vec![text], false),
-            Task::AnalyseLibraries(texts) => self.analyse(client, texts, true),
+            Task::AnalyseScript(text) => self.analyse(client, vec![text], false, None),
+            Task::AnalyseLibraries(texts) => self.analyse(client, texts, true, None),
             Task::Save(client, copies) => self.save(&client, &copies, unix_millis),
-            Task::ReadFunctions => self.analyse(client, Vec::new(), true),
+            Task::ReadFunctions => self.read_functions(client),
         }
     }
 
-    fn analyse(&self, client: u64, texts: Vec<Box<[u8]>>, are_libraries: bool) {
+    /// Without a new reading, the client goes by what the proxy already knows.
+    fn read_functions(&self, client: u64) {
+        let this = self.clone();
+        self.env.background.spawn(async move {
+            let Endpoint { own_login, refusals, .. } = &*this.backend.endpoint;
+            if let Some(login) = own_login
+                && let Some(functions) = login.read_functions(&this.upstream, refusals).await
+            {
+                this.analyse(
+                    client,
+                    libraries(&Reply::new(&functions.list)),
+                    true,
+                    Some(functions),
+                );
+            } else {
+                this.mailbox.send(Message::Analysed { server: this.server, client, script: None });
+            }
+        });
+    }
+
+    /// `source` is kept until the analysis has ended.
+    fn analyse(
+        &self,
+        client: u64,
+        texts: Vec<Box<[u8]>>,
+        are_libraries: bool,
+        source: Option<Functions>,
+    ) {
         let endpoint = self.backend.endpoint.clone();
         let unchecked =
             (!are_libraries).then(|| Script::unseen(&ScriptName::Function(Box::default())));
@@ -71,6 +103,7 @@ impl Tasks {
                 true => scripts.replace_functions(&analysed, Instant::now()),
                 false => result.script = analysed.into_iter().next(),
             }
+            drop(source);
         });
     }
 

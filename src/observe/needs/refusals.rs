@@ -59,7 +59,7 @@ impl Refusals {
     }
 
     /// Logs one line if the refusal is new and impairs anything.
-    fn add(&self, user: &Arc<str>, command: &'static str, refusal: Refusal) {
+    pub fn add(&self, user: &Arc<str>, command: &'static str, refusal: Refusal) {
         let (mut entries, key) = (self.entries.lock(), (user.clone(), command));
         if let Some(entry) = entries.get_mut(&key) {
             *entry = (refusal, Instant::now());

@@ -93,6 +93,47 @@ fn a_rule_that_is_refused_its_check_says_so_once() {
     eventually("a success clears it", || proxy.metric(series).is_nan());
 }
 
+#[test]
+fn functions_are_read_with_the_own_login() {
+    let server = Server::start(&["user app on >secret ~* +fcall"]);
+    if !server.is_at_least(7, 0) {
+        return;
+    }
+    server.call("ACL SETUSER guard on >own-word +function|list");
+    let library = r##""#!lua name=lib\nredis.register_function('wipe', function() return redis.call('FLUSHALL') end)""##;
+    assert_eq!(server.call(&format!("FUNCTION LOAD {library}")), "$3¶lib¶");
+
+    let proxy = with_login(&server, "", "own-word");
+    let mut clients = [(); 8].map(|()| log_in(&proxy));
+    clients.iter_mut().for_each(|client| _ = client.send(&["FCALL wipe 0"]));
+    for client in &mut clients {
+        assert!(client.reply().starts_with("-NOPERM respguard[flush]"));
+    }
+    assert!(!proxy.log().contains("function-checks"));
+
+    let proxy = with_login(&server, "", "guess");
+    let replies = log_in(&proxy).pipeline(&["FCALL wipe 0"; 5]);
+    assert!(replies.iter().all(|reply| reply.starts_with('-') && !reply.contains("respguard")));
+    proxy.logged("User guard may not run FUNCTION LIST, so function-checks is reduced.");
+    let proxy = Proxy::start(&server, "", &[]);
+    log_in(&proxy).call("FCALL wipe 0");
+    proxy.logged("User app may not run FUNCTION LIST, so function-checks is reduced.");
+}
+
+#[test]
+fn a_refused_command_of_the_cores_is_shown_until_it_succeeds() {
+    let (server, proxy) = start_with_http("[[ttl]]\nprefix = 'cache:'\nttl = '1h'");
+    server.call("ACL SETUSER app on >secret ~* +@all -pexpire -eval");
+    let (mut app, series) =
+        (log_in(&proxy), r#"respguard_impaired{feature="missing-ttl",state="reduced"}"#);
+    app.call("HSET cache:1 f v");
+    proxy.logged("so missing-ttl is reduced");
+    assert_eq!(proxy.metric(series), 1.0);
+    server.call("ACL SETUSER app +@all");
+    app.call("HSET cache:2 f v");
+    eventually("the notice is gone", || proxy.metric(series).is_nan());
+}
+
 fn with_login(server: &Server, config: &str, password: &str) -> Proxy {
     let mut command = respguard();
     command.env("RESPGUARD_USER", "guard").env("RESPGUARD_PASSWORD", password);

@@ -27,7 +27,10 @@ fn the_proxy_names_itself_as_the_primary() {
         }
         let state = client.call("SENTINEL MASTER main");
         assert_eq!(state[..1], direct.call("SENTINEL MASTER main")[..1]);
-        assert!(state.contains(&format!("ip¶$9¶127.0.0.1¶$4¶port¶$5¶{}¶", port(&proxy))), "{state}");
+        assert!(
+            state.contains(&format!("ip¶$9¶127.0.0.1¶$4¶port¶$5¶{}¶", port(&proxy))),
+            "{state}"
+        );
         assert_eq!(client.call("SENTINEL MASTERS"), format!("*1¶{state}"));
     }
     let replies = proxy.connect().pipeline(&["INCR n", "SENTINEL FAILOVER main", "INCR n"]);
@@ -50,7 +53,8 @@ fn discovery_needs_no_login_for_the_server_and_gives_none() {
         ("HELLO 3", "%6¶", '%'),
         ("HELLO 3 AUTH default watch", "%6¶", '%'),
     ] {
-        let lines = [greeting, "CLIENT SETINFO LIB-NAME x", "SENTINEL MASTER main", "PING", "GET k"];
+        let lines =
+            [greeting, "CLIENT SETINFO LIB-NAME x", "SENTINEL MASTER main", "PING", "GET k"];
         let replies = proxy.connect().pipeline(&lines);
         assert!(replies[0].starts_with(start) && replies[2].starts_with(kind), "{replies:?}");
         assert_eq!(replies[3], "+PONG¶");

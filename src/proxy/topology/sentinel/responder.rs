@@ -100,7 +100,9 @@ impl Responder {
         let fields = [("server", "redis"), ("version", "6.2.0"), ("mode", "sentinel")];
         let mut reply = map_header(fields.len() + 3, protocol == 3);
         encode_fields(&mut reply, &fields);
-        for (name, kind, number) in [("proto", b':', protocol as usize), ("id", b':', 0), ("modules", b'*', 0)] {
+        for (name, kind, number) in
+            [("proto", b':', protocol as usize), ("id", b':', 0), ("modules", b'*', 0)]
+        {
             encode_bulk(&mut reply, name.as_bytes());
             encode_header(&mut reply, kind, number);
         }
