@@ -81,7 +81,10 @@ impl Finding {
     /// EVAL, EVALSHA and SCRIPT LOAD, and some rules are not about the command that triggered them.
     fn excepted_command(&self) -> Option<&'static Spec> {
         if self.script.is_some()
-            || matches!(&*self.rule, "script-churn" | "unchecked-script" | "eviction-policy")
+            || matches!(
+                &*self.rule,
+                "script-churn" | "unchecked-script" | "eviction-policy" | "too-many-clients"
+            )
         {
             return None;
         }
