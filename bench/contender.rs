@@ -23,6 +23,10 @@ pub enum Contender {
     OtherPolicy,
     /// An audit log of every command.
     Audit,
+    /// The server's user has `-@dangerous`.
+    FewRights,
+    /// As teams run it: that user, a TTL policy, an audit log of writes, the dashboard and a fleet store.
+    Deployed,
 }
 
 impl Contender {
@@ -41,7 +45,13 @@ impl Contender {
             Self::ThousandPolicies => "respguard-1000-policies",
             Self::OtherPolicy => "respguard-outside-policy",
             Self::Audit => "respguard-audit",
+            Self::FewRights => "respguard-few-rights",
+            Self::Deployed => "respguard-deployed",
         }
+    }
+
+    pub fn has_policy_for_load(self) -> bool {
+        matches!(self, Self::OnePolicy | Self::ThousandPolicies | Self::Deployed)
     }
 
     pub fn is_respguard(self) -> bool {

@@ -14,9 +14,16 @@ use mio::{Events, Interest, Poll, Token};
 use crate::traffic::Traffic;
 use crate::wire::{Batch, Client, TIMEOUT, array, bulk, check};
 
+pub const WARM_UP: Duration = Duration::from_millis(100);
+
 pub trait Load {
     /// Starts batches for this long, at least one, and awaits the replies to all of them.
     fn run(&mut self, duration: Duration) -> Result<Tally>;
+
+    /// Twice, so that each of thousands of clients has sent more than one batch.
+    fn warm_up(&mut self) -> Result<()> {
+        (0..2).try_for_each(|_| self.run(WARM_UP).map(drop))
+    }
 }
 
 #[derive(Default)]
@@ -138,6 +145,31 @@ impl Load for Paced<'_> {
             clients.receive(TIMEOUT, started, &mut tally)?;
         }
         Ok(tally)
+    }
+}
+
+/// Clients that have just connected, and each send a fixed number of batches.
+pub struct Crowd<'a> {
+    pub address: SocketAddr,
+    pub traffic: Traffic,
+    pub batches: &'a [Batch],
+    pub each: usize,
+}
+
+impl Load for Crowd<'_> {
+    fn run(&mut self, _: Duration) -> Result<Tally> {
+        let mut clients = Steady::connect(self.address, self.traffic, self.batches)?;
+        let mut tally = Tally::default();
+        for _ in 0..self.each {
+            let round = clients.run(Duration::ZERO)?;
+            tally.commands += round.commands;
+            tally.latencies.extend(round.latencies);
+        }
+        Ok(tally)
+    }
+
+    fn warm_up(&mut self) -> Result<()> {
+        Ok(())
     }
 }
 

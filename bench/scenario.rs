@@ -21,6 +21,8 @@ pub enum Work {
     Paced(Traffic, u32),
     /// One client at a time connects, sends a batch and leaves.
     Reconnect(Traffic),
+    /// All clients connect, and each then sends this many batches, as after a deploy.
+    Crowd(Traffic, usize),
     /// Each client sends one batch and falls silent.
     Idle(Traffic),
     FanOut {
@@ -37,7 +39,7 @@ impl Work {
             Self::Steady(traffic) | Self::Reconnect(traffic) | Self::Idle(traffic) => {
                 traffic.value_bytes >= 1024 || matches!(traffic.operation, Operation::Range { .. })
             }
-            Self::Paced(..) | Self::FanOut { .. } => false,
+            Self::Paced(..) | Self::Crowd(..) | Self::FanOut { .. } => false,
             Self::ListKeys { .. } => true,
         }
     }
@@ -54,7 +56,10 @@ impl Work {
 }
 
 pub fn all() -> Vec<Scenario> {
-    [by_depth(), patterns(), sizes(), guardrails(), footprint()].into_iter().flatten().collect()
+    [deployed(), by_depth(), patterns(), sizes(), guardrails(), footprint()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 const ALL: &[Contender] = &[Direct, Twemproxy, Predixy, Haproxy, Respguard];
@@ -63,6 +68,27 @@ const STATEFUL: &[Contender] = &[Direct, Predixy, Haproxy, Respguard];
 
 const GET: Traffic = Traffic::of(Operation::Get);
 const SET: Traffic = Traffic::of(Operation::Set);
+
+/// Over 100,000 keys, so that what the proxy remembers of them does not fit in the processor's cache.
+fn deployed() -> Vec<Scenario> {
+    let contenders = &[Direct, Predixy, Respguard, FewRights, OnePolicy, Deployed];
+    let wide = |operation, depth| Traffic { keys: 100_000, depth, ..Traffic::of(operation) };
+    let crowd = |batches| {
+        let (name, traffic) = (format!("crowd-{batches}"), Traffic { clients: 2_000, ..SET });
+        let about = format!("{traffic}; they connect, and then each sends {batches} commands");
+        scenario(&name, about, Work::Crowd(traffic, batches), &[Direct, Predixy, Respguard])
+    };
+    vec![
+        steady("deployed-get-1", wide(Operation::Get, 1), contenders),
+        steady("deployed-get-16", wide(Operation::Get, 16), contenders),
+        steady("deployed-set-1", wide(Operation::Set, 1), contenders),
+        steady("deployed-set-16", wide(Operation::Set, 16), contenders),
+        steady("deployed-count-16", wide(Operation::Count, 16), contenders),
+        steady("lock-16", wide(Operation::Lock, 16), &[Direct, Predixy, Respguard]),
+        crowd(40),
+        crowd(150),
+    ]
+}
 
 fn by_depth() -> Vec<Scenario> {
     let get = |depth| steady(&format!("get-{depth}"), Traffic { depth, ..GET }, ALL);
@@ -119,6 +145,7 @@ fn sizes() -> Vec<Scenario> {
     vec![
         steady("large-get", large(GET), ALL),
         steady("large-set", large(SET), ALL),
+        steady("100k-get", Traffic { value_bytes: 100 << 10, keys: 100, ..GET }, ALL),
         steady("huge-get", huge(GET), ALL),
         steady("huge-set", huge(SET), ALL),
         steady("million-elements", Traffic { clients: 1, keys: 1, ..list }, ALL),

@@ -42,6 +42,8 @@ pub struct Setup {
     pub server: Process,
     /// A direct connection, for loading data and reading the server's statistics.
     pub admin: redis::Connection,
+    /// The fleet's store, whose CPU is not counted.
+    _store: Option<Process>,
     monitor: Option<JoinHandle<io::Result<u64>>>,
     folder: TempDir,
 }
@@ -53,12 +55,22 @@ impl Setup {
         let server = start_server(&programs.server, work, folder.path())?;
         let login = if work.logs_in() { format!(":{PASSWORD}@") } else { String::new() };
         let url = format!("redis://{login}{}/{}", server.address, u8::from(work.logs_in()));
-        let admin = redis::Client::open(url)?.get_connection()?;
-        let proxy = start_proxy(contender, work, programs, server.address, folder.path())?;
+        let mut admin = redis::Client::open(url)?.get_connection()?;
+        if matches!(contender, Contender::FewRights | Contender::Deployed) {
+            let mut setup = redis::pipe();
+            setup.cmd("ACL").arg(&["SETUSER", "operator", "on", "nopass", "~*", "+@all"]);
+            setup.cmd("AUTH").arg(&["operator", "any"]);
+            setup.cmd("ACL").arg(&["SETUSER", "default", "-@dangerous"]).exec(&mut admin)?;
+        }
+        let store = (contender == Contender::Deployed)
+            .then(|| start_server(&programs.server, work, folder.path()))
+            .transpose()?;
+        let servers = (server.address, store.as_ref().map(|store| store.address));
+        let proxy = start_proxy(contender, work, programs, servers, folder.path())?;
         let monitor = (contender == Contender::Monitor)
             .then(|| start_monitor(server.address, folder.path()))
             .transpose()?;
-        Ok(Self { proxy, server, admin, monitor, folder })
+        Ok(Self { proxy, server, admin, _store: store, monitor, folder })
     }
 
     /// Where clients connect.
@@ -69,7 +81,7 @@ impl Setup {
     /// Fails if nothing was recorded, since the figures would then be too good.
     pub fn confirm_recording(&self, contender: Contender) -> Result<()> {
         ensure!(!self.monitor.as_ref().is_some_and(JoinHandle::is_finished), "MONITOR stopped");
-        if matches!(contender, Contender::Monitor | Contender::Audit) {
+        if matches!(contender, Contender::Monitor | Contender::Audit | Contender::Deployed) {
             let files = fs::read_dir(self.folder.path().join(RECORDS))?;
             let bytes = files.map(|file| Ok(file?.metadata()?.len())).sum::<io::Result<u64>>()?;
             ensure!(bytes > 0, "nothing was recorded");
@@ -99,7 +111,7 @@ fn start_proxy(
     contender: Contender,
     work: Work,
     programs: &Programs,
-    server: SocketAddr,
+    (server, store): (SocketAddr, Option<SocketAddr>),
     folder: &Path,
 ) -> Result<Option<Process>> {
     let (listen, config, log) = (free_address()?, folder.join("proxy"), folder.join("proxy.log"));
@@ -134,7 +146,7 @@ fn start_proxy(
             }
             command.arg("--config");
             let common = format!("listen = '{listen}'\nupstream = '{server}'\nworkers = 1\n");
-            common + &respguard_extras(contender, folder)?
+            common + &respguard_extras(contender, store, folder)?
         }
     };
     fs::write(&config, settings)?;
@@ -156,7 +168,11 @@ fn record_path(folder: &Path) -> Result<PathBuf> {
     Ok(records.join("commands"))
 }
 
-fn respguard_extras(contender: Contender, folder: &Path) -> Result<String> {
+fn respguard_extras(
+    contender: Contender,
+    store: Option<SocketAddr>,
+    folder: &Path,
+) -> Result<String> {
     let policy = |prefix: &str| format!("[[ttl]]\nprefix = '{prefix}'\nttl = '1h'\n");
     let rule = |number: usize| {
         let selector = format!("command = 'GET'\nkey = 'cache:item{number}:*'");
@@ -175,6 +191,13 @@ fn respguard_extras(contender: Contender, folder: &Path) -> Result<String> {
         Contender::Audit => {
             format!("[audit]\nlevel = 'all'\npath = '{}'\n", record_path(folder)?.display())
         }
+        Contender::Deployed => format!(
+            "{}[audit]\nlevel = 'writes'\npath = '{}'\n[http]\nlisten = '{}'\n[fleet]\nstore = 'redis://{}'\n",
+            policy(KEY_PREFIX),
+            record_path(folder)?.display(),
+            free_address()?,
+            store.context("there is no store")?,
+        ),
         _ => String::new(),
     })
 }

@@ -32,11 +32,37 @@ impl Target {
 
 pub fn all() -> Vec<Target> {
     let mut targets = Vec::new();
+    for (scenario, contender, lead) in [
+        ("deployed-get-1", Deployed, 1.0),
+        ("deployed-get-16", Deployed, 2.0),
+        ("deployed-set-1", Deployed, 1.0),
+        ("deployed-set-16", Deployed, 1.0),
+        ("deployed-count-16", Deployed, 1.0),
+        ("deployed-set-1", OnePolicy, 1.05),
+        ("deployed-set-16", OnePolicy, 1.3),
+        ("deployed-count-16", OnePolicy, 1.2),
+        ("lock-16", Respguard, 1.2),
+        ("crowd-40", Respguard, 0.9),
+        ("crowd-150", Respguard, 1.1),
+    ] {
+        targets.push(ratio(scenario, ProxyCpu, Predixy, contender, AtLeast(lead)));
+    }
+    for scenario in ["deployed-get-1", "deployed-set-16"] {
+        targets.push(ratio(scenario, ProxyCpu, FewRights, Respguard, AtMost(1.05)));
+        targets.push(ratio(scenario, RedisCpu, Direct, Deployed, Bound::None));
+    }
+    for scenario in ["100k-get", "huge-get"] {
+        targets.push(ratio(scenario, ProxyCpu, Twemproxy, Respguard, AtLeast(1.1)));
+    }
+    // These keep to each client's own connection, as they do in HAProxy.
+    for scenario in ["script", "transaction", "mix-16"] {
+        targets.push(ratio(scenario, ProxyCpu, Haproxy, Respguard, AtLeast(1.0)));
+    }
     let leads = [
         (&["get-1", "set-1", "mix"][..], 1.15),
-        (&["get-16", "set-16", "mix-16", "set-ex-16"], 2.0),
+        (&["get-16", "set-16", "set-ex-16"], 2.0),
         (&["get-128", "set-128"], 3.0),
-        (&["many-get", "many-set", "script", "large-get", "large-set"], 1.1),
+        (&["many-get", "many-set", "large-get", "large-set"], 1.1),
         (&["reconnect"], 1.0),
     ];
     for (scenarios, lead) in leads {

@@ -35,6 +35,8 @@ pub enum Operation {
     Hset,
     /// INCRBY 0, so that the reply is known.
     Count,
+    /// SET NX PX, of a lock that has expired by its next turn.
+    Lock,
     Transaction,
     Script,
     Range {
@@ -106,6 +108,10 @@ impl Traffic {
             Operation::Get | Operation::Mix => batch.push(&["GET", key], &bulk(value)),
             Operation::Hset => batch.push(&["HSET", key, "field", value], ":0\r\n"),
             Operation::Count => batch.push(&["INCRBY", key, "0"], &format!(":{}\r\n", number + 1)),
+            Operation::Lock => {
+                let name = &format!("lock:{number}");
+                batch.push(&["SET", name, "t", "NX", "PX", "10"], "+OK\r\n")
+            }
             Operation::Transaction => {
                 batch.push(&["MULTI"], "+OK\r\n");
                 batch.push(&["SET", key, value], "+QUEUED\r\n");
@@ -142,6 +148,7 @@ impl fmt::Display for Traffic {
             Operation::SetExpiring => write!(out, "SET with EX"),
             Operation::Mix => write!(out, "Nine GETs to one SET"),
             Operation::Hset => write!(out, "HSET"),
+            Operation::Lock => write!(out, "SET NX PX of a lock"),
             Operation::Count => write!(out, "INCRBY"),
             Operation::Transaction => write!(out, "MULTI, SET, GET and EXEC in one write"),
             Operation::Script => write!(out, "EVALSHA of a script that reads one key"),

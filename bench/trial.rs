@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::contender::Contender;
-use crate::load::{FanOut, Load, Paced, Reconnect, Steady};
+use crate::load::{Crowd, FanOut, Load, Paced, Reconnect, Steady, WARM_UP};
 use crate::process::Usage;
 use crate::results::{Metric, Sample};
 use crate::scenario::Work;
@@ -15,7 +15,6 @@ use crate::setup::{Programs, Setup};
 use crate::traffic::{KEY_PREFIX, Operation, Traffic, key};
 use crate::wire::{Batch, Client, bulk};
 
-const WARM_UP: Duration = Duration::from_millis(100);
 const LONG_WARM_UP: Duration = Duration::from_millis(1500);
 /// How long clients are silent before they count as idle.
 const IDLE_TIME: Duration = Duration::from_secs(1);
@@ -51,6 +50,10 @@ pub fn run(
             let batches = &prepare(&mut setup, traffic)?;
             measure(&setup, Reconnect { address, login: traffic.login(), batches }, duration)
         }
+        Work::Crowd(traffic, each) => {
+            let batches = &prepare(&mut setup, traffic)?;
+            measure(&setup, Crowd { address, traffic, batches, each }, duration)
+        }
         Work::FanOut { subscribers } => {
             measure(&setup, FanOut::connect(address, subscribers)?, duration)
         }
@@ -73,9 +76,7 @@ fn measure(setup: &Setup, mut load: impl Load, duration: Duration) -> Result<Sam
     meters.extend(setup.proxy.as_ref().map(|proxy| (Metric::ProxyCpu, proxy.usage())));
     let read_meters = || meters.iter().map(|(_, usage)| usage.cpu()).collect::<Result<Vec<_>>>();
 
-    // Twice, so that each of thousands of clients has sent more than one batch.
-    load.run(WARM_UP)?;
-    load.run(WARM_UP)?;
+    load.warm_up()?;
     let before = read_meters()?;
     let started = Instant::now();
     let mut tally = load.run(duration)?;
@@ -100,8 +101,10 @@ fn measure(setup: &Setup, mut load: impl Load, duration: Duration) -> Result<Sam
 
 /// Fails if a policy attached no TTL, since the figures would then be too good.
 fn confirm_expiries(setup: &mut Setup, contender: Contender, traffic: Traffic) -> Result<()> {
-    let covered = matches!(contender, Contender::OnePolicy | Contender::ThousandPolicies);
-    let expected = (covered && traffic.operation != Operation::Get)
+    if traffic.operation == Operation::Lock {
+        return Ok(());
+    }
+    let expected = (contender.has_policy_for_load() && traffic.operation != Operation::Get)
         || traffic.operation == Operation::SetExpiring;
     let keyspace: String = redis::cmd("INFO").arg("keyspace").query(&mut setup.admin)?;
     let attached = !keyspace.contains(",expires=0,");
