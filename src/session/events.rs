@@ -115,9 +115,9 @@ impl Session {
         let sent = in_flight.len().saturating_sub(unsent);
         let may_run = in_flight.iter().take(sent).any(|pending| pending.spec.role == Role::Exec);
         if self.pipeline.transaction.is_open() && !may_run {
-            self.abort_transaction(None, cx);
+            self.outcomes().abort_transaction(None, cx);
         }
-        self.abandon_commands(unsent, reason, cx);
+        self.outcomes().abandon_commands(unsent, reason, cx);
         self.pipeline.ttls.iter_mut().for_each(|ttls| ttls.hand_over(cx));
         self.runner.hand_over_sleeping(cx);
         if !self.runner.is_background() {

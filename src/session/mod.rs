@@ -15,10 +15,12 @@ mod batch;
 mod buffer;
 mod decision;
 mod events;
+mod frames;
 mod held;
 mod in_flight;
 mod judge;
 mod life;
+mod outcomes;
 mod output;
 mod pipeline;
 mod refusal;
@@ -26,6 +28,7 @@ mod replies;
 mod reporting;
 mod requests;
 mod runner;
+mod schedule;
 mod state;
 mod subscriptions;
 mod transaction;
@@ -37,7 +40,7 @@ pub(crate) use batch::{Needs, Placement, Request};
 pub(crate) use events::{Ending, Event};
 pub(crate) use life::Phase;
 pub use refusal::fixed_refusal;
-pub(crate) use runner::Backlog;
+pub(crate) use schedule::Backlog;
 pub use state::ClientState;
 pub(crate) use state::Profile;
 
@@ -49,8 +52,8 @@ pub use crate::procedure::{
 use std::{sync::Arc, time::Instant};
 
 use self::{
-    decision::Decision, held::HeldDeletes, life::Life, output::Output, pipeline::Pipeline,
-    replies::Frames, requests::Input, runner::Runner,
+    decision::Decision, frames::Frames, held::HeldDeletes, life::Life, outcomes::Outcomes,
+    output::Output, pipeline::Pipeline, replies::Receiver, requests::Input, runner::Runner,
 };
 use crate::{
     guard::Client,
@@ -134,6 +137,21 @@ impl Session {
         &self.pipeline.state
     }
 
+    /// Takes the next bytes of the replies to its requests, and of what its own connection pushes.
+    #[inline]
+    pub(crate) fn handle_replies(&mut self, bytes: &[u8], cx: &mut Context) {
+        cx.worker.counters.bytes_out += bytes.len() as u64;
+        self.traffic.bytes_out += bytes.len() as u64;
+        self.life.note_activity(cx.now);
+        let Self { frames, pipeline, output, runner, traffic, addresses, .. } = self;
+        let addresses = addresses.as_deref();
+        let mut receiver = Receiver { frames, pipeline, output, runner, traffic, addresses };
+        if self.life.has_ended() || receiver.read(bytes, cx).is_err() {
+            self.pipeline.is_closed = true;
+            self.end("the server's reply is not RESP");
+        }
+    }
+
     /// Goes on with whatever was waiting, as far as it can.
     #[inline]
     pub(crate) fn advance(&mut self, cx: &mut Context) {
@@ -215,6 +233,14 @@ impl Session {
     #[inline]
     pub(crate) fn has_output(&self) -> bool {
         self.output.has_due()
+    }
+
+    fn outcomes(&mut self) -> Outcomes<'_> {
+        Outcomes {
+            pipeline: &mut self.pipeline,
+            output: &mut self.output,
+            runner: &mut self.runner,
+        }
     }
 
     /// Whether the state is exactly what the next command will meet.

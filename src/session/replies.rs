@@ -8,147 +8,66 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::BytesMut;
 
 use super::{
-    Context, Session,
+    Addresses, Context, Traffic,
+    frames::Frames,
     in_flight::{Handling, Pending},
+    outcomes::Outcomes,
+    output::Output,
+    pipeline::Pipeline,
     reporting::Sent,
+    runner::Runner,
     state::ReplyMode,
     subscriptions::Notice,
     transaction::Transaction,
 };
 use crate::{
-    command::{Access, Command, Effect, Role, ScriptRole},
+    command::{Access, Command, Effect, Role},
     guard::TimedReply,
     procedure::{Framing, FramingCheck, WaitForEarlierWrites},
-    resp::{Garbled, Reply, ReplyScanner, encode_error, encode_header, flat_frame},
+    resp::{Garbled, Reply, encode_error, encode_header, flat_frame},
 };
 
-/// How much of a streamed reply is kept for the rules to look at.
-const KEPT_OF_STREAMED: usize = 128;
-
-/// How far the server's frames have been read.
-#[derive(Debug, Default)]
-pub struct Frames {
-    scanner: ReplyScanner,
-    /// The length so far of a frame that has not all arrived.
-    size: usize,
-    kept: Vec<u8>,
-    /// That frame goes to the client as it comes, and only its start is kept.
-    streams: bool,
-    /// What the server sends is not RESP.
-    pub is_raw: bool,
+/// Lives for one read from the server.
+pub struct Receiver<'a> {
+    pub frames: &'a mut Frames,
+    pub pipeline: &'a mut Pipeline,
+    pub output: &'a mut Output,
+    pub runner: &'a mut Runner,
+    pub traffic: &'a mut Traffic,
+    pub addresses: Option<&'a dyn Addresses>,
 }
 
-impl Frames {
+impl Receiver<'_> {
     #[inline]
-    pub fn has_begun(&self) -> bool {
-        self.size > 0
-    }
-
-    #[inline]
-    pub fn bytes(&self) -> usize {
-        self.kept.len()
-    }
-}
-
-impl Session {
-    /// Takes the next bytes of the replies to its requests, and of what its own connection pushes.
-    #[inline]
-    pub(crate) fn handle_replies(&mut self, mut bytes: &[u8], cx: &mut Context) {
-        cx.worker.counters.bytes_out += bytes.len() as u64;
-        self.traffic.bytes_out += bytes.len() as u64;
-        self.life.note_activity(cx.now);
-        while let Some(&first) = bytes.first().filter(|_| !self.life.has_ended()) {
+    pub fn read(&mut self, mut bytes: &[u8], cx: &mut Context) -> Result<(), Garbled> {
+        while let Some(&first) = bytes.first() {
             if self.frames.is_raw {
-                return self.output.push(bytes);
+                self.output.push(std::mem::take(&mut bytes));
+                break;
             } else if let length @ 1.. = self.relay_run(bytes, cx) {
                 bytes = &bytes[length..];
                 continue;
-            } else if !self.frames.has_begun() && self.reads_elements_apart(first) {
-                self.frames.scanner.stop_after_header();
+            } else if !self.frames.has_begun() {
+                let streams = self.may_stream(first);
+                self.frames.begin(streams, self.reads_elements_apart(first));
+                // A client may have to write the rest of its pipeline before it reads this reply.
+                self.pipeline.state.is_logged_in |= streams && !self.pipeline.is_idle();
             }
-            match self.frames.scanner.scan(bytes) {
-                Ok(end) => {
-                    let (piece, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
-                    self.handle_piece(piece, end.map(|_| self.frames.scanner.elements()), cx);
-                    bytes = rest;
-                }
+            match self.frames.read(&mut bytes, self.output) {
+                Ok(Some(frame)) if frame.was_streamed => self.conclude_head(&frame.reply(), cx),
+                Ok(Some(frame)) => self.handle_frame(frame.reply(), cx),
+                Ok(None) => {}
                 Err(Garbled) if !self.pipeline.counts_replies() => self.frames.is_raw = true,
-                Err(Garbled) => {
-                    self.pipeline.is_closed = true;
-                    self.end("the server's reply is not RESP");
-                }
+                Err(Garbled) => return Err(Garbled),
             }
         }
         self.output.release_if_large();
+        Ok(())
     }
 
-    /// From here on replies are relayed as they come, and nothing is rewritten that needs one.
-    pub(super) fn stop_counting(&mut self, cx: &mut Context) {
-        self.pipeline.state.stop_counting();
-        self.abandon_commands(0, "the connection's replies are uncounted", cx);
-        self.output.release();
-        if let Some(mode) =
-            self.output.take_mode().filter(|_| !self.pipeline.client().in_transaction)
-        {
-            self.pipeline.send_ignored(&[b"CLIENT", b"REPLY", mode], cx.now);
-        }
-    }
-
-    /// Reports every open command with an unknown outcome. The last `unsent` of them have not run.
-    pub(super) fn abandon_commands(
-        &mut self,
-        unsent: usize,
-        cause: &'static str,
-        cx: &mut Context,
-    ) {
-        let mut queued = self.pipeline.transaction.take_queue();
-        while let Some((pending, request)) = queued.pop().or_else(|| self.pipeline.in_flight.pop())
-        {
-            if self.pipeline.in_flight.len() < unsent {
-                self.conclude_unrun(&pending, &request, None, cx);
-            } else {
-                self.conclude_unanswered(&pending, &request, cx);
-            }
-        }
-        self.pipeline.batch.replies = 0;
-        self.runner.fail_asking(cause, cx);
-    }
-
-    /// For a command that may run, and whose reply will not be recognised.
-    pub(super) fn conclude_unanswered(
-        &mut self,
-        pending: &Pending,
-        request: &[u8],
-        cx: &mut Context,
-    ) {
-        Sent { client: self.pipeline.client(), pending, request }.report(None, cx);
-        if pending.handling != Handling::Refused {
-            pending.reread(request, cx, |command, cx| {
-                self.note_ttls(command, pending, None, cx);
-                self.pipeline.state.forget_what_may_change(command);
-            });
-        }
-    }
-
-    /// Ends a transaction whose commands will not run, and reports them with this error, if any.
-    pub(super) fn abort_transaction(&mut self, error: Option<&[u8]>, cx: &mut Context) {
-        self.pipeline.copies = None;
-        let mut queued = self.pipeline.leave_transaction();
-        while let Some((pending, request)) = queued.pop() {
-            self.conclude_unrun(&pending, &request, error, cx);
-        }
-    }
-
-    fn conclude_unrun(
-        &self,
-        pending: &Pending,
-        request: &[u8],
-        error: Option<&[u8]>,
-        cx: &mut Context,
-    ) {
-        pending.give_back_ttl_claim(cx);
-        Sent { client: self.pipeline.client(), pending, request }
-            .report(error.map(Reply::new).as_ref(), cx);
+    #[inline(always)]
+    fn outcomes(&mut self) -> Outcomes<'_> {
+        Outcomes { pipeline: self.pipeline, output: self.output, runner: self.runner }
     }
 
     /// Relays the simple replies at the start of `bytes` in one piece, and returns their length. It does
@@ -172,7 +91,7 @@ impl Session {
             let reply = Reply::new(&bytes[length..length + size]);
             if pending.handling == Handling::Track {
                 pending.reread(request, cx, |command, cx| {
-                    self.note_ttls(command, pending, Some(&reply), cx)
+                    self.outcomes().note_ttls(command, pending, Some(&reply), cx)
                 });
             }
             let sent = Sent { client: self.pipeline.client(), pending, request };
@@ -212,31 +131,6 @@ impl Session {
         relays && !matches!(first, b'-' | b'>') && !pipeline.transaction.is_open()
     }
 
-    /// Takes the next part of a frame. With its last part comes its count of elements.
-    #[inline(always)]
-    fn handle_piece(&mut self, piece: &[u8], elements: Option<u64>, cx: &mut Context) {
-        let is_whole = elements.is_some() && !self.frames.has_begun();
-        if !self.frames.has_begun() {
-            self.frames.streams = self.may_stream(piece[0]);
-            // A client may have to write the rest of its pipeline before it reads this reply.
-            self.pipeline.state.is_logged_in |= self.frames.streams && !self.pipeline.is_idle();
-        }
-        let frames = &mut self.frames;
-        if frames.streams {
-            self.output.reply(piece);
-        }
-        if !is_whole {
-            let room =
-                if frames.streams { KEPT_OF_STREAMED - frames.kept.len() } else { usize::MAX };
-            frames.kept.extend_from_slice(&piece[..piece.len().min(room)]);
-        }
-        frames.size += piece.len();
-        let Some(elements) = elements else { return };
-        let (kept, size) = (std::mem::take(&mut frames.kept), std::mem::take(&mut frames.size));
-        let reply = Reply::measured(if is_whole { piece } else { &kept }, size, elements);
-        if frames.streams { self.conclude_head(&reply, cx) } else { self.handle_frame(reply, cx) }
-    }
-
     fn handle_frame(&mut self, frame: Reply, cx: &mut Context) {
         if self.handle_notice(&frame, cx) {
             return;
@@ -256,7 +150,7 @@ impl Session {
             return self.handle_copy_reply(&reply, cx);
         } else if head.is_internal() {
             let Some((command, _)) = self.pipeline.in_flight.pop() else { return };
-            return self.runner.handle_reply(&command, &reply, &mut self.pipeline, cx);
+            return self.runner.handle_reply(&command, &reply, self.pipeline, cx);
         }
         self.traffic.errors += u64::from(reply.is_error());
         match &mut self.pipeline.transaction {
@@ -264,7 +158,7 @@ impl Session {
                 open.has_refusal = true
             }
             _ if handling == Handling::Refused && role == Role::Exec => {
-                self.abort_transaction(Some(b"-EXECABORT\r\n"), cx)
+                self.outcomes().abort_transaction(Some(b"-EXECABORT\r\n"), cx)
             }
             _ if handling == Handling::Refused => {}
             Transaction::Open(_) => return self.handle_in_transaction(role, &reply, cx),
@@ -322,10 +216,8 @@ impl Session {
         if matches!(code?, b"BUSY" | b"LOADING") {
             cx.shared.unavailable_replies.fetch_add(1, Relaxed);
         }
-        let addresses = self
-            .addresses
-            .as_ref()
-            .filter(|_| matches!(code, Some(b"MOVED" | b"ASK" | b"REDIRECT")));
+        let addresses =
+            self.addresses.filter(|_| matches!(code, Some(b"MOVED" | b"ASK" | b"REDIRECT")));
         addresses?.translate(self.pipeline.client(), None, frame.bytes())
     }
 
@@ -344,7 +236,7 @@ impl Session {
         } else {
             open.has_failed |= reply.is_error();
             if matches!(role, Role::Discard | Role::Reset) && !reply.is_error() {
-                self.abort_transaction(Some(b"-DISCARDED\r\n"), cx);
+                self.outcomes().abort_transaction(Some(b"-DISCARDED\r\n"), cx);
             }
             self.inspect(reply, cx);
         }
@@ -353,7 +245,7 @@ impl Session {
     fn handle_exec(&mut self, reply: &Reply, cx: &mut Context) {
         let Some(length) = reply.array_length() else {
             self.output.reply(reply.bytes());
-            self.abort_transaction(Some(b"-EXECABORT\r\n"), cx);
+            self.outcomes().abort_transaction(Some(b"-EXECABORT\r\n"), cx);
             return self.conclude_head(reply, cx);
         };
         let mut queued = self.pipeline.leave_transaction();
@@ -367,7 +259,7 @@ impl Session {
         let is_countable = length == queued.len();
         queued.restart_clocks(self.pipeline.in_flight.front().map_or(cx.now, |exec| exec.sent_at));
         self.pipeline.transaction = Transaction::Executing(Box::new(queued), shown as u32);
-        if is_countable { self.end_command(cx) } else { self.stop_counting(cx) }
+        if is_countable { self.end_command(cx) } else { self.outcomes().stop_counting(cx) }
     }
 
     /// Takes the reply to a command that copies a key: first when it is queued, and then inside EXEC.
@@ -418,7 +310,7 @@ impl Session {
     fn inspect(&mut self, reply: &Reply, cx: &mut Context) {
         let Some((pending, request)) = self.pipeline.awaiting_mut().pop() else { return };
         let learn = |command: &Command, cx: &mut Context| {
-            self.learn(command, &pending, reply, cx);
+            self.outcomes().learn(command, &pending, reply, cx);
             self.replace(command, &pending, reply)
         };
         let replacement = pending.reread(&request, cx, learn).flatten();
@@ -427,46 +319,13 @@ impl Session {
         sent.report(Some(reply), cx);
         self.end_command(cx);
         if pending.spec.role == Role::Uncounted && !reply.is_error() {
-            self.stop_counting(cx);
-        }
-    }
-
-    fn learn(&mut self, command: &Command, pending: &Pending, reply: &Reply, cx: &mut Context) {
-        self.note_ttls(command, pending, Some(reply), cx);
-        let (pipeline, role) = (&mut self.pipeline, command.spec.role);
-        pipeline.state.learn(command, reply);
-        pipeline.durability.learn(command, reply);
-        if matches!(role, Role::Auth | Role::Hello)
-            && let Some((user, _)) = command.hello().login
-        {
-            if pipeline.transaction.executing().is_some() {
-                pipeline.state.forget_what_may_change(command);
-            }
-            cx.policy.identify(&mut pipeline.state.client);
-            cx.observer.login(pipeline.client(), user, !reply.is_error());
-        }
-        let library = pending.decision.as_ref().and_then(|decision| decision.script.as_ref());
-        match role {
-            _ if reply.is_error() => pipeline.state.doubt_framing_after(command),
-            Role::Multi => pipeline.transaction = Transaction::begin(),
-            Role::Reset => self.output.reset_mode(),
-            Role::ReplyMode if let Some(mode) = ReplyMode::asked_by(command) => {
-                self.output.set_mode(mode)
-            }
-            Role::Identifies if command.name() == "CLIENT LIST" => {
-                cx.shared.client_lists.fetch_add(1, Relaxed);
-            }
-            Role::Script(ScriptRole::DropLibraries) => cx.shared.scripts.forget_functions(),
-            Role::Script(ScriptRole::LoadLibrary) if let Some(library) = library => {
-                cx.shared.scripts.insert_functions(library, cx.now)
-            }
-            _ => {}
+            self.outcomes().stop_counting(cx);
         }
     }
 
     /// What the client gets instead of the server's reply.
     fn replace(&self, command: &Command, pending: &Pending, reply: &Reply) -> Option<Vec<u8>> {
-        let (role, addresses) = (command.spec.role, self.addresses.as_ref());
+        let (role, addresses) = (command.spec.role, self.addresses);
         let durable = pending.decision.as_ref().and_then(|decision| decision.durable.as_ref());
         if reply.is_error() {
             let is_about_login =
@@ -487,24 +346,6 @@ impl Session {
                 pending.ttl()?.claim.map(|_| b":0\r\n".into())
             }
             _ => None,
-        }
-    }
-
-    /// With no `reply`, the command is taken to succeed.
-    #[inline]
-    fn note_ttls(
-        &mut self,
-        command: &Command,
-        pending: &Pending,
-        reply: Option<&Reply>,
-        cx: &mut Context,
-    ) {
-        let state = &self.pipeline.state;
-        let (Some(note), Some(db)) = (pending.ttl(), state.db) else { return };
-        let ttls = self.pipeline.ttls.get_or_insert_default();
-        ttls.handle_reply((command, note, pending.sent_at), reply, (&state.client, db), cx);
-        if ttls.has_due() && reply.is_some() {
-            self.output.hold();
         }
     }
 }

@@ -268,7 +268,7 @@ impl Session {
         let ends_counting = matches!(role, Role::Unanswered | Role::Replication)
             && !(self.pipeline.client().may_lack_login || decision.plan.stops_command());
         if ends_counting {
-            self.stop_counting(cx);
+            self.outcomes().stop_counting(cx);
             self.frames.is_raw |= role == Role::Replication;
         }
         let pending = match decision.answer.take() {
@@ -295,7 +295,7 @@ impl Session {
             Some(pending) if self.pipeline.counts_replies() => {
                 self.pipeline.in_flight.push(command, pending)
             }
-            Some(pending) => self.conclude_unanswered(&pending, command.bytes(), cx),
+            Some(pending) => self.outcomes().conclude_unanswered(&pending, command.bytes(), cx),
             None => {}
         }
         if is_last {

@@ -8,7 +8,6 @@
 
 use std::{
     any::Any,
-    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,6 +16,7 @@ use super::{
     Context, TaskResult,
     in_flight::{Handling, Pending},
     pipeline::Pipeline,
+    schedule::{Backlog, Schedule},
     state::NextCommand,
 };
 use crate::{
@@ -28,12 +28,6 @@ use crate::{
 /// A procedure waits this long for its client's own connection, whose password may be out of date.
 const PATIENCE: Duration = Duration::from_millis(100);
 
-/// Procedures go between a client's commands at most this often, and so in few, larger batches.
-const SPACING: Duration = Duration::from_millis(25);
-
-/// So that a burst of procedures does not hold up the worker's other clients.
-const MAX_ASKING: usize = 4096;
-
 #[derive(Default)]
 pub struct Runner {
     /// The procedure that the client's next request waits for.
@@ -44,14 +38,6 @@ pub struct Runner {
     /// The replies so far to the step at the head of the queue.
     answers: Option<Box<Answers>>,
     is_background: bool,
-}
-
-/// The most important kind of procedure that a session still has to run.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Backlog {
-    None,
-    Checks,
-    Required,
 }
 
 struct Preparing {
@@ -68,17 +54,6 @@ enum Wait {
     /// For a background session to send this.
     Relay(Ask),
     Task,
-}
-
-#[derive(Default)]
-struct Schedule {
-    /// By when they are due, and then in the order in which they came.
-    sleeping: BTreeMap<(Instant, u64), Scheduled>,
-    /// Each with the number of replies that it still awaits, in the order of their commands.
-    asking: VecDeque<(Scheduled, usize)>,
-    added: u64,
-    required: usize,
-    not_before: Option<Instant>,
 }
 
 impl Runner {
@@ -133,11 +108,7 @@ impl Runner {
         if let Some(stops_by) = cx.worker.stops_by.filter(|_| scheduled.is_required) {
             scheduled.due = scheduled.due.min(stops_by);
         }
-        cx.worker.sleeping_bytes += scheduled.bytes();
-        let schedule = self.schedule.get_or_insert_default();
-        schedule.required += usize::from(scheduled.is_required);
-        schedule.added += 1;
-        schedule.sleeping.insert((scheduled.due, schedule.added), scheduled);
+        self.schedule.get_or_insert_default().push_sleeping(scheduled, cx);
     }
 
     /// Runs a procedure's first step now.
@@ -174,11 +145,7 @@ impl Runner {
 
     #[inline]
     pub fn backlog(&self) -> Backlog {
-        match &self.schedule {
-            None => Backlog::None,
-            Some(schedule) if schedule.required == 0 => Backlog::Checks,
-            Some(_) => Backlog::Required,
-        }
+        self.schedule.as_ref().map_or(Backlog::None, |schedule| schedule.backlog())
     }
 
     #[inline]
@@ -195,7 +162,7 @@ impl Runner {
         pipeline: &mut Pipeline,
         cx: &mut Context,
     ) {
-        let asking = self.schedule.as_mut().and_then(|schedule| schedule.asking.front_mut());
+        let asking = self.schedule.as_mut().and_then(|schedule| schedule.first_asking());
         let due = match (command.handling, self.preparing.as_deref_mut(), asking) {
             (Handling::Preparing, Some(Preparing { wait: Wait::Replies(due), .. }), _) => {
                 cx.note_answer(command.spec, pipeline.client(), reply);
@@ -264,7 +231,7 @@ impl Runner {
         while let Some(scheduled) = self.schedule.as_mut().and_then(|it| it.pop_sleeping(cx)) {
             cx.worker.scheduled.push(scheduled);
         }
-        self.schedule.take_if(|schedule| schedule.asking.is_empty());
+        self.schedule.take_if(|schedule| schedule.is_empty());
     }
 
     fn resume_preparing(&mut self, mut input: Input, pipeline: &mut Pipeline, cx: &mut Context) {
@@ -318,10 +285,10 @@ impl Runner {
             }
             has_woken = true;
         }
-        self.schedule.take_if(|it| it.sleeping.is_empty() && it.asking.is_empty());
+        self.schedule.take_if(|it| it.is_empty());
         if let Some(schedule) = self.schedule.as_mut().filter(|_| has_woken && !self.is_background)
         {
-            schedule.not_before = Some(cx.now + SPACING);
+            schedule.space_from(cx.now);
         }
     }
 
@@ -338,9 +305,7 @@ impl Runner {
         match step {
             Step::Ask(ask) => {
                 pipeline.send_ask(&ask, Handling::Scheduled, cx.now);
-                let schedule = self.schedule.get_or_insert_default();
-                schedule.required += usize::from(scheduled.is_required);
-                schedule.asking.push_back((scheduled, ask.len()));
+                self.schedule.get_or_insert_default().push_asking(scheduled, ask.len());
             }
             Step::Sleep(due) => self.adopt(Scheduled { due, ..scheduled }, cx),
             Step::Run(_) | Step::Done => {}
@@ -364,26 +329,6 @@ impl Preparing {
             }
             None => Input::Answers(answers),
         }
-    }
-}
-
-impl Schedule {
-    fn next_due(&self) -> Option<Instant> {
-        let (&(due, _), _) = self.sleeping.first_key_value()?;
-        (self.asking.len() < MAX_ASKING).then(|| self.not_before.map_or(due, |at| due.max(at)))
-    }
-
-    fn pop_sleeping(&mut self, cx: &mut Context) -> Option<Scheduled> {
-        let (_, scheduled) = self.sleeping.pop_first()?;
-        cx.worker.sleeping_bytes -= scheduled.bytes();
-        self.required -= usize::from(scheduled.is_required);
-        Some(scheduled)
-    }
-
-    fn pop_asking(&mut self) -> Option<Scheduled> {
-        let (scheduled, _) = self.asking.pop_front()?;
-        self.required -= usize::from(scheduled.is_required);
-        Some(scheduled)
     }
 }
 

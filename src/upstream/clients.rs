@@ -161,7 +161,9 @@ impl Router {
             self.actions.extend(slot.connection().map(Peer::Server).map(Action::Read));
         }
         let buffered = status.buffered + slot.unsent;
-        let needs_keeping_alive = slot.is_ahead_of_own || (!slot.has_client() && status.is_idle);
+        let waits_in_proxy = (status.is_paused || !slot.has_client()) && status.is_idle;
+        let needs_keeping_alive =
+            slot.is_ahead_of_own || (waits_in_proxy && status.can_run_procedures);
         let before = std::mem::replace(&mut slot.buffered, buffered);
         self.clients.buffered = self.clients.buffered + buffered - before;
         match status.phase {
@@ -181,7 +183,7 @@ impl Router {
         }
     }
 
-    /// The server's `timeout` must not close a client that is busy on lanes.
+    /// The server's `timeout` must not close a client that is busy on lanes, or that the proxy makes wait.
     #[inline]
     fn keep_own_alive(&mut self, id: ClientId, now: Instant) {
         let slot = &mut self.clients[id];
