@@ -24,6 +24,7 @@ pub struct WaitForEarlierWrites {
     /// `None` waits for ever.
     deadline: Option<Instant>,
     may_block: bool,
+    was_refused: bool,
     /// The most that the numbers in the client's reply may be. `None` if the connection is gone.
     pub durable: Option<Box<[i64]>>,
 }
@@ -40,16 +41,18 @@ impl WaitForEarlierWrites {
             wanted,
             deadline,
             may_block,
+            was_refused: false,
             durable: None,
         })
     }
 
-    /// The timeout for the client's own command, in milliseconds.
-    pub fn time_left(&self, now: Instant) -> u64 {
-        match self.deadline {
-            _ if !self.is_enough() => 1,
-            Some(deadline) => (deadline.saturating_duration_since(now).as_millis() as u64).max(1),
-            None => 0,
+    /// The timeout for the client's own command, in milliseconds, if that has to differ.
+    pub fn time_left(&self, now: Instant) -> Option<u64> {
+        let left = |at: Instant| (at.saturating_duration_since(now).as_millis() as u64).max(1);
+        match self.is_enough() {
+            _ if self.was_refused => None,
+            true => self.deadline.map(left),
+            false => Some(1),
         }
     }
 
@@ -87,13 +90,14 @@ impl Procedure for WaitForEarlierWrites {
     fn resume(&mut self, input: Input, cx: &mut Context) -> Step {
         let Input::Answers(answers) = input else { return self.ask(cx) };
         let reply = answers.first();
-        self.may_block &= reply.is_some_and(|reply| !reply.is_error());
+        self.was_refused = reply.is_none_or(|reply| reply.is_error());
         self.durable = reply.map(|reply| match reply.is_error() {
             // The server gives the client's own command the same error. If not, nothing is promised.
             true => vec![0; self.wanted.len()].into(),
             false => counts(&reply),
         });
-        let has_time = self.may_block && self.deadline.is_none_or(|at| cx.now < at);
+        let has_time =
+            self.may_block && !self.was_refused && self.deadline.is_none_or(|at| cx.now < at);
         if has_time && !self.is_enough() { Step::Sleep(cx.now + POLL_PERIOD) } else { Step::Done }
     }
 

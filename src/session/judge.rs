@@ -260,7 +260,8 @@ impl Judge<'_> {
         } else if durability.is_elsewhere {
             let (now, at) = (cx.now, command.arg_count() - 1);
             let wait = self.require(cx, |_, _| wait)?;
-            decision.plan.rewrite = Some(Rewrite::SetNumber { at, number: wait.time_left(now) });
+            decision.plan.rewrite =
+                wait.time_left(now).map(|number| Rewrite::SetNumber { at, number });
             decision.durable = wait.durable.clone();
         }
         Ok(())

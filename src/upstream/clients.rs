@@ -201,13 +201,24 @@ impl Router {
     fn pass_on_hang_up(&mut self, id: ClientId, cx: &mut Context) {
         let slot = &mut self.clients[id];
         match (slot.lane, slot.connection()) {
-            (Some(lane), _) => self.hang_up_lane_if_deserted(lane, cx),
+            (Some(lane), _) => {
+                // Its later commands would be sent once the lane answers for another client's sake.
+                if slot.session.status(cx.now).is_paused || slot.session.peek_request(cx).is_some()
+                {
+                    self.tell(
+                        id,
+                        Event::Failed { reason: "closed by the client", error: None },
+                        cx,
+                    );
+                }
+                self.hang_up_lane_if_deserted(lane, cx)
+            }
             _ if slot.retry.is_some() => {}
             (_, Some(own)) if self.connections[own].is_ready() => {
                 // The session is updated again once these have been written.
                 slot.unsent = self.connections[own].unsent();
                 if slot.unsent == 0 {
-                    slot.is_ahead_of_own = false;
+                    (slot.is_ahead_of_own, self.connections[own].is_unproven) = (false, false);
                     self.connections.half_close(own);
                     self.tell(id, Event::HungUp, cx);
                 }

@@ -205,7 +205,7 @@ impl Connection {
         } else if let Some(auth) = login {
             self.ask(Step::LogIn, &auth);
         } else if *is_logged_in {
-            self.ask(Step::RequireOpen, &[b"HELLO"]);
+            self.ask(Step::RequireOpen, &[b"PING"]);
         }
         if *db != 0 {
             self.ask(Step::Replay, &[b"SELECT", db.to_string().as_bytes()]);

@@ -206,3 +206,11 @@ fn run_counts_the_faults_repeats_them_from_a_seed_and_does_not_fail_for_them() {
     let first = run("7");
     assert!(first == run("7") && first != run("8"));
 }
+
+#[test]
+fn the_servers_timeout_does_not_close_a_client_that_is_made_to_wait() {
+    let server = Server::start(&["timeout 1"]);
+    let proxy = drilling(&server, "action = 'delay'\ndelay = '4s'\nkey = 'slow'");
+    let replies = proxy.connect().pipeline(&["EVAL \"return 7\" 0", "INCR slow"]);
+    assert_eq!(replies, [":7¶", ":1¶"]);
+}
