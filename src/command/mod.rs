@@ -10,6 +10,7 @@ mod options;
 mod sharing;
 mod spec;
 mod table;
+mod written;
 
 pub use effect::Change;
 pub use elements::Elements;

@@ -34,7 +34,7 @@ pub use policy::{
     Raise, Rule, RuleContext, Service, Setting, Settings, Share, TimedReply, Trigger, TtlPolicies,
     TtlPolicy, Value, WallClock, job_queue_under,
 };
-pub use scripts::{Script, ScriptName, ScriptSource, Scripts, Sha};
+pub use scripts::{Script, ScriptName, ScriptSource, Scripts, Sha, WrittenName};
 pub use tables::{
     Allowance, Budget, MAX_BUSY_SPENDERS, Portion, Rate, RecentMap, SharedBudget, Shares, Spender,
     Tallies, Tally, TallyRow, Usage, fingerprint, fingerprint_of, use_fixed_fingerprints,

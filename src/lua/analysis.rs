@@ -1,5 +1,7 @@
 //! The result of analysing a script.
 
+use crate::command::Spec;
+
 /// What a script, or one function of a library, does. Holds no policy, so it can be cached by SHA.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Analysis {
@@ -7,6 +9,7 @@ pub struct Analysis {
     pub calls: Vec<Call>,
     pub loops: Vec<Loop>,
     pub key_uses: Vec<KeyUse>,
+    pub writes: Vec<Write>,
     /// For a library: each registered function by lower-case name, with the code that it reaches.
     pub functions: Vec<(String, Analysis)>,
     /// The script declares the `no-writes` flag, so Redis stops any write.
@@ -18,7 +21,7 @@ pub struct Analysis {
 impl Analysis {
     /// How many calls, loops and uses of keys it holds, which is a measure of its size.
     pub fn fact_count(&self) -> usize {
-        self.calls.len() + self.loops.len() + self.key_uses.len()
+        self.calls.len() + self.loops.len() + self.key_uses.len() + self.writes.len()
     }
 }
 
@@ -40,9 +43,11 @@ pub enum Word {
     Argv(usize),
     /// `KEYS[n]`, counted from 1.
     Key(usize),
-    /// `ARGV[i]` for an index that varies. Only a [`KeyUse`] has it.
+    /// `ARGV[i]` for an index that varies. A [`Call`] never has it.
     AnyArgv,
-    /// The operands of `..`, in order. Only a [`KeyUse`] has it.
+    /// `KEYS[i]` for an index that varies. Only a [`Write`] has it.
+    AnyKey,
+    /// The operands of `..`, in order. A [`Call`] never has it.
     Joined(Box<[Word]>),
     Unknown,
 }
@@ -63,6 +68,33 @@ pub struct KeyUse {
     /// The argument after the key, in case the command is of the EXPIRE family.
     pub expiry: Option<Expiry>,
     pub keys: KeySource,
+}
+
+/// An argument of a call, which names a key that the call may write.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Write {
+    /// The command name, and its row if the source names one that the table has.
+    pub name: Word,
+    pub spec: Option<&'static Spec>,
+    /// The first argument is at 1.
+    pub position: usize,
+    /// The second argument, in case the command is of the EXPIRE family.
+    pub expiry: Option<Expiry>,
+    pub key: Word,
+    /// The keys are what KEYS or SCAN returns for `key`.
+    pub is_pattern: bool,
+}
+
+impl Write {
+    /// Stands for writes that were not recorded.
+    pub(super) const UNKNOWN: Self = Self {
+        name: Word::Unknown,
+        spec: None,
+        position: 1,
+        expiry: None,
+        key: Word::Unknown,
+        is_pattern: false,
+    };
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -264,7 +264,7 @@ impl<'a> Flow<'a> {
                 found.push(key.as_position().map_or(Value::AnyArgv, Value::Argv))
             }
             Value::Builtin(Builtin::Keys) => {
-                found.push(key.as_position().map_or(Value::Unknown, Value::Key))
+                found.push(key.as_position().map_or(Value::AnyKey, Value::Key))
             }
             Value::Builtin(Builtin::Redis) if !key.is_constant() => {
                 found.push(Value::Builtin(Builtin::RedisCall))

@@ -12,7 +12,7 @@ use super::{Expiry, KeySource, KeyUse, Word};
 use crate::command::{self, Effect};
 
 /// How many of a call's arguments are read.
-const MAX_ARGUMENTS: usize = 24;
+pub const MAX_ARGUMENTS: usize = 24;
 /// How many `..` of one word are followed.
 const MAX_JOINS: usize = 6;
 /// An expiry that can have more values than this counts as unknown.
@@ -20,14 +20,8 @@ const MAX_TIMES: usize = 4;
 /// The COUNT of a SCAN that gives none.
 const DEFAULT_COUNT: &[u8] = b"10";
 
-pub fn find(
-    code: &ScriptCode,
-    scans_to_end: bool,
-    budget: &mut Budget,
-) -> Option<Vec<(Id, KeyUse)>> {
-    let flow = code.flow;
-    let finder =
-        KeyUseFinder { code, flow, scans_to_end, compared: compared_values(flow, budget)? };
+pub fn find(finder: &KeyUseFinder, budget: &mut Budget) -> Option<Vec<(Id, KeyUse)>> {
+    let KeyUseFinder { code, flow, .. } = finder;
     let mut found = Vec::new();
     for &site in code.sites {
         for name in calls::words(flow, site.name).into_iter().flatten() {
@@ -40,14 +34,19 @@ pub fn find(
     Some(found)
 }
 
-struct KeyUseFinder<'a> {
-    code: &'a ScriptCode<'a>,
+pub struct KeyUseFinder<'a> {
+    pub code: &'a ScriptCode<'a>,
     flow: &'a Flow<'a>,
     scans_to_end: bool,
     compared: HashSet<Value>,
 }
 
-impl KeyUseFinder<'_> {
+impl<'a> KeyUseFinder<'a> {
+    pub fn new(code: &'a ScriptCode<'a>, scans_to_end: bool, budget: &mut Budget) -> Option<Self> {
+        let flow = code.flow;
+        Some(Self { code, flow, scans_to_end, compared: compared_values(flow, budget)? })
+    }
+
     fn uses_at(&self, site: CallSite, name: Word, budget: &mut Budget) -> Option<Vec<KeyUse>> {
         let spec = match &name {
             Word::Literal(name) => command::find(&String::from_utf8_lossy(name)),
@@ -118,7 +117,7 @@ impl KeyUseFinder<'_> {
     }
 
     /// The KEYS and SCAN commands whose reply a call can return.
-    fn listings(&self, call: Id, budget: &mut Budget) -> Option<Vec<KeySource>> {
+    pub fn listings(&self, call: Id, budget: &mut Budget) -> Option<Vec<KeySource>> {
         let mut sources = Vec::new();
         for (spec, name) in self.code.commands(call, budget)? {
             if spec.lists_keys() {
@@ -181,7 +180,7 @@ impl KeyUseFinder<'_> {
         Some(patterns)
     }
 
-    fn expiry(&self, arg: ArgRef) -> Expiry {
+    pub fn expiry(&self, arg: ArgRef) -> Expiry {
         let values = self.flow.argument_values(arg);
         let times = self.words_among(values.to_vec());
         let is_tested =
@@ -190,18 +189,18 @@ impl KeyUseFinder<'_> {
         Expiry { is_conditional: times.len() > 1 || is_tested, times }
     }
 
-    fn args(&self, first: ArgRef, count: usize) -> impl Iterator<Item = ArgRef> {
+    pub fn args(&self, first: ArgRef, count: usize) -> impl Iterator<Item = ArgRef> {
         (0..count).map(move |n| first.plus(n)).take_while(|&at| self.flow.argument(at).is_some())
     }
 
-    fn may_be(&self, arg: ArgRef, option: &str) -> bool {
+    pub fn may_be(&self, arg: ArgRef, option: &str) -> bool {
         let texts = self.flow.argument_values(arg).iter();
         (texts.filter_map(|value| self.flow.texts.get(*value)))
             .any(|text| text.eq_ignore_ascii_case(option.as_bytes()))
     }
 
     /// The values of an argument. For `unpack(batch)` they are all that `batch` may hold.
-    fn values(&self, arg: ArgRef) -> Vec<Value> {
+    pub fn values(&self, arg: ArgRef) -> Vec<Value> {
         let (flow, syntax) = (self.flow, self.flow.syntax);
         let mut values = flow.argument_values(arg).to_vec();
         if let Some(Cell::Result(call, _)) = flow.argument(arg)
@@ -211,6 +210,7 @@ impl KeyUseFinder<'_> {
             for &table in flow.argument_values(ArgRef { call, position: 0 }) {
                 values.extend(flow.peek(Cell::Elements(table)));
                 values.extend((table == Value::Builtin(Builtin::Argv)).then_some(Value::AnyArgv));
+                values.extend((table == Value::Builtin(Builtin::Keys)).then_some(Value::AnyKey));
             }
         }
         values
@@ -228,8 +228,13 @@ impl KeyUseFinder<'_> {
         values.into_iter().map(|value| self.word(value)).collect()
     }
 
-    /// Unlike [`calls::words`], it also spells out numbers and the parts of a joined text.
     fn word(&self, value: Value) -> Word {
+        self.word_with(value, &Word::Unknown)
+    }
+
+    /// Unlike [`calls::words`], it also spells out numbers and the parts of a joined text.
+    /// `any_key` stands for `KEYS[i]`.
+    pub fn word_with(&self, value: Value, any_key: &Word) -> Word {
         let (mut parts, mut pending, mut joins) = (Vec::new(), vec![value], 0);
         while let Some(value) = pending.pop() {
             match value {
@@ -242,6 +247,7 @@ impl KeyUseFinder<'_> {
                     pending.extend(self.flow.syntax.children(node).iter().rev().map(only));
                 }
                 Value::AnyArgv => parts.push(Word::AnyArgv),
+                Value::AnyKey => parts.push(any_key.clone()),
                 _ => parts.push(match value.as_number().filter(|number| number.abs() < 1e18) {
                     Some(number) => Word::Literal(number.to_string().into_bytes().into()),
                     None => calls::word(self.flow, value),

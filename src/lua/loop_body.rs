@@ -131,7 +131,11 @@ impl LoopBody<'_> {
             && values.iter().any(|value| {
                 matches!(
                     value,
-                    Value::Unknown | Value::Overflow | Value::AnyArgv | Value::Joined(_)
+                    Value::Unknown
+                        | Value::Overflow
+                        | Value::AnyArgv
+                        | Value::AnyKey
+                        | Value::Joined(_)
                 )
             })
         {

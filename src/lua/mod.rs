@@ -2,8 +2,8 @@
 //!
 //! The stages, in order: `text` hides strings and comments from the parser, `syntax` flattens its
 //! tree, `scope` resolves names, `evaluate` finds the values that each expression can hold,
-//! `calls`, `key_uses` and `loops` interpret those values, and `summary` gathers them for the
-//! script and for each function.
+//! `calls`, `key_uses`, `writes` and `loops` interpret those values, and `summary` gathers them for
+//! the script and for each function.
 
 mod analysis;
 mod budget;
@@ -21,11 +21,12 @@ mod summary;
 mod syntax;
 mod text;
 mod value;
+mod writes;
 
 #[cfg(test)]
 mod tests;
 
-pub use analysis::{Analysis, Call, Expiry, KeySource, KeyUse, Loop, LoopKind, Word};
+pub use analysis::{Analysis, Call, Expiry, KeySource, KeyUse, Loop, LoopKind, Word, Write};
 
 use budget::Budget;
 

@@ -8,10 +8,13 @@ use super::budget::Budget;
 use super::calls::{self, CallSite};
 use super::code::ScriptCode;
 use super::flow::{Callee, Cell, Flow};
+use super::key_uses::KeyUseFinder;
 use super::scope::Scopes;
 use super::syntax::{Id, ROOT, Syntax};
 use super::value::Value;
-use super::{Analysis, Call, KeyUse, Loop, LoopKind, Word, evaluate, key_uses, loops, text};
+use super::{
+    Analysis, Call, KeyUse, Loop, LoopKind, Word, Write, evaluate, key_uses, loops, text, writes,
+};
 
 /// Distinct command names in one script: more than any server has.
 const MAX_NAMES: usize = 1024;
@@ -19,6 +22,8 @@ const MAX_NAMES: usize = 1024;
 const MAX_FIRSTS: usize = 32;
 const MAX_LOOPS_OF_A_KIND: usize = 16;
 const MAX_KEY_USES: usize = 256;
+/// Further ones are reported as one unknown.
+const MAX_WRITES: usize = 256;
 const MAX_FUNCTIONS: usize = 1024;
 /// The facts in all the functions of a library together.
 const MAX_FUNCTION_FACTS: usize = 32_768;
@@ -39,6 +44,7 @@ enum Fact {
     Call(Call),
     Loop(Loop),
     KeyUse(KeyUse),
+    Write(Write),
 }
 
 type Facts = HashMap<Id, Vec<(Id, Fact)>>;
@@ -85,8 +91,14 @@ fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
         }
     }
     budget.begin_stage();
-    for (id, found) in key_uses::find(&code, scans_to_end, budget).unwrap_or_default() {
-        add(id, Fact::KeyUse(found));
+    if let Some(finder) = KeyUseFinder::new(&code, scans_to_end, budget) {
+        for (id, found) in key_uses::find(&finder, budget).unwrap_or_default() {
+            add(id, Fact::KeyUse(found));
+        }
+        budget.begin_stage();
+        for (id, found) in writes::find(&finder, budget).unwrap_or_default() {
+            add(id, Fact::Write(found));
+        }
     }
     for site in calls::sites(flow, Callee::Load, budget) {
         let (id, values) = (site.name.call, flow.argument_values(site.name));
@@ -106,6 +118,7 @@ fn facts(flow: &Flow, budget: &mut Budget) -> Facts {
             for found in loaded.key_uses {
                 add(id, Fact::KeyUse(KeyUse { line, ..found }));
             }
+            loaded.writes.into_iter().for_each(|found| add(id, Fact::Write(found)));
         }
     }
     facts
@@ -159,6 +172,16 @@ fn gather(mut facts: Vec<&(Id, Fact)>, budget: &mut Budget) -> Analysis {
                     budget.give_up("it deletes keys in too many ways");
                 } else if !known.iter().any(is_same) {
                     known.push(found.clone());
+                }
+            }
+            Fact::Write(found) => {
+                let known = &mut analysis.writes;
+                if known.len() <= MAX_WRITES && !known.contains(found) {
+                    known.push(if known.len() < MAX_WRITES {
+                        found.clone()
+                    } else {
+                        Write::UNKNOWN
+                    });
                 }
             }
             Fact::Loop(found) => {

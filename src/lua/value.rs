@@ -29,6 +29,8 @@ pub enum Value {
     Joined(Id),
     /// `KEYS[n]`.
     Key(usize),
+    /// `KEYS[i]` for an index that is not constant.
+    AnyKey,
     Table(Id),
     Function(Id),
     Builtin(Builtin),

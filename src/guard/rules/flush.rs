@@ -84,7 +84,7 @@ fn widest(pattern: &Word) -> Vec<u8> {
         Word::Literal(text) => text.to_vec(),
         Word::Argv(_) | Word::Key(_) => b"*".into(),
         Word::Joined(parts) => parts.iter().flat_map(widest).collect(),
-        Word::AnyArgv | Word::Unknown => b"unknown".into(),
+        Word::AnyArgv | Word::AnyKey | Word::Unknown => b"unknown".into(),
     }
 }
 

@@ -85,7 +85,12 @@ pub fn texts<'a>(word: &'a Word, command: Command<'a>) -> impl Iterator<Item = &
 }
 
 /// `None` if the expiry lies ahead, and otherwise whether it is certain to have passed.
-fn has_passed(spec: &Spec, expiry: &Expiry, command: Command, unix_millis: i64) -> Option<bool> {
+pub fn has_passed(
+    spec: &Spec,
+    expiry: &Expiry,
+    command: Command,
+    unix_millis: i64,
+) -> Option<bool> {
     let latest = match spec.name {
         "EXPIREAT" => unix_millis / 1000,
         "PEXPIREAT" => unix_millis,
@@ -102,11 +107,11 @@ fn has_passed(spec: &Spec, expiry: &Expiry, command: Command, unix_millis: i64) 
 }
 
 /// A text with which the word is known to start.
-fn first_part<'a>(word: &'a Word, command: Command<'a>) -> &'a [u8] {
+pub fn first_part<'a>(word: &'a Word, command: Command<'a>) -> &'a [u8] {
     let first = if let Word::Joined(parts) = word { parts.first() } else { Some(word) };
     first.and_then(|first| word_text(first, Some(command))).unwrap_or_default()
 }
 
-fn before_any<'a>(text: &'a [u8], ends: &[u8]) -> &'a [u8] {
+pub fn before_any<'a>(text: &'a [u8], ends: &[u8]) -> &'a [u8] {
     text.split(|byte| ends.contains(byte)).next().unwrap_or_default()
 }

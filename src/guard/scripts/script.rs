@@ -216,7 +216,7 @@ pub fn word_text<'a>(word: &'a Word, command: Option<Command<'a>>) -> Option<&'a
         Word::Literal(text) => return Some(text),
         Word::Key(position) => key_count().map(|_| *position)?,
         Word::Argv(position) => key_count()?.checked_add(*position)?,
-        Word::AnyArgv | Word::Joined(_) | Word::Unknown => return None,
+        Word::AnyArgv | Word::AnyKey | Word::Joined(_) | Word::Unknown => return None,
     };
     command?.arg(offset.checked_add(2)?)
 }

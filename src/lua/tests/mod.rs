@@ -36,6 +36,7 @@ fn show(word: &Word) -> String {
         Word::Literal(text) => text.to_str_lossy().into_owned(),
         Word::Argv(n) => format!("ARGV[{n}]"),
         Word::Key(n) => format!("KEYS[{n}]"),
+        Word::AnyKey => "KEYS[i]".to_owned(),
         Word::AnyArgv => "ARGV[i]".to_owned(),
         Word::Joined(parts) => parts.iter().map(show).collect::<Vec<_>>().join(".."),
         Word::Unknown => "?".to_owned(),
