@@ -67,7 +67,8 @@ pub async fn examine(servers: &Servers, config: &Config, db: u32) -> anyhow::Res
         impairments.extend(app.slow_log_is_off().await?);
         impairments.extend(Examiner::new(servers, node, None, 0).prevents_reuse().await?);
         impairments.extend(app.is_read_only().await?);
-        for pattern in config.server.undo.iter().flat_map(|undo| &undo.keys) {
+        let undo = config.server.undo.iter();
+        for pattern in undo.flat_map(|undo| undo.keys.iter().chain(&undo.changes)) {
             impairments.extend(app.key_rights(pattern).await?);
         }
     }

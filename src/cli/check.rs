@@ -159,11 +159,15 @@ fn describe_audit(config: &AuditConfig) -> String {
 }
 
 fn describe_undo(undo: &UndoConfig) -> String {
-    let keys: Vec<_> = undo.keys.iter().map(ToString::to_string).collect();
+    let list = |label: &str, patterns: &[crate::guard::Glob]| {
+        let patterns: Vec<_> = patterns.iter().map(ToString::to_string).collect();
+        (!patterns.is_empty()).then(|| format!("{label} {}, ", printable(&patterns.join(" or "))))
+    };
     format!(
-        "{}, keys {}, keep {}, max_size {}, max_key {}",
+        "{}, {}{}keep {}, max_size {}, max_key {}",
         undo.path.display(),
-        printable(&keys.join(" or ")),
+        list("keys", &undo.keys).unwrap_or_default(),
+        list("changes", &undo.changes).unwrap_or_default(),
         format_duration(undo.keep),
         show_size(undo.max_size),
         show_size(undo.max_key),

@@ -16,7 +16,10 @@ use crate::guard::Glob;
 pub struct UndoConfig {
     /// A folder.
     pub path: PathBuf,
+    /// The keys that are copied before they are deleted.
     pub keys: Vec<Glob>,
+    /// Those that are copied before any other write as well.
+    pub changes: Vec<Glob>,
     /// How long a copy is kept.
     pub keep: Duration,
     /// The most bytes that the folder holds.
@@ -30,9 +33,11 @@ pub fn read(table: &mut TomlTable, folder: &Path) -> Parsed<UndoConfig> {
     let undo = UndoConfig {
         path: table.require("path", |text| units::file(text, folder))?,
         keys: table.list("keys", matcher::glob)?,
+        changes: table.list("changes", matcher::glob)?,
         keep: table.get("keep", |text| units::time(text, 365 * DAY))?.unwrap_or(DAY),
         max_size: table.get("max_size", size)?.unwrap_or(1 << 30),
         max_key: table.get("max_key", size)?.unwrap_or(8 << 20),
     };
-    if undo.keys.is_empty() { Err(table.missing("keys")) } else { Ok(undo) }
+    let protects_nothing = undo.keys.is_empty() && undo.changes.is_empty();
+    if protects_nothing { Err(table.missing("keys")) } else { Ok(undo) }
 }

@@ -4,7 +4,8 @@
 //! header  "RGUNDO\r\n", version: u32, file id: [u8; 8], keep in ms: u64, CRC-32 of all that: u32
 //! record  file id: [u8; 8], length: u32, length inverted: u32, CRC-32 of the body: u32, body
 //! body    time: i64, expiry or -1: i64, database: u32, then each after its length as a u32:
-//!         endpoint, command, user, name, address, service, key, DUMP payload
+//!         endpoint, command, user, name, address, service, key, payload
+//!         and, unless all three are 0: kind: u8, end of its period: i64, microseconds: u16
 //! ```
 //!
 //! After damage, a reader finds the next record by the file id. The id is random, so that a value
@@ -23,19 +24,50 @@ const MAGIC: [u8; 8] = *b"RGUNDO\r\n";
 
 pub type FileId = [u8; 8];
 
-/// A copy of one key. Text that is unknown or unset is empty.
+/// The database of a gap that may concern any.
+pub const ANY_DB: u32 = u32::MAX;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// The payload is the reply to DUMP.
+    #[default]
+    Copy,
+    /// The key did not exist before the write.
+    Absent,
+    /// The key was written without a copy. The payload of every gap says why.
+    KeyGap,
+    /// Keys that start with `key` may have been written without a copy.
+    PrefixGap,
+    /// Any sender may have written any key without a copy, since not even a gap could be recorded.
+    Outage,
+}
+
+impl Kind {
+    const ALL: [Self; 5] = [Self::Copy, Self::Absent, Self::KeyGap, Self::PrefixGap, Self::Outage];
+
+    pub fn is_gap(self) -> bool {
+        !matches!(self, Self::Copy | Self::Absent)
+    }
+}
+
+/// What a key was before a command wrote it. Text that is unknown or unset is empty.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Record<'a> {
     /// When the copy was made, in Unix milliseconds.
     pub time: i64,
+    /// Orders the records that two proxies make in one millisecond.
+    pub micros: u16,
+    /// The record also stands for the sender's later writes, before this time. It may be 0.
+    pub until: i64,
+    pub kind: Kind,
     pub endpoint: &'a [u8],
     pub db: u32,
     pub key: &'a [u8],
-    /// The reply to DUMP.
     pub payload: &'a [u8],
     /// When the key would have expired, in Unix milliseconds.
     pub expires_at: Option<i64>,
-    /// The name of the command that deleted or replaced the key.
+    /// The name of the command that wrote the key.
     pub command: &'a [u8],
     pub user: &'a [u8],
     pub name: &'a [u8],
@@ -56,12 +88,22 @@ impl<'a> Record<'a> {
             batch.extend_from_slice(&(field.len() as u32).to_le_bytes());
             batch.extend_from_slice(field);
         }
+        if (self.kind, self.until, self.micros) != (Kind::Copy, 0, 0) {
+            batch.push(self.kind as u8);
+            batch.extend_from_slice(&self.until.to_le_bytes());
+            batch.extend_from_slice(&self.micros.to_le_bytes());
+        }
         let (prefix, body) = batch[start..].split_at_mut(PREFIX_BYTES);
         // `stamp` rejects a body whose length does not fit.
         let length = u32::try_from(body.len()).unwrap_or(u32::MAX);
         prefix[8..12].copy_from_slice(&length.to_le_bytes());
         prefix[12..16].copy_from_slice(&(!length).to_le_bytes());
         prefix[16..].copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+    }
+
+    /// The last millisecond of the writes that the record stands for.
+    pub fn last_time(&self) -> i64 {
+        self.time.max(self.until.saturating_sub(1))
     }
 
     /// The records that [`encode`](Self::encode) has put into a batch.
@@ -74,7 +116,7 @@ impl<'a> Record<'a> {
 
     pub(super) fn decode(body: &'a [u8]) -> Option<Self> {
         let mut body = Fields(body);
-        Some(Self {
+        let record = Self {
             time: i64::from_le_bytes(body.array()?),
             expires_at: Some(i64::from_le_bytes(body.array()?)).filter(|&at| at != -1),
             db: body.u32()?,
@@ -86,6 +128,14 @@ impl<'a> Record<'a> {
             service: body.bytes()?,
             key: body.bytes()?,
             payload: body.bytes()?,
+            ..Self::default()
+        };
+        let Some([kind]) = body.array() else { return Some(record) };
+        Some(Self {
+            kind: *Kind::ALL.get(usize::from(kind))?,
+            until: i64::from_le_bytes(body.array()?),
+            micros: u16::from_le_bytes(body.array()?),
+            ..record
         })
     }
 }

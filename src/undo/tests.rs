@@ -21,7 +21,8 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 fn config(folder: &TempDir) -> UndoConfig {
     let path = folder.path().join("undo");
-    UndoConfig { path, keys: Vec::new(), keep: HOUR, max_size: 1 << 30, max_key: 8 << 20 }
+    let (keys, changes) = Default::default();
+    UndoConfig { path, keys, changes, keep: HOUR, max_size: 1 << 30, max_key: 8 << 20 }
 }
 
 fn batch(key: &str, payload: &[u8]) -> Vec<u8> {
@@ -31,8 +32,12 @@ fn batch(key: &str, payload: &[u8]) -> Vec<u8> {
 }
 
 fn save(store: &Store, key: &str, payload: &[u8]) -> io::Result<()> {
+    append(store, batch(key, payload))
+}
+
+fn append(store: &Store, batch: Vec<u8>) -> io::Result<()> {
     let (done, result) = mpsc::channel();
-    store.append(batch(key, payload), move |result| done.send(result).unwrap());
+    store.append(batch, move |result| done.send(result).unwrap());
     result.recv().unwrap()
 }
 
@@ -41,6 +46,9 @@ fn read_file(path: &Path) -> Vec<String> {
     let (mut reader, mut entries) = (Reader::open(path, u64::MAX).unwrap(), Vec::new());
     while let Some(entry) = reader.next_entry().unwrap() {
         entries.push(match entry {
+            Entry::Record(Record { kind: Kind::Outage, time, until, .. }) => {
+                format!("outage {time}..{until}")
+            }
             Entry::Record(record) => record.key.escape_ascii().to_string(),
             Entry::Damage(Damage { is_torn: true, .. }) => "torn".into(),
             Entry::Damage(_) => "damaged".into(),
@@ -87,6 +95,7 @@ fn a_file_of_format_version_1_stays_readable() {
         name: b"web-1",
         address: b"10.0.0.7:50412",
         service: b"web",
+        ..Record::default()
     };
     let Record { payload, time, .. } = first;
     let second =
@@ -250,4 +259,39 @@ fn a_full_queue_fails_at_once_and_a_batch_that_does_not_fit_fails_alone() {
     assert_eq!(results.try_iter().collect::<Vec<_>>(), [("large", false), ("small", true)]);
     assert!(save(&store, "late", b"").is_err());
     assert_eq!(read_folder(&config), ["first", "small"]);
+}
+
+fn gap(key: &str, time: i64, cause_bytes: usize) -> Vec<u8> {
+    let (mut batch, payload) = (Vec::new(), &vec![b'x'; cause_bytes]);
+    let (kind, until) = (Kind::KeyGap, time / 10 * 10 + 10);
+    Record { kind, time, until, key: key.as_bytes(), payload, ..Record::default() }
+        .encode(&mut batch);
+    batch
+}
+
+#[test]
+fn a_full_folder_takes_some_gaps_and_then_one_outage_for_each_period() {
+    let folder = TempDir::new().unwrap();
+    let config = UndoConfig { max_size: 1024, ..config(&folder) };
+    let store = Store::open(&config).unwrap();
+    assert!(save(&store, "copy", &[0; 2000]).is_err());
+    append(&store, gap("fits", 1, 60_000)).unwrap();
+    for time in [12, 13, 19, 25] {
+        assert!(append(&store, gap("over", time, 60_000)).is_err());
+    }
+    store.close();
+    assert_eq!(read_folder(&config), ["fits", "outage 12..20", "outage 25..30"]);
+}
+
+#[test]
+fn gaps_that_a_broken_disk_lost_are_recorded_once_it_works() {
+    let folder = TempDir::new().unwrap();
+    let config = config(&folder);
+    let store = Store::open(&config).unwrap();
+    fs::remove_dir_all(&config.path).unwrap();
+    fs::write(&config.path, "a file is in the way").unwrap();
+    [5, 47].into_iter().for_each(|time| assert!(append(&store, gap("lost", time, 1)).is_err()));
+    fs::remove_file(&config.path).unwrap();
+    store.close();
+    assert_eq!(read_folder(&config), ["outage 5..50"]);
 }

@@ -4,23 +4,38 @@ use std::{
     fs::File,
     io::{self, IoSlice, Write},
     os::unix::fs::MetadataExt,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{
     folder,
     format::{self, FileId, HEADER_BYTES},
+    sync::Syncer,
 };
 use crate::config::{UndoConfig, units::show_size};
 
-/// How often expired files are removed and the folder is measured.
-pub const SWEEP_PERIOD: Duration = Duration::from_secs(1);
+/// How often the file is flushed, expired files are removed and the folder is measured.
+const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 /// Only whole files are removed, so each takes at most this fraction of `keep` and `max_size`.
 const FILES: u32 = 32;
 
+/// The least room that gaps have beyond `max_size`.
+const MIN_ROOM_FOR_GAPS: u64 = 64 << 10;
+
+/// How large a write may make the folder.
+#[derive(Clone, Copy)]
+pub enum Room {
+    Copies,
+    /// A little more, so that a full folder can still say what it lacks.
+    Gaps,
+    Unlimited,
+}
+
 pub struct Writer {
     config: UndoConfig,
+    syncer: Syncer,
     current: Option<OpenFile>,
     /// The folder's size at the last sweep, other proxies' files included.
     swept_bytes: u64,
@@ -29,18 +44,21 @@ pub struct Writer {
 }
 
 struct OpenFile {
-    file: File,
+    file: Arc<File>,
     id: FileId,
     bytes: u64,
     created_at: Instant,
+    flushed_bytes: u64,
+    syncer: Syncer,
 }
 
 impl Writer {
     /// Creates the first file at once, so that a folder that cannot be written stops the start.
-    pub fn open(config: &UndoConfig) -> io::Result<Self> {
-        let current = OpenFile::create(config)?;
+    pub fn open(config: &UndoConfig, syncer: Syncer) -> io::Result<Self> {
+        let current = OpenFile::create(config, &syncer)?;
         Ok(Self {
             config: config.clone(),
+            syncer,
             current: Some(current),
             swept_bytes: folder::remove_expired(&config.path, config.keep)?,
             swept_at: Instant::now(),
@@ -53,10 +71,15 @@ impl Writer {
     }
 
     /// Writes all of the batches, or none.
-    pub fn write(&mut self, batches: &mut [&mut [u8]]) -> io::Result<()> {
+    pub fn write(&mut self, batches: &mut [&mut [u8]], room: Room) -> io::Result<()> {
         let bytes: u64 = batches.iter().map(|batch| batch.len() as u64).sum();
         let UndoConfig { max_size, keep, .. } = self.config;
-        if self.folder_bytes() + bytes + HEADER_BYTES as u64 > max_size {
+        let limit = match room {
+            Room::Copies => max_size,
+            Room::Gaps => max_size + (max_size / u64::from(FILES)).max(MIN_ROOM_FOR_GAPS),
+            Room::Unlimited => u64::MAX,
+        };
+        if self.folder_bytes() + bytes + HEADER_BYTES as u64 > limit {
             let reason = format!(
                 "the undo folder has no room within its max_size of {}, and copies are kept for \
                  {}; raise max_size or remove old files",
@@ -68,7 +91,7 @@ impl Writer {
         let file = match self.current.take().filter(|file| file.is_usable(&self.config)) {
             Some(file) => file,
             None => {
-                let file = OpenFile::create(&self.config)?;
+                let file = OpenFile::create(&self.config, &self.syncer)?;
                 self.written_since_sweep += file.bytes;
                 file
             }
@@ -93,6 +116,7 @@ impl Writer {
             return;
         }
         self.current.take_if(|file| !file.is_usable(&self.config));
+        self.current.iter_mut().for_each(OpenFile::flush);
         self.swept_bytes = match folder::remove_expired(path, *keep) {
             Ok(bytes) => bytes,
             Err(error) if error.kind() == io::ErrorKind::NotFound => 0,
@@ -101,15 +125,30 @@ impl Writer {
         (self.swept_at, self.written_since_sweep) = (Instant::now(), 0);
     }
 
-    pub fn sync(&self) -> io::Result<()> {
-        self.current.as_ref().map_or(Ok(()), |current| current.file.sync_data())
+    pub fn next_sweep(&self) -> Instant {
+        self.swept_at + SWEEP_PERIOD
     }
 }
 
 impl OpenFile {
-    fn create(config: &UndoConfig) -> io::Result<Self> {
+    fn create(config: &UndoConfig, syncer: &Syncer) -> io::Result<Self> {
         let (file, id) = folder::create_file(&config.path, config.keep)?;
-        Ok(Self { file, id, bytes: HEADER_BYTES as u64, created_at: Instant::now() })
+        // The file's name survives a power cut only once its folder has been flushed.
+        syncer.flush(File::open(&config.path)?.into());
+        Ok(Self {
+            file: file.into(),
+            id,
+            bytes: HEADER_BYTES as u64,
+            created_at: Instant::now(),
+            flushed_bytes: 0,
+            syncer: syncer.clone(),
+        })
+    }
+
+    fn flush(&mut self) {
+        if std::mem::replace(&mut self.flushed_bytes, self.bytes) < self.bytes {
+            self.syncer.flush(self.file.clone());
+        }
     }
 
     /// Whether the file has room and time left, and nobody has removed or truncated it.
@@ -137,5 +176,11 @@ impl OpenFile {
         }
         self.bytes = bytes;
         Ok(())
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        self.flush();
     }
 }

@@ -1,5 +1,6 @@
 //! `respguard restore`, from folders that the tests write through the store's own interface.
 
+mod listing;
 pub mod task;
 mod through_proxy;
 mod topologies;
@@ -41,7 +42,7 @@ fn it_lists_then_restores_and_can_be_run_twice() {
     let run = |args: &[&str]| restore(&folder, &server, &[&["--key", "session:*"], args].concat());
 
     run(&[])
-        .says(0, &["restore  \"session:\\xff\\r\\n\"  db 0  DEL at 2", "from 10.0.0.7:5000"])
+        .says(0, &["restore  \"session:\\xff\\r\\n\"  db 0  DEL at 2", "from 10.0.0.7"])
         .says(0, &["exists   session:new", "expired  session:expired", "Would restore 2 keys"])
         .omits("\x1b")
         .omits("saved");
@@ -239,9 +240,14 @@ fn now() -> i64 {
 fn dump(server: &Server, value: &str) -> Vec<u8> {
     let mut client = server.connect();
     client.call(&format!("SET scratch {value}"));
-    let reply = client.send(&["DUMP scratch"]).frame().unwrap();
+    let dump = dump_of(client.send(&["DUMP scratch"]));
     client.call("DEL scratch");
-    respguard::resp::Reply::new(&reply).bulk().unwrap().to_vec()
+    dump
+}
+
+/// Reads the reply to a DUMP.
+fn dump_of(client: &mut Wire) -> Vec<u8> {
+    respguard::resp::Reply::new(&client.frame().unwrap()).bulk().unwrap().to_vec()
 }
 
 fn copy_of<'a>(key: &'a [u8], payload: &'a [u8]) -> Record<'a> {
@@ -252,7 +258,8 @@ fn folder_with(records: &[Record]) -> TempDir {
     let (folder, mut batch) = (TempDir::new().unwrap(), Vec::new());
     records.iter().for_each(|record| record.encode(&mut batch));
     let (path, keep) = (folder.path().into(), Duration::from_secs(3600));
-    let config = UndoConfig { path, keys: Vec::new(), keep, max_size: 1 << 30, max_key: 1 << 20 };
+    let (keys, changes) = Default::default();
+    let config = UndoConfig { path, keys, changes, keep, max_size: 1 << 30, max_key: 1 << 20 };
     let (done, result) = mpsc::channel();
     Store::open(&config).unwrap().append(batch, move |result| done.send(result).unwrap());
     result.recv().unwrap().unwrap();

@@ -7,7 +7,7 @@
 use std::{
     collections::BTreeMap,
     fs,
-    io::{self, BufReader, BufWriter, Read, Seek, Write},
+    io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write},
     path::{Path, PathBuf},
 };
 
@@ -16,8 +16,11 @@ use foldhash::HashMap;
 use indicatif::ProgressBar;
 use tempfile::SpooledTempFile;
 
-use super::filter::CopyFilter;
-use crate::undo::{self, Damage, Entry, Reader, Record};
+use super::{Gaps, filter::CopyFilter, sender::RecordedSender};
+use crate::{
+    guard::fingerprint_of,
+    undo::{self, Damage, Entry, Kind, Reader, Record},
+};
 
 /// This much of the undo files makes one partition, of at most 400,000 copies.
 const PARTITION_BYTES: u64 = 32 << 20;
@@ -39,7 +42,8 @@ pub struct Chosen {
     pub(super) files: Vec<UndoFile>,
     pub keys: u64,
     pub keys_with_several_copies: u64,
-    /// How many copies of each other endpoint matched the rest of the filter.
+    pub gaps: Gaps,
+    /// How many records of each other endpoint matched the rest of the filter.
     pub other_endpoints: BTreeMap<String, u64>,
 }
 
@@ -51,15 +55,31 @@ pub(super) struct UndoFile {
     chosen: Vec<u64>,
 }
 
-/// Orders copies by age. Within a millisecond, the order of writing decides.
+/// Orders copies by age. Within a microsecond, the order of writing decides.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct CopyPosition {
-    time: i64,
+    micros: i64,
     file: u32,
     record: u32,
 }
 
 type KeyHash = [u8; 16];
+
+/// What the choice needs to know of a record.
+struct Candidate {
+    key: KeyHash,
+    position: CopyPosition,
+    sender: u64,
+    is_absent: bool,
+}
+
+/// A record of a higher rank is chosen whatever its age.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    OwnWork,
+    Absent,
+    Copy,
+}
 
 struct Partitions(Vec<BufWriter<SpooledTempFile>>);
 
@@ -88,12 +108,17 @@ pub fn choose(
                     continue;
                 }
             };
-            let position = CopyPosition { time: record.time, file, record: index };
+            let micros = record.time.saturating_mul(1000).saturating_add(record.micros.into());
+            let position = CopyPosition { micros, file, record: index };
             index += 1;
+            let is_here =
+                record.endpoint == filter.endpoint.as_bytes() || record.kind == Kind::Outage;
             if !filter.passes_apart_from_endpoint(&record) {
                 continue;
-            } else if record.endpoint == filter.endpoint.as_bytes() {
-                partitions.add(hash_key(&record), position).context(NO_TEMPORARY_FILE)?;
+            } else if is_here && record.kind.is_gap() {
+                chosen.gaps.add(&record);
+            } else if is_here {
+                partitions.add(&Candidate::new(&record, position)).context(NO_TEMPORARY_FILE)?;
             } else if chosen.other_endpoints.len() < MAX_OTHER_ENDPOINTS {
                 let name = String::from_utf8_lossy(record.endpoint).into_owned();
                 *chosen.other_endpoints.entry(name).or_default() += 1;
@@ -114,23 +139,33 @@ impl Chosen {
         prefer: Prefer,
     ) -> io::Result<()> {
         let mut list = partition.into_inner()?;
-        let length = list.stream_position()?;
-        list.rewind()?;
-        let mut list = BufReader::new(list).take(length);
-        let mut keys = HashMap::<KeyHash, (CopyPosition, bool)>::default();
-        while list.limit() > 0 {
-            let (hash, position) = (read_array(&mut list)?, CopyPosition::read(&mut list)?);
-            let keep_better = |(best, has_several): &mut (CopyPosition, bool)| {
-                *best = if prefer == Prefer::Oldest {
-                    position.min(*best)
-                } else {
-                    position.max(*best)
-                };
-                *has_several = true;
+        // What a sender overwrites in a key that it has created is its own work, and not an earlier state.
+        let mut created = HashMap::<(KeyHash, u64), CopyPosition>::default();
+        Candidate::read_all(&mut list, |Candidate { key, position, sender, is_absent }| {
+            if is_absent && prefer == Prefer::Oldest {
+                let first = created.entry((key, sender)).or_insert(position);
+                *first = position.min(*first);
+            }
+        })?;
+        // Each key's best record, with its rank and the number of its copies.
+        let mut keys = HashMap::<KeyHash, (CopyPosition, Rank, u32)>::default();
+        Candidate::read_all(&mut list, |Candidate { key, position, sender, is_absent }| {
+            let is_own_work = created.get(&(key, sender)).is_some_and(|&first| first < position);
+            let rank = match (is_own_work, is_absent) {
+                (true, _) => Rank::OwnWork,
+                (false, true) => Rank::Absent,
+                (false, false) => Rank::Copy,
             };
-            keys.entry(hash).and_modify(keep_better).or_insert((position, false));
-        }
-        for (position, has_several) in keys.into_values() {
+            let (best, best_rank, copies) = keys.entry(key).or_insert((position, rank, 0));
+            let is_preferred = (position < *best) == (prefer == Prefer::Oldest);
+            if rank > *best_rank || (rank == *best_rank && is_preferred) {
+                (*best, *best_rank) = (position, rank);
+            }
+            *copies = copies.saturating_add(u32::from(!is_absent));
+        })?;
+        for (position, rank, copies) in keys.into_values() {
+            // Where a record of absence is chosen, a single copy is an alternative too.
+            let has_several = copies > u32::from(rank == Rank::Copy);
             self.files[position.file as usize].choose(position.record as usize);
             self.keys += 1;
             self.keys_with_several_copies += u64::from(has_several);
@@ -161,25 +196,49 @@ impl Partitions {
         Self((0..count).map(partition).collect())
     }
 
-    fn add(
-        &mut self,
-        hash: KeyHash,
-        CopyPosition { time, file, record }: CopyPosition,
-    ) -> io::Result<()> {
-        let partition = usize::from(u16::from_le_bytes([hash[0], hash[1]])) % self.0.len();
-        [&hash[..], &time.to_le_bytes(), &file.to_le_bytes(), &record.to_le_bytes()]
-            .iter()
-            .try_for_each(|field| self.0[partition].write_all(field))
+    fn add(&mut self, candidate: &Candidate) -> io::Result<()> {
+        let [first, second, ..] = candidate.key;
+        let partition = usize::from(u16::from_le_bytes([first, second])) % self.0.len();
+        candidate.write(&mut self.0[partition])
     }
 }
 
-impl CopyPosition {
-    fn read(list: &mut impl Read) -> io::Result<Self> {
-        Ok(Self {
-            time: i64::from_le_bytes(read_array(list)?),
-            file: u32::from_le_bytes(read_array(list)?),
-            record: u32::from_le_bytes(read_array(list)?),
-        })
+impl Candidate {
+    fn new(record: &Record, position: CopyPosition) -> Self {
+        let sender = fingerprint_of(RecordedSender::of(record));
+        Self { key: hash_key(record), position, sender, is_absent: record.kind == Kind::Absent }
+    }
+
+    fn write(&self, list: &mut impl Write) -> io::Result<()> {
+        let CopyPosition { micros, file, record } = self.position;
+        [
+            &self.key[..],
+            &micros.to_le_bytes(),
+            &file.to_le_bytes(),
+            &record.to_le_bytes(),
+            &self.sender.to_le_bytes(),
+            &[self.is_absent.into()],
+        ]
+        .iter()
+        .try_for_each(|field| list.write_all(field))
+    }
+
+    fn read_all(list: &mut SpooledTempFile, mut visit: impl FnMut(Self)) -> io::Result<()> {
+        list.rewind()?;
+        let list = &mut BufReader::new(list);
+        while !list.fill_buf()?.is_empty() {
+            visit(Self {
+                key: read_array(list)?,
+                position: CopyPosition {
+                    micros: i64::from_le_bytes(read_array(list)?),
+                    file: u32::from_le_bytes(read_array(list)?),
+                    record: u32::from_le_bytes(read_array(list)?),
+                },
+                sender: u64::from_le_bytes(read_array(list)?),
+                is_absent: read_array(list)? == [1],
+            });
+        }
+        Ok(())
     }
 }
 

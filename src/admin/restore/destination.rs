@@ -1,48 +1,27 @@
 //! Sends a batch of copies to the right servers and databases.
 
-use std::collections::{BTreeMap, btree_map::Entry};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    time::SystemTime,
+};
 
 use anyhow::{Context, bail};
 
+use super::pending::{Outcome, PendingKey};
 use crate::{
     admin::{
         Servers,
         connection::{AdminConnection, error_text},
         servers::Redirection,
     },
+    audit::unix_millis,
     resp::Reply,
-    undo::Record,
 };
 
 const MAX_REDIRECTIONS: usize = 5;
 
-#[derive(Debug, Clone, Copy)]
-pub struct RestoreMode {
-    /// Without it the servers are only asked which keys exist.
-    pub apply: bool,
-    pub replace: bool,
-}
-
-/// The result of restoring a copy. Without `apply`, it is the expected result.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Outcome {
-    Restored,
-    /// A key of that name exists, and stays as it is.
-    Exists,
-    /// Known only without `apply`, since RESTORE does not say whether it replaced a key.
-    Replaced,
-    Expired,
-    Failed(String),
-}
-
-pub struct PendingKey<'a> {
-    pub record: Record<'a>,
-    pub outcome: Option<Outcome>,
-}
-
 pub struct Destination {
     servers: Servers,
-    mode: RestoreMode,
     connections: BTreeMap<usize, AdminConnection>,
 }
 
@@ -53,12 +32,19 @@ struct Attempt {
 }
 
 impl Destination {
-    pub fn new(servers: Servers, mode: RestoreMode) -> Self {
-        Self { servers, mode, connections: BTreeMap::new() }
+    pub fn new(servers: Servers) -> Self {
+        Self { servers, connections: BTreeMap::new() }
     }
 
     /// Gives each key its outcome. Fails if a server cannot take any key at present.
     pub async fn send(&mut self, keys: &mut [PendingKey<'_>]) -> anyhow::Result<()> {
+        while keys.iter().any(|key| key.outcome.is_none()) {
+            self.send_next_commands(keys).await?;
+        }
+        Ok(())
+    }
+
+    async fn send_next_commands(&mut self, keys: &mut [PendingKey<'_>]) -> anyhow::Result<()> {
         let first_attempt = |key: usize| {
             let node = self.servers.node_of(keys[key].record.key);
             Attempt { key, to: Redirection { node, is_ask: false } }
@@ -104,9 +90,9 @@ impl Destination {
             if attempt.to.is_ask {
                 connection.push(&[b"ASKING"]);
             }
-            self.mode.push_command(&keys[attempt.key].record, connection);
+            keys[attempt.key].push_command(connection);
         }
-        let replies = connection.exchange().await?;
+        let (replies, now) = (connection.exchange().await?, unix_millis(SystemTime::now()));
 
         let (mut replies, mut redirected, mut server_fault) = (replies.iter(), Vec::new(), None);
         for &Attempt { key, ref to } in group {
@@ -116,35 +102,12 @@ impl Destination {
             } else if concerns_every_key(reply) {
                 server_fault = Some(reply);
             } else {
-                keys[key].outcome = Some(self.mode.outcome(reply));
+                keys[key].handle_reply(reply, now);
             }
         }
         match server_fault {
             Some(reply) => bail!("{}", error_text(reply)),
             None => Ok(redirected),
-        }
-    }
-}
-
-impl RestoreMode {
-    fn push_command(self, record: &Record, connection: &mut AdminConnection) {
-        let mut digits = itoa::Buffer::new();
-        let expiry = digits.format(record.expires_at.unwrap_or(0)).as_bytes();
-        let restore = [b"RESTORE", record.key, expiry, record.payload, b"ABSTTL", b"REPLACE"];
-        match self {
-            Self { apply: false, .. } => connection.push(&[b"EXISTS", record.key]),
-            Self { replace: true, .. } => connection.push(&restore),
-            Self { replace: false, .. } => connection.push(&restore[..5]),
-        }
-    }
-
-    fn outcome(self, reply: Reply) -> Outcome {
-        match (reply.error_code(), reply.integer()) {
-            (Some(b"BUSYKEY"), _) => Outcome::Exists,
-            (Some(_), _) => Outcome::Failed(error_text(reply)),
-            (None, Some(1)) if self.replace => Outcome::Replaced,
-            (None, Some(1)) => Outcome::Exists,
-            (None, _) => Outcome::Restored,
         }
     }
 }

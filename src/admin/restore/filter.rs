@@ -1,12 +1,11 @@
 //! Selects the copies that a restore is about.
 
-use std::net::{IpAddr, SocketAddr};
-
 use ipnet::IpNet;
 
+use super::sender::ip_of;
 use crate::{
     guard::{Glob, any_of},
-    undo::Record,
+    undo::{ANY_DB, Kind, Record},
 };
 
 /// Passes a copy if every field that is set has a value that matches.
@@ -26,21 +25,27 @@ pub struct CopyFilter {
 }
 
 impl CopyFilter {
+    /// A record passes if any of the writes that it stands for may.
     pub(super) fn passes_apart_from_endpoint(&self, record: &Record) -> bool {
-        self.since.is_none_or(|since| record.time >= since)
+        self.since.is_none_or(|since| record.last_time() >= since)
             && self.until.is_none_or(|until| record.time <= until)
-            && self.db.is_none_or(|db| db == record.db)
-            && any_of(&self.keys, |glob| glob.matches(record.key))
-            && any_of(&self.users, |user| user.as_bytes() == record.user)
+            && (record.kind == Kind::Outage
+                || (self.passes_key(record) && self.passes_sender(record)))
+    }
+
+    fn passes_key(&self, record: &Record) -> bool {
+        let matches = |glob: &Glob| match record.kind {
+            Kind::PrefixGap => glob.may_match_after(record.key),
+            _ => glob.matches(record.key),
+        };
+        self.db.is_none_or(|db| record.db == db || record.db == ANY_DB)
+            && any_of(&self.keys, matches)
+    }
+
+    fn passes_sender(&self, record: &Record) -> bool {
+        any_of(&self.users, |user| user.as_bytes() == record.user)
             && any_of(&self.clients, |glob| glob.matches(record.name))
-            && any_of(&self.addresses, |net| {
-                ip_of(record.address).is_some_and(|ip| net.contains(&ip))
-            })
+            && any_of(&self.addresses, |net| ip_of(record).is_some_and(|ip| net.contains(&ip)))
             && any_of(&self.services, |service| service.as_bytes() == record.service)
     }
-}
-
-fn ip_of(address: &[u8]) -> Option<IpAddr> {
-    let address: SocketAddr = str::from_utf8(address).ok()?.parse().ok()?;
-    Some(address.ip().to_canonical())
 }

@@ -1,22 +1,29 @@
-//! Puts deleted keys back from undo folders.
+//! Puts deleted and changed keys back from undo folders.
 //!
 //! The files are read twice. [`choose`] finds the one copy to use for each key, and [`restore`]
 //! sends those copies to the servers in batches.
 
 mod choose;
 mod destination;
+mod field_expiry;
 mod filter;
+mod gaps;
+mod later_writers;
+mod pending;
+mod sender;
 
 pub use choose::{Chosen, Prefer, choose};
-pub use destination::{Outcome, RestoreMode};
 pub use filter::CopyFilter;
+pub use gaps::Gaps;
+pub use later_writers::LaterWriters;
+pub use pending::{Outcome, Present, RestoreMode};
 
 use std::time::SystemTime;
 
 use anyhow::Context;
 use indicatif::ProgressBar;
 
-use self::destination::{Destination, PendingKey};
+use self::{destination::Destination, pending::PendingKey};
 use super::Servers;
 use crate::{
     audit::unix_millis,
@@ -26,32 +33,23 @@ use crate::{
 const BATCH_KEYS: usize = 500;
 const BATCH_BYTES: usize = 1 << 20;
 
-/// RESTORE with REPLACE deletes the present key if the copy expires before the server has it.
-const MIN_TTL_MILLIS: i64 = 1000;
-
 /// Restores the chosen copies, and tells `report` what became of each, in the order of the files.
 pub async fn restore(
     chosen: &Chosen,
     servers: Servers,
     mode: RestoreMode,
     progress: &ProgressBar,
-    mut report: impl FnMut(&Record, &Outcome),
+    mut report: impl FnMut(&Record, &Outcome, Option<Present>),
 ) -> anyhow::Result<()> {
-    let mut destination = Destination::new(servers, mode);
+    let mut destination = Destination::new(servers);
     let mut send = async |batch: &mut Vec<u8>| {
         let now = unix_millis(SystemTime::now());
-        let has_expired =
-            |record: Record<'_>| record.expires_at.is_some_and(|at| at < now + MIN_TTL_MILLIS);
-        let mut copies: Vec<_> = Record::decode_batch(batch)
-            .map(|record| PendingKey {
-                record,
-                outcome: has_expired(record).then_some(Outcome::Expired),
-            })
-            .collect();
+        let mut copies: Vec<_> =
+            Record::decode_batch(batch).map(|record| PendingKey::new(record, mode, now)).collect();
         let result = destination.send(&mut copies).await;
-        for PendingKey { record, outcome } in &copies {
+        for PendingKey { record, outcome, present, .. } in &copies {
             if let Some(outcome) = outcome {
-                report(record, outcome);
+                report(record, outcome, *present);
             }
         }
         progress.inc(copies.len() as u64);
