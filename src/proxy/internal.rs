@@ -94,10 +94,6 @@ impl InternalConnection {
         }
     }
 
-    pub fn into_stream(self) -> Stream {
-        self.stream
-    }
-
     async fn exchange(&mut self, words: &[&[u8]]) -> io::Result<BytesMut> {
         let mut bytes = BytesMut::new();
         encode_request(&mut bytes, words);

@@ -29,12 +29,14 @@ pub use baseline::Baseline;
 pub use counts::NamedCount;
 pub use digest::Digest;
 pub use filter::Filter;
-pub use input::{DamagedLine, LogReader, Place, sort_oldest_first};
+pub use input::{DamagedLine, LogReader, sort_oldest_first};
 pub use sections::{
-    BaselineComparison, DeletedKeys, Distinct, Draft, FailOn, Match, Matches, Period, PolicyChange,
+    BaselineComparison, DeletedKeys, Draft, FailOn, Match, Matches, Period, PolicyChange,
     ProxiedServer, Report, Run, Totals,
 };
-pub use verify::{Verification, Verifier};
+#[cfg(test)]
+pub use verify::Verification;
+pub use verify::Verifier;
 
 use std::{
     io::{self, Write},
