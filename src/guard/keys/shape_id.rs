@@ -4,7 +4,7 @@ use std::{cell::RefCell, time::Instant};
 
 use foldhash::HashMap;
 
-use crate::guard::{RecentMap, ShapeFolder, fingerprint, fingerprint_of, write_shape};
+use crate::guard::{LastShape, RecentMap, ShapeFolder, fingerprint, fingerprint_of};
 
 /// Bounds the table of folded shapes, which is emptied when it is full.
 const REMEMBERED: usize = 1024;
@@ -17,16 +17,16 @@ thread_local! {
 #[derive(Default)]
 struct Shaper {
     folder: ShapeFolder,
-    unfolded: String,
+    last: LastShape,
     /// The fingerprints of recent shapes before and after folding, which costs more than shaping.
     folded: HashMap<u64, u64>,
 }
 
 /// The same for all keys of one folded shape.
 pub fn shape_fingerprint(db: Option<u32>, key: &[u8]) -> u64 {
-    SHAPER.with_borrow_mut(|Shaper { folder, unfolded, folded }| {
-        write_shape(key, unfolded);
-        let id = fingerprint_of((folder.folds(), db, &unfolded));
+    SHAPER.with_borrow_mut(|Shaper { folder, last, folded }| {
+        let unfolded = last.of(key);
+        let id = fingerprint_of((folder.folds(), db, unfolded));
         if folded.len() >= REMEMBERED {
             folded.clear();
         }
