@@ -2,6 +2,8 @@
 
 use std::{fmt, time::Duration};
 
+use crate::guard::fingerprint_of;
+
 /// A `[[ttl]]` entry.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TtlPolicy {
@@ -17,10 +19,10 @@ pub struct TtlPolicy {
 }
 
 impl TtlPolicy {
-    /// A TTL with its jitter, in milliseconds.
-    pub fn draw_millis(&self) -> u64 {
+    /// The TTL with its jitter, in milliseconds. A hash spreads keys as well as chance would.
+    pub fn millis_for(&self, key: &[u8]) -> u64 {
         let millis = self.ttl.unwrap_or_default().as_millis() as u64;
-        millis + fastrand::u64(..=self.jitter.as_millis() as u64)
+        millis + fingerprint_of(key) % (self.jitter.as_millis() as u64).saturating_add(1)
     }
 
     /// The detail of the finding that says that this policy's TTL was attached.
@@ -184,7 +186,7 @@ mod tests {
             (Some(7), "ca", None),
         ] {
             assert_eq!(
-                policies.covering(db, key.as_bytes()).map(TtlPolicy::draw_millis),
+                policies.covering(db, key.as_bytes()).map(|it| it.millis_for(b"")),
                 millis,
                 "{key}"
             );

@@ -57,7 +57,7 @@ impl Check for MissingTtl {
             self.check_later(cx, key);
         } else if let Some(policy) = policy.filter(|_| names_no_expiry && may_append) {
             cx.flag(Some(key), policy.attached());
-            cx.rewrite(Rewrite::AppendExpiry(policy.draw_millis()));
+            cx.rewrite(Rewrite::AppendExpiry(policy.millis_for(key)));
         } else if can_follow_up {
             cx.rewrite(Rewrite::AttachExpiry);
         } else {

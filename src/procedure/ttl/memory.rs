@@ -19,8 +19,14 @@ const SLACK_MILLIS: i64 = 20;
 /// At most about 30 MB.
 pub struct TtlMemory {
     pub keys: RecentMap<Known>,
-    /// How many expiries the app has set on keys of each shape. `None` once one needed the policy's.
-    shapes: RecentMap<Option<u32>>,
+    shapes: RecentMap<Expiries>,
+}
+
+/// Who has set the expiries of the keys of one shape.
+#[derive(Default, Clone, Copy)]
+struct Expiries {
+    by_app: u32,
+    any_by_policy: bool,
 }
 
 /// Times are in milliseconds since the Unix epoch.
@@ -89,19 +95,20 @@ impl TtlMemory {
     }
 
     pub fn update<R>(&self, id: u64, now: Instant, change: impl FnOnce(&mut Known) -> R) -> R {
-        self.keys.update(id, now, |known| change(known.get_or_insert_default()))
+        self.keys.upsert(id, now, change)
     }
 
     pub fn count_expiry(&self, owner: Owner, db: u32, key: &[u8], now: Instant) {
-        self.shapes.update(shape_fingerprint(Some(db), key), now, |count| {
-            let count = count.get_or_insert(Some(0));
-            *count = count.filter(|_| owner == Owner::App).map(|count| count.saturating_add(1));
+        self.shapes.upsert(shape_fingerprint(Some(db), key), now, |expiries| match owner {
+            Owner::App => expiries.by_app = expiries.by_app.saturating_add(1),
+            Owner::Policy => expiries.any_by_policy = true,
         });
     }
 
     /// Whether keys like this one always get their expiry from the app.
     pub fn is_apps_shape(&self, db: u32, key: &[u8], now: Instant) -> bool {
-        self.shapes.get(shape_fingerprint(Some(db), key), now).flatten() >= Some(ENOUGH_FOR_A_SHAPE)
+        let expiries = self.shapes.get(shape_fingerprint(Some(db), key), now);
+        expiries.is_some_and(|it| it.by_app >= ENOUGH_FOR_A_SHAPE && !it.any_by_policy)
     }
 }
 

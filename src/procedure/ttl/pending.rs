@@ -116,7 +116,7 @@ impl PendingTtl {
                 let Some(policy) = policy.filter(|_| cx.policy.attaches_ttls()) else {
                     return Step::Done;
                 };
-                *millis = policy.draw_millis();
+                *millis = policy.millis_for(&self.key);
                 ("PEXPIRE", *millis)
             }
         };
