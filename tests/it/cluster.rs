@@ -234,6 +234,25 @@ fn a_script_cannot_redirect_the_proxy_to_another_server() {
 }
 
 #[test]
+fn without_a_login_a_redirection_is_confirmed_with_the_clients_rights() {
+    let (cluster, outsider) = (Cluster::start(2, &[]), Server::start(&["requirepass secret"]));
+    for node in &cluster.nodes {
+        let slots = if node.is_at_least(7, 0) { "+cluster|slots" } else { "+cluster" };
+        node.call(&format!("ACL SETUSER app on >secret ~* +get +eval {slots}"));
+        node.call("ACL SETUSER default >operator");
+    }
+    let proxy = guard(&cluster.nodes[0], "");
+    let forged = format!("EVAL 'return {{err=ARGV[1]}}' 0 'MOVED 1 {}'", outsider.address());
+    let real = format!("GET {}", KEYS[2]);
+    let replies = proxy.connect().pipeline(&["AUTH app secret", &real, &forged]);
+    assert_eq!(follow(&replies[1]).pipeline(&["AUTH app secret", &real]), ["+OK¶", "$-1¶"]);
+    if let Ok(mut client) = Wire::try_connect(target(&replies[2])) {
+        assert_ne!(client.try_call("AUTH secret").as_deref(), Some("+OK¶"));
+    }
+    proxy.logged("does not prove to be a node");
+}
+
+#[test]
 fn without_the_section_a_cluster_is_explained_and_not_exposed() {
     let cluster = Cluster::start(2, &[]);
     let proxy = Proxy::start(&cluster.nodes[0], "", &[]);

@@ -8,10 +8,11 @@ use super::{
 };
 use crate::{
     config::Upstream,
+    guard::Credentials,
     proxy::{
         backend::{Backend, Target},
         internal::{InternalConnection, Refused},
-        topology::{FaultLog, HelloReply, POLL_PERIOD, send_hello},
+        topology::{FaultLog, POLL_PERIOD},
     },
 };
 
@@ -29,16 +30,19 @@ impl Cluster {
         }
     }
 
-    /// The node that sent a redirection knows its target. Where it will not say so without a
-    /// password, the target must at least answer like a node.
-    pub async fn verify_node(self: Arc<Self>, node: Node, source: Arc<Upstream>) {
-        let answers_as_node = self.list_nodes(&source).await.is_err()
-            && match send_hello(&self.endpoint.dialer, &self.upstream(&node)).await {
-                Ok(HelloReply::Open { mode, .. }) => mode == "cluster",
-                Ok(HelloReply::NeedsLogin) => true,
-                Ok(HelloReply::Unclear) | Err(_) => false,
-            };
-        self.finish_verification(&node, answers_as_node);
+    /// Looks for a redirection's target in the list of the node that sent it. Where the proxy may
+    /// not read that list itself, it asks with the login of the client that was redirected.
+    pub async fn verify_node(
+        self: Arc<Self>,
+        node: Node,
+        source: Arc<Upstream>,
+        client_login: Option<Arc<Credentials>>,
+    ) {
+        let own = self.list_nodes(&source, self.config.login.as_deref()).await;
+        if own.is_err_and(|error| Refused::within(&error).is_some()) {
+            _ = self.list_nodes(&source, client_login.as_deref()).await;
+        }
+        self.drop_if_unverified(&node);
     }
 
     /// Asks the main port's node, or else the seed or any other, which then takes its place.
@@ -49,7 +53,7 @@ impl Cluster {
         let mut first_fault = None;
         for candidate in [current.clone()].into_iter().chain(others.map(Arc::new)) {
             let address = &candidate.address;
-            let outcome = match self.list_nodes(&candidate).await {
+            let outcome = match self.list_nodes(&candidate, self.config.login.as_deref()).await {
                 Ok(Scope::Cluster) => Ok(()),
                 Ok(_) => {
                     first_fault.get_or_insert(format!("{address} knows of no node that has slots"));
@@ -72,20 +76,25 @@ impl Cluster {
     }
 
     /// Learns the nodes that `server` knows.
-    async fn list_nodes(self: &Arc<Self>, server: &Arc<Upstream>) -> io::Result<Scope> {
-        let login = self.config.login.as_deref();
+    async fn list_nodes(
+        self: &Arc<Self>,
+        server: &Arc<Upstream>,
+        login: Option<&Credentials>,
+    ) -> io::Result<Scope> {
         let mut connection = InternalConnection::open(&self.endpoint.dialer, server, login).await?;
         // SHARDS names nodes as redirections do. Redis 6.2 lacks it, and has no names either.
-        let (format, reply) = match connection.require(&[b"CLUSTER", b"SHARDS"]).await {
-            Err(error) if Refused::within(&error).is_some() => {
-                (Format::Nodes, connection.require(&[b"CLUSTER", b"NODES"]).await?)
+        // An app's user may have only SLOTS, which leaves out the nodes that have none.
+        let (mut format, mut reply) =
+            (Format::Shards, connection.require(&[b"CLUSTER", b"SHARDS"]).await);
+        for (next, subcommand) in [(Format::Nodes, b"NODES"), (Format::Slots, b"SLOTS")] {
+            if reply.as_ref().is_err_and(|error| Refused::within(error).is_some()) {
+                (format, reply) = (next, connection.require(&[b"CLUSTER", subcommand]).await);
             }
-            reply => (Format::Shards, reply?),
-        };
-        let listing = self.view(server, "").read(format, &reply);
+        }
+        let listing = self.view(server, "").read(format, &reply?);
         let listing =
             listing.ok_or_else(|| io::Error::other("its list of nodes cannot be read"))?;
-        self.learn(&listing, server);
+        self.learn(&listing, server, None);
         Ok(listing.scope)
     }
 }

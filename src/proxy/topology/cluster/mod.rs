@@ -123,11 +123,16 @@ struct Translator {
 }
 
 impl Translator {
-    fn rewrite(&self, format: Format, reply: &[u8]) -> Result<Vec<u8>, &'static str> {
+    fn rewrite(
+        &self,
+        client: &Client,
+        format: Format,
+        reply: &[u8],
+    ) -> Result<Vec<u8>, &'static str> {
         const UNREADABLE: &str = "the addresses in the server's reply cannot be read";
         let view = self.cluster.view(&self.server, &self.host);
         let listing = view.read(format, reply).ok_or(UNREADABLE)?;
-        let ports = self.cluster.learn(&listing, &self.server).ok_or(
+        let ports = self.cluster.learn(&listing, &self.server, client.credentials.as_ref()).ok_or(
             "a node has no port on the proxy. Widen `ports` under [cluster]; the log says more.",
         )?;
         view.rewrite(format, reply, &ports).ok_or(UNREADABLE)
@@ -135,7 +140,7 @@ impl Translator {
 }
 
 impl Addresses for Translator {
-    fn translate(&self, _: &Client, command: Option<&Spec>, reply: &[u8]) -> Option<Vec<u8>> {
+    fn translate(&self, client: &Client, command: Option<&Spec>, reply: &[u8]) -> Option<Vec<u8>> {
         let format = match command.map(|spec| spec.name) {
             None if !names_a_server(reply) => return None,
             None => Format::Redirection,
@@ -145,7 +150,7 @@ impl Addresses for Translator {
             Some(_) => Format::Replicas,
         };
         let failure = |reason| error_reply(&format!("ERR respguard[cluster]: {reason}"));
-        Some(self.rewrite(format, reply).unwrap_or_else(failure))
+        Some(self.rewrite(client, format, reply).unwrap_or_else(failure))
     }
 }
 

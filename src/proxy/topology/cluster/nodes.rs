@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     config::{Address, Upstream},
+    guard::Credentials,
     proxy::backend::{Backend, Target, WhenDown},
 };
 
@@ -51,7 +52,13 @@ struct OpenPort {
 
 impl Cluster {
     /// Takes in what `source` said. Returns a port for each listed node, all of them listening.
-    pub fn learn(self: &Arc<Self>, listing: &Listing, source: &Arc<Upstream>) -> Option<Vec<u16>> {
+    /// `client_login` is that of the client to which it was said.
+    pub fn learn(
+        self: &Arc<Self>,
+        listing: &Listing,
+        source: &Arc<Upstream>,
+        client_login: Option<&Arc<Credentials>>,
+    ) -> Option<Vec<u16>> {
         let table = &mut *self.table.lock();
         listing.nodes.iter().for_each(|listed| table.record_ip(listed));
         let nodes: Vec<_> =
@@ -69,7 +76,11 @@ impl Cluster {
                     Member { is_unverified: is_redirection, ..Member::default() },
                 );
                 if is_redirection {
-                    self.runtime.spawn(self.clone().verify_node(node.clone(), source.clone()));
+                    self.runtime.spawn(self.clone().verify_node(
+                        node.clone(),
+                        source.clone(),
+                        client_login.cloned(),
+                    ));
                 }
             }
             if let Some(member) = table.members.get_mut(node) {
@@ -89,21 +100,17 @@ impl Cluster {
         nodes.into_iter().map(|node| table.members.get(&node)?.port).collect()
     }
 
-    /// Accepts or drops a node that only a redirection has named.
-    pub fn finish_verification(self: &Arc<Self>, node: &Node, is_node: bool) {
+    /// Drops a node that only a redirection has named.
+    pub fn drop_if_unverified(self: &Arc<Self>, node: &Node) {
         let table = &mut *self.table.lock();
-        let Some(member) = table.members.get_mut(node).filter(|member| member.is_unverified) else {
-            return;
-        };
-        member.is_unverified = false;
-        if !is_node {
+        if table.members.get(node).is_some_and(|member| member.is_unverified) {
             table.members.remove(node);
             self.warnings.warn(format_args!(
                 "a redirection named {:?}, which does not prove to be a node of the cluster",
                 node.address().to_string()
             ));
+            self.assign_ports(table);
         }
-        self.assign_ports(table);
     }
 
     /// Closes the ports of nodes that the cluster no longer lists and that no client uses.
