@@ -48,24 +48,3 @@ pub fn is_large(source: &[u8]) -> bool {
     source.len() > MAX_BYTES
         || words.filter(|word| !word[0].is_ascii_whitespace()).count() > MAX_TOKENS
 }
-
-/// Whether the source could put a line break into the text of an error: it names a function that
-/// raises a given text or that reaches one, or it spells a carriage return. Comments count too.
-pub fn may_raise(source: &[u8]) -> bool {
-    const NAMES: [&[u8]; 9] = [
-        b"error",
-        b"assert",
-        b"_G",
-        b"getfenv",
-        b"setfenv",
-        b"load",
-        b"loadstring",
-        b"collectgarbage",
-        b"debug",
-    ];
-    let mut words = source.split(|&byte| !(byte.is_ascii_alphanumeric() || byte == b'_'));
-    // The settings of cjson repeat an invalid option in their error.
-    let is_setting = |word: &[u8]| word.starts_with(b"encode_") || word.starts_with(b"decode_");
-    words.any(|word| NAMES.contains(&word) || is_setting(word))
-        || source.windows(2).any(|pair| matches!(pair, [b'\\', b'r' | b'0'..=b'9']))
-}

@@ -33,7 +33,6 @@ impl Scripts {
             (_, ScriptSource::Text(text), ScriptName::Sha(sha)) => Script::new(
                 Some(*sha),
                 lua::analyse(text, &mut || clock() > start + Self::ANALYSIS_BUDGET),
-                lua::may_raise(text),
             ),
             _ => Script::unseen(&name),
         });

@@ -17,8 +17,6 @@ pub struct Script {
     /// For a function, that of its library. `None` for a function that was never seen.
     pub sha: Option<Sha>,
     pub analysis: Analysis,
-    /// It may fail with an error whose text it chooses, which Redis may send as several replies.
-    pub may_raise: bool,
     /// It may delete or expire what KEYS or SCAN returns. Few scripts do, and the others skip those checks.
     pub deletes_by_pattern: bool,
     /// The row of each of the analysis's calls, unless the caller's arguments decide it.
@@ -78,7 +76,7 @@ impl Script {
     /// Stands for code that could be neither seen nor read back.
     pub fn unseen(name: &ScriptName) -> Self {
         let sha = if let ScriptName::Sha(sha) = name { Some(*sha) } else { None };
-        Self::new(sha, Analysis { unchecked: Some(Self::UNSEEN), ..Analysis::default() }, true)
+        Self::new(sha, Analysis { unchecked: Some(Self::UNSEEN), ..Analysis::default() })
     }
 
     pub fn is_unseen(&self) -> bool {
@@ -147,10 +145,9 @@ impl Script {
             .any(|(_, called)| called.is_some_and(|called| called.role == Role::Select))
     }
 
-    pub(in crate::guard) fn new(sha: Option<Sha>, mut analysis: Analysis, may_raise: bool) -> Self {
-        let may_raise = may_raise || analysis.unchecked.is_some();
+    pub(in crate::guard) fn new(sha: Option<Sha>, mut analysis: Analysis) -> Self {
         let function = |(name, analysis): (String, _)| {
-            (ScriptName::function(name.as_bytes()), Arc::new(Self::new(sha, analysis, may_raise)))
+            (ScriptName::function(name.as_bytes()), Arc::new(Self::new(sha, analysis)))
         };
         let functions = std::mem::take(&mut analysis.functions).into_iter().map(function).collect();
         let literal_calls = analysis
@@ -167,15 +164,7 @@ impl Script {
             analysis.key_uses.iter().map(|it| resolve(&it.name, None, None)).collect();
         let deletes_by_pattern = (analysis.key_uses.iter())
             .any(|it| matches!(it.keys, KeySource::Matching(_) | KeySource::ScanPage { .. }));
-        Self {
-            sha,
-            analysis,
-            may_raise,
-            deletes_by_pattern,
-            literal_calls,
-            literal_uses,
-            functions,
-        }
+        Self { sha, analysis, deletes_by_pattern, literal_calls, literal_uses, functions }
     }
 
     pub(in crate::guard) fn weight(&self) -> u64 {
