@@ -137,7 +137,9 @@ impl ServerFull {
         self.evictions.read_later(cx, Some(key), CHECK_DELAY, move |read| {
             let cause = culprits.writer_if_busiest(&id, due)?;
             let Reading::RoseBy(keys @ 1..) = read() else { return None };
-            Some(format!("Redis is out of memory and has evicted {keys} keys; {cause}"))
+            Some(format!(
+                "Redis is out of memory and evicts keys, {keys} since the last check; {cause}"
+            ))
         });
     }
 }
@@ -207,7 +209,7 @@ mod tests {
             harness.weight = 10_000;
             (0..50).for_each(|n| drop(harness.exchange(&format!("SET page:{n} html"), "+OK¶")));
             harness.answer_checks_in_turn(&[evicted(500), evicted(after)]);
-            let expected = "server-full warn: Redis is out of memory and has evicted 400 keys; \
+            let expected = "server-full warn: Redis is out of memory and evicts keys, 400 since the last check; \
                 through this proxy, a Unix socket wrote the most lately, to page:{id} (100% of all bytes)";
             assert_eq!(harness.found.findings, Vec::from_iter(is_reported.then_some(expected)));
         }

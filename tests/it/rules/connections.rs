@@ -55,7 +55,9 @@ fn a_subscriber_that_falls_behind_is_reported_by_name() {
     let proxy = Proxy::start(&server, "", &[]);
     let mut subscriber = proxy.connect();
     subscriber.pipeline(&["CLIENT SETNAME chat", "SUBSCRIBE news"]);
-    server.call(&format!("PUBLISH news {}", "x".repeat(512 << 10)));
+    // Valkey does not count one large message toward the limit.
+    let publish = "for i = 1, 64 do redis.call('PUBLISH', 'news', string.rep('x', 8192)) end";
+    server.call(&format!("EVAL \"{publish}\" 0"));
     let finding = proxy.finding("slow-subscriber");
     assert!(finding.contains("chat") && finding.contains("output limit"), "{finding}");
 }

@@ -191,7 +191,7 @@ fn evictions_are_blamed_on_the_sender_that_writes_the_most() {
     play("CLIENT SETNAME shop\n200 times: SET session:{n} {6kb}", &server, &gate);
     play("CLIENT SETNAME crawler\n300 times: SET page:{n} {40kb}", &server, &gate);
     let [detail] = &gate.details("server-full")[..] else { panic!("one finding was expected") };
-    assert!(detail.starts_with("page:{id}: Redis is out of memory and has evicted "), "{detail}");
+    assert!(detail.starts_with("page:{id}: Redis is out of memory and evicts keys"), "{detail}");
     assert!(detail.contains("(client crawler) wrote the most lately"), "{detail}");
 }
 
