@@ -154,6 +154,9 @@ impl Literals {
     const MAX_HITS: usize = 4096;
 
     fn new(by_text: HashMap<Vec<u8>, Vec<usize>>) -> Self {
+        if by_text.is_empty() {
+            return Self::default();
+        }
         let (texts, matchers): (Vec<_>, Vec<_>) = by_text.into_iter().unzip();
         Self { searcher: AhoCorasick::builder().prefilter(false).build(texts).ok(), matchers }
     }
