@@ -6,6 +6,9 @@ ARGS =
 HTTP = 127.0.0.1:9380
 # How long each fuzz target runs.
 FUZZ_SECONDS = 300
+# Which seeds the simulation runs.
+SEEDS = 100000
+FIRST_SEED = 0
 # How long the soak test runs.
 SOAK_MINUTES = 30
 
@@ -18,7 +21,7 @@ BUILT = $(or $(CARGO_TARGET_DIR),target)/debug
 WEB = .tools/web/node_modules/.bin
 BIOME = $(WEB)/biome check --indent-style=space --line-width=100 --error-on-warnings
 
-.PHONY: help run cli demo test check test-all lint format docs bench fuzz soak corpus clients
+.PHONY: help run cli demo test check test-all lint format docs bench simulate fuzz soak corpus clients
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -78,6 +81,10 @@ docs: ## Write docs/rules.md from the rules' own text
 
 bench: ## Compare with twemproxy, HAProxy and a direct connection (Linux; ARGS=--help for more)
 	$(WITH) $(SERVER) nutcracker haproxy -- cargo bench --bench proxies -- $(ARGS)
+
+simulate: ## Run the core through many simulated runs with faults (SEEDS=1 FIRST_SEED=n prints one's trace)
+	TEST_SEEDS=$(SEEDS) FIRST_SEED=$(FIRST_SEED) \
+		cargo test --profile simulate --test simulation -- no_seed_breaks_a_promise --nocapture
 
 # Sanitizers need a nightly compiler, and have little to find where there is no `unsafe`.
 fuzz: ## Run each fuzz target for five minutes (needs cargo-fuzz and a C++ compiler)
