@@ -11,12 +11,12 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    AuditLevel, Counters, Observer, Scheduled, Task, TaskResult, keys_queue::WalkQueue,
+    AuditLevel, Counters, Observer, Scheduled, Task, TaskResult, UndoRules, keys_queue::WalkQueue,
     sampler::Sampler, ttl::TtlMemory,
 };
 use crate::{
     command::{LearnedCommands, Spec},
-    guard::{Client, Glob, Policy, RecentMap, Scripts, fingerprint_of},
+    guard::{Client, Policy, RecentMap, Scripts, fingerprint_of},
     resp::{Reply, RequestLimits, RequestReader},
 };
 
@@ -40,14 +40,6 @@ pub struct Limits {
     pub request: RequestLimits,
     /// The most bytes that may be buffered for one client, in both directions together.
     pub client_buffer: usize,
-}
-
-/// Which keys undo protects.
-#[derive(Debug, Clone)]
-pub struct UndoRules {
-    pub keys: Vec<Glob>,
-    /// The most memory that a key may take on the server.
-    pub max_key: u64,
 }
 
 /// What all sessions of an endpoint share.

@@ -32,7 +32,7 @@ pub struct Counters {
     pub connections_reclaimed: u64,
     /// Keys that were copied to the undo store.
     pub keys_saved: u64,
-    /// Commands for which that failed.
+    /// Keys for which that failed.
     pub copies_failed: u64,
     pub ttls_attached: u64,
     pub ttls_failed: u64,

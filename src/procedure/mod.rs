@@ -22,11 +22,10 @@ mod scripts;
 mod task;
 pub(crate) mod ttl;
 mod undo;
-mod undo_in_exec;
 mod wait;
 
 pub(crate) use ask::{Answers, Ask, Database, Route};
-pub use context::{Context, Limits, Shared, UndoRules, WorkerState};
+pub use context::{Context, Limits, Shared, WorkerState};
 pub use counters::{Counters, Traffic};
 pub(crate) use finding::{CommandKey, report_finding};
 pub(crate) use framing::{Framing, FramingCheck};
@@ -36,9 +35,9 @@ pub use observer::{AuditLevel, Exchange, Observer};
 pub use pace::Pace;
 pub(crate) use requeue::Requeue;
 pub(crate) use scripts::{ABSENT_SHA, Code, FindCode, FindMarked, LoadMarker, libraries};
-pub use task::{KeyCopy, Task, TaskResult};
-pub(crate) use undo::{CopyFailure, CopyKeys};
-pub(crate) use undo_in_exec::CopyInsideExec;
+pub use task::{Task, TaskResult};
+pub(crate) use undo::{CopyFailure, CopyInsideExec, CopyKeys, Need, Reason, Writer};
+pub use undo::{KeyCopy, RecordKind, UndoRules};
 pub(crate) use wait::WaitForEarlierWrites;
 
 use std::{any::Any, sync::Arc, time::Instant};

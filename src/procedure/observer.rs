@@ -23,7 +23,7 @@ pub trait Observer: FindingSink {
     /// Redis has answered a login as `user`. `client` is the client afterwards.
     fn login(&mut self, client: &Client, user: &[u8], accepted: bool);
 
-    /// The undo store has no copy of a key that this client is deleting. `cause` names no key.
+    /// The undo store has no copy of a key that this client is writing. `cause` names no key.
     fn copy_failed(&mut self, client: &Client, cause: &str);
 
     /// What a client has sent and received lately. Called about once a second, and when it leaves.

@@ -38,7 +38,7 @@ impl Endpoint {
         let undo = server
             .undo
             .as_ref()
-            .map(|undo| UndoRules { keys: undo.keys.clone(), max_key: undo.max_key });
+            .map(|undo| UndoRules::new(undo.keys.clone(), undo.changes.clone(), undo.max_key));
         let tls = Arc::new(Tls::load(&config)?);
         let dialer = Dialer::new(tls.clone(), server.limits.connect_timeout);
         let policy = Arc::new(ArcSwap::from_pointee(policy));

@@ -159,7 +159,7 @@ impl Server {
                         io.closing.add(socket, permit, &io.registry, cx.now);
                     }
                 }
-                Action::Run(client, task) => self.tasks.run(client, task, cx.unix_millis(cx.now)),
+                Action::Run(client, task) => self.tasks.run(client, task),
                 Action::Ended(client, reason) => io.ended.push((client, reason)),
                 Action::Notice(notice) => self.report(notice, io),
             }

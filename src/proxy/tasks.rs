@@ -1,6 +1,9 @@
 //! Starts what a router cannot do itself. Each result comes back to the worker by mail.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
 
 use super::{
     backend::Backend,
@@ -17,7 +20,7 @@ use crate::{
     procedure::libraries,
     resp::Reply,
     session::{KeyCopy, Task},
-    undo::Record,
+    undo::{ANY_DB, Record},
     upstream::ConnectionId,
 };
 
@@ -52,11 +55,11 @@ impl Tasks {
         });
     }
 
-    pub fn run(&self, client: u64, task: Task, unix_millis: i64) {
+    pub fn run(&self, client: u64, task: Task) {
         match task {
             Task::AnalyseScript(text) => self.analyse(client, vec![text], false, None),
             Task::AnalyseLibraries(texts) => self.analyse(client, texts, true, None),
-            Task::Save(client, copies) => self.save(&client, &copies, unix_millis),
+            Task::Save(client, copies) => self.save(&client, &copies),
             Task::ReadFunctions => self.read_functions(client),
         }
     }
@@ -107,15 +110,17 @@ impl Tasks {
         });
     }
 
-    fn save(&self, client: &Client, copies: &[KeyCopy], time: i64) {
+    fn save(&self, client: &Client, copies: &[KeyCopy]) {
         let Some(store) = &self.env.undo else { return };
         let text =
             |text: &'_ Option<Arc<str>>| text.as_deref().unwrap_or_default().as_bytes().to_vec();
         let [endpoint, user, name, service] =
             [&client.endpoint, &client.user, &client.name, &client.service].map(text);
         let address = client.address.map(|address| address.to_string()).unwrap_or_default();
+        let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let who = Record {
-            time,
+            time: now.as_millis() as i64,
+            micros: (now.subsec_micros() % 1000) as u16,
             endpoint: &endpoint,
             user: &user,
             name: &name,
@@ -124,9 +129,9 @@ impl Tasks {
             ..Record::default()
         };
         let mut batch = Vec::new();
-        for &KeyCopy { command, db, ref key, ref payload, expires_at } in copies {
-            Record { db, key, payload, expires_at, command: command.as_bytes(), ..who }
-                .encode(&mut batch);
+        for &KeyCopy { kind, command, db, ref key, ref payload, expires_at, until } in copies {
+            let (db, command) = (db.unwrap_or(ANY_DB), command.as_bytes());
+            Record { db, key, payload, expires_at, command, kind, until, ..who }.encode(&mut batch);
         }
         let (mailbox, server, client) = (self.mailbox.clone(), self.server, client.id);
         store.append(batch, move |outcome| {

@@ -10,6 +10,7 @@ use bytes::BytesMut;
 use super::{
     Addresses, Context, Pause,
     decision::{Decision, encode_with},
+    held,
     pipeline::Pipeline,
     refusal::{self, own_refusal},
     runner::Runner,
@@ -116,11 +117,15 @@ impl Judge<'_> {
     fn judge(&mut self, command: &Command, cx: &mut Context) -> Result<Decision, Pause> {
         let ends_counting = matches!(command.spec.role, Role::Unanswered | Role::Replication);
         let is_let_in = self.pipeline.state.is_logged_in
-            || ((ends_counting || cx.policy.needs_login(command)) && self.confirm_login(cx)?);
+            || ((ends_counting
+                || cx.policy.needs_login(command)
+                || held::needs_login(command, cx))
+                && self.confirm_login(cx)?);
         self.pipeline.state.client.may_lack_login = !is_let_in && self.pipeline.counts_replies();
         let mut decision = Decision::default();
         let is_absent = matches!(command.spec.role, Role::Script(_))
-            && cx.policy.concerns(self.pipeline.client(), command)
+            && (cx.policy.concerns(self.pipeline.client(), command)
+                || held::needs_code(command, cx))
             && self.find_code(command, &mut decision, cx)?;
         let db_size = if command.spec.lists_keys() { self.db_size_for_keys(cx)? } else { None };
         let (client, Decision { plan, script, .. }) = (self.pipeline.client(), &mut decision);

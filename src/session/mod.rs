@@ -52,7 +52,7 @@ pub use crate::procedure::{
 use std::{sync::Arc, time::Instant};
 
 use self::{
-    decision::Decision, frames::Frames, held::HeldDeletes, life::Life, outcomes::Outcomes,
+    decision::Decision, frames::Frames, held::HeldWrites, life::Life, outcomes::Outcomes,
     output::Output, pipeline::Pipeline, replies::Receiver, requests::Input, runner::Runner,
 };
 use crate::{
@@ -69,7 +69,7 @@ pub struct Session {
     input: Input,
     /// What has been decided for the request at the start of the input, while that is paused.
     decided: Option<Box<Decision>>,
-    held: Option<Box<HeldDeletes>>,
+    held: Option<Box<HeldWrites>>,
     pipeline: Pipeline,
     runner: Runner,
     frames: Frames,

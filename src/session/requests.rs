@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use super::{
     Context, HIGH_WATER, Pause, Session, buffer,
     decision::Decision,
-    held::{self, Held, HeldDeletes},
+    held::{self, Held, HeldWrites},
     in_flight::{Handling, KEPT_WHOLE, Pending},
     judge::Judge,
     reporting::Sent,
@@ -17,7 +17,7 @@ use super::{
 use crate::{
     command::{Command, Role, ScriptRole},
     guard::Share,
-    procedure::{CopyFailure, CopyKeys},
+    procedure::CopyKeys,
     resp::{ProtocolError, Read, Reply, RequestReader},
 };
 
@@ -127,9 +127,13 @@ impl Session {
                 }
                 let Some(decision) = self.decide(&mut command, cx) else { break };
                 let is_alone = taken == 0 && length > HIGH_WATER && self.pipeline.batch.is_empty();
-                if fits_run && decision.keeps_request() {
+                let script = decision.script.as_deref();
+                let goes_at_once = is_simple
+                    && decision.keeps_request()
+                    && !(script.is_some() && held::concerns(&command, script, &self.pipeline, cx));
+                if fits_run && goes_at_once {
                     self.join_run(&command, decision.unless_empty(), cx);
-                } else if is_simple && is_alone && decision.keeps_request() {
+                } else if is_alone && goes_at_once {
                     let pending =
                         self.pipeline.count_simple(&command, decision.unless_empty(), cx.now);
                     self.pipeline.in_flight.push(&command, pending);
@@ -138,7 +142,7 @@ impl Session {
                     self.send_run(&input[run_start..taken]);
                     let (held, judged) = (&mut self.held, (&command, decision));
                     if let Some(decision) =
-                        HeldDeletes::hold_if_protected(held, judged, &self.pipeline, cx)
+                        HeldWrites::hold_if_protected(held, judged, &self.pipeline, cx)
                     {
                         self.carry_out(&command, decision, cx);
                     }
@@ -153,7 +157,7 @@ impl Session {
         self.life.commands += commands;
         self.traffic.commands += commands;
         if self.input.pause.is_none() {
-            self.input.pause = self.send_held_deletes(cx).err();
+            self.input.pause = self.send_held_writes(cx).err();
         }
         // This frees the queue if no request has joined it.
         self.pipeline.in_flight.discard(0);
@@ -176,7 +180,7 @@ impl Session {
         cx: &mut Context,
     ) -> usize {
         let excess = reader.excess_before_login().filter(|_| !self.pipeline.state.is_logged_in);
-        let outcome = self.send_held_deletes(cx).and_then(|()| match (read, excess) {
+        let outcome = self.send_held_writes(cx).and_then(|()| match (read, excess) {
             // Redis applies its own limits to a whole request. This keeps a client that has not logged
             // in from making the proxy buffer a huge partial one.
             (Ok(0), Some(error)) => {
@@ -216,12 +220,15 @@ impl Session {
         use ScriptRole::{CallFunction, Eval, EvalSha};
         let role = command.spec.role;
         matches!(role, Role::Short | Role::Plain | Role::Script(Eval | EvalSha | CallFunction))
-            && !(held::may_concern(command, cx) || self.pipeline.durability.looks_at(command.spec))
+            && !(held::concerns(command, None, &self.pipeline, cx)
+                || self.pipeline.durability.looks_at(command.spec))
     }
 
     #[inline(always)]
     fn needs_judging(&self, command: &Command, cx: &Context) -> bool {
-        cx.policy.concerns(self.pipeline.client(), command) || ttl::may_concern(command, cx)
+        cx.policy.concerns(self.pipeline.client(), command)
+            || ttl::may_concern(command, cx)
+            || held::needs_code(command, cx)
     }
 
     /// Its bytes must follow by [`send_run`](Self::send_run) before anything else is sent.
@@ -248,8 +255,8 @@ impl Session {
     /// With `None` the session has paused.
     #[inline]
     fn decide(&mut self, command: &mut Command, cx: &mut Context) -> Option<Decision> {
-        let is_behind_deletes = self.held.as_ref().is_some_and(|held| !held.can_add(command));
-        let sent = if is_behind_deletes { self.send_held_deletes(cx) } else { Ok(()) };
+        let is_behind_held = self.held.as_ref().is_some_and(|held| !held.can_add(command, cx));
+        let sent = if is_behind_held { self.send_held_writes(cx) } else { Ok(()) };
         let mut decided = self.decided.take();
         let decision = sent.and_then(|()| self.judge().decide(command, &mut decided, cx));
         self.decided = decided;
@@ -365,11 +372,10 @@ impl Session {
     }
 
     #[inline]
-    fn send_held_deletes(&mut self, cx: &mut Context) -> Result<(), Pause> {
+    fn send_held_writes(&mut self, cx: &mut Context) -> Result<(), Pause> {
         let is_settled = self.held.is_some() && self.is_settled();
         let Some(held) = &mut self.held else { return Ok(()) };
-        if let Some(mut copies) = held.copies.take_if(|_| is_settled) {
-            copies.fail_destinations(&self.pipeline.transaction.destinations());
+        if is_settled && let Some(copies) = held.take_procedure(&self.pipeline, cx) {
             self.runner.prepare(copies, cx.now);
         }
         let copies = self.runner.take::<CopyKeys>().ok_or(Pause::Unsettled)?;
@@ -380,12 +386,13 @@ impl Session {
         {
             let Some(request) = reader.reread(&request) else { continue };
             let command = Command { spec, request };
-            if let Some(failure) = failure.filter(|_| !decision.plan.stops_command())
-                && !(matches!(failure, CopyFailure::Unasked)
-                    && held::copy_inside_exec(&command, &mut self.pipeline, cx))
-            {
-                let client = self.pipeline.client();
-                decision.plan.refusal = held::handle_failed_copy(&command, failure, client, cx);
+            if let Some(failure) = failure {
+                held::handle_failed_copy(
+                    (&command, &mut decision),
+                    failure,
+                    &mut self.pipeline,
+                    cx,
+                );
             }
             if self.life.takes_requests() {
                 self.carry_out(&command, decision, cx);

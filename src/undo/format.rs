@@ -13,6 +13,8 @@
 
 use std::time::Duration;
 
+pub use crate::procedure::RecordKind as Kind;
+
 /// A release may add fields at the end of a record's body. Any other change needs a new version.
 pub const FORMAT_VERSION: u32 = 1;
 
@@ -27,29 +29,8 @@ pub type FileId = [u8; 8];
 /// The database of a gap that may concern any.
 pub const ANY_DB: u32 = u32::MAX;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[repr(u8)]
-pub enum Kind {
-    /// The payload is the reply to DUMP.
-    #[default]
-    Copy,
-    /// The key did not exist before the write.
-    Absent,
-    /// The key was written without a copy. The payload of every gap says why.
-    KeyGap,
-    /// Keys that start with `key` may have been written without a copy.
-    PrefixGap,
-    /// Any sender may have written any key without a copy, since not even a gap could be recorded.
-    Outage,
-}
-
-impl Kind {
-    const ALL: [Self; 5] = [Self::Copy, Self::Absent, Self::KeyGap, Self::PrefixGap, Self::Outage];
-
-    pub fn is_gap(self) -> bool {
-        !matches!(self, Self::Copy | Self::Absent)
-    }
-}
+/// Each is stored as its position here.
+const KINDS: [Kind; 5] = [Kind::Copy, Kind::Absent, Kind::KeyGap, Kind::PrefixGap, Kind::Outage];
 
 /// What a key was before a command wrote it. Text that is unknown or unset is empty.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -132,7 +113,7 @@ impl<'a> Record<'a> {
         };
         let Some([kind]) = body.array() else { return Some(record) };
         Some(Self {
-            kind: *Kind::ALL.get(usize::from(kind))?,
+            kind: *KINDS.get(usize::from(kind))?,
             until: i64::from_le_bytes(body.array()?),
             micros: u16::from_le_bytes(body.array()?),
             ..record

@@ -1,8 +1,13 @@
 //! Copies of deleted keys.
 
+mod changes;
+mod model;
+mod scripts;
+mod sizes;
+
 use rustix::process::Signal;
 
-use crate::support::*;
+use crate::{restore::task::Finished, support::*};
 
 const UNDO: &str = "[undo]\npath = 'undo'\nkeys = 's:*'\nmax_key = '64kb'\n";
 
@@ -10,15 +15,21 @@ const UNDO: &str = "[undo]\npath = 'undo'\nkeys = 's:*'\nmax_key = '64kb'\n";
 fn restored(proxy: &Proxy) -> Server {
     needs_all_rights();
     let server = Server::start(&[]);
-    let mut restore = respguard();
-    restore.arg("restore").arg(proxy.path("undo")).args([
-        "--upstream",
-        &server.address(),
-        "--apply",
-    ]);
-    let output = restore.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    restore_from(&[proxy], &server, "--apply").says(0, &[]);
     server
+}
+
+/// `args` are split at spaces.
+fn restore_from(proxies: &[&Proxy], server: &Server, args: &str) -> Finished {
+    let mut restore = respguard();
+    restore.arg("restore").args(proxies.iter().map(|proxy| proxy.path("undo")));
+    Finished::run(restore.args(["--upstream", &server.address()]).args(args.split(' ')), "")
+}
+
+fn named(proxy: &Proxy, name: &str) -> Wire {
+    let mut client = proxy.connect();
+    assert_eq!(client.call(&format!("CLIENT SETNAME {name}")), "+OK¶");
+    client
 }
 
 #[test]
