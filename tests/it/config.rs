@@ -102,6 +102,7 @@ fn the_manuals_examples_load_and_its_limits_are_the_defaults() {
 
 #[test]
 fn the_manuals_acl_line_forbids_what_the_default_rules_block() {
+    support::needs_all_rights();
     let server = support::Server::start(&[]);
     let line = MANUAL.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap();
     let mut admin = server.connect();

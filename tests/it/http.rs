@@ -11,7 +11,9 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Proxy, Server, Wire, eventually, start_with, start_with_http};
+use crate::support::{
+    Proxy, Server, Wire, eventually, needs_all_rights, start_with, start_with_http,
+};
 
 const CACHE: &str = "[[ttl]]\nprefix = 'cache:'\nttl = '5m'";
 const TOKEN: &str = "correct:horse-battery-staple";
@@ -19,6 +21,7 @@ const GUARDED: [&str; 6] = ["/", "/metrics", "/api/", "/api/findings", "/live.js
 
 #[test]
 fn metrics_count_what_happened() {
+    needs_all_rights();
     let (_server, proxy) = start_with_http(CACHE);
     let flushes = r#"respguard_verdicts_total{rule="flush",action="block",enforced="true"}"#;
     assert_eq!(proxy.metric(flushes), 0.0);

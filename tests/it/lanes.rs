@@ -118,6 +118,10 @@ fn a_user_without_dangerous_commands_has_both_lanes_on_a_server_without_config()
     let server =
         Server::start(&["user app on >a ~* +@all -@dangerous", "rename-command CONFIG ''"]);
     let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());
+    // Redis 6.2 counts all of CLIENT as dangerous.
+    if !server.is_at_least(7, 0) {
+        admin.call("ACL SETUSER app +client|info +client|setname");
+    }
     for line in ["GET k", "SET k v"] {
         busy_pair(&proxy, &mut admin, "AUTH app a", line);
     }

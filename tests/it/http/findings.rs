@@ -74,6 +74,7 @@ fn each_offered_exception_loads_and_silences_its_finding() {
 
 #[test]
 fn an_offered_exception_covers_no_other_database_script_key_or_client() {
+    needs_all_rights();
     let (_server, proxy) = start_with_http("");
     let run = |name: &str, line: &str| {
         let mut client = proxy.connect();

@@ -26,6 +26,7 @@ fn keys_in(reply: &str) -> Vec<&str> {
 
 #[test]
 fn each_way_to_empty_a_database_is_reported_with_its_total() {
+    needs_all_rights();
     let xargs = |gate: &Gate| {
         for keys in keys_in(&gate.connect().call("SCAN 0 COUNT 9999")).chunks(500) {
             gate.connect().call(&format!("del {}", keys.join(" ")));
@@ -294,6 +295,7 @@ fn scripts_that_delete_by_argument_or_by_expiry_are_counted() {
 
 #[test]
 fn a_script_that_deletes_every_key_is_a_flush() {
+    needs_all_rights();
     let (server, proxy) = start("");
     fill(&server, "session:", 3);
     fill(&server, "user:", 3);

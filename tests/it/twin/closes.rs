@@ -24,6 +24,12 @@ fn kill_named(server: &Server, name: &str) -> String {
     format!("CLIENT KILL ID {}", line.split(['=', ' ']).nth(1).unwrap())
 }
 
+fn replica_of(server: &Server) -> Server {
+    let replica = Server::start(&[&format!("replicaof 127.0.0.1 {}", server.port)]);
+    eventually("the replica follows", || replica.info("master_link_status") == "up");
+    replica
+}
+
 #[test]
 fn killing_or_deleting_a_user_closes_its_busy_clients() {
     for order in ["CLIENT KILL USER app", "ACL DELUSER app"] {
@@ -78,8 +84,7 @@ fn the_servers_timeout_spares_busy_blocked_and_subscribed_clients() {
 #[test]
 fn wait_counts_the_replica_for_clients_that_read_for_longer_than_the_servers_timeout() {
     let replies = twin(&[TIMEOUT, "repl-diskless-sync-delay 0"], "", |server, app| {
-        let replica = Server::start(&[&format!("replicaof 127.0.0.1 {}", server.port)]);
-        eventually("the replica follows", || replica.info("master_link_status") == "up");
+        let _replica = replica_of(server);
         let mut clients = [(); 2].map(|()| app.client(&["SET k v"]));
         app.keep_busy(&mut clients, &["GET k"], PAST_THE_TIMEOUT);
         let lines = ["EVAL \"redis.call('SET', KEYS[1], 1)\" 1 k", "WAIT 1 0"];
@@ -87,6 +92,47 @@ fn wait_counts_the_replica_for_clients_that_read_for_longer_than_the_servers_tim
         clients.map(|mut client| client.replies(2).concat())
     });
     assert_eq!(replies, ["$-1¶:1¶"; 2]);
+}
+
+#[test]
+fn wait_counts_writes_that_took_a_lane_longer_ago_than_the_servers_timeout() {
+    let replies = twin(&[TIMEOUT, "repl-diskless-sync-delay 0"], "", |server, app| {
+        let _replica = replica_of(server);
+        let mut clients: [_; 2] = app.busy_clients(&[], &["SET k v"]);
+        app.keep_busy(&mut clients, &["GET k"], PAST_THE_TIMEOUT);
+        clients.iter_mut().for_each(|client| _ = client.send(&["WAIT 1 0"]));
+        clients.map(|mut client| client.reply())
+    });
+    assert_eq!(replies, [":1¶"; 2]);
+}
+
+#[test]
+fn the_servers_timeout_spares_clients_whose_commands_a_pause_holds() {
+    for mode in ["WRITE", "ALL"] {
+        let replies = twin(&[TIMEOUT], "", |server, app| {
+            let mut clients: [_; 2] = app.busy_clients(&[], &["DEL none"]);
+            server.call(&format!("CLIENT PAUSE {} {mode}", PAST_THE_TIMEOUT.as_millis()));
+            app.at_once(|| clients.iter_mut().for_each(|client| _ = client.send(&["SET k v"])));
+            clients.map(|mut client| client.reply() + &client.call("PING"))
+        });
+        assert_eq!(replies, ["+OK¶+PONG¶"; 2], "{mode}");
+    }
+}
+
+#[test]
+fn killing_a_client_drops_its_write_that_a_pause_holds() {
+    let outcome = twin(&[], "", |server, app| {
+        let mut clients = [app.client(&["CLIENT SETNAME doomed"]), app.connect()];
+        app.keep_busy(&mut clients, &["DEL none"], Duration::ZERO);
+        server.call("CLIENT PAUSE 20000 WRITE");
+        clients[0].send(&["INCR n"]);
+        eventually("the pause holds the write", || blocked(server) == 1);
+        server.call(&kill_named(server, "doomed"));
+        eventually("the write is dropped", || blocked(server) == 0);
+        server.call("CLIENT UNPAUSE");
+        [clients[0].rest(), clients[1].call("INCR n")]
+    });
+    assert_eq!(outcome, ["", ":1¶"]);
 }
 
 /// A client whose writes took a lane, and that now watches `k` and waits for a replica in vain.
