@@ -71,10 +71,8 @@ impl Worker {
         // A TTL's jitter is drawn from the thread's generator.
         fastrand::seed(rng.u64(..));
         let audit = if config.audits { AuditLevel::All } else { AuditLevel::Off };
-        let undo = config.has_undo.then(|| UndoRules {
-            keys: vec![Glob::new(format!("*{PROTECTED}*"))],
-            max_key: 1 << 20,
-        });
+        let protected = vec![Glob::new(format!("*{PROTECTED}*"))];
+        let undo = config.has_undo.then(|| UndoRules::new(protected, Vec::new(), 1 << 20));
         let proxy = Rc::new(Proxy {
             policy: policy_for(config),
             runs_checks: config.has_all_rules,

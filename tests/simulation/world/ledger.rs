@@ -164,8 +164,8 @@ impl World<'_> {
         if is_protected && !twin.unwrap().may_be_uncounted() {
             let mut copies = self.network.undo_store.iter();
             let is_saved = copies.any(|copy| {
-                (copy.db as usize, &*copy.key, &*copy.payload)
-                    == (db, key.as_bytes(), dump.as_bytes())
+                (copy.db, &*copy.key, &*copy.payload)
+                    == (Some(db as u32), key.as_bytes(), dump.as_bytes())
             });
             assert!(is_saved, "{key} was deleted from database {db} with no copy of {dump}");
             self.ledger.deletes_checked += 1;
