@@ -7,6 +7,7 @@ pub mod payload;
 pub mod printable;
 pub mod rfc3339;
 mod sender;
+mod services;
 pub mod traffic;
 pub mod wording;
 
@@ -14,6 +15,7 @@ pub use findings::{Finding, FindingKey, Findings, VerdictKind, is_client};
 pub use health::Health;
 pub use printable::printable;
 pub use sender::Sender;
+pub use services::ServiceTotals;
 pub use traffic::Traffic;
 
 use std::sync::Arc;
@@ -23,6 +25,7 @@ use std::sync::Arc;
 pub struct Telemetry {
     pub findings: Arc<Findings>,
     pub traffic: Arc<Traffic>,
+    pub services: Arc<ServiceTotals>,
     pub health: Arc<Health>,
 }
 

@@ -15,7 +15,7 @@ use crate::{
     },
     observe::{Finding, Sender, Telemetry},
     resp::Reply,
-    session::{Counters, Exchange, Observer},
+    session::{Counters, Exchange, Observer, Traffic},
 };
 
 /// The `tracing` target under which findings are logged.
@@ -182,6 +182,12 @@ impl Observer for Recorder {
 
     fn looked_up(&mut self, client: &Client, command: &'static str, reply: Reply) {
         self.outputs.checks.record(client, command, reply);
+    }
+
+    fn traffic(&mut self, client: &Client, traffic: Traffic) {
+        if let Some(service) = &client.service {
+            self.outputs.telemetry.services.add(service, traffic);
+        }
     }
 
     fn copy_failed(&mut self, client: &Client, cause: &str) {

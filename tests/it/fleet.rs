@@ -2,6 +2,7 @@
 
 mod budgets;
 mod findings;
+mod owners;
 mod store;
 
 use serde_json::Value;

@@ -15,14 +15,31 @@ use super::{label, write_header, write_sample};
 use crate::{
     guard::{Action, Mode, Service},
     observe::{Finding, VerdictKind},
+    session::Traffic,
     web::sources::{Endpoint, Sources},
 };
+
+/// A metric's name, its help text, and how to read its value.
+type Counter = (&'static str, &'static str, fn(Traffic) -> u64);
+
+#[rustfmt::skip]
+const TRAFFIC: &[Counter] = &[
+    ("respguard_service_commands_total", "Commands taken from a service's clients.",
+        |traffic| traffic.commands),
+    ("respguard_service_error_replies_total", "Replies to a service that were errors.",
+        |traffic| traffic.errors),
+    ("respguard_service_received_bytes_total", "Bytes read from a service's clients.",
+        |traffic| traffic.bytes_in),
+    ("respguard_service_sent_bytes_total", "Bytes of the server's replies for a service's clients.",
+        |traffic| traffic.bytes_out),
+];
 
 pub fn write(text: &mut String, sources: &Sources) {
     let policy = sources.endpoints[0].policy.load();
     write_verdicts(text, sources, policy.services());
     write_newest_findings(text, sources, policy.services());
     write_server_seconds(text, sources, policy.services());
+    write_traffic(text, sources, policy.services());
 }
 
 fn write_verdicts(text: &mut String, sources: &Sources, services: &[Service]) {
@@ -96,6 +113,18 @@ fn write_server_seconds(text: &mut String, sources: &Sources, services: &[Servic
     write_header(text, NAME, "counter", "The servers' time that a service has taken, estimated.");
     for (service, seconds) in seconds {
         write_sample(text, NAME, None, service_labels(&service, services), seconds);
+    }
+}
+
+fn write_traffic(text: &mut String, sources: &Sources, services: &[Service]) {
+    let totals = &sources.telemetry.services;
+    let names: BTreeSet<_> = services.iter().map(|service| &service.name).collect();
+    for &(metric, help, read) in TRAFFIC {
+        write_header(text, metric, "counter", help);
+        for &name in &names {
+            let labels = service_labels(&Some(name.clone()), services);
+            write_sample(text, metric, None, labels, read(totals.of(name)) as f64);
+        }
     }
 }
 

@@ -94,6 +94,17 @@ fn a_rate_holds_for_the_fleet() {
 }
 
 #[test]
+fn a_command_waits_where_the_fleet_has_used_the_rate() {
+    let fleet = Fleet::start(&rate("delay"));
+    let mut clients = Vec::from_iter(fleet.proxies.iter().map(Proxy::connect));
+    clients.iter_mut().for_each(|client| _ = client.send(&["INCR n"; 600]));
+    fleet.wait_for_count("slower", 3);
+    let passed = || fleet.server.connect().integer("INCRBY n 0");
+    eventually("some commands have passed", || passed() >= 200);
+    assert!(passed() <= 660, "{}", passed());
+}
+
+#[test]
 fn a_delay_begins_when_the_fleet_has_used_the_rate() {
     // In observe mode the commands that would wait for hours are counted and pass.
     let fleet = Fleet::start(&format!("mode = 'observe'\n{}", rate("delay")));
