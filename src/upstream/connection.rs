@@ -224,15 +224,14 @@ impl Connection {
         self.profile = profile;
     }
 
-    /// Moves the next frame from `bytes` once all of it has come. Call only if it has steps.
+    /// Moves the next frame from `bytes` once all of it has come.
     pub fn take_frame(&mut self, bytes: &mut &[u8]) -> Result<Option<Frame>, Garbled> {
         let steps = self.steps.get_or_insert_default();
         let Some(frame) = steps.take_frame(bytes)? else { return Ok(None) };
-        let (Some(step), reply) = (steps.answered_by(&frame), Reply::new(&frame)) else {
-            return Ok(Some(Frame::Push(frame)));
-        };
+        let (step, reply) = (steps.answered_by(&frame), Reply::new(&frame));
         steps.send(&mut self.output);
         self.steps.take_if(|steps| steps.is_empty());
+        let Some(step) = step else { return Ok(Some(Frame::Push(frame))) };
         self.is_unproven = false;
         Ok(Some(match std::mem::replace(&mut self.has_answered, true) {
             false if is_refusal(&frame) => Frame::Refusal(reply.error_text()),

@@ -9,7 +9,7 @@ use super::{
     lane::{Answered, Content, LaneBatch},
     lanes::LaneId,
     setup::{Identity, Step},
-    slot::{Kind, Own},
+    slot::{ClientSlot, Kind, Own},
 };
 use crate::{
     resp::{Garbled, Reply},
@@ -83,8 +83,12 @@ impl Router {
     pub(super) fn handle_replies(&mut self, id: ConnectionId, mut bytes: &[u8], cx: &mut Context) {
         while !bytes.is_empty() {
             let connection = &mut self.connections[id];
+            // A push must reach the session whole, or a reply from a lane could land in the middle of it.
+            let uses_lanes = |slot: &ClientSlot| slot.lane.is_some() || slot.is_ahead_of_own;
+            let is_push =
+                matches!(connection.holder, Holder::Client(id) if uses_lanes(&self.clients[id]));
             let goes_on = match connection.holder {
-                _ if connection.has_steps() => match connection.take_frame(&mut bytes) {
+                _ if is_push || connection.has_steps() => match connection.take_frame(&mut bytes) {
                     Ok(frame) => frame.is_none_or(|frame| self.handle_frame(id, frame, cx)),
                     Err(Garbled) => false,
                 },

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The reply to a step is a few kilobytes at most, but a push may come in between.
-const LONGEST_FRAME: usize = 1 << 20;
+const LONGEST_FRAME: usize = 16 << 20;
 
 /// The fields of CLIENT INFO in which a new connection and one that has been reset must agree.
 const STATE_FIELDS: [&str; 12] = [
@@ -71,6 +71,7 @@ pub enum Identity {
 pub struct Steps {
     unsent: VecDeque<(Step, BytesMut)>,
     awaited: VecDeque<Step>,
+    scanner: ReplyScanner,
     partial: Vec<u8>,
 }
 
@@ -134,15 +135,14 @@ impl Steps {
 
     /// Moves the next frame from `bytes` once all of it has come.
     pub fn take_frame(&mut self, bytes: &mut &[u8]) -> Result<Option<Vec<u8>>, Garbled> {
-        let known = self.partial.len();
-        self.partial.extend_from_slice(&bytes[..bytes.len().min(16 * 1024)]);
-        let end = ReplyScanner::default().scan(&self.partial)?;
-        *bytes = &bytes[end.unwrap_or(self.partial.len()) - known..];
-        let Some(end) = end else {
-            return if self.partial.len() > LONGEST_FRAME { Err(Garbled) } else { Ok(None) };
-        };
-        self.partial.truncate(end);
-        Ok(Some(std::mem::take(&mut self.partial)))
+        let end = self.scanner.scan(bytes)?;
+        let (piece, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
+        self.partial.extend_from_slice(piece);
+        *bytes = rest;
+        if self.partial.len() > LONGEST_FRAME {
+            return Err(Garbled);
+        }
+        Ok(end.map(|_| std::mem::take(&mut self.partial)))
     }
 
     /// Removes the step that this frame answers. A push answers none.

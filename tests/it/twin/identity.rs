@@ -69,6 +69,28 @@ fn invalidations_for_a_departed_client_reach_no_later_one() {
     assert_eq!(replies, [["+PONG¶"; 3]; 4]);
 }
 
+#[test]
+fn large_invalidations_for_a_busy_client_arrive_whole_between_its_replies() {
+    let outcome = twin(&[], "", |server, app| {
+        server.call("SET k v");
+        let mut clients = [(); 2].map(|()| app.client(&["HELLO 3"]));
+        let id = id_from(&mut clients[0], "HELLO");
+        let _tracker = app.client(&[&format!("CLIENT TRACKING ON BCAST REDIRECT {id}")]);
+        [(); 5].map(|()| {
+            app.keep_busy(&mut clients, &["GET k"], Default::default());
+            let target = &mut clients[0];
+            app.at_once(|| {
+                server.call("EVAL \"redis.call('SET', string.rep('x', 4000000), 1)\" 0");
+                target.send(&["GET k"]);
+            });
+            let mut lengths = [(); 2].map(|()| target.frame().map(|frame| frame.len()));
+            lengths.sort();
+            lengths
+        })
+    });
+    assert_eq!(outcome, [[Some(7), Some(4_000_037)]; 5]);
+}
+
 /// Returns the reply to CLIENT UNBLOCK, once later clients wait in BLPOP.
 fn unblock_later(server: &Server, app: &Endpoint, id: &str) -> String {
     let mut later = [(); 3].map(|()| app.connect());
