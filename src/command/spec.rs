@@ -238,7 +238,14 @@ impl Role {
         use Role::*;
         matches!(
             self,
-            Subscribe(_) | Sticky | Identifies | Uncounted | Unanswered | Replication | Unknown
+            Subscribe(_)
+                | Watch
+                | Sticky
+                | Identifies
+                | Uncounted
+                | Unanswered
+                | Replication
+                | Unknown
         )
     }
 }

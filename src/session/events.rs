@@ -179,7 +179,15 @@ impl Session {
     pub(super) fn end_if_done(&mut self, cx: &Context) {
         if self.pipeline.is_closed && self.life.is_running() {
             return self.end("its transaction could not be restored");
-        } else if self.life.is_open() || !self.life.is_running() {
+        } else if self.life.is_open() || self.life.has_ended() {
+            return;
+        } else if !self.life.is_running() {
+            // If the hang-up went to a lane, the end of the client's own connection never comes.
+            if self.pipeline.counts_replies() && self.pipeline.is_idle() && !self.frames.has_begun()
+            {
+                self.output.release();
+                self.end_of_own_accord();
+            }
             return;
         }
         let is_idle = self.is_settled() && self.has_sent_all() && !self.frames.has_begun();

@@ -32,6 +32,9 @@ use crate::{
 /// Hashing a longer script would hold up the worker's other clients.
 const LONGEST_HASHED_HERE: usize = 128 * 1024;
 
+const MARKER_FLUSHED: &str = "ERR respguard[unchecked-script]: other proxies could not check a script \
+    that follows SCRIPT FLUSH in one transaction. Send it after EXEC.";
+
 /// Lives for one attempt at one command.
 pub struct Judge<'a> {
     pub pipeline: &'a mut Pipeline,
@@ -211,6 +214,10 @@ impl Judge<'_> {
                 if let Some(marker) = marker {
                     let marker = self.require(cx, |client, cx| marker.for_client(client, cx))?;
                     decision.plan.refusal = marker.error.clone();
+                    let is_enforced = cx.policy.may_block(self.pipeline.client());
+                    if is_enforced && self.pipeline.transaction.flushes_scripts() {
+                        decision.plan.refusal = Some(MARKER_FLUSHED.into());
+                    }
                 }
             }
             (Role::Script(ScriptRole::Exists), _) => self.hide_marked(command, decision, cx)?,

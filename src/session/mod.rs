@@ -140,8 +140,6 @@ impl Session {
     /// Takes the next bytes of the replies to its requests, and of what its own connection pushes.
     #[inline]
     pub(crate) fn handle_replies(&mut self, bytes: &[u8], cx: &mut Context) {
-        cx.worker.counters.bytes_out += bytes.len() as u64;
-        self.traffic.bytes_out += bytes.len() as u64;
         self.life.note_activity(cx.now);
         let Self { frames, pipeline, output, runner, traffic, addresses, .. } = self;
         let addresses = addresses.as_deref();
@@ -195,6 +193,7 @@ impl Session {
         let sent = write(self.output.due());
         if sent > 0 {
             self.output.advance(sent);
+            self.traffic.bytes_out += sent as u64;
             self.life.note_activity(now);
         }
     }

@@ -119,7 +119,7 @@ impl Pipeline {
         self.can_send_internal()
             && matches!(self.transaction, Transaction::None)
             && self.state.framing == Framing::Sound
-            && !self.state.subscriptions.any()
+            && !(self.state.subscriptions.any() || self.state.has_quit)
     }
 
     /// Whether a scheduled procedure's commands can go out now, ahead of the client's next request.
@@ -186,7 +186,8 @@ impl Pipeline {
             Sharing::Write if may_share && share == Share::All => Placement::SharedWrite,
             _ => batch.needs.placement,
         };
-        let holds_connection = batch.needs.holds_connection || self.state.is_pinned;
+        let holds_connection =
+            batch.needs.holds_connection || self.state.is_pinned || self.client().in_transaction;
         Needs { placement, holds_connection, ..batch.needs }
     }
 

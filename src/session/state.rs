@@ -31,6 +31,8 @@ pub struct ClientState {
     pub(super) is_watching: bool,
     /// The connection has state that cannot be replayed, or other clients can refer to it.
     pub(super) is_pinned: bool,
+    /// The server has answered QUIT, and closes the connection.
+    pub(super) has_quit: bool,
     pub(super) subscriptions: Subscriptions,
     pub(super) framing: Framing,
     pub(super) next_command: NextCommand,
@@ -77,6 +79,7 @@ impl ClientState {
             has_used_password: false,
             is_watching: false,
             is_pinned: false,
+            has_quit: false,
             subscriptions: Subscriptions::default(),
             framing: Framing::Sound,
             next_command: NextCommand::Plain,
@@ -157,7 +160,8 @@ impl ClientState {
             Role::Watch => self.is_watching = true,
             Role::Unwatch => self.is_watching = false,
             Role::Container => self.is_pinned |= command.name() == "CLIENT",
-            Role::SetInfo | Role::Sticky | Role::Identifies | Role::Quit => self.is_pinned = true,
+            Role::Quit => (self.is_pinned, self.has_quit) = (true, true),
+            Role::SetInfo | Role::Sticky | Role::Identifies => self.is_pinned = true,
             _ => {}
         }
     }

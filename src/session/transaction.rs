@@ -86,6 +86,11 @@ impl Transaction {
         open.queued.commands().filter_map(destination).collect()
     }
 
+    pub fn flushes_scripts(&self) -> bool {
+        let is_flush = |queued: &Pending| queued.spec.name == "SCRIPT FLUSH";
+        matches!(self, Self::Open(open) if open.queued.iter().any(is_flush))
+    }
+
     /// The database that the last queued SELECT names.
     pub fn selected_db(&self) -> Option<u32> {
         let Self::Open(open) = self else { return None };

@@ -102,7 +102,8 @@ impl Router {
         slot.session.transmit(cx.now, |due| sent.insert(write(due)).unwrap_or(0));
         match sent.flatten() {
             Some(0) => {}
-            Some(_) => {
+            Some(length) => {
+                cx.worker.counters.bytes_out += length as u64;
                 slot.flushed_at = slot.flushed_at.and(Some(cx.now));
                 self.account(id, cx);
             }
@@ -189,7 +190,9 @@ impl Router {
         let slot = &mut self.clients[id];
         let Some(own) = slot.connection() else { return };
         let connection = &mut self.connections[own];
-        if now >= connection.used_at + SAFE_IDLE && matches!(connection.state, State::Open { .. }) {
+        if !matches!(connection.state, State::Open { .. }) {
+            return;
+        } else if now >= connection.used_at + SAFE_IDLE {
             connection.keep_alive(now);
             slot.is_ahead_of_own = slot.lane.is_some();
             self.connections.flush(own);

@@ -29,7 +29,8 @@ impl Router {
     /// Gives connections to those who wait, in order. Only under a cap does anybody have to wait, and
     /// only then does an idle client lose its own.
     pub(super) fn serve_waiters(&mut self, cx: &mut Context) {
-        while let Some((id, since)) = self.first_waiter() {
+        while let Some((id, since)) = self.first_waiter().filter(|_| !self.connections.is_stopped())
+        {
             let profile = self.clients[id].session.state().profile();
             if let Some(own) = self.pool.take(Holder::Client(id), since, &mut self.connections, cx)
             {

@@ -218,7 +218,10 @@ impl Router {
             self.tell(client, Event::Failed { reason, error: None }, cx);
         }
         for connection in self.connections.ids() {
-            self.close_connection(connection, cx);
+            // Closing one connection may close others.
+            if self.connections.get(connection).is_some() {
+                self.close_connection(connection, cx);
+            }
         }
     }
 }

@@ -30,7 +30,7 @@ const TRAFFIC: &[Counter] = &[
         |traffic| traffic.errors),
     ("respguard_service_received_bytes_total", "Bytes read from a service's clients.",
         |traffic| traffic.bytes_in),
-    ("respguard_service_sent_bytes_total", "Bytes of the server's replies for a service's clients.",
+    ("respguard_service_sent_bytes_total", "Bytes written to a service's clients.",
         |traffic| traffic.bytes_out),
 ];
 

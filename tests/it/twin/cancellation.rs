@@ -1,5 +1,9 @@
 //! A client that hangs up takes back a command that the server has not run.
 
+use std::{thread, time::Duration};
+
+use rustix::process::Signal;
+
 use super::harness::*;
 use crate::support::*;
 
@@ -45,6 +49,23 @@ fn a_client_that_gives_up_during_a_write_pause_takes_no_other_clients_write_with
         [stayer.reply(), stayer.call("INCR stayed")]
     });
     assert_eq!(replies, [":1¶", ":2¶"]);
+}
+
+#[test]
+fn clients_that_give_up_on_a_slow_server_leave_no_connection_behind() {
+    let count = twin(&[], "", |server, app| {
+        let mut clients: [_; 6] = app.busy_clients(&["CLIENT SETNAME app"], &["DEL none"]);
+        server.signal(Signal::STOP);
+        app.at_once(|| clients.iter_mut().for_each(|client| _ = client.send(&["INCR n"])));
+        // A client has given up only if it has waited, and the proxy needs a moment to see it leave.
+        thread::sleep(Duration::from_millis(300));
+        drop(clients);
+        thread::sleep(Duration::from_millis(300));
+        server.signal(Signal::CONT);
+        eventually("their connections end", || !server.call("CLIENT LIST").contains(" name=app "));
+        server.call("INCRBY n 0")
+    });
+    assert_eq!(count, ":6¶");
 }
 
 #[test]

@@ -63,6 +63,20 @@ fn under_a_cap_blocked_clients_and_subscribers_leave_room_for_brief_commands() {
     }
 }
 
+#[test]
+fn under_a_cap_watches_and_open_transactions_leave_room_for_brief_commands() {
+    for line in ["WATCH k", "MULTI"] {
+        let reply = twin(&[], "[limits]\nupstream_connections = 8", |_, app| {
+            let mut holders = [(); 12].map(|()| app.connect());
+            holders.iter_mut().for_each(|client| _ = client.send(&[line]));
+            // This gives them time to take what they can.
+            thread::sleep(Duration::from_millis(300));
+            app.connect().call("INCR n")
+        });
+        assert_eq!(reply, ":1¶", "{line}");
+    }
+}
+
 const ONE_CONNECTION: &str = "[limits]\nupstream_connections = 1";
 
 #[test]

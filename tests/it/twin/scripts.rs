@@ -43,6 +43,19 @@ fn what_one_proxy_refuses_is_refused_by_the_next_and_after_a_restart() {
 }
 
 #[test]
+fn a_transaction_cannot_flush_a_marker_and_load_its_script() {
+    needs_all_rights();
+    let server = Server::start(&[]);
+    server.call("MSET a 1 b 2");
+    let first = Route::Proxied.to(&server.address(), "", &[]);
+    let mut client = first.client(&["MULTI", "SCRIPT FLUSH"]);
+    client.call(&format!("SCRIPT LOAD \"{SWEEP}\""));
+    assert_eq!(code(&client.call("EXEC")), "-EXECABORT");
+    assert!(call(&first.another(), SWEEP, "0 *").starts_with("-NOPERM respguard["));
+    assert_eq!(server.call("DBSIZE"), ":2¶");
+}
+
+#[test]
 fn a_script_that_other_arguments_would_get_refused_runs_through_any_proxy() {
     needs_all_rights();
     let replies = twin(&[], "", |server, app| {
