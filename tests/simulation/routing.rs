@@ -221,7 +221,7 @@ fn a_connection_is_reset_between_clients_and_given_each_ones_state() {
     rig.call(first, "GET mine");
     assert_eq!(rig.carriers_of("GET theirs"), rig.carriers_of("GET mine"));
     let mut log = rig.take_log();
-    log.retain(|line| !matches!(&**line, "CLIENT INFO" | "HELLO"));
+    log.retain(|line| !matches!(&**line, "CLIENT INFO" | "PING"));
     log.dedup();
     assert_eq!(log, ["RESET", "GET theirs", "RESET", "AUTH app app-word", "SELECT 1", "GET mine"]);
 }
