@@ -19,8 +19,8 @@ pub struct Client {
     pub worker: usize,
     pub twin: Twin,
     pub state: State,
-    /// It hangs up if a pause holds its commands for long.
-    pub is_impatient: bool,
+
+    /// It hung up because a pause held its commands for long.
     pub has_given_up: bool,
     pub hung_up_at: Option<Duration>,
     /// When it last sent anything, and when its last silence of a second or more ended.
@@ -53,7 +53,7 @@ impl Client {
             number: network.connect(worker),
             twin: Twin::new(network.server.setup),
             state: State::Sleeping,
-            is_impatient: network.rng.bool(),
+
             has_given_up: false,
             hung_up_at: None,
             sent_at: network.now,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::User;
+use crate::{client::Client, model::User};
 
 pub struct Conditions {
     pub busy: Spell,
@@ -12,6 +12,8 @@ pub struct Conditions {
     pub unreachable: Spell,
     /// Under a cap, clients with state hold so many connections that another may get none.
     pub crowded: Spell,
+    /// The same, and one of them may keep its connection while it waits for leave to do so.
+    pub overcrowded: Spell,
     /// Each with when it was set.
     pub app_passwords: Vec<(Duration, String)>,
     pub has_gained_password: bool,
@@ -28,7 +30,7 @@ pub struct Spell(Option<Duration>);
 
 impl Conditions {
     pub fn new(is_capped: bool) -> Self {
-        let (busy, disk_full, paused, unreachable, crowded) = Default::default();
+        let (busy, disk_full, paused, unreachable, crowded, overcrowded) = Default::default();
         let app_passwords = vec![(Duration::ZERO, User::App.first_password().into())];
         let (has_gained_password, has_stalled, has_lost_connection) = Default::default();
         Self {
@@ -37,6 +39,7 @@ impl Conditions {
             paused,
             unreachable,
             crowded,
+            overcrowded,
             app_passwords,
             has_gained_password,
             has_stalled,
@@ -54,6 +57,12 @@ impl Conditions {
             || [self.unreachable, self.busy, self.paused]
                 .iter()
                 .any(|it| it.reaches(Duration::ZERO))
+    }
+
+    /// Whether a client that has waited since then may get no connection for other clients' sake.
+    pub fn is_crowded_for(&self, client: &Client, since: Duration) -> bool {
+        self.overcrowded.reaches(since)
+            || (self.crowded.reaches(since) && client.may_keep_connection())
     }
 
     pub fn has_changed_password(&self) -> bool {

@@ -197,7 +197,7 @@ fn is_comparable(line: &str, connection: &model::Connection) -> bool {
     // A real server does not close after a silent QUIT, and has no order for UNSUBSCRIBE.
     let is_vague = match line {
         "UNSUBSCRIBE" => connection.channels.len() > 1 || connection.transaction.is_some(),
-        "CLIENT INFO" => true,
+        "CLIENT INFO" | "WAIT 1 50" => true,
         _ => {
             line.starts_with("EVALSHA")
                 || (line.starts_with("AUTH app wrong") && connection.transaction.is_some())

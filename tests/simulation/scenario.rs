@@ -42,6 +42,8 @@ pub struct Scenario {
     /// The longest pause between two of a client's pipelines.
     pub pace: Duration,
     pub large_value: usize,
+    /// How many clients in a hundred hang up if a pause holds their commands for long.
+    pub impatience: u8,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -90,13 +92,19 @@ impl Scenario {
             product: pick(rng, &products),
             access: pick(rng, &[Open, Open, Password, Password, Certificate]),
         };
+        let is_steady = rng.bool();
         let (workers, has_ttl_policy) = (pick(rng, &[1, 1, 1, 2, 3]), rng.u8(..3) == 0);
-        let share = pick(rng, &["all", "all", "all", "all", "reads", "off"]);
+        let share = pick(
+            rng,
+            &["all", "all", "all", "all", "all", if is_steady { "reads" } else { "off" }],
+        );
         let ttl =
             format!("[[ttl]]\nprefix = 'cache:'\nttl = {}\njitter = '10%'", POLICY_TTL.as_secs());
         let proxy = ProxyConfig {
             policy: format!("share = '{share}'\n{}", if has_ttl_policy { &ttl } else { "" }),
-            cap: (rng.u8(..4) == 0).then(|| pick(rng, &[2, 3, 4, 8, 8, 16])),
+            // A smaller cap leaves no room for a lane.
+            cap: (rng.u8(..4) == 0)
+                .then(|| pick(rng, if is_steady { &[8, 16, 32] } else { &[2, 3, 4, 8] })),
             audits: rng.u8(..3) == 0,
             has_undo: rng.u8(..3) == 0,
             has_all_rules: rng.u8(..12) == 0,
@@ -122,7 +130,7 @@ impl Scenario {
             .retain(|topic| !(gains_password && matches!(topic, Topic::Logins | Topic::Disorder)));
         // Before a login, Redis takes no argument over 16 KB.
         let may_be_huge = !(has_output_limit || gains_password) && setup.access != Password;
-        let is_steady = rng.bool();
+
         let first = if proxy.cap == Some(8) { rng.usize(6..12) } else { rng.usize(2..6) };
         let clients = (first, rng.usize(if is_steady { 0..4 } else { 2..9 }));
         let millis =
@@ -137,8 +145,9 @@ impl Scenario {
             clients,
             pipelines: if is_steady { 220 } else { 60 } / clients.0,
             usual: Profile::new(setup, rng),
-            variety: pick(rng, &[3, 10, 40]),
-            writes: pick(rng, &[10, 50, 90]),
+            variety: pick(rng, if is_steady { &[1, 3, 10] } else { &[3, 10, 40] }),
+            writes: pick(rng, &[10, 50, 90, 90]),
+            impatience: pick(rng, &[0, 50, 100, 100]),
             pace: Duration::from_millis(millis),
             large_value: if may_be_huge && rng.u8(..3) == 0 { 300_000 } else { 12_000 },
             setup,
@@ -175,13 +184,15 @@ impl Profile {
 }
 
 impl Fault {
-    const ALL: [Self; 15] = [
+    /// A pause of writes has the most ways to go wrong, so it is drawn twice as often.
+    const ALL: [Self; 16] = [
         Self::KillConnection,
         Self::KillLane,
         Self::KillUser,
         Self::Restart,
         Self::RefuseConnections,
         Self::FillServer,
+        Self::PauseWrites,
         Self::PauseWrites,
         Self::PauseAll,
         Self::Busy,

@@ -266,11 +266,15 @@ impl Twin {
                     && connection.db == 0
                     && error.contains("may not run");
                 let follows_rename = connection.transaction.is_some() && error.contains("renames");
-                from("undo")
-                    && (may_lack_look_up
-                        || lacks_right
-                        || follows_rename
-                        || conditions.disk_full.reaches(sent.at))
+                let is_look_up_busy = needs_second_connection
+                    && error.starts_with("BUSY")
+                    && conditions.busy.reaches(sent.at);
+                is_look_up_busy
+                    || from("undo")
+                        && (may_lack_look_up
+                            || lacks_right
+                            || follows_rename
+                            || conditions.disk_full.reaches(sent.at))
             }
             _ => false,
         };

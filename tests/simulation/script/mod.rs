@@ -175,6 +175,16 @@ impl<'a> Author<'a> {
                 self.plain(true);
                 self.steps.push_back(Step::Await);
             }
+            // WAIT keeps a client off the lanes, so only one at its end can follow many writes there.
+            6 => {
+                self.plain(true);
+                self.steps.extend([
+                    Step::Await,
+                    Step::Sleep(Duration::from_millis(self.rng.u64(..1500))),
+                ]);
+                say!(self, "WAIT 1 50");
+                self.steps.push_back(Step::Await);
+            }
             _ => self.steps.push_back(Step::Await),
         }
         self.steps.push_back(Step::HangUp { still_reads });

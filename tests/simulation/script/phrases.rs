@@ -41,7 +41,8 @@ impl Author<'_> {
             (Topic::PubSub, _) => {
                 say!(self, "SUBSCRIBE news:{owner}");
                 let publish = Step::Outside(format!("PUBLISH news:{owner} {value}"));
-                self.steps.extend([Step::Await, publish, Step::Await]);
+                let stay = Duration::from_millis(pick(self.rng, &[0, 0, 0, 0, 0, 4000]));
+                self.steps.extend([Step::Await, Step::Sleep(stay), publish, Step::Await]);
                 self.any_plain();
                 say!(self, "PING");
                 self.maybe_await();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::World;
 use crate::{
     client::{Client, State},
-    model::Cause,
+    model::{Cause, User},
     network::CONNECT_TIMEOUT,
 };
 
@@ -70,8 +70,14 @@ impl World<'_> {
         let Some(cap) = self.scenario.proxy.cap else { return };
         let holders =
             self.clients.iter().filter(|it| it.state != State::Gone && it.may_keep_connection());
-        if holders.count() >= cap / 2 {
-            self.conditions.crowded.hold_until(self.network.now + super::WATCH_PERIOD);
+        if holders.clone().count() >= cap / 2 {
+            let until = self.network.now + super::WATCH_PERIOD;
+            self.conditions.crowded.hold_until(until);
+            // A known limit: these commands tie a client to its connection before they are sent.
+            let mut sent = holders.flat_map(|client| client.twin.sent());
+            if sent.any(|sent| sent.name() == "WAIT" || sent.name().starts_with("MODULE.")) {
+                self.conditions.overcrowded.hold_until(until);
+            }
         }
     }
 
@@ -94,7 +100,7 @@ impl World<'_> {
         let since = client.twin.unconfirmed().first().map_or(client.sent_at, |sent| sent.at);
         let has_waited = self.network.now >= since + CONNECT_TIMEOUT;
         let is_starved = conditions.is_capped
-            && ((conditions.crowded.reaches(since) && client.may_keep_connection())
+            && (conditions.is_crowded_for(client, since)
                 || conditions.unreachable.reaches(since)
                 || (has_waited && conditions.paused.reaches(since)));
         let account = &mut self.ledger.accounts[number];
@@ -120,7 +126,12 @@ impl World<'_> {
             since.is_some_and(|it| self.conditions.is_capped || self.conditions.paused.reaches(it));
         let has_left =
             client.hung_up_at.is_some() && (may_be_held || client.last_command_has("BLPOP"));
+        // A known limit: a database cannot be selected again after a login as a user who may not.
+        let state = client.twin.connection();
+        let may_fail_replay =
+            self.conditions.is_capped && state.user == Some(User::Few) && state.db > 0;
         account.touch.is_some()
+            || may_fail_replay
             || account.is_turned_away
             || has_left
             || self.network.was_reset(number)

@@ -213,22 +213,27 @@ impl World<'_> {
             Some(sent) => sent.at,
             None => client.sent_at,
         };
+        // A known limit: a delayed TTL that a pause holds on a client's connection holds its reads too.
+        let own = self.ledger.accounts[number].own.map(|at| &self.network.server.connections[at]);
+        let is_behind_ttl =
+            self.scenario.has_ttl_policy && own.is_some_and(|it| it.blocked.is_some());
         let is_held = match self.network.server.pause {
-            Some(Pause::Write) => client.twin.has_unconfirmed_write(),
+            Some(Pause::Write) => client.twin.has_unconfirmed_write() || is_behind_ttl,
             pause => pause.is_some(),
         };
         let waits_for_job = client.last_command_has("BLPOP") && self.conditions.paused.reaches(now);
         let may_lack_connection = self.conditions.is_capped
             && (self.conditions.paused.reaches(now)
                 || self.conditions.unreachable.reaches(now)
-                || (self.conditions.crowded.reaches(now) && client.may_keep_connection()));
+                || self.conditions.is_crowded_for(client, now));
         if is_held || waits_for_job || may_lack_connection {
             client.is_delayed_until = client.is_delayed_until.max(now);
         }
         let since = since.max(client.hung_up_at.unwrap_or_default());
         assert!(now < since.max(client.is_delayed_until) + LONGEST_WAIT, "client {number} hangs");
+        let is_impatient = number * 53 % 100 < usize::from(self.scenario.impatience);
         if is_held
-            && client.is_impatient
+            && is_impatient
             && client.state == State::Awaiting
             && now > client.active_at + PATIENCE
         {
