@@ -37,6 +37,11 @@ impl Checks {
         make_sink: impl FnOnce() -> Sink + Send + 'static,
     ) -> Option<DeferredCheck> {
         let command = InternalCommand::find(CommandBuf::new(&check.command).command().name());
+        let rule = &*check.pending.rule.id;
+        debug_assert!(
+            rule.is_empty() || command.is_some_and(|command| table::lists(rule, command)),
+            "the table of needs lacks a command of {rule}"
+        );
         let (Some(command), Some(endpoint)) = (command, self.endpoint_of(&check.pending.client))
         else {
             return Some(check);

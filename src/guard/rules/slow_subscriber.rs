@@ -16,7 +16,7 @@ pub static RULE: Rule = Rule {
     harm: "It loses every message until it has subscribed again, and most clients reconnect without an error.",
     fix: "Read messages faster or publish smaller ones, and use a stream for those that must not be lost.",
     details: "\
-When the server closes a subscriber's connection, the rule reads INFO stats with that client's rights, and reports if \
+When the server closes a subscriber's connection, the rule [reads INFO](managed.md), and reports if \
 the count of such disconnections has risen. Where the server is too old to count them, or INFO is refused, it also \
 reports a subscriber that was killed, and says that the cause is unknown.",
     example_config: "",

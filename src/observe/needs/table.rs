@@ -86,6 +86,13 @@ pub static NEEDS: &[Need] = &[
         loss: "Evictions are not reported.",
     },
     Need {
+        features: &["slow-subscriber"],
+        commands: &[INFO],
+        condition: Condition::Always,
+        state: Reduced,
+        loss: "A subscriber that was killed is reported too.",
+    },
+    Need {
         features: &["noisy-service"],
         commands: &[INFO],
         condition: Condition::Always,
@@ -251,6 +258,11 @@ const fn command(name: &'static str, trial: &'static [&'static str]) -> Internal
 /// A command that only reads, and names no key.
 const fn check(name: &'static str, trial: &'static [&'static str]) -> InternalCommand {
     InternalCommand { name, trial, takes_own_login: true }
+}
+
+/// Whether the table says that this rule or feature needs the command.
+pub fn lists(feature: &str, command: &InternalCommand) -> bool {
+    NEEDS.iter().any(|need| need.features.contains(&feature) && need.commands.contains(&command))
 }
 
 impl InternalCommand {
