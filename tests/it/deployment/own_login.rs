@@ -95,10 +95,11 @@ fn a_rule_that_is_refused_its_check_says_so_once() {
 
 #[test]
 fn functions_are_read_with_the_own_login() {
-    let server = Server::start(&["user app on >secret ~* +fcall"]);
+    let server = Server::start(&[]);
     if !server.is_at_least(7, 0) {
         return;
     }
+    server.call("ACL SETUSER app on >secret ~* +fcall");
     server.call("ACL SETUSER guard on >own-word +function|list");
     let library = r##""#!lua name=lib\nredis.register_function('wipe', function() return redis.call('FLUSHALL') end)""##;
     assert_eq!(server.call(&format!("FUNCTION LOAD {library}")), "$3¶lib¶");
