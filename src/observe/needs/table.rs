@@ -150,19 +150,14 @@ pub static NEEDS: &[Need] = &[
     },
     Need {
         features: &["growing-collection"],
-        commands: &[
-            &command("LLEN", &[ABSENT_KEY]),
-            &command("SCARD", &[ABSENT_KEY]),
-            &command("ZCARD", &[ABSENT_KEY]),
-            &command("HLEN", &[ABSENT_KEY]),
-        ],
+        commands: &[LLEN, SCARD, ZCARD, HLEN],
         condition: Condition::Always,
         state: Reduced,
         loss: "Collections of that type are not measured.",
     },
     Need {
         features: &["uncapped-stream"],
-        commands: &[&command("XLEN", &[ABSENT_KEY])],
+        commands: &[XLEN],
         condition: Condition::Always,
         state: Off,
         loss: "Streams are not measured.",
@@ -225,10 +220,17 @@ pub static NEEDS: &[Need] = &[
     },
     Need {
         features: &[UNDO],
-        commands: &[&command("MEMORY USAGE", &[ABSENT_KEY])],
+        commands: &[MEMORY_USAGE],
         condition: Condition::Always,
+        state: Reduced,
+        loss: "A key's size is estimated from its type and length.",
+    },
+    Need {
+        features: &[UNDO],
+        commands: &[TYPE, STRLEN, LLEN, SCARD, ZCARD, HLEN, XLEN],
+        condition: Condition::Refused(MEMORY_USAGE),
         state: Off,
-        loss: "No key's size is known, so deletes of protected keys are refused.",
+        loss: "Protected keys of that type cannot be measured, so their deletes are refused.",
     },
     Need {
         features: &[RESTORE],
@@ -247,6 +249,14 @@ const SLOWLOG_GET: &InternalCommand = &check("SLOWLOG GET", &["0"]);
 const INFO: &InternalCommand = &check("INFO", &["memory"]);
 const DBSIZE: &InternalCommand = &command("DBSIZE", &[]);
 const PTTL: &InternalCommand = &command("PTTL", &[ABSENT_KEY]);
+const MEMORY_USAGE: &InternalCommand = &command("MEMORY USAGE", &[ABSENT_KEY]);
+const TYPE: &InternalCommand = &command("TYPE", &[ABSENT_KEY]);
+const STRLEN: &InternalCommand = &command("STRLEN", &[ABSENT_KEY]);
+const LLEN: &InternalCommand = &command("LLEN", &[ABSENT_KEY]);
+const SCARD: &InternalCommand = &command("SCARD", &[ABSENT_KEY]);
+const ZCARD: &InternalCommand = &command("ZCARD", &[ABSENT_KEY]);
+const HLEN: &InternalCommand = &command("HLEN", &[ABSENT_KEY]);
+const XLEN: &InternalCommand = &command("XLEN", &[ABSENT_KEY]);
 
 /// The server does not keep a script that fails to compile.
 const NOT_LUA: &str = "(";

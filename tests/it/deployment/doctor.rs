@@ -55,6 +55,15 @@ fn what_the_server_lacks_is_named_without_acl_words() {
 }
 
 #[test]
+fn undo_needs_one_way_to_measure_a_key() {
+    needs_all_rights();
+    let server = Server::start(&["rename-command MEMORY ''", "user app on >secret ~* +@all -type"]);
+    assert!(row(&doctor(&server.address(), EVERYTHING, &[]), "undo").starts_with("reduced"));
+    let report = doctor(&url("app", &server), EVERYTHING, &[]);
+    assert!(row(report.says(1, &["ACL SETUSER app +type\n"]), "undo").starts_with("off"));
+}
+
+#[test]
 fn key_patterns_matter_only_to_undo_and_restore() {
     needs_all_rights();
     let server = Server::start(&["user app on >secret ~cache:* +@all"]);
