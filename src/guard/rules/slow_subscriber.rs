@@ -22,7 +22,7 @@ reports a subscriber that was killed, and says that the cause is unknown.",
     example_config: "",
     bad: r#"on the server: CONFIG SET client-output-buffer-limit "pubsub 256kb 0 0"
 SUBSCRIBE news
-on the server: PUBLISH news {512kb}
+on the server: EVAL "for i = 1, 64 do redis.call('PUBLISH', 'news', ARGV[1]) end" 0 {8kb}
 wait 1s"#,
     good: r#"on the server: CONFIG SET client-output-buffer-limit "pubsub 256kb 0 0"
 SUBSCRIBE news
