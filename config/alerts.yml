@@ -137,7 +137,7 @@ groups:
           severity: warning
         annotations:
           summary: "The undo store of {{ $labels.instance }} is nearly full"
-          description: Deletes that need a copy are refused once it is full. Raise its max_size.
+          description: Once it is full, protected deletes are refused and other writes get no copy. Raise its max_size.
 
       - alert: RespguardLogLinesDropped
         expr: increase(respguard_dropped_log_lines_total[10m]) > 0

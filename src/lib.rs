@@ -16,7 +16,7 @@
 //! | [`config`] | The configuration file: its schema, diagnostics and reload |
 //! | [`observe`] | Findings, traffic figures and health |
 //! | [`audit`] | The audit log |
-//! | [`undo`] | The store of deleted keys |
+//! | [`undo`] | The store of deleted and changed keys |
 //! | `fleet` | What several proxies share through a Redis of their own |
 //! | `report` | Audit logs and captures, as text, JSON, JUnit or HTML |
 //! | `web` | The dashboard and the HTTP endpoint |

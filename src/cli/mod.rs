@@ -58,7 +58,7 @@ enum CliCommand {
     Run(Box<run::RunFlags>),
     /// Show what is in Redis: key shapes by memory, the biggest keys, and keys without expiry
     Scan(scan::ScanFlags),
-    /// Put deleted keys back from the undo folder
+    /// Put deleted or changed keys back from the undo folder
     Restore(restore::RestoreFlags),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },

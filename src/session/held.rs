@@ -97,7 +97,7 @@ pub fn concerns(
     cx: &Context,
 ) -> bool {
     let mut has_need = false;
-    if let Some(undo) = cx.shared.undo.as_ref().filter(|_| command.spec.writes()) {
+    if let Some(undo) = cx.shared.undo.as_ref().filter(|undo| undo.may_concern(command)) {
         let writer = Writer::new(pipeline.client(), db_of(command, pipeline), cx);
         undo.for_each_need((command, script), &writer, |_| has_need = true);
     }
@@ -157,7 +157,7 @@ fn needs<'a>(
     // The server is sent another SHA for a script that it lacks.
     let runs = !(decision.plan.stops_command()
         || (script.is_some() && decision.plan.replacement.is_some()));
-    if let Some(undo) = cx.shared.undo.as_ref().filter(|_| runs && command.spec.writes()) {
+    if let Some(undo) = cx.shared.undo.as_ref().filter(|undo| runs && undo.may_concern(command)) {
         let writer = Writer::new(pipeline.client(), db_of(command, pipeline), cx);
         undo.for_each_need((command, script), &writer, |need| needs.push(need));
     }

@@ -46,7 +46,7 @@ const COUNTERS: &[Metric<u64>] = &[
         |totals, _| totals.connections_reclaimed),
     ("respguard_undo_saved_keys_total", "Keys that were copied to the undo store.",
         |totals, _| totals.keys_saved),
-    ("respguard_undo_failures_total", "Deletes for which no copy could be made.",
+    ("respguard_undo_failures_total", "Keys of which no copy could be made.",
         |totals, _| totals.copies_failed),
     ("respguard_upstream_errors_total", "Upstream connections that failed or broke.",
         |_, health| health.upstream_errors.load(Relaxed)),

@@ -56,7 +56,12 @@ impl Totals {
             ("Would overwrite", self.replaced, "key", ""),
             ("Already there, and left alone:", self.existing, "key", " --replace overwrites."),
             ("Would have expired by now:", self.expired, "key", ""),
-            ("Did not exist before, and not deleted:", self.created, "key", ""),
+            (
+                "Did not exist before, and not deleted:",
+                self.created,
+                "key",
+                " --copy newest prefers a later copy.",
+            ),
             ("Failed:", self.failed, "key", ""),
             ("Skipped in the files:", self.damaged, "damaged place", ""),
         ] {

@@ -301,7 +301,8 @@ impl CopyKeys {
         let Some(undo) = &cx.shared.undo else { return };
         // The store keeps track of gaps that it could not write, so they are not tried again.
         let Some(cause) = outcome.err().filter(|_| !keys.is_empty()) else {
-            cx.worker.counters.keys_saved += keys.len() as u64;
+            let absent = saving.iter().filter(|(_, it)| *it == Recorded::Absent).count();
+            cx.worker.counters.keys_saved += (keys.len() - absent) as u64;
             return saving.into_iter().for_each(|(id, it)| undo.remember(id, it, cx.now));
         };
         for key in keys {

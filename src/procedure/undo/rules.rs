@@ -85,6 +85,15 @@ impl UndoRules {
         Self { keys, changes, max_key, recorded: RecentMap::new(MAX_REMEMBERED, PERIOD) }
     }
 
+    /// A quick test, which is false for a command that writes only other keys.
+    #[inline]
+    pub(crate) fn may_concern(&self, command: &Command) -> bool {
+        command.spec.writes()
+            && (command.spec.keys == Keys::None
+                || matches!(command.spec.role, Role::Script(_))
+                || command.written_keys().any(|key| self.protects(key)))
+    }
+
     /// A script needs nothing until it has been analysed. A key may be visited more than once.
     #[inline]
     pub(crate) fn for_each_need<'a>(
@@ -104,21 +113,16 @@ impl UndoRules {
             let db = writer.db.filter(|_| command.name() == "FLUSHDB");
             return self.gap(b"", db, ERASES, writer).into_iter().for_each(visit);
         }
-        let mut is_protected = false;
         for key in command.written_keys() {
-            let tracks_changes = matches(&self.changes, key);
-            is_protected |= tracks_changes || matches(&self.keys, key);
-            if tracks_changes && self.lacks_copy(key, writer) {
+            if matches(&self.changes, key) && self.lacks_copy(key, writer) {
                 visit(copy(key, Reason::Change));
             }
         }
-        if is_protected {
-            command.for_each_destroyed_key(writer.unix_millis, |key| {
-                if self.patterns(true).any(|glob| glob.matches(key)) {
-                    visit(copy(key, Reason::Delete));
-                }
-            });
-        }
+        command.for_each_destroyed_key(writer.unix_millis, |key| {
+            if self.protects(key) {
+                visit(copy(key, Reason::Delete));
+            }
+        });
     }
 
     pub(super) fn recorded(&self, what: impl Hash, writer: &Writer) -> Option<Recorded> {
@@ -198,6 +202,11 @@ impl UndoRules {
     #[inline]
     fn lacks_copy(&self, key: &[u8], writer: &Writer) -> bool {
         matches!(self.recorded(key, writer), None | Some(Recorded::Absent))
+    }
+
+    #[inline]
+    fn protects(&self, key: &[u8]) -> bool {
+        matches(&self.changes, key) || matches(&self.keys, key)
     }
 
     fn patterns(&self, destroys: bool) -> impl Iterator<Item = &Glob> {

@@ -141,3 +141,55 @@ fn a_client_that_is_not_let_in_leaves_nothing_in_the_store() {
     let files = respguard::undo::files_in(&proxy.path("undo")).unwrap();
     assert!(files.iter().all(|file| file.metadata().unwrap().len() == 32));
 }
+
+#[test]
+fn a_write_to_another_nodes_key_is_redirected_through_the_proxy() {
+    let cluster = Cluster::start(3, &[]);
+    let config = format!("{CHANGES}[cluster]\nports = '{}'\n", free_ports(50));
+    let proxy = Proxy::start(&cluster.nodes[0], &config, &[]);
+    // The tags of these keys belong to the three nodes in turn.
+    for (node, key) in cluster.nodes.iter().zip(["c:{b}", "c:{c}", "c:{a}"]) {
+        assert_eq!(node.call(&format!("SET {key} old")), "+OK¶");
+        let mut reply = proxy.call(&format!("SET {key} new"));
+        if let Some(redirection) = reply.clone().strip_prefix("-MOVED ") {
+            let address = redirection.trim_end_matches('¶').split(' ').nth(1).unwrap();
+            reply = Wire::connect(address).call(&format!("SET {key} new"));
+        }
+        assert_eq!(reply, "+OK¶");
+    }
+    restore_from(&[&proxy], &cluster.nodes[0], "--replace").says(0, &["Changed: 3."]);
+}
+
+#[test]
+fn writes_that_wait_together_keep_their_order_and_their_ttls() {
+    let (server, proxy) = start(&format!("[[ttl]]\nprefix = 'c:'\nttl = '1h'\n{CHANGES}"));
+    let lines = [
+        "SET c:1 v",
+        "HSET c:2 f v",
+        "EXPIRE c:2 500",
+        "RPUSH c:3 v",
+        "DEL c:1",
+        "SADD c:1 m",
+        "EXPIRE c:3 500 NX",
+    ];
+    let lines = &lines[..if server.is_at_least(7, 0) { 7 } else { 6 }];
+    let replies = proxy.connect().pipeline(lines);
+    assert_eq!(replies, Server::start(&[]).connect().pipeline(lines));
+    eventually("the policy's TTL is attached", || server.connect().integer("TTL c:1") > 3000);
+    assert!((1..=500).contains(&server.connect().integer("TTL c:2")));
+}
+
+#[test]
+fn a_write_in_a_watched_transaction_runs_after_a_change_of_password() {
+    let server = Server::start(&["user app on >old ~* +@all"]);
+    let proxy = Proxy::start(&server, CHANGES, &[]);
+    server.call("MSET c:k v s:k v");
+    let mut client = proxy.connect();
+    client.call("AUTH app old");
+    server.call("ACL SETUSER app resetpass >new");
+    let script = "EVAL \"return redis.call('del', KEYS[1])\" 1 s:k";
+    let replies = client.pipeline(&["WATCH c:k", "MULTI", "SET c:k new", script, "EXEC"]);
+    assert_eq!(replies[4], "*2¶+OK¶:1¶");
+    restore_from(&[&proxy], &server, "--user app")
+        .says(1, &["restore  s:k", "c:k  SET by", "could not be asked"]);
+}
