@@ -194,7 +194,7 @@ impl Observer for Recorder {
         let sender = Sender::from(client);
         self.outputs
             .warnings
-            .warn(format_args!("undo cannot copy a key that {sender} deletes: {cause}"));
+            .warn(format_args!("undo cannot copy a key that {sender} writes: {cause}"));
     }
 }
 

@@ -5,13 +5,14 @@
 
 use std::{
     borrow::Cow,
+    cell::LazyCell,
     hash::Hash,
     time::{Duration, Instant},
 };
 
 use crate::{
     command::{Command, Keys, Role},
-    guard::{Client, Glob, RecentMap, Script, WrittenName, fingerprint_of},
+    guard::{Client, Glob, RecentMap, Script, WrittenName, fingerprint_of, is_named_like_a_job},
     procedure::Context,
 };
 
@@ -142,6 +143,7 @@ impl UndoRules {
         visit: &mut dyn FnMut(Need<'a>),
     ) {
         let mut writes_protected = false;
+        let runs_other_queue = LazyCell::new(|| self.runs_other_queue(command));
         for write in script.writes(command, writer.unix_millis) {
             let patterns = || self.patterns(write.destroys);
             if !patterns().any(|glob| glob.may_match_after(write.start())) {
@@ -151,6 +153,7 @@ impl UndoRules {
             write.for_each_name(|name| {
                 let may_be_value = matches!(name, WrittenName::Possible(_));
                 let need = match name {
+                    WrittenName::Prefix(prefix) if prefix.is_empty() && *runs_other_queue => return,
                     WrittenName::Prefix(prefix)
                         if patterns().any(|it| it.may_match_after(&prefix)) =>
                     {
@@ -180,6 +183,17 @@ impl UndoRules {
             None => return,
         };
         self.gap(b"", db, cause, writer).into_iter().for_each(visit);
+    }
+
+    /// Whether the script works on a job queue that is not protected. Queues read their jobs' names from
+    /// the server all the time, and a gap for each would make every restore look incomplete.
+    fn runs_other_queue(&self, command: Command) -> bool {
+        let prefix = command.first_key().and_then(|key| Some(&key[..=memchr::memrchr(b':', key)?]));
+        prefix.is_some_and(|prefix| {
+            !self.patterns(true).any(|glob| glob.may_match_after(prefix))
+                && command.keys().filter(|key| key.starts_with(prefix)).nth(2).is_some()
+                && is_named_like_a_job(prefix)
+        })
     }
 
     /// `None` if the store has it already, or if the server will not run the command.

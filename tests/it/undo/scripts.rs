@@ -81,3 +81,18 @@ fn a_script_whose_copy_cannot_be_made_is_refused() {
     assert_eq!(server.call("EXISTS s:big"), ":1¶");
     restore_from(&[&proxy], &server, "--db 0").says(0, &["No copy passes"]);
 }
+
+#[test]
+fn names_that_a_script_reads_from_the_server_leave_a_gap_unless_it_runs_a_queue() {
+    let (server, proxy) = start(UNDO);
+    let script =
+        "for _, key in ipairs(redis.call('smembers', KEYS[1])) do redis.call('del', key) end";
+    for (client, keys, code) in [
+        ("queue", "3 bull:mail:done bull:mail:wait bull:mail:meta", 0),
+        ("list", "1 job:doomed", 1),
+        ("user", "3 user:1:sessions user:1:cart user:1:name", 1),
+    ] {
+        named(&proxy, client).call(&format!("EVAL \"{script}\" {keys}"));
+        restore_from(&[&proxy], &server, &format!("--client {client}")).says(code, &[]);
+    }
+}
