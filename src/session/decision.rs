@@ -39,12 +39,12 @@ impl Decision {
 
     /// What is kept with the command until it is answered.
     #[inline]
-    pub fn unless_empty(self) -> Option<Box<Self>> {
+    pub fn unless_empty(self: Box<Self>) -> Option<Box<Self>> {
         let is_empty = matches!(
-            &self,
+            &*self,
             Self { plan, script: None, ttl: None, durable: None, answer: None } if plan.is_empty()
         );
-        (!is_empty).then(|| Box::new(self))
+        (!is_empty).then_some(self)
     }
 
     /// Appends what the server is to be sent for the command. With `counts_replies`, the server is

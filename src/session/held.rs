@@ -27,7 +27,7 @@ pub struct HeldWrites {
 pub struct Held {
     pub spec: &'static Spec,
     pub request: BytesMut,
-    pub decision: Decision,
+    pub decision: Box<Decision>,
 }
 
 impl HeldWrites {
@@ -35,10 +35,10 @@ impl HeldWrites {
     #[inline]
     pub fn hold_if_protected(
         held: &mut Option<Box<Self>>,
-        (command, decision): (&Command, Decision),
+        (command, decision): (&Command, Box<Decision>),
         pipeline: &Pipeline,
         cx: &Context,
-    ) -> Option<Decision> {
+    ) -> Option<Box<Decision>> {
         if cx.shared.undo.is_none() {
             return Some(decision);
         }

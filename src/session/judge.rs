@@ -50,7 +50,7 @@ impl Judge<'_> {
         command: &mut Command,
         decided: &mut Option<Box<Decision>>,
         cx: &mut Context,
-    ) -> Result<Decision, Pause> {
+    ) -> Result<Box<Decision>, Pause> {
         if command.spec.is_outside_table() {
             self.describe(command, cx)?;
         }
@@ -58,11 +58,11 @@ impl Judge<'_> {
             self.wait_until_settled()?;
         }
         let mut decision = match decided.take() {
-            Some(decision) => *decision,
+            Some(decision) => decision,
             None => self.judge(command, cx)?,
         };
         if let Err(pause) = self.complete(command, &mut decision, cx) {
-            *decided = Some(Box::new(decision));
+            *decided = Some(decision);
             return Err(pause);
         }
         self.runner.forget_results();
@@ -117,7 +117,7 @@ impl Judge<'_> {
     }
 
     #[inline]
-    fn judge(&mut self, command: &Command, cx: &mut Context) -> Result<Decision, Pause> {
+    fn judge(&mut self, command: &Command, cx: &mut Context) -> Result<Box<Decision>, Pause> {
         let ends_counting = matches!(command.spec.role, Role::Unanswered | Role::Replication);
         let is_let_in = self.pipeline.state.is_logged_in
             || ((ends_counting
@@ -125,13 +125,13 @@ impl Judge<'_> {
                 || held::needs_login(command, cx))
                 && self.confirm_login(cx)?);
         self.pipeline.state.client.may_lack_login = !is_let_in && self.pipeline.counts_replies();
-        let mut decision = Decision::default();
+        let mut decision = Box::<Decision>::default();
         let is_absent = matches!(command.spec.role, Role::Script(_))
             && (cx.policy.concerns(self.pipeline.client(), command)
                 || held::needs_code(command, cx))
             && self.find_code(command, &mut decision, cx)?;
         let db_size = if command.spec.lists_keys() { self.db_size_for_keys(cx)? } else { None };
-        let (client, Decision { plan, script, .. }) = (self.pipeline.client(), &mut decision);
+        let (client, Decision { plan, script, .. }) = (self.pipeline.client(), &mut *decision);
         if plan.refusal.is_none() {
             plan.refusal = own_refusal(command, client, cx);
         }

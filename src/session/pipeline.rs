@@ -226,7 +226,7 @@ impl Pipeline {
     }
 
     /// Adds a command that is to run, and returns what awaits its reply.
-    pub fn send(&mut self, command: &Command, decision: Decision, now: Instant) -> Pending {
+    pub fn send(&mut self, command: &Command, decision: Box<Decision>, now: Instant) -> Pending {
         let (role, counts_replies) = (command.spec.role, self.counts_replies());
         decision.encode(command, counts_replies, &mut self.batch.bytes);
         let is_first = self.is_idle();
@@ -243,7 +243,7 @@ impl Pipeline {
     }
 
     /// Adds a marker in the place of a command whose plan has a refusal.
-    pub fn refuse(&mut self, command: &Command, decision: Decision, now: Instant) -> Pending {
+    pub fn refuse(&mut self, command: &Command, decision: Box<Decision>, now: Instant) -> Pending {
         // An EXEC that fails ends the transaction, as the client expects of any answer to EXEC. Not
         // every server aborts one for an error, and not every user may run DISCARD.
         if command.spec.role == Role::Exec {
@@ -255,7 +255,7 @@ impl Pipeline {
         self.numbered_errors.encode_marker(error, &mut self.batch.bytes);
         self.count(command, Sharing::Never);
         self.has_refusals = true;
-        Pending::new(command, Handling::Refused, Some(Box::new(decision)), now)
+        Pending::new(command, Handling::Refused, Some(decision), now)
     }
 
     /// `handling` says who reads the replies.

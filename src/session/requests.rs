@@ -254,7 +254,7 @@ impl Session {
 
     /// With `None` the session has paused.
     #[inline]
-    fn decide(&mut self, command: &mut Command, cx: &mut Context) -> Option<Decision> {
+    fn decide(&mut self, command: &mut Command, cx: &mut Context) -> Option<Box<Decision>> {
         let is_behind_held = self.held.as_ref().is_some_and(|held| !held.can_add(command, cx));
         let sent = if is_behind_held { self.send_held_writes(cx) } else { Ok(()) };
         let mut decided = self.decided.take();
@@ -263,7 +263,7 @@ impl Session {
         decision.inspect_err(|&pause| self.input.pause = Some(pause)).ok()
     }
 
-    fn carry_out(&mut self, command: &Command, mut decision: Decision, cx: &mut Context) {
+    fn carry_out(&mut self, command: &Command, mut decision: Box<Decision>, cx: &mut Context) {
         let role = command.spec.role;
         let is_last = role == Role::Quit && decision.plan.refusal.is_none();
         // Forwarding QUIT would close a connection that the next client can use.
@@ -340,7 +340,7 @@ impl Session {
     fn answer_alone(
         &mut self,
         command: &Command,
-        decision: Decision,
+        decision: Box<Decision>,
         reply: &Reply,
         cx: &mut Context,
     ) {
@@ -353,7 +353,7 @@ impl Session {
             .report(Some(reply), cx);
     }
 
-    fn disconnect(&mut self, command: &Command, decision: Decision, cx: &mut Context) {
+    fn disconnect(&mut self, command: &Command, decision: Box<Decision>, cx: &mut Context) {
         if let Some(error) = &decision.plan.refusal {
             self.output.error(error.as_bytes());
         }

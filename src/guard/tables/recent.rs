@@ -37,24 +37,36 @@ pub struct RecentMap<V> {
 
 const SHARDS: usize = 16;
 
+/// Each insert into a large table misses the CPU's cache. In a row of this many, the misses overlap.
+const INSERTS_AT_ONCE: usize = 64;
+
 #[derive(Debug)]
 struct Generations<V> {
     young: HashMap<u64, V>,
     old: HashMap<u64, V>,
+    /// These go into `young` before the shard is next read.
+    queued: Vec<(u64, V)>,
     /// When the young entries become the old ones.
     turns_at: Option<Instant>,
 }
 
 impl<V> RecentMap<V> {
     pub fn new(capacity: usize, lifetime: Duration) -> Self {
-        let empty =
-            |_| Generations { young: HashMap::default(), old: HashMap::default(), turns_at: None };
+        let empty = |_| {
+            let (young, old) = Default::default();
+            Generations { young, old, queued: Vec::new(), turns_at: None }
+        };
         let shards = std::array::from_fn(empty).map(Mutex::new);
         Self { shards, shard_capacity: capacity.div_ceil(SHARDS), lifetime }
     }
 
     pub fn insert(&self, key: u64, value: V, now: Instant) {
-        self.with_shard(key, now, |shard| shard.young.insert(key, value));
+        let shard = &mut *self.shards[key as usize % SHARDS].lock();
+        let room = self.shard_capacity.saturating_sub(shard.young.len()).min(INSERTS_AT_ONCE);
+        if shard.queued.len() >= room || shard.turns_at.is_none_or(|at| now >= at) {
+            self.bring_up_to_date(shard, now);
+        }
+        shard.queued.push((key, value));
     }
 
     /// Inserts unless the key is there, and says whether it did. Being found does not renew an entry.
@@ -112,6 +124,14 @@ impl<V> RecentMap<V> {
         work: impl FnOnce(&mut Generations<V>) -> R,
     ) -> R {
         let shard = &mut *self.shards[key as usize % SHARDS].lock();
+        self.bring_up_to_date(shard, now);
+        work(shard)
+    }
+
+    fn bring_up_to_date(&self, shard: &mut Generations<V>, now: Instant) {
+        for (key, value) in shard.queued.drain(..) {
+            shard.young.insert(key, value);
+        }
         let turns_at = *shard.turns_at.get_or_insert_with(|| now + self.lifetime);
         if now >= turns_at {
             let young = std::mem::take(&mut shard.young);
@@ -123,7 +143,6 @@ impl<V> RecentMap<V> {
             shard.young.clear();
             shard.turns_at = Some(now + self.lifetime);
         }
-        work(shard)
     }
 }
 
@@ -146,6 +165,15 @@ mod tests {
         assert!(!map.insert_new(1, 'b', start + Duration::from_secs(9)));
         assert_eq!(map.get(1, start + Duration::from_secs(11)), Some('a'));
         assert_eq!(map.get(1, start + Duration::from_secs(21)), None);
+    }
+
+    #[test]
+    fn a_read_sees_the_last_of_any_number_of_inserts() {
+        let (map, now) = (RecentMap::new(100_000, Duration::from_secs(10)), start_of_time());
+        for count in [1, 2, INSERTS_AT_ONCE, 3 * INSERTS_AT_ONCE + 1] {
+            (1..=count).for_each(|value| map.insert(7, value, now));
+            assert_eq!((map.remove(7, now), map.get(7, now)), (Some(count), None));
+        }
     }
 
     #[test]
