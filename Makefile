@@ -93,11 +93,11 @@ fuzz: ## Run each fuzz target for five minutes (needs cargo-fuzz and a C++ compi
 			-max_total_time=$(FUZZ_SECONDS) -max_len=512 -len_control=0 || exit 1; \
 	done
 
-soak: ## Run two proxies under checked load for 30 minutes, with every feature on (Linux)
+soak: ## Run three proxies under checked load for 30 minutes, with every feature on (Linux)
 	SOAK_MINUTES=$(SOAK_MINUTES) $(WITH) $(SERVER) -- cargo test --release --test soak -- --nocapture
 
 corpus: ## Judge the Lua scripts that real libraries ship
 	tools/corpus.sh
 
-clients: ## Run Celery, BullMQ, Django and other real clients through the default rules (needs npm and pip)
+clients: ## Run Celery, BullMQ, Django and other real clients through the default rules (tools/clients.sh lists what it needs)
 	$(WITH) $(SERVER) -- tools/clients.sh $(ARGS)

@@ -2,31 +2,38 @@
 //! twice, so it knows every reply in advance, and one that is stale or another client's shows.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    sync::{
+        RwLock,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
 
-use crate::connection::{Closed, Connection, Endpoint, Step, steps};
+use crate::{
+    PROXIES,
+    connection::{Closed, Connection, Endpoint, Step, steps},
+    user::{APP, BILLING, USERS, User},
+};
 
-pub const CLIENTS: usize = 96;
+pub const CLIENTS: usize = 48 * PROXIES;
 
 /// Each client runs one scenario in each period. They start together, so that they compete.
-const PERIOD: Duration = Duration::from_millis(400);
+const PERIOD: Duration = Duration::from_millis(50);
 
 /// How many scenarios a connection lasts for.
-const LIFETIMES: [u64; 4] = [1, 100, u64::MAX, u64::MAX];
-
-/// The last may not run INFO or CONFIG, and so some of the proxy's internal commands fail.
-pub const USERS: [(&str, &str); 3] =
-    [("shop", "+@all"), ("billing", "+@all"), ("narrow", "+@all -info -config -slowlog")];
+const LIFETIMES: [u64; 4] = [10, 1000, u64::MAX, u64::MAX];
 
 /// What all the clients share.
 pub struct Run {
     pub start: Instant,
-    pub proxies: [Endpoint; 2],
+    pub proxies: [Endpoint; PROXIES],
     /// Goes up when a failover begins and when it ends, so it is odd during one.
-    pub phase: AtomicU64,
+    pub failovers: AtomicU64,
+    /// The same for CLIENT KILL.
+    pub kills: AtomicU64,
+    /// How often the password has changed. A client holds the lock while it logs in.
+    pub rotations: RwLock<u64>,
     pub stop: AtomicBool,
 }
 
@@ -36,25 +43,43 @@ pub struct Client<'a> {
     random: fastrand::Rng,
     /// Counts the scenarios.
     serial: u64,
-    /// The value of this client's counter, which lasts for the whole run.
+    /// What the server last said of this client's counter, which lasts for the whole run.
     count: u64,
-    /// The phase in which the server last confirmed `count`.
+    /// How many increments have been sent since then.
+    unanswered: u64,
+    /// The value of `Run::failovers` when the server last confirmed `count`.
     counted_in: u64,
+    /// The value of `Run::kills` before the last scenario that succeeded.
+    kills_survived: u64,
 }
 
 impl<'a> Client<'a> {
     pub fn new(run: &'a Run, id: usize) -> Self {
         let random = fastrand::Rng::with_seed(id as u64);
-        Self { run, id, random, serial: 0, count: 0, counted_in: 0 }
+        Self {
+            run,
+            id,
+            random,
+            serial: 0,
+            count: 0,
+            unanswered: 0,
+            counted_in: 0,
+            kills_survived: 0,
+        }
     }
 
-    /// Works until the run stops. Returns how many of its connections a failover closed.
+    /// Works until the run stops. Returns how many of its connections were closed.
     pub fn work(mut self) -> u64 {
         let mut closed = 0;
         while self.next_period() {
-            let phase = self.run.phase.load(Relaxed);
-            if let Err(Closed(details)) = self.use_one_connection(phase) {
-                assert!(self.has_failed_over(phase), "closed without a failover: {details}");
+            let (failovers, password) = (self.run.failovers.load(Relaxed), self.password());
+            self.kills_survived = self.run.kills.load(Relaxed);
+            if let Err(Closed(details)) = self.use_one_connection(failovers) {
+                // A kill can hit any user, whose server connection may just have been another's.
+                let has_cause = has_happened(&self.run.failovers, failovers)
+                    || has_happened(&self.run.kills, self.kills_survived)
+                    || self.password() != password;
+                assert!(has_cause, "closed without a cause: {details}");
                 closed += 1;
             }
         }
@@ -67,31 +92,31 @@ impl<'a> Client<'a> {
         !self.run.stop.load(Relaxed)
     }
 
-    fn has_failed_over(&self, since: u64) -> bool {
-        since % 2 == 1 || self.run.phase.load(Relaxed) != since
-    }
-
-    fn use_one_connection(&mut self, phase: u64) -> Result<(), Closed> {
+    fn use_one_connection(&mut self, failovers: u64) -> Result<(), Closed> {
         let connection = &mut self.connect()?;
         for round in 0..LIFETIMES[self.id % LIFETIMES.len()] {
             if round > 0 && !self.next_period() {
                 break;
             }
             self.serial += 1;
-            self.increment(connection, phase)?;
+            let kills = self.run.kills.load(Relaxed);
+            self.increment(connection, failovers)?;
             self.scenario(connection)?;
+            self.kills_survived = kills;
         }
         Ok(())
     }
 
-    /// Logs in at either proxy.
+    /// Logs in at any proxy.
     fn connect(&mut self) -> Result<Connection, Closed> {
-        let mut connection = Connection::open(&self.run.proxies[self.random.usize(..2)]);
-        let (id, user, db) = (self.id, self.user(), self.db());
+        let mut connection = Connection::open(&self.run.proxies[self.random.usize(..PROXIES)]);
+        let (id, user, db) = (self.id, self.user().name, self.db());
+        let rotations = self.run.rotations.read().unwrap();
+        let password = self.user().password(*rotations);
         let mut login = match self.is_resp3() {
-            true => steps!["HELLO 3 AUTH {user} {user}-pw SETNAME soak-{id}" => "%…"],
+            true => steps!["HELLO 3 AUTH {user} {password} SETNAME soak-{id}" => "%…"],
             false => {
-                steps!["AUTH {user} {user}-pw" => "+OK¶", "CLIENT SETNAME soak-{id}" => "+OK¶"]
+                steps!["AUTH {user} {password}" => "+OK¶", "CLIENT SETNAME soak-{id}" => "+OK¶"]
             }
         };
         login.extend(steps!["SELECT {db}" => "+OK¶"]);
@@ -100,18 +125,16 @@ impl<'a> Client<'a> {
     }
 
     /// Shows a write that is lost, runs twice or reaches the wrong database. A failover may lose
-    /// writes, as it may without a proxy, but can never add one.
-    fn increment(&mut self, connection: &mut Connection, phase: u64) -> Result<(), Closed> {
-        self.count += 1;
+    /// writes, as it may without a proxy, but can never add one. A kill loses no answered write.
+    fn increment(&mut self, connection: &mut Connection, failovers: u64) -> Result<(), Closed> {
+        self.unanswered += 1;
         let reply = connection.call(&format!("INCR count:{}", self.id))?;
         let count = reply.trim_matches([':', '¶']).parse().expect(&reply);
-        let may_be_lower = self.counted_in != phase || phase % 2 == 1;
-        assert!(
-            count == self.count || (may_be_lower && count < self.count),
-            "the counter is {count} instead of {}",
-            self.count
-        );
-        (self.count, self.counted_in) = (count, phase);
+        let may_have_lost = has_happened(&self.run.failovers, self.counted_in);
+        let possible =
+            if may_have_lost { 1 } else { self.count + 1 }..=self.count + self.unanswered;
+        assert!(possible.contains(&count), "the counter is {count} instead of {possible:?}");
+        (self.count, self.unanswered, self.counted_in) = (count, 0, failovers);
         Ok(())
     }
 
@@ -155,7 +178,7 @@ impl<'a> Client<'a> {
                 .collect(),
             // The connection's state, which must survive the loss of its server connection.
             30..40 => {
-                let (name, user) = (bulk(&format!("soak-{id}")), bulk(user));
+                let (name, user) = (bulk(&format!("soak-{id}")), bulk(user.name));
                 steps!["CLIENT GETNAME" => "{name}", "ACL WHOAMI" => "{user}", "GET absent" => "{nil}"]
             }
             // A TTL policy. The hash has its TTL once the write has been answered.
@@ -173,11 +196,20 @@ impl<'a> Client<'a> {
                 ]
             }
             // Deletes that undo copies first.
-            52..60 => steps![
+            52..57 => steps![
                 "MSET kept:a:{key} {text} kept:b:{key} {text}" => "+OK¶",
                 "GETDEL kept:a:{key}" => "{value}",
                 "UNLINK kept:a:{key} kept:b:{key}" => ":1¶",
             ],
+            // Other writes that it copies first, once in each of its periods.
+            57..60 => {
+                let (length, longer) = (text.len() + 1, bulk(&format!("{text}+")));
+                steps![
+                    "SET cart:{id} {text}" => "+OK¶",
+                    "APPEND cart:{id} +" => ":{length}¶",
+                    "GET cart:{id}" => "{longer}",
+                ]
+            }
             60..68 => steps![
                 "WATCH plain:{id}" => "+OK¶",
                 "MULTI" => "+OK¶",
@@ -201,6 +233,7 @@ impl<'a> Client<'a> {
                     "EVALSHA {sha} 1 plain:{id} {text}" => "{value}",
                 ]
             }
+            78..81 if user == APP => steps!["KEYS found:{key}*" => "-NOPERM…"],
             78..81 => {
                 let name = bulk(&format!("found:{key}"));
                 steps![
@@ -219,8 +252,10 @@ impl<'a> Client<'a> {
                 let channel = bulk(&format!("news:{key}"));
                 let subscribed = format!("{push}$9¶subscribe¶{channel}:1¶");
                 connection.pipeline(&steps!["SUBSCRIBE news:{key}" => "{subscribed}"])?;
-                self.connect()?.pipeline(&steps!["PUBLISH news:{key} {text}" => ":1¶"])?;
+                let receivers = self.connect()?.call(&format!("PUBLISH news:{key} {text}"))?;
                 connection.expect("PUBLISH", &format!("{push}$7¶message¶{channel}{value}"))?;
+                // Only now is it certain that the subscriber had not been killed.
+                assert_eq!(receivers, ":1¶");
                 steps!["UNSUBSCRIBE" => "{push}$11¶unsubscribe¶{channel}:0¶"]
             }
             90..94 => {
@@ -247,8 +282,7 @@ impl<'a> Client<'a> {
                     "GET large:{id}" => "{large}",
                 ]
             }
-            // One user alone waits, since that keeps all of a user's writes off the lanes.
-            _ if user == "billing" => {
+            _ if user == BILLING => {
                 return connection
                     .pipeline(&steps!["SET plain:{id} {text}" => "+OK¶", "WAIT 1 0" => ":1¶"]);
             }
@@ -266,17 +300,26 @@ impl<'a> Client<'a> {
         self.id.saturating_sub(CLIENTS / 2)
     }
 
-    fn user(&self) -> &'static str {
-        USERS[self.variant() % USERS.len()].0
+    fn user(&self) -> User {
+        USERS[self.variant() / LIFETIMES.len() % USERS.len()]
+    }
+
+    fn password(&self) -> String {
+        self.user().password(*self.run.rotations.read().unwrap())
     }
 
     fn db(&self) -> usize {
-        self.variant() / 12 % 3
+        self.variant() / 16 % 3
     }
 
     fn is_resp3(&self) -> bool {
         self.variant() % 5 > 2
     }
+}
+
+/// Whether an event that `counter` counts was under way when it read `since`, or has begun since.
+fn has_happened(counter: &AtomicU64, since: u64) -> bool {
+    since % 2 == 1 || counter.load(Relaxed) != since
 }
 
 fn bulk(text: &str) -> String {

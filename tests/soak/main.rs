@@ -1,4 +1,4 @@
-//! Runs two proxies under checked load for a long time, with every feature on: `make soak`.
+//! Runs a fleet of proxies under checked load for a long time, with every feature on: `make soak`.
 //!
 //! SOAK_MINUTES sets the length. SOAK_BINARY names another build of the proxy to run.
 
@@ -6,12 +6,14 @@
 
 mod client;
 mod connection;
+mod operator;
 mod servers;
 #[path = "../it/support/mod.rs"]
 pub mod support;
+mod user;
 
 use std::{
-    env, fs,
+    array, env, fs,
     path::Path,
     process::Command,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -23,17 +25,16 @@ use client::{CLIENTS, Client, Run};
 use connection::{CONNECTIONS, Endpoint, REPLIES};
 use rustix::process::Signal;
 use servers::Servers;
-use support::{Proxy, SetOnDrop, eventually, respguard};
+use support::{Proxy, Server, SetOnDrop, eventually, respguard};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-/// For each proxy. It is below half of the clients, so connections are reclaimed all the time.
+const PROXIES: usize = 3;
+
+/// For each proxy. It is below a proxy's share of the clients, so connections are reclaimed all the time.
 const UPSTREAM_CONNECTIONS: usize = 32;
 
 /// The run has this many steps. Each takes a sample and reloads one proxy.
 const STEPS: u32 = 120;
-
-/// The steps that have a failover. The last third has none, so its connections grow old.
-const FAILOVERS: [u32; 2] = [20, 70];
 
 /// Counters that must have moved, or else the load has missed a feature.
 const FEATURES: [&str; 5] = [
@@ -54,20 +55,29 @@ struct Sample {
 fn every_reply_is_right_and_resources_level_off() {
     let minutes = env::var("SOAK_MINUTES").map_or(30.0, |minutes| minutes.parse().unwrap());
     let mut servers = Servers::start();
+    let store = Server::start(&[]);
     let secrets = tempfile::tempdir().unwrap();
     let (tls_config, tls) = tls(secrets.path());
     let audit_key = secrets.path().join("audit.key");
     fs::write(&audit_key, "the key that seals the audit logs").unwrap();
-    let configs = [tls_config, String::new()].map(|tls| config(&servers, &audit_key) + &tls);
+    let plain = config(&servers, &store, &audit_key);
+    let configs: [_; PROXIES] = [format!("{plain}{tls_config}"), plain.clone(), plain];
     let mut proxies = configs.each_ref().map(|config| {
         Proxy::launch_with(binary(), config, &["--workers", "2", "--http", "127.0.0.1:0"])
     });
-    proxies.iter().for_each(|proxy| _ = proxy.logged("is at"));
-    let endpoint = |proxy: &Proxy, tls| Endpoint { address: proxy.address.clone(), tls };
+    for proxy in &proxies {
+        proxy.logged("is at");
+        proxy.logged("joined the fleet");
+    }
     let run = &Run {
         start: Instant::now(),
-        proxies: [endpoint(&proxies[0], Some(tls)), endpoint(&proxies[1], None)],
-        phase: 0.into(),
+        proxies: array::from_fn(|index| Endpoint {
+            address: proxies[index].address.clone(),
+            tls: (index == 0).then(|| tls.clone()),
+        }),
+        failovers: 0.into(),
+        kills: 0.into(),
+        rotations: 0.into(),
         stop: false.into(),
     };
 
@@ -84,16 +94,15 @@ fn every_reply_is_right_and_resources_level_off() {
             thread::sleep(due.saturating_sub(run.start.elapsed()));
             assert!(!clients.iter().any(|client| client.is_finished()), "a client has failed");
             samples.push(sample(&proxies, run));
-            let turn = step as usize % 2;
+            let turn = step as usize % PROXIES;
             proxies[turn].reload(&format!("{}{}", configs[turn], changing_policy(step)));
-            if FAILOVERS.contains(&step) {
-                fail_over(&mut servers, &proxies, run);
-            }
+            operator::act(step, &mut servers, &proxies, run);
         }
         drop(stop);
         clients.into_iter().map(|client| client.join().unwrap()).sum()
     });
-    println!("{STEPS} reloads; {closed} connections closed or refused during failovers");
+    println!("{STEPS} reloads; {closed} connections closed or refused, each with a cause");
+    println!("{} replies a second", REPLIES.load(Relaxed) / run.start.elapsed().as_secs().max(1));
 
     for (index, proxy) in proxies.iter_mut().enumerate() {
         println!("proxy {index}: {} s of CPU", proxy.cpu_ticks() / 100);
@@ -101,13 +110,16 @@ fn every_reply_is_right_and_resources_level_off() {
             println!("{feature} {}", proxy.metric(feature));
             assert!(proxy.metric(feature) > 0.0, "{feature} has not moved");
         }
+        proxy.finding("slow-down");
+        eventually("the store is up", || proxy.metric("respguard_fleet_store_up") == 1.0);
         for gauge in ["respguard_connections", "respguard_buffered_bytes"] {
             eventually(&format!("{gauge} is 0"), || proxy.metric(gauge) == 0.0);
         }
         assert_eq!(proxy.metric("respguard_audit_lost_records_total"), 0.0);
         assert!(proxy.stop(Signal::TERM).success());
         verify_audit_log(proxy, &audit_key);
-        assert_level(&samples.iter().map(|both| both[index]).collect::<Vec<_>>());
+        assert_changes_were_copied(proxy, &servers);
+        assert_level(&samples.iter().map(|all| all[index]).collect::<Vec<_>>());
     }
 }
 
@@ -115,14 +127,17 @@ fn binary() -> Command {
     env::var_os("SOAK_BINARY").map_or_else(respguard, Command::new)
 }
 
-fn config(servers: &Servers, audit_key: &Path) -> String {
-    let sentinels = servers.sentinels();
+fn config(servers: &Servers, store: &Server, audit_key: &Path) -> String {
+    let (sentinels, store) = (servers.sentinels(), store.address());
     format!(
         "[sentinel]\nprimary = 'main'\nsentinels = {sentinels:?}\n\
+         [fleet]\nstore = 'redis://{store}'\n\
          [limits]\nupstream_connections = {UPSTREAM_CONNECTIONS}\n\
          [audit]\npath = 'audit.jsonl'\nkey_file = {audit_key:?}\nmax_size = '4mb'\nkeep = 9999\n\
-         [undo]\npath = 'undo'\nkeys = 'kept:*'\nkeep = '2m'\n\
-         [[ttl]]\nprefix = 'cache:'\nttl = 4999\n"
+         [undo]\npath = 'undo'\nkeys = 'kept:*'\nchanges = 'cart:*'\nkeep = '2m'\n\
+         [[ttl]]\nprefix = 'cache:'\nttl = 4999\n\
+         [[rule]]\nid = 'slow-down'\naction = 'delay'\nclient = 'soak-7?'\nrate = '200/s'\n\
+         per = 'all'\nmessage = 'Ten clients take turns.'\n"
     )
 }
 
@@ -147,7 +162,7 @@ fn tls(folder: &Path) -> (String, Arc<ClientConfig>) {
     (format!("[tls]\ncert = {cert:?}\nkey = {key:?}\n"), Arc::new(client))
 }
 
-fn sample(proxies: &[Proxy; 2], run: &Run) -> [Sample; 2] {
+fn sample(proxies: &[Proxy; PROXIES], run: &Run) -> [Sample; PROXIES] {
     let samples = proxies.each_ref().map(|proxy| Sample {
         megabytes: proxy.megabytes("VmRSS"),
         descriptors: proxy.descriptors() as u64,
@@ -161,23 +176,6 @@ fn sample(proxies: &[Proxy; 2], run: &Run) -> [Sample; 2] {
         samples.map(|sample| sample.descriptors),
     );
     samples
-}
-
-/// Clients may be closed from the primary's death until both proxies have followed its successor.
-fn fail_over(servers: &mut Servers, proxies: &[Proxy; 2], run: &Run) {
-    run.phase.fetch_add(1, Relaxed);
-    let primary = servers.kill_primary();
-    for proxy in proxies {
-        eventually("the proxy follows", || {
-            let log = proxy.log();
-            log.rsplit("is at ").next().unwrap().starts_with(&primary)
-        });
-    }
-    servers.restart();
-    // The proxy closes the old primary's clients a moment after it has logged the change.
-    thread::sleep(Duration::from_secs(2));
-    run.phase.fetch_add(1, Relaxed);
-    println!("failed over to {primary}");
 }
 
 /// Compares the medians of the second and the last third. The first is for warming up.
@@ -195,6 +193,15 @@ fn assert_level(samples: &[Sample]) {
     // Clients choose a proxy at random after each failover, so its share of them varies.
     let [before, after] = medians(|sample| sample.descriptors);
     assert!(after <= before + CLIENTS as u64 / 4, "descriptors grew from {before} to {after}");
+}
+
+fn assert_changes_were_copied(proxy: &Proxy, servers: &Servers) {
+    let mut restore = binary();
+    restore.arg("restore").arg(proxy.path("undo"));
+    restore.args(["--upstream", &servers.primary(), "--key", "cart:*", "--replace"]);
+    let output = restore.output().unwrap();
+    let listing = String::from_utf8_lossy(&output.stdout);
+    assert!(listing.contains("replace  cart:"), "no change can be undone: {output:?}");
 }
 
 fn verify_audit_log(proxy: &Proxy, key: &Path) {
