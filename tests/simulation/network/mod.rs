@@ -211,6 +211,11 @@ impl<A> Network<A> {
         self.sockets[self.connections[connection]].worker
     }
 
+    pub fn has_connections(&self, worker: usize) -> bool {
+        let mut remotes = self.loops[worker].sockets.iter().map(|&at| self.sockets[at].remote);
+        remotes.any(|remote| matches!(remote, Remote::Server(_)))
+    }
+
     pub fn has_sockets(&self, worker: usize) -> bool {
         !self.loops[worker].sockets.is_empty()
     }

@@ -28,6 +28,9 @@ impl World<'_> {
         let is_read_lane =
             self.ledger.connections.get(&connection).is_some_and(|it| it.is_read_lane);
         self.conditions.has_lost_connection = true;
+        if is_end {
+            self.blame_last_connection(worker);
+        }
         for client in self.clients.iter().filter(|client| client.worker == worker) {
             let account = &mut self.ledger.accounts[client.number];
             let is_own = account.own == Some(connection);
@@ -46,7 +49,20 @@ impl World<'_> {
         }
     }
 
+    /// A known limit: under a cap, a proxy takes the loss of its last connection for a restart.
+    fn blame_last_connection(&mut self, worker: usize) {
+        let count = self.scenario.proxy.workers;
+        let workers = worker / count * count..(worker / count + 1) * count;
+        if self.conditions.is_capped && !workers.clone().any(|it| self.network.has_connections(it))
+        {
+            for client in self.clients.iter().filter(|client| workers.contains(&client.worker)) {
+                self.ledger.accounts[client.number].touch = Some(Touch::Lasting);
+            }
+        }
+    }
+
     pub(super) fn blame_refusal(&mut self, worker: usize) {
+        self.blame_last_connection(worker);
         for client in self.clients.iter().filter(|client| client.worker == worker) {
             let account = &mut self.ledger.accounts[client.number];
             let may_need_one = account.own.is_none() || self.conditions.is_capped;

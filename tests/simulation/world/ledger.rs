@@ -21,6 +21,8 @@ pub struct Ledger {
     pub connections: BTreeMap<usize, Usage>,
     pub paused_at: Duration,
     pub deletes_checked: u64,
+    /// Deletes that ran before their copies were saved: the database, the key and its DUMP.
+    late_copies: Vec<(usize, String, String)>,
 }
 
 #[derive(Default)]
@@ -64,7 +66,7 @@ impl World<'_> {
                 assert!(may_run, "{write:?} ran, though its client had left during a pause");
                 account.writes.push(Ran { write, connection, offset });
             }
-            Record::Deleted { db, key, dump } => self.check_copy(db, &key, &dump),
+            Record::Deleted { db, key, dump } => self.check_copy(db, key, dump),
         }
     }
 
@@ -109,12 +111,15 @@ impl World<'_> {
         };
         let has_patient_client = |&lane: &usize| {
             let mut input = &server.connections[lane].input[..];
-            let requests = std::iter::from_fn(|| {
+            let mut requests = std::iter::from_fn(|| {
                 let (words, length) = parse(input)?;
                 input = &input[length..];
                 Some(words)
             });
-            requests.filter_map(|words| sender_of(&words)).any(|number| !has_left(number))
+            // A WAIT does not show whose it is.
+            requests.any(|words| {
+                words[0] == "WAIT" || sender_of(&words).is_some_and(|it| !has_left(it))
+            })
         };
         let lanes = server.open().filter(|&at| self.network.is_lane(at));
         let lanes = Vec::from_iter(lanes.filter(has_patient_client));
@@ -158,17 +163,33 @@ impl World<'_> {
         self.ledger.accounts[number].own = Some(connection);
     }
 
-    fn check_copy(&mut self, db: usize, key: &str, dump: &str) {
+    fn check_copy(&mut self, db: usize, key: String, dump: String) {
         let is_protected = self.scenario.proxy.has_undo && key.contains(PROTECTED);
-        let twin = owner_of(key).map(|owner| &self.clients[owner].twin);
-        if is_protected && !twin.unwrap().may_be_uncounted() {
-            let mut copies = self.network.undo_store.iter();
-            let is_saved = copies.any(|copy| {
-                (copy.db, &*copy.key, &*copy.payload)
-                    == (Some(db as u32), key.as_bytes(), dump.as_bytes())
-            });
-            assert!(is_saved, "{key} was deleted from database {db} with no copy of {dump}");
-            self.ledger.deletes_checked += 1;
+        let twin = &self.clients[owner_of(&key).unwrap()].twin;
+        if !is_protected || twin.may_be_uncounted() {
+            return;
         }
+        self.ledger.deletes_checked += 1;
+        if !self.has_copy(db, &key, &dump) {
+            // With no second connection, a watched transaction makes its own copies.
+            let has_watched = twin.sent().iter().any(|sent| sent.name() == "WATCH");
+            let may_be_late = has_watched && self.conditions.may_lack_connection();
+            assert!(may_be_late, "{key} was deleted from database {db} with no copy of {dump}");
+            self.ledger.late_copies.push((db, key, dump));
+        }
+    }
+
+    /// Call at the end. Such a copy comes with the reply to EXEC, and is lost with it or with the disk.
+    pub(super) fn check_late_copies(&self) {
+        for (db, key, dump) in &self.ledger.late_copies {
+            let may_be_lost = self.may_be_cut_short(owner_of(key).unwrap())
+                || self.conditions.disk_full.reaches(Duration::ZERO);
+            assert!(self.has_copy(*db, key, dump) || may_be_lost, "{key} never got its copy");
+        }
+    }
+
+    fn has_copy(&self, db: usize, key: &str, dump: &str) -> bool {
+        let wanted = (Some(db as u32), key.as_bytes(), dump.as_bytes());
+        self.network.undo_store.iter().any(|copy| (copy.db, &*copy.key, &*copy.payload) == wanted)
     }
 }

@@ -11,6 +11,7 @@ use crate::{
 
 impl World<'_> {
     pub(super) fn check_outcome(mut self) -> Tally {
+        self.check_late_copies();
         for number in 0..self.clients.len() {
             let may_be_short = self.may_be_cut_short(number);
             let client = &mut self.clients[number];
