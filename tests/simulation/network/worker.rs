@@ -68,8 +68,6 @@ struct Proxy {
 impl Worker {
     /// The workers of one proxy.
     pub fn of_proxy(config: &ProxyConfig, rng: &mut fastrand::Rng) -> Vec<Self> {
-        // A TTL's jitter is drawn from the thread's generator.
-        fastrand::seed(rng.u64(..));
         let audit = if config.audits { AuditLevel::All } else { AuditLevel::Off };
         let protected = vec![Glob::new(format!("*{PROTECTED}*"))];
         let undo = config.has_undo.then(|| UndoRules::new(protected, Vec::new(), 1 << 20));
