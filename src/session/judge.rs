@@ -200,6 +200,9 @@ impl Judge<'_> {
         cx: &mut Context,
     ) -> Result<(), Pause> {
         if let Some(until) = decision.plan.delay_until.take() {
+            // WAIT needs the connection that carried the writes, so that must not be reclaimed meanwhile.
+            self.pipeline.state.is_pinned |=
+                command.spec.role == Role::Wait && !decision.plan.stops_command();
             return Err(Pause::Delayed { until, policy: fingerprint_of(&cx.policy.hash) });
         }
         match (command.spec.role, decision.plan.rewrite) {

@@ -2,13 +2,12 @@
 //! twice, so it knows every reply in advance, and one that is stale or another client's shows.
 
 use std::{
-    sync::{
-        RwLock,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
+
+use parking_lot::RwLock;
 
 use crate::{
     PROXIES,
@@ -111,7 +110,7 @@ impl<'a> Client<'a> {
     fn connect(&mut self) -> Result<Connection, Closed> {
         let mut connection = Connection::open(&self.run.proxies[self.random.usize(..PROXIES)]);
         let (id, user, db) = (self.id, self.user().name, self.db());
-        let rotations = self.run.rotations.read().unwrap();
+        let rotations = self.run.rotations.read();
         let password = self.user().password(*rotations);
         let mut login = match self.is_resp3() {
             true => steps!["HELLO 3 AUTH {user} {password} SETNAME soak-{id}" => "%…"],
@@ -159,7 +158,6 @@ impl<'a> Client<'a> {
                     ]
                 })
                 .collect(),
-            // So may a whole transaction.
             14..22 => steps![
                 "MULTI" => "+OK¶",
                 "SET plain:{id} {text}" => "+QUEUED¶",
@@ -305,7 +303,7 @@ impl<'a> Client<'a> {
     }
 
     fn password(&self) -> String {
-        self.user().password(*self.run.rotations.read().unwrap())
+        self.user().password(*self.run.rotations.read())
     }
 
     fn db(&self) -> usize {

@@ -34,7 +34,7 @@ fn fail_over(servers: &mut Servers, proxies: &[Proxy], run: &Run) {
             log.rsplit("is at ").next().unwrap().starts_with(&primary)
         });
     }
-    servers.restart(*run.rotations.read().unwrap());
+    servers.restart(*run.rotations.read());
     // The proxy closes the old primary's clients a moment after it has logged the change.
     thread::sleep(Duration::from_secs(2));
     run.failovers.fetch_add(1, Relaxed);
@@ -52,9 +52,9 @@ fn kill_clients(user: User, servers: &Servers, run: &Run) {
 
 /// Adds a password, has new connections use it, and removes the old one.
 fn rotate_password(servers: &Servers, run: &Run) {
-    let before = *run.rotations.read().unwrap();
+    let before = *run.rotations.read();
     servers.set_user(SHOP, &format!(">{}", SHOP.password(before + 1)));
-    *run.rotations.write().unwrap() += 1;
+    *run.rotations.write() += 1;
     servers.set_user(SHOP, &format!("<{}", SHOP.password(before)));
     println!("changed the password of {}", SHOP.name);
 }

@@ -43,6 +43,18 @@ fn a_limited_pipeline_is_answered_whole_in_order_and_no_sooner_than_the_rate_all
 }
 
 #[test]
+fn under_a_cap_a_held_wait_keeps_the_connection_that_carried_its_writes() {
+    let cap = "[limits]\nupstream_connections = 2\n";
+    let (_server, proxy) = start_with_http(&(limit("1/h", "") + cap));
+    let mut held = named(&proxy, "search");
+    assert_eq!(held.send(&["SET k v", "WAIT 0 0"]).reply(), "+OK¶");
+    wait_until_held(&proxy, 1);
+    let _others = [(); 4].map(|()| named(&proxy, "shop"));
+    proxy.reload(cap);
+    assert_eq!(held.reply(), ":0¶");
+}
+
+#[test]
 fn others_pass_a_held_client_and_removing_the_rule_frees_it() {
     let (server, proxy) = start_with_http(&limit("2/h", ""));
     let mut held = named(&proxy, "search");
