@@ -124,8 +124,12 @@ impl Pipeline {
 
     /// Whether a scheduled procedure's commands can go out now, ahead of the client's next request.
     pub fn has_room_for_procedure(&self) -> bool {
+        // A script's error may arrive as several replies, and the procedure's would then pass for one.
         let is_quick = |pending: &Pending| {
-            pending.is_internal() || (pending.spec.role.is_self_contained() && !pending.may_block)
+            let role = pending.spec.role;
+            pending.is_internal()
+                || (role.is_self_contained()
+                    && !(pending.may_block || matches!(role, Role::Script(_))))
         };
         let is_behind_another = self.in_flight.iter().next_back().is_some_and(Pending::is_internal);
         self.can_send_internal()

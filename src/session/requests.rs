@@ -290,6 +290,10 @@ impl Session {
                 None
             }
             None if decision.plan.refusal.is_some() => {
+                // Until the reply comes, a SELECT in the aborted transaction still seems to count.
+                if role == Role::Exec && self.pipeline.counts_replies() {
+                    self.input.pause = Some(Pause::Unsettled);
+                }
                 Some(self.pipeline.refuse(command, decision, cx.now))
             }
             None => {

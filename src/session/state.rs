@@ -32,7 +32,7 @@ pub struct ClientState {
     /// The connection has state that cannot be replayed, or other clients can refer to it.
     pub(super) is_pinned: bool,
     /// The server has answered QUIT, and closes the connection.
-    pub(super) has_quit: bool,
+    pub has_quit: bool,
     pub(super) subscriptions: Subscriptions,
     pub(super) framing: Framing,
     pub(super) next_command: NextCommand,

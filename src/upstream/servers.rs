@@ -112,7 +112,8 @@ impl Router {
 
     pub(super) fn handle_server_eof(&mut self, id: ConnectionId, cx: &mut Context) {
         let Some(connection) = self.connections.get(id) else { return };
-        if connection.state != State::HalfClosed {
+        let has_quit = matches!(connection.holder, Holder::Client(client) if self.clients[client].session.state().has_quit);
+        if connection.state != State::HalfClosed && !has_quit {
             self.connections.capacity.handle_lost();
             if matches!(connection.holder, Holder::Lane(lane) if !self.lanes[lane].is_idle()) {
                 self.actions.push_back(Action::Notice(Notice::ConnectionBroke));

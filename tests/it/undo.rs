@@ -33,6 +33,16 @@ fn named(proxy: &Proxy, name: &str) -> Wire {
 }
 
 #[test]
+fn a_select_in_an_aborted_transaction_does_not_decide_which_key_is_copied() {
+    let (server, mut proxy) = start(UNDO);
+    server.call("SET s:1 kept");
+    let lines = ["MULTI", "FLUSHALL", "SELECT 2", "EXEC", "DEL s:1"];
+    assert_eq!(proxy.connect().pipeline(&lines)[4], ":1¶");
+    proxy.stop(Signal::TERM);
+    assert_eq!(restored(&proxy).call("GET s:1"), "$4¶kept¶");
+}
+
+#[test]
 fn every_way_to_delete_or_replace_a_key_leaves_a_copy_and_the_same_replies() {
     let (direct, (server, mut proxy)) = (Server::start(&[]), start(UNDO));
     let ways: [&[&str]; 11] = [

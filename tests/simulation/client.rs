@@ -102,7 +102,9 @@ impl Client {
                     self.twin.operate(command);
                 }
                 Step::ProduceLate(command) => {
-                    network.set_alarm(Duration::from_secs(4), Alarm::Produce(command))
+                    let delay = Duration::from_secs(4);
+                    network.set_alarm(delay, Alarm::Produce(command));
+                    self.is_delayed_until = self.is_delayed_until.max(network.now + delay);
                 }
                 Step::HangUp { still_reads } => {
                     self.send(&pipeline, network);

@@ -74,7 +74,9 @@ impl<A> Network<A> {
         socket.to_proxy.is_due = false;
         let (worker, remote) = (socket.worker, socket.remote);
         let Some(peer) = socket.peer.filter(|_| socket.to_proxy.is_readable()) else { return };
-        if !self.workers[worker].may_read(peer, self.now) {
+        // As in a real worker, a client that has hung up is read to its end.
+        let has_left = socket.to_proxy.is_closed && matches!(peer, Peer::Client(_));
+        if !(has_left || self.workers[worker].may_read(peer, self.now)) {
             return socket.is_paused = true;
         }
         // A full server's one short line is all that its connection ever carries, in one segment.

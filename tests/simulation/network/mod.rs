@@ -168,7 +168,7 @@ impl<A> Network<A> {
             if still_reads { "half-closes" } else { "closes" }
         ));
         let socket = &mut self.sockets[self.clients[client]];
-        socket.to_proxy.is_closed = true;
+        (socket.to_proxy.is_closed, socket.is_paused) = (true, false);
         socket.from_proxy.is_over |= !still_reads;
         self.wake(self.clients[client]);
         self.resume_writing(self.clients[client]);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::World;
 use crate::{
     client::{Client, State},
-    model::{Cause, User},
+    model::{Cause, Product, User},
     network::CONNECT_TIMEOUT,
 };
 
@@ -144,8 +144,11 @@ impl World<'_> {
             client.hung_up_at.is_some() && (may_be_held || client.last_command_has("BLPOP"));
         // A known limit: a database cannot be selected again after a login as a user who may not.
         let state = client.twin.connection();
-        let may_fail_replay =
-            self.conditions.is_capped && state.user == Some(User::Few) && state.db > 0;
+        // Another: without HELLO, a client that has not logged in may be taken for one that has.
+        let is_misjudged =
+            state.user.is_none() && self.scenario.setup.product == Product::LacksHello;
+        let may_fail_replay = self.conditions.is_capped
+            && ((state.user == Some(User::Few) && state.db > 0) || is_misjudged);
         account.touch.is_some()
             || may_fail_replay
             || account.is_turned_away

@@ -217,8 +217,12 @@ impl World<'_> {
         let own = self.ledger.accounts[number].own.map(|at| &self.network.server.connections[at]);
         let is_behind_ttl =
             self.scenario.has_ttl_policy && own.is_some_and(|it| it.blocked.is_some());
+        // A known limit: WAIT is also asked on a lane, where a pause may hold another client's write.
+        let is_behind_lane = client.last_command_has("WAIT");
         let is_held = match self.network.server.pause {
-            Some(Pause::Write) => client.twin.has_unconfirmed_write() || is_behind_ttl,
+            Some(Pause::Write) => {
+                client.twin.has_unconfirmed_write() || is_behind_ttl || is_behind_lane
+            }
             pause => pause.is_some(),
         };
         let waits_for_job = client.last_command_has("BLPOP") && self.conditions.paused.reaches(now);
