@@ -92,6 +92,8 @@ impl Client {
                     self.is_delayed_until = self.is_delayed_until.max(network.now + time);
                 }
                 Step::Outside(command) => {
+                    // A subscriber waits for its message only from now.
+                    self.is_delayed_until = self.is_delayed_until.max(network.now);
                     network.operate(&command);
                     self.twin.operate(command);
                 }
@@ -102,9 +104,7 @@ impl Client {
                     self.twin.operate(command);
                 }
                 Step::ProduceLate(command) => {
-                    let delay = Duration::from_secs(4);
-                    network.set_alarm(delay, Alarm::Produce(command));
-                    self.is_delayed_until = self.is_delayed_until.max(network.now + delay);
+                    network.set_alarm(Duration::from_secs(4), Alarm::Produce(command))
                 }
                 Step::HangUp { still_reads } => {
                     self.send(&pipeline, network);

@@ -75,7 +75,8 @@ impl<A> Network<A> {
         let (worker, remote) = (socket.worker, socket.remote);
         let Some(peer) = socket.peer.filter(|_| socket.to_proxy.is_readable()) else { return };
         // As in a real worker, a client that has hung up is read to its end.
-        let has_left = socket.to_proxy.is_closed && matches!(peer, Peer::Client(_));
+        let has_left =
+            socket.to_proxy.is_closed && !socket.has_failed && matches!(peer, Peer::Client(_));
         if !(has_left || self.workers[worker].may_read(peer, self.now)) {
             return socket.is_paused = true;
         }
