@@ -201,7 +201,11 @@ fn is_refused(reply: &str) -> bool {
 fn for_every_rule(check: fn(&Rule) -> Result<(), String>) {
     let start = |&rule: &&'static Rule| {
         let thread = thread::Builder::new().name(rule.id.into());
-        thread.spawn(move || check(rule).map_err(|_| rule)).unwrap()
+        let run = move || {
+            needs_all_rights();
+            check(rule).map_err(|_| rule)
+        };
+        thread.spawn(run).unwrap()
     };
     let threads: Vec<_> = rules::ALL.iter().map(start).collect();
     let failed: Vec<_> = threads.into_iter().filter_map(|it| it.join().unwrap().err()).collect();

@@ -26,7 +26,6 @@ fn keys_in(reply: &str) -> Vec<&str> {
 
 #[test]
 fn each_way_to_empty_a_database_is_reported_with_its_total() {
-    needs_all_rights();
     let xargs = |gate: &Gate| {
         for keys in keys_in(&gate.connect().call("SCAN 0 COUNT 9999")).chunks(500) {
             gate.connect().call(&format!("del {}", keys.join(" ")));
@@ -61,6 +60,7 @@ fn each_way_to_empty_a_database_is_reported_with_its_total() {
     thread::scope(|scope| {
         for delete in [xargs, scan_loop, one_del, expiries, without_replies] {
             scope.spawn(move || {
+                needs_all_rights();
                 let (server, gate) = Gate::start(WARN);
                 fill(&server, "session:", 2000);
                 delete(&gate);
