@@ -40,8 +40,7 @@ fn a_client_that_has_not_logged_in_gets_nothing_from_one_that_has_left() {
 #[test]
 fn under_a_cap_a_client_that_has_not_logged_in_gets_nothing_from_an_idle_one() {
     let replies = twin("[limits]\nupstream_connections = 1", |app| {
-        // After AUTH the owner would be closed, since Kvrocks refuses a replay that names the user.
-        let mut owner = app.client(&["HELLO 3 AUTH default pw", "SET secret 1"]);
+        let mut owner = app.client(&["AUTH pw", "SET secret 1"]);
         let mut stranger = app.connect();
         [(); 3].map(|()| code(&stranger.call("GET secret")) + &owner.call("GET secret"))
     });

@@ -251,6 +251,7 @@ pub fn credentials(user: Option<&str>, password: &SecretString) -> Credentials {
     Credentials {
         user: user.unwrap_or("default").as_bytes().into(),
         password: password.expose_secret().as_bytes().to_vec().into(),
+        names_user: true,
     }
 }
 

@@ -57,6 +57,15 @@ pub enum Mode {
 pub struct Credentials {
     pub user: Box<[u8]>,
     pub password: SecretSlice<u8>,
+    /// Some servers take AUTH only with a password alone.
+    pub names_user: bool,
+}
+
+impl Credentials {
+    pub fn auth_command(&self) -> Vec<&[u8]> {
+        let user = self.names_user.then_some(&*self.user);
+        [&b"AUTH"[..]].into_iter().chain(user).chain([self.password.expose_secret()]).collect()
+    }
 }
 
 impl PartialEq for Credentials {

@@ -4,7 +4,6 @@ use std::{io, time::Duration};
 
 use bytes::BytesMut;
 use redis_protocol::resp2::{decode::decode, types::OwnedFrame};
-use secrecy::ExposeSecret;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
@@ -41,8 +40,8 @@ impl InternalConnection {
     ) -> io::Result<Self> {
         let stream = dialer.dial(upstream).await?.0;
         let mut connection = Self { stream, timeout: dialer.timeout };
-        if let Some(Credentials { user, password }) = login {
-            connection.require(&[b"AUTH", user, password.expose_secret()]).await?;
+        if let Some(login) = login {
+            connection.require(&login.auth_command()).await?;
         }
         Ok(connection)
     }

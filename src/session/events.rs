@@ -6,7 +6,7 @@ use super::{
     Backlog, Context, HIGH_WATER, Pause, Session, TaskResult, Traffic,
     batch::Batch,
     in_flight::{Handling, InFlight, Pending},
-    life::{Stage, Unsent},
+    life::{CLOSED_BY_CLIENT, Stage, Unsent},
     output::Output,
     reporting::report_long_wait,
     requests::Input,
@@ -50,6 +50,11 @@ pub enum Event<'a> {
     Scheduled(Scheduled),
 }
 
+impl Event<'_> {
+    /// The client has hung up, and has no connection of its own on which to pass that on.
+    pub const ABANDONED: Self = Self::Failed { reason: CLOSED_BY_CLIENT, error: None };
+}
+
 /// What is left of a session.
 pub struct Ending {
     pub client: Client,
@@ -61,7 +66,7 @@ pub struct Ending {
 impl Session {
     pub(crate) fn handle_event(&mut self, event: Event, cx: &mut Context) {
         match event {
-            Event::ClientEof => self.handle_client_eof(cx.now),
+            Event::ClientEof => self.life.note_eof(self.asked_at(), cx.now),
             Event::ServerEof => self.handle_server_eof(cx),
             Event::Failed { reason, error } => {
                 let is_clear = self.pipeline.has_sent_nothing() && !self.frames.has_begun();
@@ -161,8 +166,8 @@ impl Session {
         if !self.pipeline.counts_replies() {
             return self.life.eof_at().filter(|_| self.has_sent_all());
         }
-        let head = self.awaited()?;
-        let unsent = if !self.has_sent_all() || head.is_internal() {
+        let asked_at = self.asked_at()?;
+        let unsent = if !self.has_sent_all() || self.pipeline.awaits_internal() {
             Unsent::Commands
         } else if self.pipeline.ttls.is_some()
             || self.pipeline.copies.is_some()
@@ -172,7 +177,7 @@ impl Session {
         } else {
             Unsent::Nothing
         };
-        self.life.hang_up_at(head, self.is_blocked(), unsent)
+        self.life.hang_up_at(asked_at, self.is_blocked(), unsent)
     }
 
     #[inline]
@@ -198,12 +203,6 @@ impl Session {
         if is_idle && !self.life.expects_input() && self.pipeline.counts_replies() {
             self.end_of_own_accord();
         }
-    }
-
-    fn handle_client_eof(&mut self, now: Instant) {
-        let Self { life, pipeline, frames, output, .. } = self;
-        let is_silent = !(frames.has_begun() || output.is_full());
-        life.note_eof(pipeline.in_flight.front().filter(|_| is_silent), now);
     }
 
     fn handle_server_eof(&mut self, cx: &mut Context) {
@@ -287,12 +286,18 @@ impl Session {
         }
     }
 
-    /// The command that the server could be answering and is not.
-    fn awaited(&self) -> Option<&Pending> {
-        self.pipeline
-            .in_flight
-            .front()
-            .filter(|_| !(self.frames.has_begun() || self.output.is_full()))
+    /// When the command was sent that the server could be answering and is not, on any connection.
+    fn asked_at(&self) -> Option<Instant> {
+        let own = self.pipeline.in_flight.front().map(|head| head.sent_at);
+        let asked_at = own.or_else(|| self.runner.relayed_at());
+        asked_at.filter(|_| !(self.frames.has_begun() || self.output.is_full()))
+    }
+
+    /// Since when the client has waited for a reply. It does not wait for a scheduled procedure.
+    pub(crate) fn client_waits_since(&self) -> Option<Instant> {
+        let mut in_flight = self.pipeline.in_flight.iter();
+        let first = in_flight.find(|it| !it.is_internal() || it.handling == Handling::Preparing);
+        first.map(|it| it.sent_at).or(self.input.pause.and(self.life.active_at()))
     }
 
     fn has_sent_all(&self) -> bool {

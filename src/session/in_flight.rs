@@ -204,6 +204,17 @@ impl InFlight {
         }
     }
 
+    /// Has the replies to such commands inspected, among the last `count`.
+    #[cold]
+    pub fn inspect_last(&mut self, count: usize, is_wanted: impl Fn(&Spec) -> bool) {
+        for pending in self.pending.iter_mut().rev().take(count) {
+            let is_relayed = matches!(pending.handling, Handling::Relay | Handling::Track);
+            if is_relayed && is_wanted(pending.spec) {
+                pending.handling = Handling::Inspect;
+            }
+        }
+    }
+
     pub fn restart_clocks(&mut self, at: Instant) {
         self.pending.iter_mut().for_each(|pending| pending.sent_at = at);
     }

@@ -265,7 +265,7 @@ impl Judge<'_> {
             return Ok(());
         };
         // Its next WAIT is exact without any of this only if all its writes take one connection.
-        (self.pipeline.durability.has_waited, self.pipeline.state.is_pinned) = (true, true);
+        self.pipeline.state.is_pinned = true;
         if self.pipeline.durability.is_elsewhere || self.pipeline.durability.is_lost {
             self.wait_until_settled()?;
         }

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use super::in_flight::Pending;
 use crate::resp::ProtocolError;
 
 /// A client that closes after waiting this long for a reply has given up. One that closes sooner has
@@ -115,10 +114,9 @@ impl Life {
         self.active_at = Some(now);
     }
 
-    /// `awaited` is the command that the server has yet to begin answering.
-    pub fn note_eof(&mut self, awaited: Option<&Pending>, now: Instant) {
-        let has_given_up =
-            awaited.is_some_and(|head| now >= self.silent_since(head) + GIVES_UP_AFTER);
+    /// `asked_at` is when the command was sent that the server has yet to begin answering.
+    pub fn note_eof(&mut self, asked_at: Option<Instant>, now: Instant) {
+        let has_given_up = asked_at.is_some_and(|at| now >= self.silent_since(at) + GIVES_UP_AFTER);
         self.eof.get_or_insert((now, has_given_up));
     }
 
@@ -137,8 +135,13 @@ impl Life {
         }
     }
 
-    /// When to pass the hang-up on, while the server has yet to begin answering `head`.
-    pub fn hang_up_at(&self, head: &Pending, is_blocked: bool, unsent: Unsent) -> Option<Instant> {
+    /// When to pass the hang-up on, while the server has yet to begin answering a command.
+    pub fn hang_up_at(
+        &self,
+        asked_at: Instant,
+        is_blocked: bool,
+        unsent: Unsent,
+    ) -> Option<Instant> {
         let grace = match (self.eof, unsent) {
             (None, _) if is_blocked && self.stage == Stage::Draining => DRAIN_GRACE,
             (None, _) => return None,
@@ -146,10 +149,14 @@ impl Life {
             (_, Unsent::FollowUps) if is_blocked => BLOCKED_GRACE,
             _ => SILENT_GRACE,
         };
-        Some(self.silent_since(head) + grace)
+        Some(self.silent_since(asked_at) + grace)
     }
 
-    fn silent_since(&self, head: &Pending) -> Instant {
-        self.active_at.map_or(head.sent_at, |at| at.max(head.sent_at))
+    pub fn active_at(&self) -> Option<Instant> {
+        self.active_at
+    }
+
+    fn silent_since(&self, asked_at: Instant) -> Instant {
+        self.active_at.map_or(asked_at, |at| at.max(asked_at))
     }
 }

@@ -10,7 +10,7 @@ use super::{
     refusal::NumberedErrors,
     state::{ClientState, NextCommand},
     transaction::Transaction,
-    wait::Durability,
+    wait::{Durability, may_be_certain_write},
 };
 use crate::{
     command::{Command, Role, Sharing},
@@ -197,7 +197,9 @@ impl Pipeline {
 
     #[inline]
     pub fn take_request(&mut self, is_shared: bool) -> Request {
-        self.durability.is_elsewhere |= is_shared && self.batch.needs.has_writes;
+        if self.batch.needs.has_writes && self.durability.handle_writes(is_shared) {
+            self.in_flight.inspect_last(self.batch.replies, may_be_certain_write);
+        }
         self.batch.take()
     }
 
@@ -308,7 +310,6 @@ impl Pipeline {
             }
             (Role::Identifies | Role::Wait, _) => Handling::Inspect,
             (role, _) if !(role.is_self_contained() || role == Role::Blocking) => Handling::Inspect,
-            _ if self.durability.looks_at(command.spec) => Handling::Inspect,
             (_, Some(note)) if note.has_claim() => Handling::Inspect,
             (_, Some(_)) => Handling::Track,
             (_, None) => Handling::Relay,

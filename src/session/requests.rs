@@ -220,8 +220,7 @@ impl Session {
         use ScriptRole::{CallFunction, Eval, EvalSha};
         let role = command.spec.role;
         matches!(role, Role::Short | Role::Plain | Role::Script(Eval | EvalSha | CallFunction))
-            && !(held::concerns(command, None, &self.pipeline, cx)
-                || self.pipeline.durability.looks_at(command.spec))
+            && !held::concerns(command, None, &self.pipeline, cx)
     }
 
     #[inline(always)]

@@ -51,8 +51,8 @@ enum Wait {
     Time(Instant),
     /// For this many more replies on the client's own connection.
     Replies(usize),
-    /// For a background session to send this.
-    Relay(Ask),
+    /// Since this time, for a background session to send this.
+    Relay(Instant, Ask),
     Task,
 }
 
@@ -143,6 +143,11 @@ impl Runner {
         preparing.into_iter().chain(scheduled).min()
     }
 
+    /// Since when the next request has waited for replies on another session's connection.
+    pub fn relayed_at(&self) -> Option<Instant> {
+        if let Wait::Relay(at, _) = self.preparing.as_ref()?.wait { Some(at) } else { None }
+    }
+
     #[inline]
     pub fn backlog(&self) -> Backlog {
         self.schedule.as_ref().map_or(Backlog::None, |schedule| schedule.backlog())
@@ -197,7 +202,7 @@ impl Runner {
     ) {
         let Some(preparing) = &mut self.preparing else { return };
         let input = match (std::mem::replace(&mut preparing.wait, Wait::Task), result) {
-            (Wait::Relay(ask), TaskResult::Answered(answers)) => {
+            (Wait::Relay(_, ask), TaskResult::Answered(answers)) => {
                 preparing.take_relayed(ask, answers, pipeline)
             }
             (_, result) => Input::Task(result),
@@ -350,7 +355,7 @@ fn route(mut ask: Ask, pipeline: &mut Pipeline, cx: &mut Context) -> Result<Wait
     let relay = Relay { client: client.id, ask: ask.clone() };
     let scheduled = Scheduled::new(Arc::new(Client { db, ..client.clone() }), cx.now, relay);
     cx.worker.scheduled.push(Scheduled { prefers_own_connection: false, ..scheduled });
-    Ok(Wait::Relay(ask))
+    Ok(Wait::Relay(cx.now, ask))
 }
 
 fn db_of(ask: &Ask, pipeline: &Pipeline) -> Option<u32> {

@@ -254,7 +254,8 @@ impl ClientState {
         self.is_pinned |= reply.is_error() && hello.name.is_some();
         let Some((user, password)) = hello.login else { return };
         if !reply.is_error() {
-            let credentials = Credentials { user: user.into(), password: password.to_vec().into() };
+            let (password, names_user) = (password.to_vec().into(), command.arg_count() > 2);
+            let credentials = Credentials { user: user.into(), password, names_user };
             self.set_login(Some(user), Some(credentials));
         } else if command.spec.role == Role::Hello && !is_plain_failed_login(command, reply) {
             self.set_login(None, None);

@@ -4,7 +4,7 @@
 //! carried the client's last writes, that is asked too, and the client gets the lower answer.
 
 use crate::{
-    command::{Access, Change, Command, Effect, Spec, Success},
+    command::{Change, Command, Effect, Spec, Success},
     resp::Reply,
 };
 
@@ -17,24 +17,36 @@ pub struct Durability {
     pub is_elsewhere: bool,
     /// Some are on a connection that can no longer be asked.
     pub is_lost: bool,
-    /// The client has sent WAIT, and all its writes since take its own connection.
-    pub has_waited: bool,
+    /// The latest writes went to a shared connection.
+    were_shared: bool,
 }
 
 impl Durability {
-    /// Whether it matters that such a command has certainly been replicated, after the earlier ones.
+    /// Call when writes are sent. Returns whether their replies must be given to [`learn`](Self::learn).
     #[inline]
-    pub fn looks_at(&self, spec: &Spec) -> bool {
-        (self.is_lost || (self.is_elsewhere && self.has_waited)) && spec.access == Access::Write
+    pub fn handle_writes(&mut self, are_shared: bool) -> bool {
+        (self.were_shared, self.is_elsewhere) = (are_shared, self.is_elsewhere || are_shared);
+        self.is_in_doubt()
+    }
+
+    /// Replicas that have a write have all earlier ones too, so only its connection need be asked.
+    #[inline]
+    pub fn learn(&mut self, command: &Command, reply: &Reply) {
+        if self.is_in_doubt() && is_certain_write(command, reply) {
+            self.is_lost = false;
+            self.is_elsewhere &= self.were_shared;
+        }
     }
 
     #[inline]
-    pub fn learn(&mut self, command: &Command, reply: &Reply) {
-        if self.looks_at(command.spec) && is_certain_write(command, reply) {
-            self.is_lost = false;
-            self.is_elsewhere &= !self.has_waited;
-        }
+    fn is_in_doubt(&self) -> bool {
+        self.is_lost || (self.is_elsewhere && !self.were_shared)
     }
+}
+
+/// Whether the reply to such a command can prove that it was replicated.
+pub fn may_be_certain_write(spec: &Spec) -> bool {
+    matches!(spec.effect, Effect::Sets | Effect::Updates(_))
 }
 
 /// Whether the reply proves that the command was replicated. That of DEL or a script does not.

@@ -105,18 +105,21 @@ impl Router {
         client: &Client,
         cx: &mut Context,
     ) {
-        let profile = Profile::of(client);
-        let needs_it = |it: &Scheduled| it.is_required && Profile::of(&it.client) == profile;
-        let is_usable = self.connections[own].is_ready() && !self.connections.is_stopped();
-        if is_usable && client.user.is_some() && cx.worker.scheduled.iter().any(needs_it) {
-            let heir = self.background_session(client, cx);
-            if self.clients[heir].connection().is_none() {
-                (self.clients[heir].own, self.connections[own].holder) =
-                    (Own::Held(own), Holder::Client(heir));
-                return;
-            }
-        }
-        self.pool.give_back(own, &mut self.connections, cx);
+        let is_usable = self.connections[own].is_ready() && client.user.is_some();
+        let needs_it = |heir: &ClientId| {
+            let (slot, status) = (&self.clients[*heir], self.clients[*heir].session.status(cx.now));
+            (status.phase, status.backlog) == (Phase::Running, Backlog::Required)
+                && slot.connection().is_none_or(|present| !self.connections[present].is_ready())
+        };
+        let heir = self.background.sessions.get(&Profile::of(client)).copied();
+        let Some(heir) = heir.filter(|heir| is_usable && needs_it(heir)) else {
+            return self.pool.give_back(own, &mut self.connections, cx);
+        };
+        // A login that is still under way may fail.
+        self.clients[heir].connection().inspect(|&present| self.connections.close(present));
+        (self.clients[heir].own, self.clients[heir].unsent) = (Own::Held(own), 0);
+        self.connections[own].holder = Holder::Client(heir);
+        self.clients.mark_changed(heir);
     }
 
     /// A background session keeps its connection only for TTLs, and ends when it has nothing to do.

@@ -206,14 +206,8 @@ impl Router {
         match (slot.lane, slot.connection()) {
             (Some(lane), _) => {
                 // Its later commands would be sent once the lane answers for another client's sake.
-                if slot.session.status(cx.now).is_paused || slot.session.peek_request(cx).is_some()
-                {
-                    self.tell(
-                        id,
-                        Event::Failed { reason: "closed by the client", error: None },
-                        cx,
-                    );
-                }
+                slot.ends_after_lane |= slot.session.status(cx.now).is_paused
+                    || slot.session.peek_request(cx).is_some();
                 self.hang_up_lane_if_deserted(lane, cx)
             }
             _ if slot.retry.is_some() => {}
@@ -226,7 +220,7 @@ impl Router {
                     self.tell(id, Event::HungUp, cx);
                 }
             }
-            _ => self.tell(id, Event::Failed { reason: "closed by the client", error: None }, cx),
+            _ => self.tell(id, Event::ABANDONED, cx),
         }
     }
 
@@ -262,8 +256,8 @@ impl Router {
         } else if !has_client {
             self.background.forget(&profile, id);
         }
-        own.inspect(|&own| self.release_connection(own, &client, cx));
         self.place_procedures(None, cx);
+        own.inspect(|&own| self.release_connection(own, &client, cx));
         self.actions.extend(was_cut_off.then_some(Action::Notice(Notice::ConnectionBroke)));
         if has_client {
             self.actions.push_back(Action::Close(Peer::Client(id)));

@@ -191,19 +191,20 @@ impl Connection {
     pub fn replay(&mut self, profile: Profile) {
         let Profile { is_logged_in, login, was_reset, db, resp3, name, library, library_version } =
             &profile;
-        let login = login.as_ref().map(|it| [&b"AUTH"[..], &it.user, it.password.expose_secret()]);
         let name = name.as_ref().map(|name| [b"SETNAME", name.as_bytes()]);
         if *was_reset {
             self.ask(Step::Confirm, &[b"RESET"]);
         }
         if *resp3 {
+            let login =
+                login.as_ref().map(|it| [&b"AUTH"[..], &it.user, it.password.expose_secret()]);
             let options = login.iter().flatten().chain(name.iter().flatten()).copied();
             self.ask(
                 Step::LogIn,
                 &[&b"HELLO"[..], b"3"].into_iter().chain(options).collect::<Vec<_>>(),
             );
-        } else if let Some(auth) = login {
-            self.ask(Step::LogIn, &auth);
+        } else if let Some(login) = login {
+            self.ask(Step::LogIn, &login.auth_command());
         } else if *is_logged_in {
             self.ask(Step::RequireOpen, &[b"PING"]);
         }

@@ -162,9 +162,13 @@ impl Router {
             else {
                 continue;
             };
-            let patience =
-                if slot.has_client() { self.settings.connect_timeout } else { BACKGROUND_PATIENCE };
-            if cx.now >= since + patience {
+            // An idle client is not closed because one of its TTLs waits for a connection.
+            let deadline = match slot.has_client() {
+                true => (slot.session.client_waits_since())
+                    .map(|at| at.max(since) + self.settings.connect_timeout),
+                false => Some(since + BACKGROUND_PATIENCE),
+            };
+            if deadline.is_some_and(|at| cx.now >= at) {
                 slot.own = Own::None;
                 self.time_out(id, cx);
             }

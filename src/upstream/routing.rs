@@ -59,6 +59,10 @@ impl Router {
         // A session has one request on a lane at most, and nothing may overtake that.
         let needs = match slot.retry {
             _ if slot.lane.is_some() || slot.flushed_at.is_some() => None,
+            _ if slot.ends_after_lane => {
+                self.tell(id, Event::ABANDONED, cx);
+                return false;
+            }
             Some(_) => Some(Needs::default()),
             None => slot.session.peek_request(cx),
         };

@@ -28,6 +28,8 @@ pub struct ClientSlot {
     pub identity: Identity,
     /// The lane that carries its batch at the moment.
     pub lane: Option<LaneId>,
+    /// Its client has given up. It stays only for that batch's replies, which may call for TTLs.
+    pub ends_after_lane: bool,
     /// The lane that WAIT has to ask about its writes.
     pub write_lane: Option<LaneId>,
     /// Reads that a lane has given up. They go before the session's next request.
@@ -121,6 +123,7 @@ impl Clients {
             has_written_on_own: false,
             identity: Identity::NotAsked,
             lane: None,
+            ends_after_lane: false,
             write_lane: None,
             retry: None,
             reads_alone_until: now,

@@ -11,6 +11,8 @@ use crate::{
     trace::Trace,
 };
 
+const TTL_POLICY: &str = "[[ttl]]\nprefix = 'c:'\nttl = '1h'";
+
 /// One worker, on a network without faults.
 struct Rig {
     network: Network<()>,
@@ -20,9 +22,12 @@ struct Rig {
 
 impl Rig {
     fn new(policy: &str, cap: Option<usize>) -> Self {
+        Self::with(ProxyConfig { policy: policy.into(), workers: 1, cap, ..<_>::default() })
+    }
+
+    fn with(proxy: ProxyConfig) -> Self {
         let mut server = Server::new(Setup { product: Product::Redis8, access: Access::Open });
         server.log = Some(Vec::new());
-        let proxy = ProxyConfig { policy: policy.into(), workers: 1, cap, ..<_>::default() };
         let network =
             Network::new(server, &[&proxy], Quality::PERFECT, Rng::with_seed(1), Trace::default());
         Self { network, received: Vec::new(), closed: Vec::new() }
@@ -93,6 +98,10 @@ impl Rig {
             .flat_map(|log| log.drain(..))
             .map(|(_, line)| line)
             .collect()
+    }
+
+    fn has_ttl(&self, key: &str) -> bool {
+        self.network.server.keyspace.databases[0][key].expiry.is_some()
     }
 
     fn stall(&mut self, connection: usize) {
@@ -182,6 +191,15 @@ fn a_wait_whose_lane_breaks_is_refused_and_its_client_stays() {
     rig.kill(lane);
     assert!(rig.take_received(0).starts_with("-ERR respguard[wait]"));
     assert_eq!(rig.call(0, "SET k 1;WAIT 1 0"), "+OK¶:1¶");
+}
+
+#[test]
+fn wait_needs_no_lane_once_a_later_write_has_taken_the_clients_own_connection() {
+    let mut rig = Rig::busy("");
+    assert!(rig.takes_lane(0, "SET durable 1"));
+    assert!(!rig.takes_lane(0, "SET k 1;GET k"));
+    rig.kill(rig.last_carrier_of("SET durable 1"));
+    assert_eq!(rig.call(0, "WAIT 1 0"), ":1¶");
 }
 
 #[test]
@@ -277,7 +295,7 @@ fn subscribers_never_take_the_last_connection() {
 
 #[test]
 fn a_counter_that_comes_back_while_its_ttl_is_checked_still_gets_one() {
-    let mut rig = Rig::new("[[ttl]]\nprefix = 'c:'\nttl = '1h'", None);
+    let mut rig = Rig::new(TTL_POLICY, None);
     let [first, second] = [rig.connect(), rig.connect()];
     rig.call(first, "INCRBY c:k 1");
     rig.network.operate("DEL c:k");
@@ -286,7 +304,61 @@ fn a_counter_that_comes_back_while_its_ttl_is_checked_still_gets_one() {
     assert_eq!(rig.carriers_of("PTTL c:k").len(), 1);
     assert_eq!(rig.call(second, "INCRBY c:k 1"), ":1¶");
     rig.wait(2000);
-    assert!(rig.network.server.keyspace.databases[0]["c:k"].expiry.is_some());
+    assert!(rig.has_ttl("c:k"));
+}
+
+#[test]
+fn a_counter_whose_client_leaves_before_the_reply_gets_its_ttl_on_that_connection() {
+    let mut rig = Rig::new(TTL_POLICY, None);
+    let client = rig.connect();
+    rig.call(client, "AUTH app app-word");
+    rig.network.operate("ACL SETUSER app resetpass >other");
+    rig.network.send(client, b"INCRBY c:k 1\n");
+    rig.network.hang_up(client, true);
+    rig.wait(2000);
+    assert!(rig.has_ttl("c:k"));
+}
+
+#[test]
+fn a_write_that_a_lane_runs_after_its_client_has_left_gets_its_ttl() {
+    let mut rig = Rig::busy(TTL_POLICY);
+    rig.network.operate("CLIENT PAUSE 5000 WRITE");
+    rig.call(1, "SET k 2");
+    assert!(rig.takes_lane(0, "INCRBY c:k 1"));
+    rig.call(0, "SET later 1");
+    rig.wait(400);
+    rig.network.hang_up(0, false);
+    rig.wait(3000);
+    rig.network.operate("CLIENT UNPAUSE");
+    rig.wait(3000);
+    assert!(rig.has_ttl("c:k") && rig.carriers_of("SET later 1").is_empty());
+}
+
+#[test]
+fn an_idle_client_is_not_closed_because_its_ttl_waits_for_a_connection() {
+    let mut rig = Rig::new(TTL_POLICY, Some(1));
+    let [counter, watcher] = [rig.connect(), rig.connect()];
+    rig.call(counter, "INCRBY c:k 1");
+    rig.call(watcher, "WATCH k");
+    rig.wait(8000);
+    rig.call(watcher, "UNWATCH");
+    rig.wait(2000);
+    assert!(rig.has_ttl("c:k") && rig.closed.is_empty());
+}
+
+#[test]
+fn a_delete_whose_copy_a_pause_holds_is_dropped_with_its_client() {
+    let mut rig = Rig::with(ProxyConfig { workers: 1, has_undo: true, ..<_>::default() });
+    let client = rig.connect();
+    rig.call(client, "SET plain:b:0 1;MULTI");
+    rig.network.operate("CLIENT PAUSE 1000 ALL");
+    rig.call(client, "DEL plain:b:0;EXEC");
+    rig.wait(400);
+    rig.network.hang_up(client, false);
+    rig.wait(400);
+    rig.network.operate("CLIENT UNPAUSE");
+    rig.wait(400);
+    assert!(rig.carriers_of("DEL plain:b:0").is_empty());
 }
 
 /// Replies take the fast path only between samples, which become rare after a few hundred commands.

@@ -238,6 +238,9 @@ impl Twin {
             connection.transaction.is_some() || connection.is_subscriber();
         let may_lack_look_up =
             self.is_uncounted || (needs_second_connection && conditions.may_lack_connection());
+        let is_look_up_busy = needs_second_connection
+            && error.starts_with("BUSY")
+            && conditions.busy.reaches(sent.at);
         let is_allowed = match sent.name() {
             // Whether the server has this script depends on the other clients.
             "EVALSHA" if !(got.starts_with(b"-") || got.is_empty()) => {
@@ -260,15 +263,14 @@ impl Twin {
                         || error.contains("the client closed its side"))
             }
             "WAIT" => from("wait"),
+            // The server refuses these to a subscriber anyway, with another error.
+            "SCRIPT" | "EVAL" => is_look_up_busy,
             "DEL" | "GETDEL" | "RENAME" => {
                 // The look-up needs the same right to the database as the command.
                 let lacks_right = connection.user == Some(User::Tenant)
                     && connection.db == 0
                     && error.contains("may not run");
                 let follows_rename = connection.transaction.is_some() && error.contains("renames");
-                let is_look_up_busy = needs_second_connection
-                    && error.starts_with("BUSY")
-                    && conditions.busy.reaches(sent.at);
                 is_look_up_busy
                     || from("undo")
                         && (may_lack_look_up
@@ -288,6 +290,10 @@ impl Twin {
 impl Sent {
     pub fn name(&self) -> &str {
         self.line.split(' ').next().unwrap()
+    }
+
+    pub fn is_plain(&self) -> bool {
+        matches!(self.name(), "GET" | "EXISTS" | "SET" | "INCRBY" | "DEL" | "RPUSH" | "PING")
     }
 
     /// Whether the command, if it is queued, breaks the framing of EXEC's reply or changes the user.

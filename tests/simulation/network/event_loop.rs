@@ -152,6 +152,7 @@ impl<A> Network<A> {
             Remote::Client(_) => socket.from_proxy.is_over,
             Remote::Server(at) => self.server.connections[at].closed.is_some(),
         };
+        socket.has_crossed_end |= socket.to_proxy.is_closed && !socket.to_proxy.is_over;
         let (pipe, remote) = (&mut socket.from_proxy, socket.remote);
         let fails = pipe.is_closed || (is_reset && self.rng.bool());
         self.workers[socket.worker].transmit(peer, self.now, |bytes| {

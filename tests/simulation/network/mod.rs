@@ -207,6 +207,11 @@ impl<A> Network<A> {
         socket.has_failed && !socket.to_proxy.bytes.is_empty()
     }
 
+    /// Whether the proxy sent a client something after it had hung up, and before it learned that.
+    pub fn has_crossed_end(&self, client: usize) -> bool {
+        self.sockets[self.clients[client]].has_crossed_end
+    }
+
     pub fn worker_of(&self, connection: usize) -> usize {
         self.sockets[self.connections[connection]].worker
     }

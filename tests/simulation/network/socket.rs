@@ -19,6 +19,8 @@ pub struct Socket {
     pub is_full: bool,
     /// A write of the proxy's has failed.
     pub has_failed: bool,
+    /// The proxy has written to it while the other side's end was on its way.
+    pub has_crossed_end: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,6 +54,7 @@ impl Socket {
             is_paused: false,
             is_full: false,
             has_failed: false,
+            has_crossed_end: false,
         }
     }
 }

@@ -6,6 +6,7 @@ use super::{Alarm, World};
 use crate::{
     model::{Access, User},
     scenario::{Fault, pick},
+    twin::Sent,
 };
 
 impl World<'_> {
@@ -109,9 +110,11 @@ impl World<'_> {
         self.invite(time);
     }
 
-    /// A client that has had no reply yet might be let in or not, so then nothing changes.
+    /// A client that has had no reply yet might be let in or not, so then nothing changes. A known
+    /// limit: under a cap, the same holds until one of its plain commands has been answered.
     fn require_password(&mut self) {
-        let is_certain = self.clients.iter().all(|client| !client.twin.confirmed().is_empty());
+        let is_telling = |sent: &Sent| !self.conditions.is_capped || sent.is_plain();
+        let is_certain = self.clients.iter().all(|it| it.twin.confirmed().iter().any(is_telling));
         if is_certain && self.network.server.setup.access == Access::Open {
             let password = User::Default.first_password();
             self.network.operate(&format!("CONFIG SET requirepass {password}"));

@@ -106,7 +106,8 @@ impl World<'_> {
         let (now, server) = (self.network.now, &self.network.server);
         let has_left = |number: usize| {
             let client = &self.clients[number];
-            let delay = if client.has_given_up { HANG_UP_DELAY } else { HANG_UP_GRACE };
+            let was_silent = client.has_given_up && !self.network.has_crossed_end(number);
+            let delay = if was_silent { HANG_UP_DELAY } else { HANG_UP_GRACE };
             client.hung_up_at.is_some_and(|at| at > self.ledger.paused_at && at + delay < now)
         };
         let has_patient_client = |&lane: &usize| {

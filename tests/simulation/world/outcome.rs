@@ -85,12 +85,9 @@ impl World<'_> {
         let has_failed =
             self.network.workers[self.clients[number].worker].counters().ttls_failed > 0;
         // A client's own connection stays logged in, and is free for TTLs unless it has state.
-        let is_simple = |sent: &Sent| {
-            matches!(sent.name(), "GET" | "EXISTS" | "SET" | "INCRBY" | "DEL" | "RPUSH" | "PING")
-        };
         let keeps_login = self.scenario.faults == [Fault::ChangePassword]
             && !(self.conditions.is_capped || self.conditions.has_lost_connection)
-            && twin.sent().iter().skip(2).all(is_simple);
+            && twin.sent().iter().skip(2).all(Sent::is_plain);
         let may_lack_connection = self.conditions.may_lack_connection() && !keeps_login;
         // A TTL may be missing only for a reason, and then the proxy must have said so.
         let may_fail = twin.may_be_uncounted()
