@@ -78,8 +78,7 @@ impl<'a> Line<'a> {
     /// A string if the bytes are UTF-8, and otherwise `{"hex":"..."}`.
     #[inline]
     pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        // Without an early exit the compiler checks many bytes at a time.
-        if bytes.iter().fold(true, |plain, &byte| plain & is_plain(byte)) {
+        if are_plain(bytes) {
             self.raw(b"\"").raw(bytes).raw(b"\"")
         } else if let Ok(text) = str::from_utf8(bytes) {
             self.raw(printable_json(&text).as_bytes())
@@ -98,7 +97,13 @@ pub fn count_lines(records: &[u8]) -> u64 {
     memchr::memchr_iter(b'\n', records).count() as u64
 }
 
+/// Whether the bytes need no escape. It checks eight at a time, the last of them perhaps twice.
 #[inline(always)]
-fn is_plain(byte: u8) -> bool {
-    (b' '..=b'~').contains(&byte) & (byte != b'"') & (byte != b'\\')
+fn are_plain(bytes: &[u8]) -> bool {
+    let is_plain = |&byte: &u8| (b' '..=b'~').contains(&byte) & (byte != b'"') & (byte != b'\\');
+    let check = |chunk: &[u8; 8]| chunk.iter().fold(true, |plain, byte| plain & is_plain(byte));
+    match bytes.last_chunk() {
+        Some(last) => check(last) && bytes.as_chunks().0.iter().all(check),
+        None => bytes.iter().all(is_plain),
+    }
 }

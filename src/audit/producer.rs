@@ -13,7 +13,7 @@ use super::{
     undeclared::{UndeclaredKeys, may_use_undeclared_keys},
 };
 use crate::{
-    command::{Command, Effect, Expiry, Keys, Role},
+    command::{Command, Effect, Expiry, Role},
     guard::{Client, Injection, shape, write_shape},
     resp::Reply,
     session::Exchange,
@@ -251,10 +251,7 @@ pub fn unix_millis(time: SystemTime) -> i64 {
 /// Stops once the buffer is longer than `limit`, since the caller then writes the keys another way.
 #[inline(always)]
 fn write_keys(line: &mut Line, command: &Command, shape: &mut Option<String>, limit: usize) {
-    // Most commands have one key, and the general iterator would cost more than writing it.
-    if let (Keys::Range { first: 1, last: 1, .. }, None, Some(key)) =
-        (command.spec.keys, &shape, command.arg(1))
-    {
+    if let Some(key) = command.arg(1).filter(|_| command.spec.has_one_key() && shape.is_none()) {
         line.raw(b",\"keys\":[").bytes(&key[..key.len().min(MAX_RECORD)]).raw(b"]");
         return;
     }

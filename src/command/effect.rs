@@ -69,6 +69,7 @@ impl<'a> Command<'a> {
         let Some(change) = change else { return };
         let key = match (keys, reply) {
             (Which::First, _) => self.first_key(),
+            (Which::All, _) if self.spec.has_one_key() => self.first_key(),
             (Which::Second, _) => self.keys().nth(1),
             (Which::NamedInReply, Some(reply)) => {
                 let named = reply.elements().next().and_then(|name| name.bulk());

@@ -2,7 +2,15 @@
 
 use std::ops::Range;
 
-use super::{Command, Keys, options::SORT_OPTIONS};
+use super::{Command, Keys, Spec, options::SORT_OPTIONS};
+
+impl Spec {
+    /// Most commands have, and finding it alone costs far less than iterating over keys.
+    #[inline]
+    pub fn has_one_key(&self) -> bool {
+        matches!(self.keys, Keys::Range { first: 1, last: 1, .. })
+    }
+}
 
 impl<'a> Command<'a> {
     pub fn keys(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
@@ -10,12 +18,11 @@ impl<'a> Command<'a> {
         self.key_positions().filter_map(move |index| request.arg(index))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn first_key(&self) -> Option<&'a [u8]> {
         match self.spec.keys {
             Keys::Range { first, .. } => self.arg(first.into()),
-            Keys::Counted { count, step } => self.arg(self.counted_keys(count, step).next()?),
-            _ => self.keys().next(),
+            _ => self.find_first_key(),
         }
     }
 
@@ -59,6 +66,14 @@ impl<'a> Command<'a> {
         };
         let run = (run.start..run.end.min(count)).step_by(step.into());
         lone.filter(|&index| index < count).into_iter().chain(run)
+    }
+
+    #[inline(never)]
+    fn find_first_key(&self) -> Option<&'a [u8]> {
+        match self.spec.keys {
+            Keys::Counted { count, step } => self.arg(self.counted_keys(count, step).next()?),
+            _ => self.keys().next(),
+        }
     }
 
     /// The arguments that the count at position `at` covers, with `step` of them for each key.

@@ -78,6 +78,7 @@ impl<'a> Command<'a> {
         })
     }
 
+    #[inline]
     pub fn integer(&self, index: usize) -> Option<i64> {
         resp::parse_integer(self.arg(index)?)
     }

@@ -229,20 +229,18 @@ impl<'a> Command<'a> {
     fn set_options_from(&self, mut at: usize) -> Option<SetOptions> {
         let mut options = SetOptions::default();
         while at < self.arg_count() {
-            if let Some(expiry) = self.expiry_option(at) {
-                options.expiry = expiry;
-                at += usize::from(expiry.is_set());
-            } else if self.is_option(at, "NX") {
-                options.condition = Condition::IfAbsent;
-            } else if self.is_option(at, "XX") {
-                options.condition = Condition::IfPresent;
-            } else if self.is_option(at, "GET") {
-                options.returns_old = true;
-            } else if self.is_any_option(at, &["IFEQ", "IFNE", "IFDEQ", "IFDNE"]) {
-                options.condition = Condition::ByValue;
-                at += 1;
-            } else {
-                return None;
+            match self.option_name(at, &mut [0; 8]) {
+                b"NX" => options.condition = Condition::IfAbsent,
+                b"XX" => options.condition = Condition::IfPresent,
+                b"GET" => options.returns_old = true,
+                b"IFEQ" | b"IFNE" | b"IFDEQ" | b"IFDNE" => {
+                    options.condition = Condition::ByValue;
+                    at += 1;
+                }
+                name => {
+                    options.expiry = self.expiry_named(name, at)?;
+                    at += usize::from(options.expiry.is_set());
+                }
             }
             at += 1;
         }
@@ -264,19 +262,34 @@ impl<'a> Command<'a> {
     }
 
     fn expiry_option(&self, at: usize) -> Option<Expiry> {
-        // This spares NX, XX and GET the comparisons.
-        self.arg(at)?.first().filter(|&letter| matches!(letter | 0x20, b'e' | b'p' | b'k'))?;
-        let is = |option| self.is_option(at, option);
-        match () {
-            () if is("EX") => self.time(at + 1, 1000, Expiry::In),
-            () if is("PX") => self.time(at + 1, 1, Expiry::In),
-            () if is("EXAT") => self.time(at + 1, 1000, Expiry::At),
-            () if is("PXAT") => self.time(at + 1, 1, Expiry::At),
-            () if is("KEEPTTL") => Some(Expiry::Keep),
-            () => is("PERSIST").then_some(Expiry::Persist),
+        self.expiry_named(self.option_name(at, &mut [0; 8]), at)
+    }
+
+    #[inline(always)]
+    fn expiry_named(&self, name: &[u8], at: usize) -> Option<Expiry> {
+        match name {
+            b"EX" => self.time(at + 1, 1000, Expiry::In),
+            b"PX" => self.time(at + 1, 1, Expiry::In),
+            b"EXAT" => self.time(at + 1, 1000, Expiry::At),
+            b"PXAT" => self.time(at + 1, 1, Expiry::At),
+            b"KEEPTTL" => Some(Expiry::Keep),
+            b"PERSIST" => Some(Expiry::Persist),
+            _ => None,
         }
     }
 
+    /// The argument as Redis compares it, for options that are shorter than `buffer`.
+    #[inline(always)]
+    fn option_name<'b>(&self, at: usize, buffer: &'b mut [u8; 8]) -> &'b [u8] {
+        let (arg, mut length) = (self.arg(at).unwrap_or_default(), 0);
+        while length < arg.len().min(buffer.len()) && arg[length] != 0 {
+            buffer[length] = arg[length].to_ascii_uppercase();
+            length += 1;
+        }
+        &buffer[..length]
+    }
+
+    #[inline(always)]
     fn time(&self, at: usize, unit_millis: i64, expiry: fn(i64) -> Expiry) -> Option<Expiry> {
         self.integer(at)?.checked_mul(unit_millis).map(expiry)
     }

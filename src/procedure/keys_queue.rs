@@ -65,10 +65,11 @@ impl WalkQueue {
 }
 
 impl Place {
-    /// A walk waits while `at_once` others run, or one for an equal request does.
+    /// A walk waits while `at_once` others run on its node, or one for an equal request does.
     pub fn poll(&mut self, at_once: usize) -> Turn {
         let walks = self.queue.0.lock();
         let earlier = walks.iter().take_while(|walk| !Arc::ptr_eq(walk, &self.walk));
+        let earlier = earlier.filter(|walk| walk.request.node == self.walk.request.node);
         let must_wait = earlier.clone().count() >= at_once.max(1)
             || earlier.clone().any(|walk| walk.request == self.walk.request);
         let mut state = self.walk.state.lock();

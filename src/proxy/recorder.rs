@@ -129,9 +129,12 @@ impl FindingSink for Recorder {
     fn occurrence(&mut self, occurrence: &Occurrence) {
         let (time, mut due) = (*self.time.get_or_insert_with(SystemTime::now), None);
         self.outputs.telemetry.findings.record(occurrence, time, |finding| {
-            due = (finding.count == 10u64.pow(finding.count.ilog10())).then(|| finding.clone());
+            let count = finding.count;
+            if count == 1 || (count.is_multiple_of(10) && count == 10u64.pow(count.ilog10())) {
+                due = Some(Box::new(finding.clone()));
+            }
         });
-        due.iter().filter(|finding| self.outputs.may_log(finding)).for_each(log);
+        due.as_deref().into_iter().filter(|finding| self.outputs.may_log(finding)).for_each(log);
     }
 
     fn defer(&mut self, check: DeferredCheck) {

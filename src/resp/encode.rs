@@ -21,12 +21,17 @@ pub fn encoded(words: &[impl AsRef<[u8]>]) -> BytesMut {
 }
 
 /// Appends a line such as `*3` or `$5`.
+#[inline]
 pub fn encode_header(out: &mut BytesMut, kind: u8, length: usize) {
+    if length < 10 {
+        return out.extend_from_slice(&[kind, b'0' + length as u8, b'\r', b'\n']);
+    }
     out.put_u8(kind);
     out.extend_from_slice(itoa::Buffer::new().format(length).as_bytes());
     out.extend_from_slice(b"\r\n");
 }
 
+#[inline]
 pub fn encode_bulk(out: &mut BytesMut, payload: &[u8]) {
     encode_header(out, b'$', payload.len());
     out.extend_from_slice(payload);

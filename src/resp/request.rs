@@ -54,6 +54,7 @@ impl<'a> Request<'a> {
     }
 
     /// Appends the request to `out`, with more arguments at its end.
+    #[inline]
     pub fn encode_extended(&self, more: &[&[u8]], out: &mut BytesMut) {
         let header = self.bytes.iter().position(|&byte| byte == b'$').unwrap_or_default();
         encode_header(out, b'*', self.arg_count() + more.len());

@@ -66,7 +66,7 @@ pub struct Ending {
 impl Session {
     pub(crate) fn handle_event(&mut self, event: Event, cx: &mut Context) {
         match event {
-            Event::ClientEof => self.life.note_eof(self.asked_at(), cx.now),
+            Event::ClientEof => self.life.note_eof(self.asked_at().is_some(), cx.now),
             Event::ServerEof => self.handle_server_eof(cx),
             Event::Failed { reason, error } => {
                 let is_clear = self.pipeline.has_sent_nothing() && !self.frames.has_begun();
@@ -148,7 +148,10 @@ impl Session {
     pub(super) fn wants_requests(&self) -> bool {
         let may_wait = match self.input.pause {
             Some(Pause::Delayed { .. }) => true,
-            Some(_) => !self.pipeline.state.is_logged_in,
+            // A blocked client is read so that its hang-up is noticed.
+            Some(_) => {
+                !(self.pipeline.state.is_logged_in && (self.output.is_full() || self.is_blocked()))
+            }
             None => false,
         };
         let is_full = (may_wait && self.input.len() > HIGH_WATER)
@@ -198,7 +201,7 @@ impl Session {
         let is_idle = self.is_settled() && self.has_sent_all() && !self.frames.has_begun();
         let is_drained = self.life.stage == Stage::Draining && self.is_between_requests();
         if is_idle && (is_drained || !self.life.takes_requests()) {
-            self.life.note_eof(None, cx.now);
+            self.life.note_eof(false, cx.now);
         }
         if is_idle && !self.life.expects_input() && self.pipeline.counts_replies() {
             self.end_of_own_accord();
@@ -297,7 +300,7 @@ impl Session {
     pub(crate) fn client_waits_since(&self) -> Option<Instant> {
         let mut in_flight = self.pipeline.in_flight.iter();
         let first = in_flight.find(|it| !it.is_internal() || it.handling == Handling::Preparing);
-        first.map(|it| it.sent_at).or(self.input.pause.and(self.life.active_at()))
+        first.map(|it| it.sent_at).or(self.input.pause.and(self.life.client_active_at))
     }
 
     fn has_sent_all(&self) -> bool {

@@ -25,8 +25,10 @@ pub struct Life {
     pub stage: Stage,
     /// When the client closed its side, and whether it had given up waiting.
     eof: Option<(Instant, bool)>,
-    /// When a byte last came from either side, or went to the client.
-    active_at: Option<Instant>,
+    /// When a byte last came from the client or went to it.
+    pub client_active_at: Option<Instant>,
+    /// When a byte last came from the server, perhaps for the proxy's own sake.
+    pub server_active_at: Option<Instant>,
     pub commands: u64,
     pub is_established: bool,
     /// It has ended for want of a server.
@@ -54,9 +56,10 @@ pub enum Phase {
     /// The server should see the client hang up. That ends a command that is blocked or paused, which
     /// would otherwise take a job that nobody receives, or run beside its retry.
     HangingUp,
-    /// With whether the client has yet to be sent its last replies.
     Ended {
+        /// The client has yet to be sent its last replies.
         has_output: bool,
+        has_failed: bool,
     },
 }
 
@@ -103,20 +106,16 @@ impl Life {
     #[inline]
     pub fn phase(&self, hangs_up: bool, has_output: bool) -> Phase {
         match self.stage {
-            Stage::Ended(_) => Phase::Ended { has_output },
+            Stage::Ended(_) => Phase::Ended { has_output, has_failed: self.has_failed },
             _ if hangs_up => Phase::HangingUp,
             _ => Phase::Running,
         }
     }
 
-    #[inline]
-    pub fn note_activity(&mut self, now: Instant) {
-        self.active_at = Some(now);
-    }
-
-    /// `asked_at` is when the command was sent that the server has yet to begin answering.
-    pub fn note_eof(&mut self, asked_at: Option<Instant>, now: Instant) {
-        let has_given_up = asked_at.is_some_and(|at| now >= self.silent_since(at) + GIVES_UP_AFTER);
+    /// With `is_waiting`, the server has yet to begin answering a command.
+    pub fn note_eof(&mut self, is_waiting: bool, now: Instant) {
+        let has_given_up =
+            is_waiting && self.client_active_at.is_some_and(|at| now >= at + GIVES_UP_AFTER);
         self.eof.get_or_insert((now, has_given_up));
     }
 
@@ -145,18 +144,12 @@ impl Life {
         let grace = match (self.eof, unsent) {
             (None, _) if is_blocked && self.stage == Stage::Draining => DRAIN_GRACE,
             (None, _) => return None,
-            (Some((_, true)), _) | (_, Unsent::Nothing) => Duration::ZERO,
+            (_, Unsent::Nothing) => Duration::ZERO,
             (_, Unsent::FollowUps) if is_blocked => BLOCKED_GRACE,
+            (Some((_, true)), _) => GIVES_UP_AFTER,
             _ => SILENT_GRACE,
         };
-        Some(self.silent_since(asked_at) + grace)
-    }
-
-    pub fn active_at(&self) -> Option<Instant> {
-        self.active_at
-    }
-
-    fn silent_since(&self, asked_at: Instant) -> Instant {
-        self.active_at.map_or(asked_at, |at| at.max(asked_at))
+        let active_at = self.client_active_at.max(self.server_active_at);
+        Some(active_at.map_or(asked_at, |at| at.max(asked_at)) + grace)
     }
 }

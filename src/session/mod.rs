@@ -140,7 +140,7 @@ impl Session {
     /// Takes the next bytes of the replies to its requests, and of what its own connection pushes.
     #[inline]
     pub(crate) fn handle_replies(&mut self, bytes: &[u8], cx: &mut Context) {
-        self.life.note_activity(cx.now);
+        self.life.server_active_at = Some(cx.now);
         let Self { frames, pipeline, output, runner, traffic, addresses, .. } = self;
         let addresses = addresses.as_deref();
         let mut receiver = Receiver { frames, pipeline, output, runner, traffic, addresses };
@@ -194,7 +194,7 @@ impl Session {
         if sent > 0 {
             self.output.advance(sent);
             self.traffic.bytes_out += sent as u64;
-            self.life.note_activity(now);
+            self.life.client_active_at = Some(now);
         }
     }
 

@@ -89,13 +89,17 @@ impl Receiver<'_> {
                 break;
             };
             let reply = Reply::new(&bytes[length..length + size]);
+            let timed = &TimedReply { reply, latency };
             if pending.handling == Handling::Track {
                 pending.reread(request, cx, |command, cx| {
-                    self.outcomes().note_ttls(command, pending, Some(&reply), cx)
+                    self.outcomes().note_ttls(command, pending, Some(&reply), cx);
+                    let sent = Sent { client: self.pipeline.client(), pending, request };
+                    sent.report_answered(Some(command), timed, cx);
                 });
+            } else {
+                let sent = Sent { client: self.pipeline.client(), pending, request };
+                sent.report_answered(None, timed, cx);
             }
-            let sent = Sent { client: self.pipeline.client(), pending, request };
-            sent.report_answered(&TimedReply { reply, latency }, cx);
             (count, length) = (count + 1, length + size);
         }
         in_flight.discard(count);

@@ -34,58 +34,66 @@ impl<'a> Sent<'a> {
         let latency = cx.now.saturating_duration_since(self.pending.sent_at);
         let Some(&reply) = reply else {
             if self.is_audited(cx) {
-                self.report_in_full((None, latency), false, None, cx);
+                self.pending.reread(self.request, cx, |command, cx| {
+                    self.report_in_full(command, (None, latency), false, None, cx)
+                });
             }
             return;
         };
         cx.worker.counters.error_replies += u64::from(reply.is_error());
         cx.worker.counters.count_latency(latency, u32::from(!self.pending.may_block));
-        self.report_answered(&TimedReply { reply, latency }, cx);
+        self.report_answered(None, &TimedReply { reply, latency }, cx);
     }
 
-    /// Like [`report`](Self::report), for a caller that counts the reply itself.
+    /// Like [`report`](Self::report), for a caller that counts the reply itself, and that may have
+    /// read the command again already.
     #[inline(always)]
-    pub fn report_answered(self, timed: &TimedReply, cx: &mut Context) {
+    pub fn report_answered(self, command: Option<&Command>, timed: &TimedReply, cx: &mut Context) {
         let pending = self.pending;
         let judged = cx.policy.concerns_reply(pending.spec, timed)
             || pending.decision.as_ref().is_some_and(|decision| decision.plan.watch_reply);
         let is_large = timed.reply.size.max(pending.size as usize) >= ALWAYS_SAMPLED;
         let weight = if is_large { Some(1) } else { cx.worker.draw_sample(pending.spec) };
         if judged || weight.is_some() || self.is_audited(cx) {
-            self.report_in_full((Some(timed.reply), timed.latency), judged, weight, cx);
+            let report = |command: &Command, cx: &mut Context| {
+                self.report_in_full(command, (Some(timed.reply), timed.latency), judged, weight, cx)
+            };
+            match command {
+                Some(command) => report(command, cx),
+                None => _ = pending.reread(self.request, cx, report),
+            }
         }
     }
 
     fn report_in_full(
         self,
+        &command: &Command,
         (reply, latency): (Option<Reply>, Duration),
         judged: bool,
         weight: Option<u32>,
         cx: &mut Context,
     ) {
-        self.pending.reread(self.request, cx, |&command, cx| {
-            let mut exchange = self.exchange(command, reply, latency);
-            let late_plan;
-            if let Some(reply) = reply.filter(|_| self.pending.handling != Handling::Refused) {
-                let (client, script, timed) =
-                    (self.client, exchange.script, TimedReply { reply, latency });
-                let input = RuleInput { command, client, now: cx.now, script, db_size: None };
-                if judged {
-                    late_plan = cx.policy.judge_reply(&input, &timed, cx.observer);
-                    exchange.verdict = exchange.verdict.or(late_plan.verdict.as_ref());
-                    exchange.exception = exchange.exception.or(late_plan.exception.as_ref());
-                }
-                if let Some(weight) = weight {
-                    cx.policy.judge_sample(&input, &timed, weight, cx.observer);
-                }
+        let mut exchange = self.exchange(command, reply, latency);
+        let late_plan;
+        if let Some(reply) = reply.filter(|_| self.pending.handling != Handling::Refused) {
+            let (client, script, timed) =
+                (self.client, exchange.script, TimedReply { reply, latency });
+            let input = RuleInput { command, client, now: cx.now, script, db_size: None };
+            if judged {
+                late_plan = cx.policy.judge_reply(&input, &timed, cx.observer);
+                exchange.verdict = exchange.verdict.or(late_plan.verdict.as_ref());
+                exchange.exception = exchange.exception.or(late_plan.exception.as_ref());
             }
             if let Some(weight) = weight {
-                cx.observer.sample(&exchange, weight);
+                cx.policy.judge_sample(&input, &timed, weight, cx.observer);
             }
-            if exchange.is_audited(cx.shared.audit) {
-                cx.observer.command(&exchange);
-            }
-        });
+        }
+        if let Some(weight) = weight {
+            cx.observer.sample(&exchange, weight);
+        }
+        if exchange.is_audited(cx.shared.audit) {
+            cx.observer.command(&exchange);
+        }
     }
 
     fn exchange<'b>(

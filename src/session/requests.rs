@@ -57,7 +57,7 @@ impl Session {
     pub(crate) fn handle_requests(&mut self, bytes: &[u8], cx: &mut Context) {
         cx.worker.counters.bytes_in += bytes.len() as u64;
         self.traffic.bytes_in += bytes.len() as u64;
-        self.life.note_activity(cx.now);
+        self.life.client_active_at = Some(cx.now);
         if !self.life.takes_requests() {
             return;
         } else if !self.input.bytes.is_empty() {
@@ -257,7 +257,14 @@ impl Session {
         let is_behind_held = self.held.as_ref().is_some_and(|held| !held.can_add(command, cx));
         let sent = if is_behind_held { self.send_held_writes(cx) } else { Ok(()) };
         let mut decided = self.decided.take();
-        let decision = sent.and_then(|()| self.judge().decide(command, &mut decided, cx));
+        let mut decision = sent.and_then(|()| self.judge().decide(command, &mut decided, cx));
+        // The held writes came before the delayed command, and must not wait with it.
+        if let (Err(Pause::Delayed { until, .. }), Some(later), Some(_)) =
+            (&decision, &mut decided, &self.held)
+        {
+            later.plan.delay_until = Some(*until);
+            decision = Err(self.send_held_writes(cx).err().unwrap_or(Pause::Unsent));
+        }
         self.decided = decided;
         decision.inspect_err(|&pause| self.input.pause = Some(pause)).ok()
     }

@@ -78,6 +78,9 @@ impl Judge<'_> {
             carried,
         });
         let (db, pipeline) = (self.pipeline.db_of_next_command(), &mut *self.pipeline);
+        if let Some(key) = command.first_key().filter(|_| note.attaches) {
+            cx.shared.ttls.keys.expect(fingerprint(db, key));
+        }
         pipeline.ttls.get_or_insert_default().track(command, note, &pipeline.state.client, db);
         Ok(())
     }

@@ -4,7 +4,7 @@
 //! carried the client's last writes, that is asked too, and the client gets the lower answer.
 
 use crate::{
-    command::{Change, Command, Effect, Spec, Success},
+    command::{Change, Command, Effect, Expiry, Spec},
     resp::Reply,
 };
 
@@ -44,19 +44,20 @@ impl Durability {
     }
 }
 
-/// Whether the reply to such a command can prove that it was replicated.
+/// Whether the server replicates such a command whenever its reply shows a change. Others, such as
+/// SETBIT or a script, may succeed and replicate nothing.
 pub fn may_be_certain_write(spec: &Spec) -> bool {
-    matches!(spec.effect, Effect::Sets | Effect::Updates(_))
+    const UPDATES: [&str; 13] = [
+        "INCR", "INCRBY", "DECR", "DECRBY", "HSET", "HMSET", "HINCRBY", "HDEL", "LPUSH", "RPUSH",
+        "SADD", "SREM", "XADD",
+    ];
+    // A reply that is inspected is held whole, so commands that answer with values are left out.
+    (spec.effect == Effect::Sets && spec.name != "GETSET") || UPDATES.contains(&spec.name)
 }
 
-/// Whether the reply proves that the command was replicated. That of DEL or a script does not.
 fn is_certain_write(command: &Command, reply: &Reply) -> bool {
-    let is_telling = match command.spec.effect {
-        Effect::Sets => true,
-        Effect::Updates(Success::Always) => reply.integer().is_some(),
-        effect => matches!(effect, Effect::Updates(Success::Positive | Success::NotEmpty)),
-    };
     let mut has_changed = false;
     command.for_each_change(Some(reply), |_, change| has_changed |= change != Change::Unclear);
-    is_telling && has_changed
+    // A SET whose expiry has passed writes nothing where there is no key.
+    has_changed && may_be_certain_write(command.spec) && !matches!(command.expiry(), Expiry::At(_))
 }

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::session::{Context, Ending, Event, Phase, Session, TaskResult};
 
-/// How long a client whose session has ended may take over each part of its last replies.
+/// How long a client whose session has failed may take over each part of its last replies.
 const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Router {
@@ -82,10 +82,15 @@ impl Router {
 
     #[inline]
     pub(super) fn handle_requests(&mut self, id: ClientId, bytes: &[u8], cx: &mut Context) {
-        let session = &mut self.clients[id].session;
-        match bytes.is_empty() {
-            true => session.handle_event(Event::ClientEof, cx),
-            false => session.handle_requests(bytes, cx),
+        let slot = &mut self.clients[id];
+        if bytes.is_empty() {
+            slot.session.handle_event(Event::ClientEof, cx);
+        } else {
+            slot.session.handle_requests(bytes, cx);
+            // The server sees nothing of a request until all of it has come.
+            let status = slot.session.status(cx.now);
+            slot.is_ahead_of_own |=
+                status.is_idle && !status.is_paused && status.can_run_procedures;
         }
         self.update(id, cx);
     }
@@ -168,7 +173,9 @@ impl Router {
         let before = std::mem::replace(&mut slot.buffered, buffered);
         self.clients.buffered = self.clients.buffered + buffered - before;
         match status.phase {
-            Phase::Ended { has_output } => return self.finish(id, has_output, cx),
+            Phase::Ended { has_output, has_failed } => {
+                return self.finish(id, has_output, has_failed, cx);
+            }
             _ if buffered > cx.shared.limits.client_buffer => {
                 return self.shed(id, "limits.client_buffer", cx);
             }
@@ -225,7 +232,7 @@ impl Router {
     }
 
     /// A slot stays until its client has its last replies.
-    fn finish(&mut self, id: ClientId, has_output: bool, cx: &mut Context) {
+    fn finish(&mut self, id: ClientId, has_output: bool, has_failed: bool, cx: &mut Context) {
         let slot = &mut self.clients[id];
         let deadline = *slot.flushed_at.get_or_insert(cx.now) + LAST_WRITE_TIMEOUT;
         slot.lane.take().inspect(|&lane| self.lanes[lane].forget(id));
@@ -240,8 +247,12 @@ impl Router {
             (slot.own, slot.unsent, slot.retry) = (Own::None, 0, None);
         }
         self.release_hold(id);
-        if has_output && cx.now < deadline && !self.connections.is_stopped() {
-            return self.clients.set_timer(id, deadline);
+        if has_output && !self.connections.is_stopped() {
+            if !has_failed {
+                return;
+            } else if cx.now < deadline {
+                return self.clients.set_timer(id, deadline);
+            }
         }
         let slot = self.clients.remove(id);
         if slot.is_reclaimable {

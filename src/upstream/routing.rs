@@ -200,6 +200,10 @@ impl Router {
         slot.is_ahead_of_own = false;
         let request = slot.retry.take().map_or_else(|| slot.session.take_request(false), |it| *it);
         connection.send(request, cx.now);
+        // A long backlog is taken piece by piece, so that the worker's other clients get their turn.
+        if connection.unsent() >= HIGH_WATER {
+            slot.unsent = connection.unsent();
+        }
         self.connections.flush(own);
         true
     }

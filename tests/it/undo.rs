@@ -176,3 +176,13 @@ fn a_watched_transaction_gets_its_copies_after_a_change_of_password() {
     assert_eq!(copy.call("MGET s:a s:b s:kept"), "*3¶$1¶1¶$1¶2¶$-1¶");
     assert!(copy.connect().integer("TTL s:a") > 8000);
 }
+
+#[test]
+fn a_protected_delete_does_not_wait_with_a_delayed_command_behind_it() {
+    let server = Server::start(&[]);
+    let drill = "[[rule]]\nid = 'slow'\naction = 'delay'\ndelay = '1m'\ncommand = 'SET'";
+    let proxy = Proxy::start(&server, &format!("{UNDO}{drill}"), &["--drills"]);
+    server.call("SET s:1 kept");
+    assert_eq!(proxy.connect().send(&["DEL s:1", "SET later 1"]).reply(), ":1¶");
+    assert_eq!(server.call("EXISTS s:1 later"), ":0¶");
+}

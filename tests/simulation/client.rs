@@ -137,6 +137,10 @@ impl Client {
         Some(self.twin.check(&line, conditions))
     }
 
+    pub fn waits_since(&self) -> Duration {
+        self.twin.unconfirmed().first().map_or(self.sent_at, |sent| sent.at)
+    }
+
     pub fn has_partial_line(&self) -> bool {
         !self.unread.is_empty()
     }

@@ -347,6 +347,17 @@ fn an_idle_client_is_not_closed_because_its_ttl_waits_for_a_connection() {
 }
 
 #[test]
+fn a_client_that_has_quit_may_take_its_time_over_its_last_replies() {
+    let mut rig = Rig::new("", None);
+    let client = rig.connect();
+    rig.call(client, &format!("SET large {}", "v".repeat(1_150_000)));
+    rig.network.stall_client(client, Duration::from_secs(30));
+    rig.call(client, "GET large;QUIT");
+    rig.wait(31_000);
+    assert!(rig.take_received(client).ends_with("v¶+OK¶"));
+}
+
+#[test]
 fn a_delete_whose_copy_a_pause_holds_is_dropped_with_its_client() {
     let mut rig = Rig::with(ProxyConfig { workers: 1, has_undo: true, ..<_>::default() });
     let client = rig.connect();

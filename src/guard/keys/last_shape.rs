@@ -1,6 +1,7 @@
 //! Shapes a run of keys such as `user:1`, `user:2` only once.
 
 use super::shape::{READ_OF_KEY, write_shape};
+use crate::guard::fingerprint_of;
 
 /// The shape of the latest key. It saves the work for a key that differs only in a final number.
 #[derive(Debug, Default)]
@@ -8,12 +9,14 @@ pub struct LastShape {
     /// The key without its final number. It is empty for any other key.
     stem: Vec<u8>,
     shape: String,
+    /// A fingerprint of the shape.
+    id: u64,
 }
 
 impl LastShape {
-    /// Gives the same as [`shape`](super::shape()).
+    /// Gives the same as [`shape`](super::shape()), and its fingerprint.
     #[inline]
-    pub fn of(&mut self, key: &[u8]) -> &str {
+    pub fn of(&mut self, key: &[u8]) -> (&str, u64) {
         let is_number = |rest: &[u8]| !rest.is_empty() && rest.iter().all(u8::is_ascii_digit);
         let is_known = !self.stem.is_empty()
             && key.len() <= READ_OF_KEY
@@ -21,11 +24,12 @@ impl LastShape {
         if !is_known {
             self.replace(key);
         }
-        &self.shape
+        (&self.shape, self.id)
     }
 
     fn replace(&mut self, key: &[u8]) {
         write_shape(key, &mut self.shape);
+        self.id = fingerprint_of(self.shape.as_str());
         self.stem.clear();
         let digits = key.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
         let stem = &key[..key.len() - digits];
@@ -51,7 +55,7 @@ mod tests {
             for _ in 0..4 {
                 let end = rng.choice([":7", ":12345678", ":", ":7x", "7", "300", ""]).unwrap();
                 let key = format!("{stem}{end}");
-                assert_eq!(last.of(key.as_bytes()), shape(key.as_bytes()), "{key}");
+                assert_eq!(last.of(key.as_bytes()).0, shape(key.as_bytes()), "{key}");
             }
         }
     }

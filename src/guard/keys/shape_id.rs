@@ -25,8 +25,8 @@ struct Shaper {
 /// The same for all keys of one folded shape.
 pub fn shape_fingerprint(db: Option<u32>, key: &[u8]) -> u64 {
     SHAPER.with_borrow_mut(|Shaper { folder, last, folded }| {
-        let unfolded = last.of(key);
-        let id = fingerprint_of((folder.folds(), db, unfolded));
+        let (unfolded, id) = last.of(key);
+        let id = fingerprint_of((folder.folds(), db, id));
         if folded.len() >= REMEMBERED {
             folded.clear();
         }

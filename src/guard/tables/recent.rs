@@ -37,8 +37,8 @@ pub struct RecentMap<V> {
 
 const SHARDS: usize = 16;
 
-/// Each insert into a large table misses the CPU's cache. In a row of this many, the misses overlap.
-const INSERTS_AT_ONCE: usize = 64;
+/// Each access to a large table misses the CPU's cache. In a row of this many, the misses overlap.
+const ACCESSES_AT_ONCE: usize = 64;
 
 #[derive(Debug)]
 struct Generations<V> {
@@ -46,6 +46,8 @@ struct Generations<V> {
     old: HashMap<u64, V>,
     /// These go into `young` before the shard is next read.
     queued: Vec<(u64, V)>,
+    /// These are about to be read, and are brought into the CPU's cache together.
+    expected: Vec<u64>,
     /// When the young entries become the old ones.
     turns_at: Option<Instant>,
 }
@@ -53,8 +55,8 @@ struct Generations<V> {
 impl<V> RecentMap<V> {
     pub fn new(capacity: usize, lifetime: Duration) -> Self {
         let empty = |_| {
-            let (young, old) = Default::default();
-            Generations { young, old, queued: Vec::new(), turns_at: None }
+            let (young, old, queued, expected) = Default::default();
+            Generations { young, old, queued, expected, turns_at: None }
         };
         let shards = std::array::from_fn(empty).map(Mutex::new);
         Self { shards, shard_capacity: capacity.div_ceil(SHARDS), lifetime }
@@ -62,11 +64,19 @@ impl<V> RecentMap<V> {
 
     pub fn insert(&self, key: u64, value: V, now: Instant) {
         let shard = &mut *self.shards[key as usize % SHARDS].lock();
-        let room = self.shard_capacity.saturating_sub(shard.young.len()).min(INSERTS_AT_ONCE);
+        let room = self.shard_capacity.saturating_sub(shard.young.len()).min(ACCESSES_AT_ONCE);
         if shard.queued.len() >= room || shard.turns_at.is_none_or(|at| now >= at) {
             self.bring_up_to_date(shard, now);
         }
         shard.queued.push((key, value));
+    }
+
+    /// Says that the key will be read soon. That is faster if many are expected at a time.
+    pub fn expect(&self, key: u64) {
+        let expected = &mut self.shards[key as usize % SHARDS].lock().expected;
+        if expected.len() < ACCESSES_AT_ONCE {
+            expected.push(key);
+        }
     }
 
     /// Inserts unless the key is there, and says whether it did. Being found does not renew an entry.
@@ -132,6 +142,9 @@ impl<V> RecentMap<V> {
         for (key, value) in shard.queued.drain(..) {
             shard.young.insert(key, value);
         }
+        for key in shard.expected.drain(..) {
+            std::hint::black_box(shard.young.contains_key(&key) || shard.old.contains_key(&key));
+        }
         let turns_at = *shard.turns_at.get_or_insert_with(|| now + self.lifetime);
         if now >= turns_at {
             let young = std::mem::take(&mut shard.young);
@@ -170,7 +183,7 @@ mod tests {
     #[test]
     fn a_read_sees_the_last_of_any_number_of_inserts() {
         let (map, now) = (RecentMap::new(100_000, Duration::from_secs(10)), start_of_time());
-        for count in [1, 2, INSERTS_AT_ONCE, 3 * INSERTS_AT_ONCE + 1] {
+        for count in [1, 2, ACCESSES_AT_ONCE, 3 * ACCESSES_AT_ONCE + 1] {
             (1..=count).for_each(|value| map.insert(7, value, now));
             assert_eq!((map.remove(7, now), map.get(7, now)), (Some(count), None));
         }

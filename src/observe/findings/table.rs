@@ -1,8 +1,8 @@
 //! The table that workers count findings in.
 
-use std::{cell::RefCell, cmp::Reverse, hash::BuildHasher, sync::Arc, time::SystemTime};
+use std::{cell::RefCell, cmp::Reverse, sync::Arc, time::SystemTime};
 
-use foldhash::{HashMap, quality::RandomState};
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{
@@ -11,7 +11,7 @@ use super::{
     instances,
 };
 use crate::{
-    guard::{Action, LastShape, Occurrence, ShapeFolder},
+    guard::{Action, LastShape, Occurrence, ShapeFolder, fingerprint_of},
     observe::Sender,
 };
 
@@ -25,7 +25,6 @@ pub(super) const MAX_RULES: usize = 2000;
 
 #[derive(Debug, Default)]
 pub struct Findings {
-    hasher: RandomState,
     table: Mutex<FindingTable>,
 }
 
@@ -78,10 +77,10 @@ impl Findings {
         thread_local!(static SHAPE: RefCell<LastShape> = RefCell::default());
         let Occurrence { rule, action, enforced, command, client, .. } = *occurrence;
         let subject = (command, db_of(occurrence), script_of(occurrence));
-        let base = self.hasher.hash_one((action, enforced, subject, Sender::group_of(client)));
+        let base = fingerprint_of((action, enforced, subject, Sender::group_of(client)));
         SHAPE.with_borrow_mut(|last| {
-            let shape = last.of(occurrence.key.unwrap_or_default());
-            let id = self.hasher.hash_one((base, shape));
+            let (shape, shape_id) = last.of(occurrence.key.unwrap_or_default());
+            let id = id_of(base, shape_id);
             let table = &mut *self.table.lock();
             // A shape that has a finding is already folded, so most occurrences skip the folder.
             let known = table.rules.get_mut(&rule.id).and_then(|rule| {
@@ -91,8 +90,8 @@ impl Findings {
             let entry = match known {
                 Some(entry) => entry,
                 None => {
-                    let shape = table.fold(shape, &self.hasher);
-                    let id = self.hasher.hash_one((base, &shape));
+                    let shape = table.fold(shape);
+                    let id = id_of(base, fingerprint_of(shape.as_str()));
                     table.make_room(&rule.id, id);
                     let rule = table.rules.entry(rule.id.clone()).or_default();
                     rule.last = Some(time);
@@ -203,11 +202,11 @@ impl FindingTable {
     }
 
     /// Learns from the shape and returns it folded. A new fold also applies to earlier findings.
-    fn fold(&mut self, shape: &str, hasher: &RandomState) -> String {
+    fn fold(&mut self, shape: &str) -> String {
         let folds = self.folder.folds();
         let folded = self.folder.learn(shape);
         if self.folder.folds() != folds {
-            self.rules.values_mut().for_each(|rule| rule.refold(&self.folder, hasher));
+            self.rules.values_mut().for_each(|rule| rule.refold(&self.folder));
         }
         folded
     }
@@ -240,17 +239,23 @@ impl RuleTable {
     }
 
     /// Merges the findings whose shapes differ only at a position that has just been folded.
-    fn refold(&mut self, folder: &ShapeFolder, hasher: &RandomState) {
+    fn refold(&mut self, folder: &ShapeFolder) {
         let is_stale = |entry: &CountedFinding| {
             entry.finding.shape.as_ref().is_some_and(|shape| folder.refold(shape) != *shape)
         };
         let stale: Vec<_> = self.entries.extract_if(|_, entry| is_stale(entry)).collect();
         for (_, mut entry) in stale {
             entry.finding.refold(folder);
-            let id = hasher.hash_one((entry.base, entry.finding.shape.as_deref().unwrap_or("")));
+            let id =
+                id_of(entry.base, fingerprint_of(entry.finding.shape.as_deref().unwrap_or("")));
             entry.add_to(&mut self.entries, id);
         }
     }
+}
+
+/// Both are hashes already.
+fn id_of(base: u64, shape: u64) -> u64 {
+    base ^ shape
 }
 
 impl VerdictKind {

@@ -53,6 +53,22 @@ fn with_a_frozen_replica_it_gives_zero_and_after_the_thaw_one() {
 }
 
 #[test]
+fn a_write_that_the_server_does_not_replicate_says_nothing_of_those_on_the_lane() {
+    for idle_write in ["SETBIT bits 7 1", "SET gone 1 EXAT 1", "ZINCRBY ranks 0 a", "SADD set a"] {
+        let (primary, replica, proxy) = replicated("");
+        let mut admin = primary.connect();
+        let [mut client, _other] = busy_pair(&proxy, &mut admin, "PING", "SET k v");
+        eventually("the replica has caught up", || {
+            admin.pipeline(&[idle_write, "SET k 0", "WAIT 1 100"])[2] == ":1¶"
+        });
+        replica.signal(Signal::STOP);
+        write_on_lane(&mut client, &mut admin, "INCR order");
+        client.pipeline(&[idle_write, "GET k"]);
+        assert_eq!(client.call("WAIT 1 50"), ":0¶", "{idle_write}");
+    }
+}
+
+#[test]
 fn waitaof_is_as_exact() {
     let server = Server::start(&["appendonly yes", "appendfsync no"]);
     let (proxy, mut admin) = (Proxy::start(&server, "", &[]), server.connect());

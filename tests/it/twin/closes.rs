@@ -185,3 +185,29 @@ fn a_server_that_stops_closes_its_busy_clients() {
     });
     assert_eq!(rests, [""; 3]);
 }
+
+#[test]
+fn the_timeout_spares_a_client_whose_request_is_still_arriving() {
+    let reply = twin(&[TIMEOUT], "", |_, app| {
+        let mut client = app.client(&["PING"]);
+        for piece in encode(&[format!("SET k {}", "v".repeat(1000))]).chunks(100) {
+            client.write(piece);
+            thread::sleep(PAST_THE_TIMEOUT / 10);
+        }
+        client.reply()
+    });
+    assert_eq!(reply, "+OK¶");
+}
+
+#[test]
+fn a_pipeline_that_the_proxy_must_pause_may_be_longer_than_its_buffer() {
+    let config = "[limits]\nclient_buffer = '4mb'\nrequest = '1mb'";
+    let length = twin(&[], config, |server, app| {
+        let mut client = app.client(&["PING"]);
+        let mut lines = vec![format!("RPUSH list {}", "v".repeat(1000)); 20];
+        lines.push("SELECT 0".into());
+        client.write(&encode(&lines).repeat(1000)).replies(21_000);
+        server.call("LLEN list")
+    });
+    assert_eq!(length, ":20000¶");
+}

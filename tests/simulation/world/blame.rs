@@ -8,6 +8,7 @@ use crate::{
     client::{Client, State},
     model::{Cause, Product, User},
     network::CONNECT_TIMEOUT,
+    twin::Sent,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -89,9 +90,16 @@ impl World<'_> {
         if holders.clone().count() >= cap / 2 {
             let until = self.network.now + super::WATCH_PERIOD;
             self.conditions.crowded.hold_until(until);
-            // A known limit: these commands tie a client to its connection before they are sent.
-            let mut sent = holders.flat_map(|client| client.twin.sent());
-            if sent.any(|sent| sent.name() == "WAIT" || sent.name().starts_with("MODULE.")) {
+            // A known limit: these commands tie a client to its connection without leave.
+            let is_tied = |client: &Client| {
+                let is_anonymous = client.twin.connection().user.is_none();
+                client.twin.sent().iter().map(Sent::name).any(|name| {
+                    name == "WAIT"
+                        || name.starts_with("MODULE.")
+                        || (is_anonymous && name == "EVAL")
+                })
+            };
+            if holders.clone().any(is_tied) {
                 self.conditions.overcrowded.hold_until(until);
             }
         }
@@ -113,7 +121,7 @@ impl World<'_> {
     pub(super) fn check_turning_away(&mut self, number: usize) {
         self.note_crowding();
         let (client, conditions) = (&self.clients[number], &self.conditions);
-        let since = client.twin.unconfirmed().first().map_or(client.sent_at, |sent| sent.at);
+        let since = client.waits_since();
         let has_waited = self.network.now >= since + CONNECT_TIMEOUT;
         let is_starved = conditions.is_capped
             && (conditions.is_crowded_for(client, since)
@@ -125,7 +133,13 @@ impl World<'_> {
     }
 
     pub(super) fn check_close(&mut self, number: usize) {
-        let client = &self.clients[number];
+        let (client, since) = (&self.clients[number], self.clients[number].waits_since());
+        // It gets no error if it could take that for the reply to a command that has been sent.
+        if self.network.now >= since + CONNECT_TIMEOUT
+            && self.conditions.is_crowded_for(client, since)
+        {
+            self.ledger.accounts[number].touch = Some(Touch::Lasting);
+        }
         let has_all = !(client.twin.expects_more() || client.has_partial_line());
         let has_asked = client.hung_up_at.is_some() || client.twin.connection().closed.is_some();
         let is_fine =
