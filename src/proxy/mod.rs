@@ -21,6 +21,8 @@ mod proxy_header;
 mod recorder;
 mod server;
 mod socket;
+#[cfg(target_os = "linux")]
+mod splice;
 mod stream;
 mod tasks;
 mod throttle;

@@ -41,6 +41,8 @@ pub struct Io {
     pub registry: Registry,
     /// Every read goes here first, so that an idle client holds no buffer.
     pub buffer: Box<[u8]>,
+    #[cfg(target_os = "linux")]
+    pub splicer: super::splice::Splicer,
     pub closing: ClosingClients,
     /// Sockets that have more to read, and for which no event will come.
     pub unread: Vec<Source>,
@@ -125,10 +127,34 @@ impl Server {
             } else if reads > 0 {
                 cx.now = std::time::Instant::now();
             }
-            let Some(bytes) = socket.read(&mut io.buffer) else { return };
+            #[cfg(target_os = "linux")]
+            if matches!(peer, Peer::Server(connection) if self.splice(connection, io, cx)) {
+                continue;
+            }
+            let Some(bytes) = self.socket(peer).and_then(|it| it.read(&mut io.buffer)) else {
+                return;
+            };
             self.router.handle_input(peer, bytes, cx);
             self.act(io, cx);
         }
+    }
+
+    /// Returns whether any bytes were taken from the connection.
+    #[cfg(target_os = "linux")]
+    #[inline]
+    fn splice(&mut self, connection: ConnectionId, io: &mut Io, cx: &mut Context) -> bool {
+        let splice = |client: crate::upstream::ClientId, most| match (
+            &self.connections[connection.0],
+            &self.clients[client.0],
+        ) {
+            (Some(from), Some((to, _))) => io.splicer.splice(from, to, most),
+            _ => 0,
+        };
+        let moved = self.router.splice(connection, cx, splice);
+        let Some(rest) = io.splicer.take_rest() else { return moved > 0 };
+        self.router.handle_input(Peer::Server(connection), &rest, cx);
+        self.act(io, cx);
+        true
     }
 
     /// Takes the replies that have come on lanes, without waiting for an event.

@@ -100,6 +100,12 @@ impl Socket {
         Some(written)
     }
 
+    /// The socket itself, unless its bytes are encrypted.
+    #[cfg(target_os = "linux")]
+    pub fn plain(&self) -> Option<&socket2::Socket> {
+        self.tls.is_none().then_some(&self.inner)
+    }
+
     pub fn has_tls(&self) -> bool {
         self.tls.is_some()
     }

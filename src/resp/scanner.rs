@@ -56,6 +56,18 @@ impl ReplyScanner {
         self.values.saturating_sub(1)
     }
 
+    /// How many of the next bytes are inside a string, and so need not be scanned.
+    #[inline]
+    pub fn skippable(&self) -> usize {
+        if let Step::Payload(left) = self.step { left.saturating_sub(2) as usize } else { 0 }
+    }
+
+    pub fn skip(&mut self, length: usize) {
+        if let Step::Payload(left) = &mut self.step {
+            *left -= length as u64;
+        }
+    }
+
     fn scan_values(&mut self, input: &[u8]) -> Result<Option<usize>, Garbled> {
         let mut at = 0;
         while self.missing > 0 {

@@ -64,6 +64,21 @@ impl Frames {
         }))
     }
 
+    /// How many of the next bytes would go to the client without a look at them.
+    #[inline]
+    pub fn skippable(&self) -> usize {
+        if self.streams && self.kept.len() == KEPT_OF_STREAMED {
+            self.scanner.skippable()
+        } else {
+            0
+        }
+    }
+
+    pub fn skip(&mut self, length: usize) {
+        self.size += length;
+        self.scanner.skip(length);
+    }
+
     #[inline]
     pub fn has_begun(&self) -> bool {
         self.size > 0

@@ -198,6 +198,24 @@ impl Session {
         }
     }
 
+    /// Lets `splice` move up to so many bytes of a string from the server straight to the client, if
+    /// one is under way. It returns how many it moved, and so does this.
+    #[inline]
+    pub(crate) fn splice(&mut self, now: Instant, splice: impl FnOnce(usize) -> usize) -> usize {
+        let most = self.frames.skippable();
+        if most == 0 || !self.output.is_clear() || self.life.has_ended() {
+            return 0;
+        }
+        // What the client has no room for comes back as replies, so it is bounded like them.
+        let moved = splice(most.min(HIGH_WATER));
+        if moved > 0 {
+            self.frames.skip(moved);
+            self.traffic.bytes_out += moved as u64;
+            self.life.client_active_at = Some(now);
+        }
+        moved
+    }
+
     /// The caller uses a few fields, and the others are then never computed.
     #[inline(always)]
     pub(crate) fn status(&self, now: Instant) -> Status {

@@ -50,6 +50,12 @@ impl Output {
         self.skips
     }
 
+    /// Whether the next bytes of a reply would be the next that the client gets.
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        self.is_empty() && !(self.is_off || self.skips || self.is_held())
+    }
+
     pub fn set_mode(&mut self, mode: ReplyMode) {
         match mode {
             ReplyMode::On => (self.is_off, self.skips) = (false, false),

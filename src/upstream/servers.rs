@@ -68,6 +68,26 @@ impl Router {
         self.serve_waiters(cx);
     }
 
+    /// Lets `splice` move up to so many bytes from a connection straight to this client, if nothing
+    /// needs to see them. It returns how many it moved, and so does this.
+    #[inline]
+    pub fn splice(
+        &mut self,
+        id: ConnectionId,
+        cx: &mut Context,
+        splice: impl FnOnce(ClientId, usize) -> usize,
+    ) -> usize {
+        let Holder::Client(client) = self.connections[id].holder else { return 0 };
+        let moved = match &mut self.clients[client] {
+            ClientSlot { kind: Kind::Client, session, .. } => {
+                session.splice(cx.now, |most| splice(client, most))
+            }
+            _ => 0,
+        };
+        cx.worker.counters.bytes_out += moved as u64;
+        moved
+    }
+
     #[inline]
     pub(super) fn may_read_server(&mut self, id: ConnectionId, now: Instant) -> bool {
         let Some(connection) = self.connections.get(id) else { return false };

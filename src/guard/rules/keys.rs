@@ -51,7 +51,7 @@ const MAX_RESULT: Setting =
 const MAX_WALKS: Setting = Setting {
     name: "max_walks",
     default: Value::Count(64),
-    about: "The most walks that run at once; others wait",
+    about: "The most walks at once on a server; others wait",
 };
 const SMALL_DATABASE: Setting = Setting {
     name: "small_database",

@@ -86,7 +86,17 @@ impl Worker {
             ports: Slab::new(),
             servers: Slab::new(),
             touched: Vec::new(),
-            io: Io { registry, buffer, closing, unread, ended, waits_for_audit: false, warnings },
+            io: Io {
+                registry,
+                buffer,
+                #[cfg(target_os = "linux")]
+                splicer: Default::default(),
+                closing,
+                unread,
+                ended,
+                waits_for_audit: false,
+                warnings,
+            },
             policies: env
                 .endpoints
                 .iter()

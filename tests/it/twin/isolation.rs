@@ -120,3 +120,27 @@ fn a_server_that_refuses_writes_tells_each_client_and_serves_their_reads() {
         assert!(replies.iter().all(|[set, get]| code(set) == error && get == "$1¶v¶"), "{change}");
     }
 }
+
+/// The proxy splices the middle of a long string past the session, and takes back what a reader
+/// has no room for.
+#[test]
+fn huge_values_reach_quick_and_slow_readers_unchanged() {
+    let are_right = twin(&[], "workers = 1\n[limits]\nclient_buffer = '2mb'", |server, app| {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let values = [(); 4].map(|()| String::from_iter((0..9_000_000).map(|_| rng.lowercase())));
+        let mut clients = [0, 1, 2, 3].map(|number| {
+            server.call(&format!("SET k{number} {}", values[number]));
+            app.client(&["PING"])
+        });
+        for (number, client) in clients.iter_mut().enumerate() {
+            let get = format!("GET k{number}");
+            client.send(&["CLIENT REPLY SKIP", &get, &get, "PING", &get]);
+        }
+        let check = |(client, value): (&mut Wire, &String)| {
+            let whole = Some(format!("${}\r\n{value}\r\n", value.len()).into_bytes());
+            client.frame() == whole && client.reply() == "+PONG¶" && client.frame() == whole
+        };
+        clients.iter_mut().zip(&values).all(check)
+    });
+    assert!(are_right);
+}

@@ -80,6 +80,10 @@ impl<A> Network<A> {
         if !(has_left || self.workers[worker].may_read(peer, self.now)) {
             return socket.is_paused = true;
         }
+        if self.splice(position) {
+            return;
+        }
+        let socket = &mut self.sockets[position];
         // A full server's one short line is all that its connection ever carries, in one segment.
         let is_refusal = socket.to_proxy.bytes.starts_with(b"-ERR max number");
         let length = socket.to_proxy.bytes.len();
@@ -141,6 +145,32 @@ impl<A> Network<A> {
             self.workers[worker].handle_tick(self.now);
             self.act(worker);
         }
+    }
+
+    /// Moves bytes from a connection straight to its client, if the router allows that.
+    fn splice(&mut self, position: usize) -> bool {
+        let Socket { worker, peer: Some(Peer::Server(id)), remote: Remote::Server(at), .. } =
+            self.sockets[position]
+        else {
+            return false;
+        };
+        let (sockets, mut target) = (&mut self.sockets, position);
+        let moved = self.workers[worker].splice(id, self.now, |client, most| {
+            let mut open = self.loops[worker].sockets.iter().copied();
+            target = open.find(|&at| sockets[at].peer == Some(client)).unwrap();
+            let [from, to] = sockets.get_disjoint_mut([position, target]).unwrap();
+            let room = self.quality.window - to.from_proxy.bytes.len();
+            let is_open = !(to.from_proxy.is_over || to.from_proxy.is_closed);
+            let length = if is_open { most.min(room).min(from.to_proxy.bytes.len()) } else { 0 };
+            to.from_proxy.bytes.unsplit(from.to_proxy.bytes.split_to(length));
+            length
+        });
+        if moved > 0 {
+            self.note(format_args!("worker {worker} splices {moved} bytes from connection {at}"));
+            self.write_in_server(at);
+            [position, target].into_iter().for_each(|socket| self.wake(socket));
+        }
+        moved > 0
     }
 
     fn write_in_proxy(&mut self, position: usize) {

@@ -101,6 +101,16 @@ impl Worker {
         self.call(now, |router, cx| router.handle_input(peer, bytes, cx));
     }
 
+    pub fn splice(
+        &mut self,
+        connection: ConnectionId,
+        now: Duration,
+        splice: impl FnOnce(Peer, usize) -> usize,
+    ) -> usize {
+        let splice = |client, most| splice(Peer::Client(client), most);
+        self.call(now, |router, cx| router.splice(connection, cx, splice))
+    }
+
     pub fn transmit(
         &mut self,
         peer: Peer,
