@@ -3,6 +3,7 @@
 use super::{
     Filter, Report,
     completeness::Completeness,
+    described::Describer,
     draft::DraftJudge,
     filter::spec_of,
     findings::FindingTally,
@@ -11,7 +12,7 @@ use super::{
     monitor::Capture,
     traffic::TrafficTally,
 };
-use crate::{config::Mistake, guard::Policy, observe::Finding, session::AuditLevel};
+use crate::{command::Spec, config::Mistake, guard::Policy, observe::Finding, session::AuditLevel};
 
 /// Builds a [`Report`] from the lines that it reads, in bounded memory.
 pub struct Digest {
@@ -22,6 +23,7 @@ pub struct Digest {
 
 struct Sums {
     filter: Filter,
+    describer: Describer,
     findings: FindingTally,
     traffic: TrafficTally,
     completeness: Completeness,
@@ -38,6 +40,7 @@ impl Digest {
         let sums = Sums {
             unknown_names: filter.unknown_names(),
             filter,
+            describer: Describer::default(),
             findings: FindingTally::default(),
             traffic: TrafficTally::new(),
             completeness: Completeness::default(),
@@ -79,14 +82,14 @@ impl Digest {
 }
 
 impl LogReader for Digest {
-    fn record(&mut self, record: AuditRecord, text: &[u8], place: Place) {
-        self.sums.completeness.add_line(&record, place);
+    fn record(&mut self, record: &AuditRecord, text: &[u8], place: Place) {
+        self.sums.completeness.add_line(record, place);
         self.parts.add(record, text, place, |record, place| self.sums.add(record, place));
     }
 
     fn monitor_line(&mut self, line: &MonitorLine, place: Place) -> Result<(), String> {
         self.sums.completeness.add_time(line.time);
-        Ok(self.capture.take(line, |record| self.sums.add_command(record, place).0)?)
+        Ok(self.capture.take(line, |record| self.sums.add_captured_command(record, place))?)
     }
 
     fn damaged_line(&mut self, _: Place) {
@@ -95,27 +98,27 @@ impl LogReader for Digest {
 }
 
 impl Sums {
-    fn add(&mut self, record: AuditRecord, place: Place) {
+    fn add(&mut self, record: &AuditRecord, place: Place) {
         let (filter, totals) = (&self.filter, &mut self.traffic.totals);
         let passes =
-            || u64::from(!filter.is_search() && filter.passes_command(&record, spec_of("")));
+            || u64::from(!filter.is_search() && filter.passes_command(record, spec_of("")));
         match record.event {
             Event::Command | Event::Waiting | Event::Continued if record.cmd.is_some() => {
-                self.add_recorded_command(&record, place);
+                self.add_recorded_command(record, place);
             }
             Event::Unknown => totals.unknown_records += 1,
             Event::Connect => totals.connections += passes(),
             Event::Login if record.failed() => totals.failed_logins += passes(),
-            Event::Policy if filter.passes_policy(&record) => self.traffic.add_policy(&record),
-            Event::Endpoint => self.traffic.add_endpoint(&record),
+            Event::Policy if filter.passes_policy(record) => self.traffic.add_policy(record),
+            Event::Endpoint => self.traffic.add_endpoint(record),
             // The lost records are older than their gap record, so `--until` cannot rule them out.
             Event::Gap if filter.since.is_none_or(|since| record.time() >= since) => {
                 totals.lost_records = totals.lost_records.saturating_add(record.lost);
             }
             _ => {
-                if let Some(finding) = record.finding {
+                if let Some(finding) = &record.finding {
                     self.note_names([Some(&finding.rule)]);
-                    let added = Finding { count: record.added, ..*finding };
+                    let added = Finding { count: record.added, ..Finding::clone(finding) };
                     let is_kept = self.findings.add_finding(added, &self.filter);
                     self.traffic.totals.damaged_lines += u64::from(!is_kept);
                 }
@@ -131,18 +134,39 @@ impl Sums {
             false => AuditLevel::All,
         };
         self.completeness.add_command(record, needs);
-        let (passes_apart_from_rule, passes) = self.add_command(record, place);
-        if record.event == Event::Command {
-            self.findings.add_command(record, passes_apart_from_rule, &self.filter);
-            self.draft.iter_mut().filter(|_| passes).for_each(|draft| draft.judge(record, spec));
+        let (passes_apart_from_rule, passes) = self.select(record, spec, place);
+        let may_give_finding = record.verdict.is_some() || self.filter.splits_findings();
+        if record.event != Event::Command || !(passes || may_give_finding) {
+            return;
+        }
+        // A search for a key rejects nearly every command, and their shapes would triple its time.
+        let with_shapes = passes_apart_from_rule
+            || record.verdict.is_some()
+            || self.filter.matcher.keys.is_empty();
+        let command = self.describer.describe(record, spec, with_shapes);
+        if may_give_finding {
+            self.findings.add_command(&command, passes_apart_from_rule, &self.filter);
+        }
+        if passes {
+            self.traffic.count(&command);
+            self.draft.iter_mut().for_each(|draft| draft.judge(record, spec));
         }
     }
 
-    /// Returns whether the command passes the filter apart from `--rule`, and with it. A command
-    /// can give findings of other rules than the one that its record names.
-    fn add_command(&mut self, record: &AuditRecord, place: Place) -> (bool, bool) {
-        let (spec, rules) =
-            (spec_of(record.command()), [record.rule.as_deref(), record.excepted_rule()]);
+    /// Returns whether the command's findings belong in the report.
+    fn add_captured_command(&mut self, record: &AuditRecord, place: Place) -> bool {
+        let spec = spec_of(record.command());
+        let (passes_apart_from_rule, passes) = self.select(record, spec, place);
+        if passes {
+            self.traffic.count(&self.describer.describe(record, spec, true));
+        }
+        passes_apart_from_rule
+    }
+
+    /// Lists the command if it passes the filter. Returns whether it does apart from `--rule`, and
+    /// with it. A command can give findings of other rules than the one that its record names.
+    fn select(&mut self, record: &AuditRecord, spec: &'static Spec, place: Place) -> (bool, bool) {
+        let rules = [record.rule.as_deref(), record.excepted_rule()];
         self.note_names([record.cmd.as_deref(), rules[0], rules[1]]);
         let has_rule = rules.iter().any(|&rule| self.filter.passes_rule(rule));
         if !self.filter.passes_command(record, spec) {
@@ -157,9 +181,6 @@ impl Sums {
         }
         if let Some(listing) = &mut self.listing {
             listing.add(record, spec, &self.filter, place);
-        }
-        if record.event == Event::Command {
-            self.traffic.count(record, spec);
         }
         (true, true)
     }

@@ -3,6 +3,7 @@
 mod baseline;
 mod completeness;
 mod counts;
+mod described;
 mod digest;
 mod draft;
 mod expiry;
@@ -12,6 +13,7 @@ mod html;
 mod input;
 mod junit;
 mod listing;
+mod memo;
 mod monitor;
 mod outline;
 pub mod page;

@@ -7,14 +7,15 @@ use bstr::ByteSlice;
 use super::{
     Period, PolicyChange, ProxiedServer, Totals,
     counts::{self, Names, RANKED, of_names, of_ranking, sorted, top},
+    described::DescribedCommand,
     expiry::ExpiryTracker,
     input::AuditRecord,
+    memo::Memo,
     server_time::ServerTimeTally,
     shapes::Shapes,
     suggest::suggest,
 };
 use crate::{
-    command::Spec,
     guard::TtlPolicies,
     observe::{
         Sender,
@@ -37,6 +38,10 @@ pub struct TrafficTally {
     read: Breakdown,
     server_time: ServerTimeTally,
     shapes: Shapes,
+    /// What each shape folds to.
+    folded: Memo<String>,
+    /// The folded shapes of one command, kept to spare an allocation for each key.
+    scratch: Vec<EndpointShape>,
     expiries: ExpiryTracker,
     servers: BTreeSet<ProxiedServer>,
     /// False for a log of level `findings`, which lacks the EXPIRE that may have followed a write.
@@ -56,40 +61,42 @@ impl TrafficTally {
             read: breakdown(),
             server_time: ServerTimeTally::new(),
             shapes: Shapes::new(),
+            folded: Memo::default(),
+            scratch: Vec::new(),
             expiries: ExpiryTracker::default(),
             servers: BTreeSet::new(),
             has_plain_commands: false,
         }
     }
 
-    pub fn count(&mut self, record: &AuditRecord, spec: &'static Spec) {
+    pub fn count(&mut self, command: &DescribedCommand) {
+        let &DescribedCommand { record, spec, sender, .. } = command;
         self.totals.commands += 1;
         self.totals.errors += u64::from(record.failed());
         Period::extend(&mut self.totals.period, record.time());
         self.has_plain_commands |= record.verdict.is_none() && record.exception.is_none();
-        let (name, sender) = (record.command(), record.sender().grouped());
+        let name = record.command();
         counts::add(&mut self.commands, name, 1);
         sender.endpoint.iter().for_each(|name| *counts::add(&mut self.endpoints, name, 1));
-        self.senders.add_sender(&sender, 1.0);
+        self.senders.add_sender(sender, 1.0);
         if let Some(used) = &record.exception {
             let row = format!("{}: {name} by {sender} ({})", used.rule, used.reason);
             counts::add(&mut self.exceptions, &row, 1);
         }
 
-        let mut shapes = Vec::new();
-        for (position, key) in record.keys_or_shapes().iter().enumerate() {
-            let shape = match record.shapes.is_empty() {
-                true => self.shapes.folder.shape(key),
-                false => self.shapes.folder.learn(&key.to_str_lossy()),
-            };
-            self.shapes.add(&shape, &self.expiries.follow(record, spec, position), None);
-            shapes.push(EndpointShape { shape, endpoint: None });
+        let shapes = &mut self.scratch;
+        shapes.resize(command.shapes.len(), EndpointShape { shape: String::new(), endpoint: None });
+        for (position, unfolded) in command.shapes.iter().enumerate() {
+            let folder = &mut self.shapes.folder;
+            let shape = self.folded.get((unfolded, folder.folds()), || folder.learn(unfolded));
+            self.shapes.add(shape, &self.expiries.follow(record, spec, position), None);
+            shapes[position].shape.clone_from(shape);
         }
-        self.server_time.add(record, spec, &sender, shapes.first().map(|first| &*first.shape));
+        self.server_time.add(record, spec, sender, shapes.first().map(|first| &*first.shape));
         if !record.failed() {
             let Payload { written, read } = Payload::of(spec, record.size_in, record.size_out);
-            self.written.add(&sender, &shapes, written as f64);
-            self.read.add(&sender, &shapes, read as f64);
+            self.written.add(sender, shapes, written as f64);
+            self.read.add(sender, shapes, read as f64);
         }
     }
 

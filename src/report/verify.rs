@@ -124,7 +124,7 @@ impl Verifier {
 }
 
 impl LogReader for Verifier {
-    fn record(&mut self, record: AuditRecord, text: &[u8], place: Place) {
+    fn record(&mut self, record: &AuditRecord, text: &[u8], place: Place) {
         let (id, problems) = (record.log_id(), &mut self.problems);
         let damaged = self.damaged.take();
         if let Some(place) =
@@ -141,9 +141,9 @@ impl LogReader for Verifier {
         }
         let Some(chain) = self.logs.get_mut(id) else { return };
         if record.event == Event::Start {
-            chain.restart(&record, place, damaged.is_some(), problems);
+            chain.restart(record, place, damaged.is_some(), problems);
         }
-        chain.add(&record, place, problems);
+        chain.add(record, place, problems);
         match &record.seal {
             Some(seal) => chain.check_seal(seal, text, &self.keys, problems),
             None => chain.keep_unsealed(text, problems),

@@ -7,13 +7,12 @@ use std::{
     time::UNIX_EPOCH,
 };
 
-use bstr::ByteSlice;
 use foldhash::HashMap;
 
 use crate::{
-    guard::{Action, ShapeFolder, rules, shape},
+    guard::{Action, ShapeFolder, fingerprint_of, rules},
     observe::{Finding, Sender},
-    report::{Filter, Period, filter::folds_to, input::AuditRecord},
+    report::{Filter, Period, described::DescribedCommand, filter::folds_to, memo::Memo},
 };
 
 /// Past this many groups only commands that pass the filter start one, up to twice as many.
@@ -22,9 +21,14 @@ const SHAPES_PER_GROUP: usize = 16;
 const EXAMPLES: usize = 5;
 
 #[derive(Default)]
-pub struct CommandGroups(HashMap<Group, Commands>);
+pub struct CommandGroups {
+    /// By the group's fingerprint.
+    groups: HashMap<u64, (Group, Commands)>,
+    /// The group of each kind of command, with its fingerprint.
+    known: Memo<(u64, Group)>,
+}
 
-#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Group {
     pub command: String,
     pub sender: Sender,
@@ -49,42 +53,52 @@ pub struct Commands {
 impl CommandGroups {
     pub fn add(
         &mut self,
-        record: &AuditRecord,
+        command: &DescribedCommand,
         passes: bool,
         filter: &Filter,
         folder: &mut ShapeFolder,
     ) {
-        let (sender, command) = (record.sender(), record.command());
-        let in_time = filter.passes_time(record.time()).into();
-        let mut one = Commands { all: 1, in_time, ..Commands::default() };
-        if passes {
-            one.passed = 1;
-            Period::extend(&mut one.period, record.time());
-            one.names.extend(sender.service.as_ref().and(sender.name.clone()));
-            one.addresses.extend(sender.service.as_ref().and(sender.ip));
-        }
+        let &DescribedCommand { record, sender, instance, shapes, .. } = command;
         // An exception that keeps the rewrite leaves the verdict, but no finding.
         let rule = record.rule.as_deref().filter(|&rule| record.excepted_rule() != Some(rule));
         let verdict = (rule.zip(record.verdict))
-            .map(|(rule, action)| (rule.into(), action, record.enforced != Some(false)));
+            .map(|(rule, action)| (rule, action, record.enforced != Some(false)));
+        let name = record.command();
+        let db = record.db.filter(|_| name == "FLUSHDB");
+        let (id, group) =
+            self.known.get((name, sender, verdict, shapes, db, folder.folds()), || {
+                let group = Group {
+                    command: name.into(),
+                    sender: sender.clone(),
+                    verdict: verdict
+                        .map(|(rule, action, enforced)| (rule.into(), action, enforced)),
+                    shapes: folded(shapes, verdict.is_some(), folder),
+                    db,
+                };
+                (fingerprint_of(&group), group)
+            });
+        if self.groups.len() >= MAX_GROUPS << usize::from(passes) && !self.groups.contains_key(id) {
+            return;
+        }
 
-        // A search for a key rejects nearly every command, and their shapes would triple its time.
-        let shapes = match passes || verdict.is_some() || filter.matcher.keys.is_empty() {
-            true => shapes_of(record, verdict.is_some(), folder),
-            false => BTreeSet::new(),
-        };
-        let db = record.db.filter(|_| command == "FLUSHDB");
-        let group =
-            Group { command: command.into(), sender: sender.grouped(), verdict, shapes, db };
-        if self.0.len() < MAX_GROUPS << usize::from(passes) || self.0.contains_key(&group) {
-            self.0.entry(group).or_default().merge(&one);
+        let (_, commands) =
+            self.groups.entry(*id).or_insert_with(|| (group.clone(), Commands::default()));
+        commands.all += 1;
+        commands.in_time += u64::from(filter.passes_time(record.time()));
+        if passes {
+            commands.passed += 1;
+            Period::extend(&mut commands.period, record.time());
+            if sender.service.is_some() {
+                add_examples(&mut commands.names, instance.name.as_slice());
+                add_examples(&mut commands.addresses, instance.ip.as_slice());
+            }
         }
     }
 
     /// Merges the groups that were started before a position of their shapes folded.
     pub fn finish(self, folder: &ShapeFolder) -> BTreeMap<Group, Commands> {
         let mut groups = BTreeMap::<_, Commands>::new();
-        for (mut group, commands) in BTreeMap::from_iter(self.0) {
+        for (mut group, commands) in BTreeMap::from_iter(self.groups.into_values()) {
             group.shapes = group.shapes.iter().map(|shape| folder.refold(shape)).collect();
             groups.entry(group).or_default().merge(&commands);
         }
@@ -146,17 +160,12 @@ impl Commands {
     }
 }
 
-fn shapes_of(
-    record: &AuditRecord,
-    has_verdict: bool,
-    folder: &mut ShapeFolder,
-) -> BTreeSet<String> {
-    let keys = record.keys.iter().map(|key| shape(key));
+fn folded(unfolded: &[String], has_verdict: bool, folder: &mut ShapeFolder) -> BTreeSet<String> {
     let mut shapes = BTreeSet::new();
-    for shape in keys.chain(record.shapes.iter().map(|shape| shape.to_str_lossy().into())) {
+    for shape in unfolded {
         // The proxy learns to fold from one key of each finding, and from no other command.
         let teaches = has_verdict && shapes.is_empty();
-        shapes.insert(if teaches { folder.learn(&shape) } else { folder.refold(&shape) });
+        shapes.insert(if teaches { folder.learn(shape) } else { folder.refold(shape) });
         if shapes.len() == SHAPES_PER_GROUP {
             break;
         }

@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use foldhash::HashMap;
 
 use self::commands::{CommandGroups, Commands, Group};
-use super::{Filter, Period, filter::Passing, input::AuditRecord, style::counted};
+use super::{Filter, Period, described::DescribedCommand, filter::Passing, style::counted};
 use crate::{
     guard::{Action, ShapeFolder, rules},
     observe::{Finding, FindingKey},
@@ -41,10 +41,8 @@ struct Recorded {
 }
 
 impl FindingTally {
-    pub fn add_command(&mut self, record: &AuditRecord, passes: bool, filter: &Filter) {
-        if record.verdict.is_some() || filter.splits_findings() {
-            self.commands.add(record, passes, filter, &mut self.folder);
-        }
+    pub fn add_command(&mut self, command: &DescribedCommand, passes: bool, filter: &Filter) {
+        self.commands.add(command, passes, filter, &mut self.folder);
     }
 
     /// The count of `finding` is what its record added. Returns false if there is no room for it.

@@ -42,7 +42,7 @@ pub struct DamagedLine<'a> {
 /// Takes the lines of one file after another.
 pub trait LogReader {
     /// `text` is the record's JSON, without whatever a log stack put around it.
-    fn record(&mut self, record: AuditRecord, text: &[u8], place: Place);
+    fn record(&mut self, record: &AuditRecord, text: &[u8], place: Place);
 
     fn monitor_line(&mut self, line: &MonitorLine, place: Place) -> Result<(), String>;
 
@@ -109,7 +109,7 @@ enum LineKind {
 
 fn take_line(reader: &mut impl LogReader, text: &[u8], place: Place) -> Result<LineKind, String> {
     let mut take_record = |json: &[u8]| {
-        reader.record(AuditRecord::parse(json)?, json, place);
+        reader.record(&AuditRecord::parse(json)?, json, place);
         Ok(LineKind::Record)
     };
     if matches!(text, b"[" | b"{" | [b'[', b'{', ..]) {

@@ -30,7 +30,7 @@ struct FirstRecord {
 
 /// Keeps the record of the line that it is given.
 impl LogReader for Option<FirstRecord> {
-    fn record(&mut self, record: AuditRecord, _: &[u8], _: Place) {
+    fn record(&mut self, record: &AuditRecord, _: &[u8], _: Place) {
         let (time, log_id) = (record.time(), record.log_id().into());
         *self = Some(FirstRecord { time, log_id, number: record.seq });
     }

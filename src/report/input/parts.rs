@@ -29,10 +29,10 @@ impl RecordJoiner {
     /// are passed on as they are, so that no key is overlooked.
     pub fn add(
         &mut self,
-        record: AuditRecord,
+        record: &AuditRecord,
         text: &[u8],
         place: Place,
-        mut whole: impl FnMut(AuditRecord, Place),
+        mut whole: impl FnMut(&AuditRecord, Place),
     ) {
         let Some(part) = record.part else { return whole(record, place) };
         let writer = (record.log_id().to_owned(), record.conn);
@@ -66,16 +66,16 @@ impl RecordJoiner {
     }
 
     /// Passes on the records whose last parts never came.
-    pub fn finish(self, mut whole: impl FnMut(AuditRecord, Place)) {
+    pub fn finish(self, mut whole: impl FnMut(&AuditRecord, Place)) {
         self.open.iter().for_each(|open| open.join(&mut whole));
     }
 }
 
 impl OpenRecord {
-    fn join(&self, whole: &mut impl FnMut(AuditRecord, Place)) {
+    fn join(&self, whole: &mut impl FnMut(&AuditRecord, Place)) {
         let parts = self.texts.iter().filter_map(|text| AuditRecord::parse(text).ok());
         if let Some(record) = parts.reduce(AuditRecord::continued_by) {
-            whole(record, Place { file: &self.file, line: self.line });
+            whole(&record, Place { file: &self.file, line: self.line });
         }
     }
 }

@@ -236,10 +236,18 @@ impl<'a> AuditRecord<'a> {
     }
 
     pub fn sender(&self) -> Sender {
-        let [service, endpoint, user, name, library] =
-            [&self.service, &self.endpoint, &self.user, &self.name, &self.lib]
-                .map(|text| text.as_deref().map(Into::into));
+        let [names @ .., _host] = self.sender_fields();
+        let [service, endpoint, user, name, library] = names.map(|text| text.map(Into::into));
         Sender { service, endpoint, user, name, library, ip: self.ip() }
+    }
+
+    /// The texts that [`sender`](Self::sender) depends on.
+    pub fn sender_fields(&self) -> [Option<&str>; 6] {
+        let [service, endpoint, user, name, library, address] =
+            [&self.service, &self.endpoint, &self.user, &self.name, &self.lib, &self.addr]
+                .map(Option::as_deref);
+        let host = address.and_then(|address| Some(address.rsplit_once(':')?.0));
+        [service, endpoint, user, name, library, host]
     }
 
     fn checked(self) -> Result<Self, String> {
