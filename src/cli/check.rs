@@ -17,6 +17,7 @@ use crate::{
     },
     guard::{Action, ActiveRule, Policy, Service, TtlPolicy},
     observe::printable,
+    report::style::time_span,
 };
 
 const ENDED: &str = " (it has ended)";
@@ -76,9 +77,9 @@ pub fn run(flags: &ServeFlags) -> anyhow::Result<ExitCode> {
 pub(super) fn describe_ttl(policy: &TtlPolicy) -> String {
     match policy.ttl {
         None => "none".into(),
-        Some(ttl) if policy.jitter.is_zero() => format_duration(ttl).to_string(),
+        Some(ttl) if policy.jitter.is_zero() => time_span(ttl),
         Some(ttl) => {
-            format!("{} to {}", format_duration(ttl), format_duration(ttl + policy.jitter))
+            format!("{} to {}", time_span(ttl), time_span(ttl + policy.jitter))
         }
     }
 }
@@ -168,7 +169,7 @@ fn describe_undo(undo: &UndoConfig) -> String {
         undo.path.display(),
         list("keys", &undo.keys).unwrap_or_default(),
         list("changes", &undo.changes).unwrap_or_default(),
-        format_duration(undo.keep),
+        time_span(undo.keep),
         show_size(undo.max_size),
         show_size(undo.max_key),
     )

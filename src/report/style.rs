@@ -1,9 +1,13 @@
 //! The colours, numbers and lists that every text report uses.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
 
 use anstyle::{AnsiColor, Style};
 use bstr::ByteSlice;
+use humantime::format_duration;
 
 use crate::observe::printable::is_printable;
 
@@ -40,6 +44,17 @@ pub fn grouped(count: u64) -> String {
     indicatif::HumanCount(count).to_string()
 }
 
+/// `45days 12h`. There is no larger unit, since humantime's month is not a whole number of days.
+pub fn time_span(time: Duration) -> String {
+    let days = time.as_secs() / (24 * 3600);
+    let rest = time - Duration::from_hours(24 * days);
+    match (days, rest.is_zero()) {
+        (0, _) => format_duration(rest).to_string(),
+        (_, true) => format!("{days}{}", noun_for(days, "day")),
+        (_, false) => format!("{days}{} {}", noun_for(days, "day"), format_duration(rest)),
+    }
+}
+
 /// A key as `redis-cli` reads it, in quotes if it needs them. A long one is cut.
 pub fn quoted(key: &[u8]) -> String {
     const SHOWN_KEY_BYTES: usize = 512;
@@ -58,7 +73,13 @@ pub fn quoted(key: &[u8]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::quoted;
+    use super::*;
+
+    #[test]
+    fn a_long_time_is_given_in_days() {
+        let spans = [0, 5, 24, 45 * 24, 400 * 24 + 12].map(Duration::from_hours).map(time_span);
+        assert_eq!(spans, ["0s", "5h", "1day", "45days", "400days 12h"]);
+    }
 
     #[test]
     fn only_what_is_not_printable_text_is_escaped() {

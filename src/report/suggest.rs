@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use foldhash::HashSet;
 
-use super::{page::format::cut, shapes::ShapeTotals};
+use super::{page::format::cut, shapes::ShapeTotals, style::time_span};
 use crate::{
     guard::{PLACEHOLDERS, TtlPolicies, is_named_like_a_lock, job_queue_under},
     observe::{printable, printable::is_printable},
@@ -62,7 +62,7 @@ fn block(prefix: &str, shapes: &BTreeMap<String, ShapeTotals>) -> String {
     };
     let ttl = match seconds {
         _ if seconds % 3600 == 0 => format!("{}h", seconds / 3600),
-        _ => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
+        _ => time_span(Duration::from_secs(seconds)),
     };
     let grace = match covered.iter().any(|used| used.needs_grace) {
         true => "grace = \"1s\"  # the app asks for the TTL right after it writes\n",

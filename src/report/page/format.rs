@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     observe::{Sender, printable},
-    report::style::{grouped, noun_for},
+    report::style::{grouped, noun_for, time_span},
 };
 
 /// `950`, `9,500`, `95.0k`, `9.50M`.
@@ -71,7 +71,7 @@ pub fn latency(seconds: f64) -> String {
 }
 
 pub fn duration(seconds: f64) -> String {
-    humantime::format_duration(Duration::from_millis((seconds * 1e3).round() as u64)).to_string()
+    time_span(Duration::from_millis((seconds * 1e3).round() as u64))
 }
 
 /// The time that has passed, in its largest unit.

@@ -9,7 +9,7 @@ use crate::{
     report::{
         page::format::{self, percent},
         shapes::Usage,
-        style::counted,
+        style::{counted, time_span},
     },
 };
 
@@ -183,7 +183,7 @@ impl PolicyRow {
     pub(super) fn sentence(&self, applied: bool) -> String {
         let show = |millis: u64| {
             let millis = if millis > 60_000 { millis - millis % 1000 } else { millis };
-            humantime::format_duration(Duration::from_millis(millis))
+            time_span(Duration::from_millis(millis))
         };
         let (keys, verb) = match applied {
             true => (counted(self.attached, "key"), "got"),
