@@ -17,7 +17,7 @@ pub struct Backend {
     pub endpoint: Arc<Endpoint>,
     target: watch::Sender<Target>,
     pub addresses: Box<MakeAddresses>,
-    pub when_down: WhenDown,
+    pub kind: PortKind,
     /// How many clients are connected through this port.
     pub clients: AtomicUsize,
 }
@@ -34,26 +34,30 @@ pub enum Target {
     Missing(String),
 }
 
-/// What a client gets when its server cannot be reached.
+/// What a port leads to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum WhenDown {
-    Explain,
-    /// A cluster client looks for a node's successor when a connection fails, not after an error.
-    HangUp,
+pub enum PortKind {
+    /// The one server, or the primary of the moment.
+    Primary,
+    /// Whichever node of a cluster answers. A client stays with its node when new ones go to another.
+    AnyNode,
+    /// One node of a cluster. While that is down its clients are closed without an error, since only
+    /// then do they look for its successor.
+    OneNode,
 }
 
 impl Backend {
     pub fn new(
         endpoint: Arc<Endpoint>,
         target: Target,
-        when_down: WhenDown,
+        kind: PortKind,
         addresses: impl Fn(Option<IpAddr>, &Arc<Upstream>) -> Arc<dyn Addresses> + Send + Sync + 'static,
     ) -> Arc<Self> {
         let backend = Arc::new(Self {
             endpoint,
             target: watch::Sender::new(Target::Awaited),
             addresses: Box::new(addresses),
-            when_down,
+            kind,
             clients: AtomicUsize::new(0),
         });
         backend.switch(target);
@@ -77,8 +81,8 @@ impl Backend {
         }
     }
 
-    /// Sends new clients elsewhere, and returns whether that is a change. The workers close the old
-    /// server's connections at their next tick.
+    /// Sends new clients elsewhere, and returns whether that is a change. The workers notice that at
+    /// their next tick.
     pub fn switch(&self, target: Target) -> bool {
         self.target.send_if_modified(|current| {
             let differs = *current != target;

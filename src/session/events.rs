@@ -6,7 +6,7 @@ use super::{
     Backlog, Context, HIGH_WATER, Pause, Session, TaskResult, Traffic,
     batch::Batch,
     in_flight::{Handling, InFlight, Pending},
-    life::{CLOSED_BY_CLIENT, Stage, Unsent},
+    life::{CLOSED_BY_CLIENT, GIVES_UP_AFTER, Stage, Unsent},
     output::Output,
     reporting::report_long_wait,
     requests::Input,
@@ -143,21 +143,32 @@ impl Session {
         self.drop_unsent();
     }
 
-    /// Unread replies never stop requests, since clients write whole pipelines before they read.
     #[inline]
-    pub(super) fn wants_requests(&self) -> bool {
-        let may_wait = match self.input.pause {
+    pub(super) fn wants_requests(&self, now: Instant) -> bool {
+        let may_wait = || match self.input.pause {
             Some(Pause::Delayed { .. }) => true,
-            // A blocked client is read so that its hang-up is noticed.
-            Some(_) => {
-                !(self.pipeline.state.is_logged_in && (self.output.is_full() || self.is_blocked()))
-            }
+            Some(_) if !self.pipeline.state.is_logged_in => true,
+            // Unread replies never stop requests, since clients write whole pipelines before they read.
+            Some(_) => !self.output.is_full() && self.stalls_at().is_none_or(|at| now < at),
             None => false,
         };
-        let is_full = (may_wait && self.input.len() > HIGH_WATER)
+        let is_full = (self.input.len() > HIGH_WATER && may_wait())
             || self.pipeline.batch.bytes.len() >= HIGH_WATER;
         let is_drained = matches!(self.life.stage, Stage::Draining) && self.is_between_requests();
         self.life.eof_at().is_none() && !(is_full || is_drained)
+    }
+
+    /// When a client with a long backlog must be read again although the server is silent. Its
+    /// hang-up would otherwise stay hidden behind the bytes that have not been read.
+    #[inline]
+    pub(super) fn stalls_at(&self) -> Option<Instant> {
+        if self.input.len() <= HIGH_WATER {
+            return None;
+        }
+        let asked_at = self.asked_at()?;
+        Some(
+            self.life.server_active_at.map_or(asked_at, |at| at.max(asked_at)) + GIVES_UP_AFTER / 2,
+        )
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use crate::resp::ProtocolError;
 
 /// A client that closes after waiting this long for a reply has given up. One that closes sooner has
 /// only finished sending, and expects its commands to run.
-const GIVES_UP_AFTER: Duration = Duration::from_millis(200);
+pub const GIVES_UP_AFTER: Duration = Duration::from_millis(200);
 
 /// How long a blocking command may hold up a departed client's TTLs.
 const BLOCKED_GRACE: Duration = Duration::from_millis(100);
@@ -56,10 +56,9 @@ pub enum Phase {
     /// The server should see the client hang up. That ends a command that is blocked or paused, which
     /// would otherwise take a job that nobody receives, or run beside its retry.
     HangingUp,
+    /// With whether the client has yet to be sent its last replies.
     Ended {
-        /// The client has yet to be sent its last replies.
         has_output: bool,
-        has_failed: bool,
     },
 }
 
@@ -106,7 +105,7 @@ impl Life {
     #[inline]
     pub fn phase(&self, hangs_up: bool, has_output: bool) -> Phase {
         match self.stage {
-            Stage::Ended(_) => Phase::Ended { has_output, has_failed: self.has_failed },
+            Stage::Ended(_) => Phase::Ended { has_output },
             _ if hangs_up => Phase::HangingUp,
             _ => Phase::Running,
         }

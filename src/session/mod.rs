@@ -224,7 +224,8 @@ impl Session {
             Some(Pause::Delayed { until, .. }) => Some(until),
             _ => None,
         };
-        let times = [delayed_to, self.runner.deadline(now), hang_up_at.filter(|&at| at > now)];
+        let [hang_up, stall] = [hang_up_at, self.stalls_at()].map(|at| at.filter(|&at| at > now));
+        let times = [delayed_to, self.runner.deadline(now), hang_up, stall];
         let is_between_replies = pipeline.has_sent_nothing() && !self.frames.has_begun();
         Status {
             phase: self.life.phase(hang_up_at.is_some_and(|at| at <= now), self.output.has_due()),
@@ -234,7 +235,7 @@ impl Session {
                 + self.runner.bytes()
                 + self.frames.bytes()
                 + self.output.bytes(),
-            wants_requests: self.wants_requests(),
+            wants_requests: self.wants_requests(now),
             // For a slow reader the backlog stays in the server, as it would without a proxy.
             wants_replies: !self.output.is_full() || pipeline.awaits_internal(),
             is_paused: self.input.pause.is_some(),

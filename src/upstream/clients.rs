@@ -9,8 +9,8 @@ use super::{
 };
 use crate::session::{Context, Ending, Event, Phase, Session, TaskResult};
 
-/// How long a client whose session has failed may take over each part of its last replies.
-const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a client whose session has ended may take over each part of its last replies.
+const LAST_WRITE_TIMEOUT: Duration = Duration::from_mins(1);
 
 impl Router {
     /// With `needs_password`, the client is turned away if the server is on this host and would let it
@@ -173,9 +173,7 @@ impl Router {
         let before = std::mem::replace(&mut slot.buffered, buffered);
         self.clients.buffered = self.clients.buffered + buffered - before;
         match status.phase {
-            Phase::Ended { has_output, has_failed } => {
-                return self.finish(id, has_output, has_failed, cx);
-            }
+            Phase::Ended { has_output } => return self.finish(id, has_output, cx),
             _ if buffered > cx.shared.limits.client_buffer => {
                 return self.shed(id, "limits.client_buffer", cx);
             }
@@ -232,7 +230,7 @@ impl Router {
     }
 
     /// A slot stays until its client has its last replies.
-    fn finish(&mut self, id: ClientId, has_output: bool, has_failed: bool, cx: &mut Context) {
+    fn finish(&mut self, id: ClientId, has_output: bool, cx: &mut Context) {
         let slot = &mut self.clients[id];
         let deadline = *slot.flushed_at.get_or_insert(cx.now) + LAST_WRITE_TIMEOUT;
         slot.lane.take().inspect(|&lane| self.lanes[lane].forget(id));
@@ -247,12 +245,8 @@ impl Router {
             (slot.own, slot.unsent, slot.retry) = (Own::None, 0, None);
         }
         self.release_hold(id);
-        if has_output && !self.connections.is_stopped() {
-            if !has_failed {
-                return;
-            } else if cx.now < deadline {
-                return self.clients.set_timer(id, deadline);
-            }
+        if has_output && cx.now < deadline && !self.connections.is_stopped() {
+            return self.clients.set_timer(id, deadline);
         }
         let slot = self.clients.remove(id);
         if slot.is_reclaimable {

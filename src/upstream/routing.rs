@@ -200,7 +200,7 @@ impl Router {
         slot.is_ahead_of_own = false;
         let request = slot.retry.take().map_or_else(|| slot.session.take_request(false), |it| *it);
         connection.send(request, cx.now);
-        // A long backlog is taken piece by piece, so that the worker's other clients get their turn.
+        // The session is then given no second large piece before this one is written.
         if connection.unsent() >= HIGH_WATER {
             slot.unsent = connection.unsent();
         }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     resp::{Garbled, Reply},
-    session::{Context, Event, Phase},
+    session::{Context, Event, HIGH_WATER, Phase},
 };
 
 const PROTECTED_MODE: &str = "DENIED respguard is in protected mode: the server behind it needs no password, so only \
@@ -154,9 +154,14 @@ impl Router {
         let connection = &mut self.connections[id];
         connection.transmit(write);
         if let Holder::Client(client) = connection.holder {
-            let unsent = connection.unsent();
-            if std::mem::replace(&mut self.clients[client].unsent, unsent) != unsent {
-                self.clients.mark_changed(client);
+            let (slot, now) = (&mut self.clients[client], connection.used_at);
+            match std::mem::replace(&mut slot.unsent, connection.unsent()) {
+                before if before == slot.unsent => {}
+                // The next piece of a long backlog waits until the other clients have had their turn.
+                HIGH_WATER.. if slot.session.status(now).is_paused => {
+                    self.clients.set_timer(client, now)
+                }
+                _ => self.clients.mark_changed(client),
             }
         }
     }

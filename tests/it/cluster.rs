@@ -205,6 +205,23 @@ fn ports_follow_the_nodes_and_the_main_port_outlives_the_seed() {
 }
 
 #[test]
+fn a_client_of_the_main_port_stays_with_its_node_when_new_clients_go_to_another() {
+    needs_all_rights();
+    let cluster = Cluster::start(2, &[]);
+    let proxy = guard(&cluster.nodes[0], "");
+    proxy.logged(&format!("leads to node {}", cluster.nodes[1].address()));
+    let (mut client, mut admin) = (proxy.connect(), cluster.nodes[0].connect());
+    let (first, second) = (client.call("CLUSTER MYID"), cluster.id(1));
+    admin.call("CONFIG SET maxclients 1");
+    eventually("new clients reach the other node", || {
+        proxy.connect().try_call("CLUSTER MYID").is_some_and(|reply| reply.contains(&second))
+    });
+    // A worker looks at its servers ten times a second.
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    assert_eq!(client.call("CLUSTER MYID"), first);
+}
+
+#[test]
 fn without_a_login_the_replies_are_enough() {
     let cluster = Cluster::start(2, &[]);
     cluster.nodes.iter().for_each(|node| _ = node.call("CONFIG SET requirepass secret"));

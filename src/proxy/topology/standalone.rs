@@ -9,7 +9,7 @@ use crate::{
     command::Spec,
     guard::Client,
     proxy::{
-        backend::{Backend, Target, WhenDown},
+        backend::{Backend, PortKind, Target},
         endpoint::Endpoint,
     },
     session::Addresses,
@@ -31,7 +31,7 @@ pub async fn start(endpoint: &Arc<Endpoint>, intake: &mut JoinSet<()>) -> Arc<Ba
         intake.spawn(check);
     }
     let target = Target::Server(Arc::new(endpoint.config.upstream.clone()));
-    Backend::new(endpoint.clone(), target, WhenDown::Explain, |_, _| Arc::new(HiddenAddresses))
+    Backend::new(endpoint.clone(), target, PortKind::Primary, |_, _| Arc::new(HiddenAddresses))
 }
 
 /// Runs once: polling would show in the server's MONITOR and statistics.

@@ -13,7 +13,7 @@ use crate::{
     config::Upstream,
     guard::{Client, fingerprint_of},
     proxy::{
-        backend::{Backend, WhenDown},
+        backend::{Backend, PortKind},
         mailbox::Arrival,
         server::Server,
         tasks::Tasks,
@@ -84,7 +84,7 @@ impl Worker {
         self.io.warnings.warn(cause);
         self.recorder.disconnected(client, "the server is unreachable");
         let (registry, mut error) = (&self.io.registry, BytesMut::new());
-        if permit.backend.when_down == WhenDown::Explain {
+        if permit.backend.kind != PortKind::OneNode {
             encode_error(&mut error, format!("ERR respguard[upstream]: {cause}").as_bytes());
         }
         if socket.register(registry, Source::Closing(0).token()).is_ok() {
@@ -104,7 +104,7 @@ impl Worker {
         }
         let settings = Settings {
             connect_timeout: self.env.config.limits.connect_timeout,
-            explains_outage: backend.when_down == WhenDown::Explain,
+            explains_outage: backend.kind != PortKind::OneNode,
         };
         let router = Router::new(
             settings,

@@ -15,7 +15,7 @@ use slab::Slab;
 
 use super::{
     admission::Acceptor,
-    backend::Target,
+    backend::{PortKind, Target},
     environment::Environment,
     mailbox::{Mailbox, Message, Port},
     recorder::Recorder,
@@ -324,7 +324,10 @@ impl Worker {
         for position in self.server_positions() {
             let Tasks { backend, upstream, .. } = &self.servers[position].tasks;
             if !backend.still_uses(upstream) || self.servers[position].is_replaced {
-                self.replace_server(position);
+                match backend.kind {
+                    PortKind::AnyNode => self.servers[position].is_replaced = true,
+                    PortKind::Primary | PortKind::OneNode => self.replace_server(position),
+                }
             }
             self.with_server(position, |server, _, cx| server.router.handle_tick(cx));
         }

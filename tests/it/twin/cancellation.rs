@@ -93,3 +93,17 @@ fn a_busy_client_that_half_closes_still_gets_its_replies() {
     });
     assert_eq!(replies, [":1¶:2¶", "$1¶v¶$-1¶"]);
 }
+
+#[test]
+fn a_hang_up_is_noticed_behind_a_long_backlog() {
+    let keys = twin(&[], "", |server, app| {
+        let mut client = app.client(&["PING"]);
+        server.call("CLIENT PAUSE 20000 WRITE");
+        client.send(&["INCR n", "SELECT 0", &format!("SET large {}", "v".repeat(20_000_000))]);
+        leave(client);
+        eventually("the server has seen it leave", || blocked(server) == 0);
+        server.call("CLIENT UNPAUSE");
+        server.call("DBSIZE")
+    });
+    assert_eq!(keys, ":0¶");
+}

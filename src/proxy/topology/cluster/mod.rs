@@ -22,7 +22,7 @@ use crate::{
     guard::Client,
     proxy::{
         admission::Acceptor,
-        backend::{Backend, Target, WhenDown},
+        backend::{Backend, PortKind, Target},
         endpoint::Endpoint,
         throttle::Throttle,
     },
@@ -49,7 +49,7 @@ pub fn start(
         warnings: Throttle::default(),
     });
     let seed = cluster
-        .backend(Target::Server(Arc::new(endpoint.config.upstream.clone())), WhenDown::Explain);
+        .backend(Target::Server(Arc::new(endpoint.config.upstream.clone())), PortKind::AnyNode);
     intake.spawn(cluster.keep_current(seed.clone()));
     seed
 }
@@ -73,12 +73,12 @@ struct Node {
 }
 
 impl Cluster {
-    fn backend(self: &Arc<Self>, target: Target, when_down: WhenDown) -> Arc<Backend> {
+    fn backend(self: &Arc<Self>, target: Target, kind: PortKind) -> Arc<Backend> {
         let cluster = self.clone();
         Backend::new(
             self.endpoint.clone(),
             target,
-            when_down,
+            kind,
             move |reached: Option<IpAddr>, server: &Arc<Upstream>| {
                 let host = cluster.config.announce.clone().or(reached.map(|ip| ip.to_string()));
                 let host = host.unwrap_or_else(|| LOOPBACK.into());

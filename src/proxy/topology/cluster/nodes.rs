@@ -15,7 +15,7 @@ use super::{
 use crate::{
     config::{Address, Upstream},
     guard::Credentials,
-    proxy::backend::{Backend, Target, WhenDown},
+    proxy::backend::{Backend, PortKind, Target},
 };
 
 /// Redis advises at most 1,000 nodes.
@@ -202,7 +202,7 @@ impl Cluster {
         let _main_thread = self.runtime.enter();
         let address = Address::Tcp { host: host_of(&self.main_port).into(), port };
         let listener = self.acceptor.bind(&address)?;
-        let backend = self.backend(Target::Awaited, WhenDown::HangUp);
+        let backend = self.backend(Target::Awaited, PortKind::OneNode);
         let accepting = self.runtime.spawn(self.acceptor.clone().serve(listener, backend.clone()));
         Ok(OpenPort { backend, accepting: accepting.abort_handle() })
     }

@@ -18,7 +18,7 @@ use super::{FaultLog, HelloReply, POLL_PERIOD, send_hello, text};
 use crate::{
     config::{Address, SentinelConfig, Upstream},
     proxy::{
-        backend::{Backend, Target, WhenDown},
+        backend::{Backend, PortKind, Target},
         dialer::Dialer,
         endpoint::Endpoint,
         internal::InternalConnection,
@@ -38,7 +38,7 @@ pub fn start(
 ) -> Arc<Backend> {
     let shared = Arc::new(config.clone());
     let backend =
-        Backend::new(endpoint.clone(), Target::Awaited, WhenDown::Explain, move |reached, _| {
+        Backend::new(endpoint.clone(), Target::Awaited, PortKind::Primary, move |reached, _| {
             Arc::new(Responder::new(shared.clone(), &listen, reached))
         });
     let (all_reports, reports) = watch::channel(vec![None; config.sentinels.len()]);
