@@ -39,7 +39,7 @@ spec:
       # An init container that restarts is up before the app starts, and stops after it has ended.
       initContainers:
         - name: respguard
-          image: registry.example.com/respguard:0.2.0
+          image: registry.example.com/respguard:0.3.0
           restartPolicy: Always
           env:
             - name: RESPGUARD_LISTEN

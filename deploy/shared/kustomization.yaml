@@ -16,7 +16,7 @@ resources:
 images:
   - name: respguard
     newName: registry.example.com/respguard
-    newTag: 0.2.0
+    newTag: 0.3.0
 configMapGenerator:
   - name: respguard
     files:

@@ -232,13 +232,14 @@ impl Connection {
         let (step, reply) = (steps.answered_by(&frame), Reply::new(&frame));
         steps.send(&mut self.output);
         self.steps.take_if(|steps| steps.is_empty());
-        let Some(step) = step else { return Ok(Some(Frame::Push(frame))) };
-        self.is_unproven = false;
-        Ok(Some(match std::mem::replace(&mut self.has_answered, true) {
-            false if is_refusal(&frame) => Frame::Refusal(reply.error_text()),
-            _ if self.learn(step, &reply) => Frame::Passed(step),
-            _ if reply.is_unavailable() => Frame::Unavailable,
-            _ => Frame::Failed(step, reply.error_text()),
+        self.is_unproven &= step.is_none();
+        let is_first = !std::mem::replace(&mut self.has_answered, true);
+        Ok(Some(match step {
+            _ if is_first && is_refusal(&frame) => Frame::Refusal(reply.error_text()),
+            None => Frame::Push(frame),
+            Some(step) if self.learn(step, &reply) => Frame::Passed(step),
+            Some(_) if reply.is_unavailable() => Frame::Unavailable,
+            Some(step) => Frame::Failed(step, reply.error_text()),
         }))
     }
 

@@ -45,6 +45,14 @@ fn no_seed_breaks_a_promise() {
     }
 }
 
+/// Each of these once found a fault that few seeds reach. A change to the scenarios makes them ordinary.
+#[test]
+fn seeds_that_have_found_rare_faults_pass() {
+    for seed in [26_009, 26_802, 89_131, 123_171, 128_458, 176_031, 238_275, 401_457, 410_747] {
+        world::run(seed, Trace::default());
+    }
+}
+
 #[test]
 fn one_seed_gives_one_trace() {
     let trace_of = |seed| {
