@@ -22,8 +22,8 @@ pub use example::Example;
 pub use finding::{DeferredCheck, FindingSink, Occurrence, PendingFinding, RuleInfo};
 pub use input::RuleInput;
 pub use keys::{
-    Glob, LastShape, PLACEHOLDERS, ShapeFolder, has_word, is_named_like_a_job,
-    is_named_like_a_lock, shape, shape_fingerprint, write_shape,
+    Glob, PLACEHOLDERS, ShapeFolder, has_word, is_named_like_a_job, is_named_like_a_lock, shape,
+    shape_fingerprint, with_shape, write_shape,
 };
 pub use load::ServerLoad;
 pub use matching::{Call, CommandPattern, Matcher, Reach, any_of};

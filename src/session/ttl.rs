@@ -78,8 +78,13 @@ impl Judge<'_> {
             carried,
         });
         let (db, pipeline) = (self.pipeline.db_of_next_command(), &mut *self.pipeline);
-        if let Some(key) = command.first_key().filter(|_| note.attaches) {
-            cx.shared.ttls.keys.expect(fingerprint(db, key));
+        match (command.first_key(), db) {
+            (Some(key), _) if note.attaches => cx.shared.ttls.keys.expect(fingerprint(db, key)),
+            // The finding has just shaped the key. Counting a SET that fails only keeps more keys.
+            (Some(key), Some(db)) if note.appended.is_some() => {
+                cx.shared.ttls.count_expiry(Owner::Policy, db, key, cx.now)
+            }
+            _ => {}
         }
         pipeline.ttls.get_or_insert_default().track(command, note, &pipeline.state.client, db);
         Ok(())

@@ -9,7 +9,7 @@ mod shape_id;
 mod words;
 
 pub use glob::Glob;
-pub use last_shape::LastShape;
+pub use last_shape::with_shape;
 pub(super) use sample::KeySample;
 pub use shape::{PLACEHOLDERS, shape, write_shape};
 pub use shape_folder::ShapeFolder;

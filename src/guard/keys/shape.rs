@@ -69,11 +69,17 @@ enum Segment {
     Secret,
 }
 
+#[inline]
 pub(super) fn is_separator(byte: u8) -> bool {
-    matches!(
-        byte,
-        b':' | b'/' | b'|' | b' ' | b'{' | b'}' | b'=' | b',' | b'#' | b';' | b'*' | b'?'
-    ) || matches!(byte, b'(' | b')' | b'[' | b']' | b'&')
+    // A table costs a fraction of the comparisons, and every byte of a key comes here.
+    static IS_SEPARATOR: [bool; 256] = {
+        let (mut table, mut rest) = ([false; 256], b":/| {}=,#;*?()[]&".as_slice());
+        while let [first, others @ ..] = rest {
+            (table[*first as usize], rest) = (true, others);
+        }
+        table
+    };
+    IS_SEPARATOR[usize::from(byte)]
 }
 
 fn is_joiner(byte: &u8) -> bool {
@@ -129,7 +135,7 @@ fn placeholder(segment: &[u8]) -> Option<&'static str> {
 fn write_segment(segment: &[u8], out: &mut String) {
     // Most segments are one plain word, which needs none of the steps below.
     if segment.iter().all(u8::is_ascii_lowercase) && is_word(segment, segment) {
-        return out.extend(segment.iter().copied().map(char::from));
+        return out.push_str(str::from_utf8(segment).unwrap_or(ID));
     } else if let Some(placeholder) = placeholder(segment) {
         return out.push_str(placeholder);
     }
@@ -162,7 +168,7 @@ fn write_segment(segment: &[u8], out: &mut String) {
 /// those begin a suffix only after a UUID or a hash.
 fn suffix(text: &[u8]) -> &[u8] {
     let hex_length =
-        text.iter().take_while(|&byte| byte.is_ascii_hexdigit() || *byte == b'-').count();
+        || text.iter().take_while(|&byte| byte.is_ascii_hexdigit() || *byte == b'-').count();
     let (mut start, mut end) = (text.len(), text.len());
     while let Some(joiner) = text[..end].iter().rposition(is_joiner) {
         let word = &text[joiner + 1..end];
@@ -172,7 +178,7 @@ fn suffix(text: &[u8]) -> &[u8] {
         {
             break;
         }
-        if text[joiner] == b'.' || joiner <= hex_length {
+        if text[joiner] == b'.' || joiner <= hex_length() {
             start = joiner;
         }
         end = joiner;

@@ -4,7 +4,7 @@ use std::{cell::RefCell, time::Instant};
 
 use foldhash::HashMap;
 
-use crate::guard::{LastShape, RecentMap, ShapeFolder, fingerprint, fingerprint_of};
+use crate::guard::{RecentMap, ShapeFolder, fingerprint, fingerprint_of, with_shape};
 
 /// Bounds the table of folded shapes, which is emptied when it is full.
 const REMEMBERED: usize = 1024;
@@ -17,20 +17,20 @@ thread_local! {
 #[derive(Default)]
 struct Shaper {
     folder: ShapeFolder,
-    last: LastShape,
     /// The fingerprints of recent shapes before and after folding, which costs more than shaping.
     folded: HashMap<u64, u64>,
 }
 
 /// The same for all keys of one folded shape.
 pub fn shape_fingerprint(db: Option<u32>, key: &[u8]) -> u64 {
-    SHAPER.with_borrow_mut(|Shaper { folder, last, folded }| {
-        let (unfolded, id) = last.of(key);
-        let id = fingerprint_of((folder.folds(), db, id));
+    SHAPER.with_borrow_mut(|Shaper { folder, folded }| {
         if folded.len() >= REMEMBERED {
             folded.clear();
         }
-        *folded.entry(id).or_insert_with(|| fingerprint(db, folder.learn(unfolded).as_bytes()))
+        with_shape(key, |unfolded, id| {
+            let id = fingerprint_of((folder.folds(), db, id));
+            *folded.entry(id).or_insert_with(|| fingerprint(db, folder.learn(unfolded).as_bytes()))
+        })
     })
 }
 

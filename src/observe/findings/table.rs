@@ -1,6 +1,6 @@
 //! The table that workers count findings in.
 
-use std::{cell::RefCell, cmp::Reverse, sync::Arc, time::SystemTime};
+use std::{cmp::Reverse, sync::Arc, time::SystemTime};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -11,7 +11,7 @@ use super::{
     instances,
 };
 use crate::{
-    guard::{Action, LastShape, Occurrence, ShapeFolder, fingerprint_of},
+    guard::{Action, Occurrence, ShapeFolder, fingerprint_of, with_shape},
     observe::Sender,
 };
 
@@ -74,12 +74,10 @@ impl Findings {
         time: SystemTime,
         updated: impl FnOnce(&Finding),
     ) {
-        thread_local!(static SHAPE: RefCell<LastShape> = RefCell::default());
         let Occurrence { rule, action, enforced, command, client, .. } = *occurrence;
         let subject = (command, db_of(occurrence), script_of(occurrence));
         let base = fingerprint_of((action, enforced, subject, Sender::group_of(client)));
-        SHAPE.with_borrow_mut(|last| {
-            let (shape, shape_id) = last.of(occurrence.key.unwrap_or_default());
+        with_shape(occurrence.key.unwrap_or_default(), |shape, shape_id| {
             let id = id_of(base, shape_id);
             let table = &mut *self.table.lock();
             // A shape that has a finding is already folded, so most occurrences skip the folder.

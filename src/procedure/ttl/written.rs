@@ -52,7 +52,6 @@ impl Written<'_> {
     /// For a SET that was sent with the policy's TTL appended.
     pub fn remember_appended(&self, millis: u64, cx: &mut Context) {
         self.remember(Owner::Policy, self.deadline_after(millis as i64), cx);
-        cx.shared.ttls.count_expiry(Owner::Policy, self.db, self.key, cx.now);
         cx.worker.counters.ttls_attached += 1;
     }
 
