@@ -140,9 +140,8 @@ pub fn handle_failed_copy(
             }
             _ => None,
         });
-    let db = pipeline.db_of_next_command();
     let copies = pipeline.copies.get_or_insert_with(|| Box::new(CopyInsideExec::new(client, cx)));
-    let ask = copies.add(command.name(), db, deleted);
+    let ask = copies.add(command.name(), deleted);
     pipeline.send_ask(&ask, Handling::Copy, cx.now);
 }
 

@@ -278,7 +278,8 @@ impl Receiver<'_> {
                 pipeline.in_flight.discard(1);
             }
             _ => {
-                pipeline.copies.iter_mut().for_each(|copies| copies.handle_element(reply));
+                let db = pipeline.state.db;
+                pipeline.copies.iter_mut().for_each(|copies| copies.handle_element(reply, db));
                 pipeline.awaiting_mut().discard(1);
                 self.end_command(cx);
             }

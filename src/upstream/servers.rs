@@ -202,6 +202,8 @@ impl Router {
         if is_deserted && connection.is_ready() && !connection.has_output() {
             self.connections.half_close(lane.connection);
             for client in lane.clients().collect::<Vec<_>>() {
+                // Its own connection stays open, so no end would come from there.
+                self.clients[client].ends_after_lane = true;
                 self.tell(client, Event::HungUp, cx);
             }
             self.lanes.retire(id, cx.now);

@@ -48,7 +48,8 @@ fn no_seed_breaks_a_promise() {
 /// Each of these once found a fault that few seeds reach. A change to the scenarios makes them ordinary.
 #[test]
 fn seeds_that_have_found_rare_faults_pass() {
-    for seed in [26_009, 26_802, 89_131, 123_171, 128_458, 176_031, 238_275, 401_457, 410_747] {
+    let early = [26_009, 26_802, 89_131, 123_171, 128_458, 176_031, 238_275, 401_457, 410_747];
+    for seed in early.into_iter().chain([1_032_974, 1_474_928, 1_866_558]) {
         world::run(seed, Trace::default());
     }
 }

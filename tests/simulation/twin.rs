@@ -292,6 +292,10 @@ impl Sent {
         self.line.split(' ').next().unwrap()
     }
 
+    pub fn may_need_look_up(&self) -> bool {
+        matches!(self.name(), "KEYS" | "DEL" | "GETDEL" | "RENAME" | "SCRIPT" | "EVAL" | "EVALSHA")
+    }
+
     pub fn is_plain(&self) -> bool {
         matches!(self.name(), "GET" | "EXISTS" | "SET" | "INCRBY" | "DEL" | "RPUSH" | "PING")
     }

@@ -18,6 +18,7 @@ pub struct CopyInsideExec {
     /// The command of the first copy, while the store has not answered.
     saving: Option<&'static str>,
     answers: Answers,
+    elements: usize,
 }
 
 impl CopyInsideExec {
@@ -27,26 +28,25 @@ impl CopyInsideExec {
             keys: Vec::new(),
             saving: None,
             answers: Answers::new(cx.now),
+            elements: 0,
         }
     }
 
     /// Returns what is to be queued ahead of the command.
-    pub fn add(
-        &mut self,
-        command: &'static str,
-        db: Option<u32>,
-        keys: impl Iterator<Item = Box<[u8]>>,
-    ) -> Ask {
+    pub fn add(&mut self, command: &'static str, keys: impl Iterator<Item = Box<[u8]>>) -> Ask {
         let mut ask = Ask::default();
         for key in keys {
             ask = ask.and(&[b"DUMP", &key]).and(&[b"PTTL", &key]);
-            self.keys.push(KeyCopy { command, db, key, ..KeyCopy::default() });
+            self.keys.push(KeyCopy { command, key, ..KeyCopy::default() });
         }
         ask
     }
 
-    /// Takes the next of those commands' elements in EXEC's reply.
-    pub fn handle_element(&mut self, element: &Reply) {
+    /// Takes the next of those commands' elements in EXEC's reply. Only now is their database known,
+    /// since a queued SELECT may fail.
+    pub fn handle_element(&mut self, element: &Reply, db: Option<u32>) {
+        self.keys.get_mut(self.elements / 2).into_iter().for_each(|key| key.db = db);
+        self.elements += 1;
         self.answers.push(element);
     }
 }

@@ -134,10 +134,16 @@ impl World<'_> {
 
     pub(super) fn check_close(&mut self, number: usize) {
         let (client, since) = (&self.clients[number], self.clients[number].waits_since());
-        // It gets no error if it could take that for the reply to a command that has been sent.
-        if self.network.now >= since + CONNECT_TIMEOUT
-            && self.conditions.is_crowded_for(client, since)
-        {
+        // It gets no error with replies off, or if it could take that for another command's reply.
+        let is_starved = self.network.now >= since + CONNECT_TIMEOUT
+            && (self.conditions.is_crowded_for(client, since)
+                || (self.conditions.is_capped && self.conditions.paused.reaches(since)));
+        // A known limit: a busy server does not queue a transaction again after a look-up.
+        let has_lost_transaction = self.conditions.busy.reaches(since)
+            && (client.twin.connection().transaction.is_some()
+                || client.twin.unconfirmed().iter().any(|sent| sent.name() == "MULTI"))
+            && client.twin.unconfirmed().iter().any(Sent::may_need_look_up);
+        if is_starved || has_lost_transaction {
             self.ledger.accounts[number].touch = Some(Touch::Lasting);
         }
         let has_all = !(client.twin.expects_more() || client.has_partial_line());

@@ -117,9 +117,11 @@ impl World<'_> {
                 input = &input[length..];
                 Some(words)
             });
-            // A WAIT does not show whose it is.
+            // A WAIT does not show whose it is. A client also waits for its own keys' TTLs.
             requests.any(|words| {
-                words[0] == "WAIT" || sender_of(&words).is_some_and(|it| !has_left(it))
+                let ttl_owner = || owner_of(words.get(1).filter(|_| words[0] == "PEXPIRE")?);
+                let waiter = sender_of(&words).or_else(ttl_owner);
+                words[0] == "WAIT" || waiter.is_some_and(|it| !has_left(it))
             })
         };
         let lanes = server.open().filter(|&at| self.network.is_lane(at));
@@ -175,6 +177,8 @@ impl World<'_> {
             // With no second connection, a watched transaction makes its own copies.
             let has_watched = twin.sent().iter().any(|sent| sent.name() == "WATCH");
             let may_be_late = has_watched && self.conditions.may_lack_connection();
+            // So does one behind a SELECT that fails, which no second connection can follow.
+            let may_be_late = may_be_late || twin.sent().iter().any(|sent| sent.line == "SELECT 2");
             assert!(may_be_late, "{key} was deleted from database {db} with no copy of {dump}");
             self.ledger.late_copies.push((db, key, dump));
         }
