@@ -5,10 +5,12 @@ use std::os::fd::OwnedFd;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
 use super::socket::Socket;
-use crate::session::HIGH_WATER;
 
 /// Below this, the second system call costs more than the copies.
 const LEAST: usize = 64 * 1024;
+
+/// Each piece wakes the reader, so pieces of a quarter of this size gain nothing over copying.
+const PIECE: usize = 1 << 20;
 
 /// The pipe that the bytes pass through. It is empty again before it serves another client.
 #[derive(Default)]
@@ -27,11 +29,13 @@ impl Splicer {
         };
         if self.pipe.is_none() {
             self.pipe = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok();
-            self.pipe.iter().for_each(|(_, input)| _ = fcntl_setpipe_size(input, HIGH_WATER));
+            self.pipe.iter().for_each(|(_, input)| _ = fcntl_setpipe_size(input, PIECE));
         }
         // After an error or at the end of a stream, the next read or write finds the same.
         let (Some((output, input)), flags) = (&self.pipe, SpliceFlags::NONBLOCK) else { return 0 };
-        let Ok(taken @ 1..) = splice(from, None, input, None, most, flags) else { return 0 };
+        let Ok(taken @ 1..) = splice(from, None, input, None, most.min(PIECE), flags) else {
+            return 0;
+        };
         let moved = splice(output, None, to, None, taken, flags).unwrap_or(0);
         self.left = taken - moved;
         moved

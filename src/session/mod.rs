@@ -201,17 +201,17 @@ impl Session {
     /// Lets `splice` move up to so many bytes of a string from the server straight to the client, if
     /// one is under way. It returns how many it moved, and so does this.
     #[inline]
-    pub(crate) fn splice(&mut self, now: Instant, splice: impl FnOnce(usize) -> usize) -> usize {
+    pub(crate) fn splice(&mut self, cx: &Context, splice: impl FnOnce(usize) -> usize) -> usize {
         let most = self.frames.skippable();
         if most == 0 || !self.output.is_clear() || self.life.has_ended() {
             return 0;
         }
-        // What the client has no room for comes back as replies, so it is bounded like them.
-        let moved = splice(most.min(HIGH_WATER));
+        // What the client has no room for comes back as replies, which must fit in its buffer.
+        let moved = splice(most.min(cx.shared.limits.client_buffer / 4));
         if moved > 0 {
             self.frames.skip(moved);
             self.traffic.bytes_out += moved as u64;
-            self.life.client_active_at = Some(now);
+            self.life.client_active_at = Some(cx.now);
         }
         moved
     }

@@ -80,7 +80,7 @@ impl Router {
         let Holder::Client(client) = self.connections[id].holder else { return 0 };
         let moved = match &mut self.clients[client] {
             ClientSlot { kind: Kind::Client, session, .. } => {
-                session.splice(cx.now, |most| splice(client, most))
+                session.splice(cx, |most| splice(client, most))
             }
             _ => 0,
         };
