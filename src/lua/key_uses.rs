@@ -229,15 +229,16 @@ impl<'a> KeyUseFinder<'a> {
     }
 
     fn word(&self, value: Value) -> Word {
-        self.word_with(value, &Word::Unknown)
+        self.word_with(value, |value| (value == Value::AnyKey).then_some(Word::Unknown))
     }
 
     /// Unlike [`calls::words`], it also spells out numbers and the parts of a joined text.
-    /// `any_key` stands for `KEYS[i]`.
-    pub fn word_with(&self, value: Value, any_key: &Word) -> Word {
+    /// `replace` may give another word for the whole or for a part.
+    pub fn word_with(&self, value: Value, replace: impl Fn(Value) -> Option<Word>) -> Word {
         let (mut parts, mut pending, mut joins) = (Vec::new(), vec![value], 0);
         while let Some(value) = pending.pop() {
             match value {
+                _ if let Some(word) = replace(value) => parts.push(word),
                 Value::Joined(node) if joins < MAX_JOINS => {
                     joins += 1;
                     let only = |&operand: &Id| match self.flow.values(operand) {
@@ -247,7 +248,7 @@ impl<'a> KeyUseFinder<'a> {
                     pending.extend(self.flow.syntax.children(node).iter().rev().map(only));
                 }
                 Value::AnyArgv => parts.push(Word::AnyArgv),
-                Value::AnyKey => parts.push(any_key.clone()),
+                Value::AnyKey => parts.push(Word::AnyKey),
                 _ => parts.push(match value.as_number().filter(|number| number.abs() < 1e18) {
                     Some(number) => Word::Literal(number.to_string().into_bytes().into()),
                     None => calls::word(self.flow, value),

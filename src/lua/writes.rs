@@ -1,19 +1,21 @@
 //! Finds the arguments of a script's calls that name a key which the call may write.
 
+use foldhash::HashSet;
+
 use super::budget::Budget;
 use super::calls::{self, CallSite};
-use super::flow::{ArgRef, MAX_RESULTS};
+use super::flow::{ArgRef, Flow, MAX_RESULTS};
 use super::key_uses::{KeyUseFinder, MAX_ARGUMENTS};
-use super::syntax::Id;
-use super::value::Value;
+use super::syntax::{Id, Kind, ROOT};
+use super::value::{Builtin, Value};
 use super::{KeySource, Word, Write};
 use crate::command::{self, Effect, Role};
 
 pub fn find(finder: &KeyUseFinder, budget: &mut Budget) -> Option<Vec<(Id, Write)>> {
-    let mut found = Vec::new();
+    let (mut found, recased) = (Vec::new(), recased_values(finder.code.flow, budget)?);
     for &site in finder.code.sites {
         for name in calls::words(finder.code.flow, site.name) {
-            let writes = writes_at(finder, site, name.unwrap_or(Word::Unknown), budget)?;
+            let writes = writes_at(finder, &recased, site, name.unwrap_or(Word::Unknown), budget)?;
             // The results are kept, so each counts as several steps.
             budget.spend(1 + 8 * writes.len())?;
             found.extend(writes.into_iter().map(|it| (site.name.call, it)));
@@ -24,6 +26,7 @@ pub fn find(finder: &KeyUseFinder, budget: &mut Budget) -> Option<Vec<(Id, Write
 
 fn writes_at(
     finder: &KeyUseFinder,
+    recased: &HashSet<Value>,
     site: CallSite,
     name: Word,
     budget: &mut Budget,
@@ -50,7 +53,7 @@ fn writes_at(
     let mut writes: Vec<Write> = Vec::new();
     for position in positions {
         let Some(&arg) = args.get(position - 1) else { break };
-        for (key, is_pattern) in keys(finder, arg, position == 1, budget)? {
+        for (key, is_pattern) in keys(finder, recased, arg, position == 1, budget)? {
             let (name, expiry) = (name.clone(), expiry.clone());
             writes.push(Write { name, spec, position, expiry, key, is_pattern });
         }
@@ -62,6 +65,7 @@ fn writes_at(
 /// What an argument can be, and whether that is a pattern whose matches the script has listed.
 fn keys(
     finder: &KeyUseFinder,
+    recased: &HashSet<Value>,
     arg: ArgRef,
     is_required: bool,
     budget: &mut Budget,
@@ -77,7 +81,11 @@ fn keys(
             _ => Vec::new(),
         };
         if listings.is_empty() {
-            keys.push((finder.word_with(value, &Word::AnyKey), false));
+            let as_given = finder.word_with(value, |_| None);
+            let changed =
+                finder.word_with(value, |part| recased.contains(&part).then_some(Word::Unknown));
+            keys.extend((changed != as_given).then_some((changed, false)));
+            keys.push((as_given, false));
         }
         keys.extend(listings.into_iter().filter_map(|source| match source {
             KeySource::Matching(pattern) | KeySource::ScanPage { pattern, .. } => {
@@ -87,6 +95,23 @@ fn keys(
         }));
     }
     Some(keys)
+}
+
+/// The values whose case the script changes. The flow takes the result for the value itself, which
+/// is right for a command's name and wrong for a key's.
+fn recased_values(flow: &Flow, budget: &mut Budget) -> Option<HashSet<Value>> {
+    let recases = |value: &Value| matches!(value, Value::Builtin(Builtin::Lower | Builtin::Upper));
+    let mut recased = HashSet::default();
+    for call in flow.syntax.subtree(ROOT) {
+        if let (Kind::Call, &[callee, ..]) = (flow.syntax.kind(call), flow.syntax.children(call))
+            && flow.values(callee).iter().any(recases)
+        {
+            let values = flow.argument_values(ArgRef { call, position: 0 });
+            budget.spend(values.len())?;
+            recased.extend(values.iter().filter(|value| !value.is_constant()));
+        }
+    }
+    Some(recased)
 }
 
 /// Only the first few values of a list are followed through `...` and `{unpack(list)}`, and none
