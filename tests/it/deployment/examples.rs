@@ -13,7 +13,8 @@ const INCIDENTS: &str = include_str!("../../../docs/incidents.md");
 fn the_page_on_incidents_works_with_the_production_policy() {
     needs_all_rights();
     let (server, proxy) = start_with_http(PRODUCTION);
-    let (mut commands, mut tables) = (blocks("sh"), blocks("toml"));
+    let (script, mut tables) = (blocks("sh").collect::<Vec<_>>().join("\n"), blocks("toml"));
+    let mut commands = script.lines().map(String::from);
     let mut next_step = |more: &str| run(&(commands.next().unwrap() + more), &server, &proxy);
     let sessions: Vec<_> = (0..50).map(|n| format!("session:{}", 1000 + n)).collect();
     let mut client = proxy.connect();
