@@ -82,6 +82,8 @@ pub struct WorkerState {
     pub(crate) scheduled: Vec<Scheduled>,
     /// What the procedures that sleep in its sessions hold.
     pub sleeping_bytes: usize,
+    /// All clients together hold a good part of what they may.
+    pub is_short_of_memory: bool,
     /// The proxy is stopping, and no required procedure sleeps beyond this.
     pub(crate) stops_by: Option<Instant>,
     /// A reply has shown that the server is a replica, so a new client may be meant for another.
@@ -99,6 +101,17 @@ impl Context<'_> {
     #[inline]
     pub fn unix_millis(&self, at: Instant) -> i64 {
         self.policy.clock.unix_millis(at)
+    }
+
+    /// How much may be read for a client that could as well stay in a socket. It is small enough
+    /// never to be the reason that a client is closed.
+    #[inline]
+    pub(crate) fn spare_bytes(&self) -> usize {
+        const MOST: usize = 32 << 20;
+        match self.worker.is_short_of_memory {
+            true => 0,
+            false => MOST.min(self.shared.limits.client_buffer / 16),
+        }
     }
 
     /// Whether the server has lately refused this command to the client's user.
@@ -147,6 +160,7 @@ impl WorkerState {
             results: Vec::new(),
             scheduled: Vec::new(),
             sleeping_bytes: 0,
+            is_short_of_memory: false,
             stops_by: None,
             met_replica: false,
             samplers: Default::default(),

@@ -162,7 +162,7 @@ impl Session {
     /// hang-up would otherwise stay hidden behind the bytes that have not been read.
     #[inline]
     pub(super) fn stalls_at(&self) -> Option<Instant> {
-        if self.input.len() <= HIGH_WATER {
+        if self.input.len() <= HIGH_WATER || self.input.len() > self.input.most_ahead {
             return None;
         }
         let asked_at = self.asked_at()?;
@@ -319,7 +319,8 @@ impl Session {
     }
 
     /// Whether the next reply depends on another client, and so may never come.
-    fn is_blocked(&self) -> bool {
+    #[inline]
+    pub(super) fn is_blocked(&self) -> bool {
         let may_block = self.pipeline.in_flight.front().is_some_and(|head| head.may_block);
         may_block && !self.pipeline.transaction.is_open()
     }

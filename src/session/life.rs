@@ -25,7 +25,8 @@ pub struct Life {
     pub stage: Stage,
     /// When the client closed its side, and whether it had given up waiting.
     eof: Option<(Instant, bool)>,
-    /// When a byte last came from the client or went to it.
+    /// When a byte last came from the client or went to it. Here and below, pushes do not count
+    /// while a command blocks.
     pub client_active_at: Option<Instant>,
     /// When a byte last came from the server, perhaps for the proxy's own sake.
     pub server_active_at: Option<Instant>,

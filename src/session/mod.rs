@@ -140,13 +140,17 @@ impl Session {
     /// Takes the next bytes of the replies to its requests, and of what its own connection pushes.
     #[inline]
     pub(crate) fn handle_replies(&mut self, bytes: &[u8], cx: &mut Context) {
-        self.life.server_active_at = Some(cx.now);
+        let blocked_with = self.is_blocked().then(|| self.pipeline.in_flight.len());
         let Self { frames, pipeline, output, runner, traffic, addresses, .. } = self;
         let addresses = addresses.as_deref();
         let mut receiver = Receiver { frames, pipeline, output, runner, traffic, addresses };
         if self.life.has_ended() || receiver.read(bytes, cx).is_err() {
             self.pipeline.is_closed = true;
             self.end("the server's reply is not RESP");
+        }
+        // Pushes go on while a command blocks, and must not put off a hang-up.
+        if blocked_with != Some(self.pipeline.in_flight.len()) {
+            self.life.server_active_at = Some(cx.now);
         }
     }
 
@@ -177,8 +181,11 @@ impl Session {
     /// What the next request needs of a connection, if there is one.
     #[inline]
     pub(crate) fn peek_request(&self, cx: &Context) -> Option<Needs> {
-        let may_share = !self.frames.has_begun() && self.output.is_empty() && self.life.is_open();
-        (!self.pipeline.batch.is_empty()).then(|| self.pipeline.needs(may_share, cx))
+        // A reply from another connection must not land in the middle of a push.
+        let is_between_frames = !self.frames.has_begun();
+        let may_share = is_between_frames && self.output.is_empty() && self.life.is_open();
+        let needs = (!self.pipeline.batch.is_empty()).then(|| self.pipeline.needs(may_share, cx));
+        needs.filter(|needs| is_between_frames || needs.placement != Placement::EarlierWrites)
     }
 
     /// With `is_shared`, it goes on a connection other than the client's own.
@@ -192,9 +199,12 @@ impl Session {
     pub(crate) fn transmit(&mut self, now: Instant, write: impl FnOnce(&[u8]) -> usize) {
         let sent = write(self.output.due());
         if sent > 0 {
+            // A blocked command's reply can only have been kept waiting by a full output.
+            if !self.is_blocked() || self.output.is_full() {
+                self.life.client_active_at = Some(now);
+            }
             self.output.advance(sent);
             self.traffic.bytes_out += sent as u64;
-            self.life.client_active_at = Some(now);
         }
     }
 
@@ -202,12 +212,12 @@ impl Session {
     /// one is under way. It returns how many it moved, and so does this.
     #[inline]
     pub(crate) fn splice(&mut self, cx: &Context, splice: impl FnOnce(usize) -> usize) -> usize {
-        let most = self.frames.skippable();
+        // What the client has no room for comes back as replies, and is buffered.
+        let most = self.frames.skippable().min(cx.spare_bytes());
         if most == 0 || !self.output.is_clear() || self.life.has_ended() {
             return 0;
         }
-        // What the client has no room for comes back as replies, which must fit in its buffer.
-        let moved = splice(most.min(cx.shared.limits.client_buffer / 4));
+        let moved = splice(most);
         if moved > 0 {
             self.frames.skip(moved);
             self.traffic.bytes_out += moved as u64;

@@ -28,6 +28,8 @@ pub struct Input {
     /// Remembers how far a request that has not all arrived was read.
     partial: Option<Box<RequestReader>>,
     pub pause: Option<Pause>,
+    /// How long the backlog may grow while the server is silent.
+    pub most_ahead: usize,
     /// The client has sent CLIENT REPLY, so an empty request may use up a skip.
     may_skip: bool,
 }
@@ -63,6 +65,7 @@ impl Session {
         } else if !self.input.bytes.is_empty() {
             let announced = self.input.partial.as_ref().map_or(0, |it| it.announced_length());
             buffer::append_toward(&mut self.input.bytes, bytes, announced);
+            self.input.most_ahead = cx.spare_bytes();
             return self.take_buffered(cx);
         }
         let taken = match self.take_requests(bytes, cx) {

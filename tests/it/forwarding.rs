@@ -120,7 +120,11 @@ fn random_conversations_cut_at_random_points() {
             1 => ([COUNTED, SELECTS].concat(), 40),
             _ => ([COUNTED, SELECTS, STATEFUL, STATEFUL].concat(), 14),
         };
-        let lines: Vec<_> = (0..length).map(|_| *rng.choice(&alphabet).unwrap()).collect();
+        let mut lines: Vec<_> = (0..length).map(|_| *rng.choice(&alphabet).unwrap()).collect();
+        // Redis 6.2 silences pub/sub frames too, and the proxy does not.
+        if !twins.direct.is_at_least(7, 0) && lines.iter().any(|line| line.contains("SUBSCRIBE")) {
+            lines.retain(|line| !line.starts_with("CLIENT REPLY"));
+        }
         twins.agree_on_conversation(&lines, seed);
     }
 }

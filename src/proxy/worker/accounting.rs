@@ -22,6 +22,7 @@ impl Worker {
     pub(super) fn enforce_total_buffer(&mut self) {
         let (limit, health) =
             (self.env.config.limits.total_buffer as u64, self.env.outputs.telemetry.health.clone());
+        self.state.is_short_of_memory = self.publish_gauges() > limit / 4;
         while self.publish_gauges() > limit {
             let largest = self
                 .servers

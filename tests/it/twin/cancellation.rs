@@ -107,3 +107,19 @@ fn a_hang_up_is_noticed_behind_a_long_backlog() {
     });
     assert_eq!(keys, ":0¶");
 }
+
+#[test]
+fn a_blocked_consumer_that_leaves_is_not_kept_by_its_pushes() {
+    let replies = twin(&[], "", |server, app| {
+        let mut consumer = app.client(&["HELLO 3", "SUBSCRIBE news"]);
+        consumer.send(&["BLPOP jobs 0", "SELECT 0", "SET late 1"]);
+        eventually("the consumer waits", || blocked(server) == 1);
+        drop(consumer);
+        eventually("the server has seen it leave", || {
+            server.call("PUBLISH news hi");
+            blocked(server) == 0
+        });
+        ["RPUSH jobs a", "LLEN jobs", "EXISTS late"].map(|line| server.call(line))
+    });
+    assert_eq!(replies, [":1¶", ":1¶", ":0¶"]);
+}

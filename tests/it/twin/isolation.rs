@@ -1,5 +1,9 @@
 //! What one client does or receives reaches no other.
 
+use std::{collections::BTreeSet, thread, time::Duration};
+
+use rustix::process::Signal;
+
 use super::harness::*;
 use crate::support::*;
 
@@ -125,7 +129,7 @@ fn a_server_that_refuses_writes_tells_each_client_and_serves_their_reads() {
 /// has no room for.
 #[test]
 fn huge_values_reach_quick_and_slow_readers_unchanged() {
-    let are_right = twin(&[], "workers = 1\n[limits]\nclient_buffer = '2mb'", |server, app| {
+    let are_right = twin(&[], "workers = 1\n[limits]\nclient_buffer = '8mb'", |server, app| {
         let mut rng = fastrand::Rng::with_seed(1);
         let values = [(); 4].map(|()| String::from_iter((0..9_000_000).map(|_| rng.lowercase())));
         let mut clients = [0, 1, 2, 3].map(|number| {
@@ -143,4 +147,55 @@ fn huge_values_reach_quick_and_slow_readers_unchanged() {
         clients.iter_mut().zip(&values).all(check)
     });
     assert!(are_right);
+}
+
+#[test]
+fn a_wait_that_asks_a_lane_is_answered_between_two_pushes() {
+    let lengths = twin(&[], "", |server, app| {
+        let [mut client, _other] = app.busy_clients(&["HELLO 3"], &["SET k v"]);
+        client.call("SUBSCRIBE c");
+        let flood = "for i = 1, 150 do redis.call('PUBLISH', 'c', string.rep('x', 100000)) end";
+        server.call(&format!("EVAL \"{flood}\" 0"));
+        // The sockets fill meanwhile, so that the proxy stops reading in the middle of a message.
+        thread::sleep(Duration::from_millis(300));
+        client.send(&["WAIT 0 0"]);
+        thread::sleep(Duration::from_millis(100));
+        BTreeSet::from_iter((0..151).map(|_| client.frame().map(|frame| frame.len())))
+    });
+    assert_eq!(lengths, [Some(4), Some(100_035)].into());
+}
+
+#[test]
+fn loaders_that_outrun_a_stalled_server_are_slowed_and_not_closed() {
+    let config = "[limits]\nclient_buffer = '32mb'\ntotal_buffer = '16mb'";
+    let answered = twin(&[], config, |server, app| {
+        let sets = encode(&[format!("SET k {}", "v".repeat(20_000))]).repeat(498);
+        // The session pauses at SELECT until the server answers.
+        let bytes = [encode(&["SET k v", "SELECT 0"]), sets].concat();
+        let mut loaders = [(); 12].map(|()| app.client(&["PING"]));
+        server.signal(Signal::STOP);
+        thread::scope(|scope| {
+            let runs =
+                loaders.each_mut().map(|loader| scope.spawn(|| loader.write(&bytes).replies(500)));
+            thread::sleep(Duration::from_secs(1));
+            server.signal(Signal::CONT);
+            runs.map(|run| run.join().unwrap() == ["+OK¶"; 500])
+        })
+    });
+    assert_eq!(answered, [true; 12]);
+}
+
+#[test]
+fn many_slow_readers_of_a_huge_value_are_not_closed() {
+    let lengths = twin(&[], "[limits]\ntotal_buffer = '24mb'", |server, app| {
+        server.call("SETRANGE k 7999999 v");
+        let mut readers = [(); 48].map(|()| app.client(&["PING"]));
+        for reader in &mut readers {
+            reader.send(&["GET k"]);
+            // The sockets fill meanwhile.
+            thread::sleep(Duration::from_millis(30));
+        }
+        readers.map(|mut reader| reader.frame().map(|frame| frame.len()))
+    });
+    assert_eq!(lengths, [Some(8_000_012); 48]);
 }
