@@ -6,7 +6,7 @@ use super::{
     Backlog, Context, HIGH_WATER, Pause, Session, TaskResult, Traffic,
     batch::Batch,
     in_flight::{Handling, InFlight, Pending},
-    life::{CLOSED_BY_CLIENT, GIVES_UP_AFTER, Stage, Unsent},
+    life::{CLOSED_BY_CLIENT, GIVES_UP_AFTER, Stage},
     output::Output,
     reporting::report_long_wait,
     requests::Input,
@@ -181,17 +181,13 @@ impl Session {
             return self.life.eof_at().filter(|_| self.has_sent_all());
         }
         let asked_at = self.asked_at()?;
-        let unsent = if !self.has_sent_all() || self.pipeline.awaits_internal() {
-            Unsent::Commands
-        } else if self.pipeline.ttls.is_some()
+        // The replies may call for TTLs or copies.
+        let has_unsent = !self.has_sent_all()
+            || self.pipeline.awaits_internal()
+            || self.pipeline.ttls.is_some()
             || self.pipeline.copies.is_some()
-            || self.runner.backlog() == Backlog::Required
-        {
-            Unsent::FollowUps
-        } else {
-            Unsent::Nothing
-        };
-        self.life.hang_up_at(asked_at, self.is_blocked(), unsent)
+            || self.runner.backlog() == Backlog::Required;
+        self.life.hang_up_at(asked_at, self.is_blocked(), has_unsent)
     }
 
     #[inline]

@@ -8,11 +8,12 @@ use crate::resp::ProtocolError;
 /// only finished sending, and expects its commands to run.
 pub const GIVES_UP_AFTER: Duration = Duration::from_millis(200);
 
-/// How long a blocking command may hold up a departed client's TTLs.
+/// How long a blocking command may hold up what the proxy has yet to send for a departed client.
+/// It is short, because a job that the command takes meanwhile is lost.
 const BLOCKED_GRACE: Duration = Duration::from_millis(100);
 
-/// How long a silent server may hold up what the proxy has yet to send for such a client. That is
-/// dropped then, so a slow server must not look blocked.
+/// How long any other command may. What is unsent is dropped then, so a slow server must not look
+/// paused.
 const SILENT_GRACE: Duration = Duration::from_secs(2);
 
 /// A consumer of a busy queue gets its job within this time, and is closed between two commands.
@@ -61,15 +62,6 @@ pub enum Phase {
     Ended {
         has_output: bool,
     },
-}
-
-/// What the proxy has yet to send for a client.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Unsent {
-    Nothing,
-    /// TTLs or copies, which its commands' replies may call for.
-    FollowUps,
-    Commands,
 }
 
 impl Life {
@@ -139,14 +131,14 @@ impl Life {
         &self,
         asked_at: Instant,
         is_blocked: bool,
-        unsent: Unsent,
+        has_unsent: bool,
     ) -> Option<Instant> {
-        let grace = match (self.eof, unsent) {
-            (None, _) if is_blocked && self.stage == Stage::Draining => DRAIN_GRACE,
-            (None, _) => return None,
-            (_, Unsent::Nothing) => Duration::ZERO,
-            (_, Unsent::FollowUps) if is_blocked => BLOCKED_GRACE,
-            (Some((_, true)), _) => GIVES_UP_AFTER,
+        let grace = match self.eof {
+            None if is_blocked && self.stage == Stage::Draining => DRAIN_GRACE,
+            None => return None,
+            _ if !has_unsent => Duration::ZERO,
+            _ if is_blocked => BLOCKED_GRACE,
+            Some((_, true)) => GIVES_UP_AFTER,
             _ => SILENT_GRACE,
         };
         let active_at = self.client_active_at.max(self.server_active_at);
