@@ -87,12 +87,13 @@ fn keys(
             keys.extend((changed != as_given).then_some((changed, false)));
             keys.push((as_given, false));
         }
-        keys.extend(listings.into_iter().filter_map(|source| match source {
-            KeySource::Matching(pattern) | KeySource::ScanPage { pattern, .. } => {
-                Some((pattern, true))
+        for source in listings {
+            if let KeySource::Matching(pattern) | KeySource::ScanPage { pattern, .. } = source {
+                let may_be_recased = !recased.is_empty() && !matches!(pattern, Word::Literal(_));
+                keys.extend(may_be_recased.then_some((Word::Unknown, false)));
+                keys.push((pattern, true));
             }
-            _ => None,
-        }));
+        }
     }
     Some(keys)
 }

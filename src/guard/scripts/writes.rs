@@ -224,6 +224,7 @@ mod tests {
             ("redis.call('del',string.lower(ARGV[1]))", "0 A", "-* -A"),
             ("redis.call('del','s:'..KEYS[1]:upper())", "1 a", "-s:* -s:a"),
             ("redis.call('del',string.lower('S:'..ARGV[1])..':x')", "0 a", "-* -S:a:x"),
+            ("redis.call('del',unpack(redis.call('keys',ARGV[1]:lower())))", "0 S*", "-* -S*"),
             ("redis.call(string.upper(ARGV[1]),KEYS[1])", "1 a del", "-a"),
         ] {
             assert_eq!(written(text, arguments), expected, "{text}");
