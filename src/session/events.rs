@@ -162,7 +162,9 @@ impl Session {
     /// hang-up would otherwise stay hidden behind the bytes that have not been read.
     #[inline]
     pub(super) fn stalls_at(&self) -> Option<Instant> {
-        if self.input.len() <= HIGH_WATER || self.input.len() > self.input.most_ahead {
+        // The server reads all that a blocked client sends, which may have to finish writing first.
+        let is_far_ahead = || self.input.len() > self.input.most_ahead && !self.is_blocked();
+        if self.input.len() <= HIGH_WATER || is_far_ahead() {
             return None;
         }
         let asked_at = self.asked_at()?;
@@ -180,14 +182,17 @@ impl Session {
         if !self.pipeline.counts_replies() {
             return self.life.eof_at().filter(|_| self.has_sent_all());
         }
-        let asked_at = self.asked_at()?;
         // The replies may call for TTLs or copies.
         let has_unsent = !self.has_sent_all()
             || self.pipeline.awaits_internal()
             || self.pipeline.ttls.is_some()
             || self.pipeline.copies.is_some()
             || self.runner.backlog() == Backlog::Required;
-        self.life.hang_up_at(asked_at, self.is_blocked(), has_unsent)
+        match self.life.eof_at() {
+            // The command could take a job even while the client is slow to read what came before.
+            Some(at) if self.is_blocked() && !has_unsent => Some(at),
+            _ => self.life.hang_up_at(self.asked_at()?, self.is_blocked(), has_unsent),
+        }
     }
 
     #[inline]
@@ -252,6 +257,8 @@ impl Session {
         }
         report_long_wait(&self.pipeline.state.client, &mut self.pipeline.in_flight, cx);
         self.report_traffic(cx);
+        // A client that is not read would otherwise never learn that memory is free again.
+        self.input.most_ahead = cx.spare_bytes();
         if let Some(Pause::Delayed { until, policy }) = &mut self.input.pause
             && *policy != fingerprint_of(&cx.policy.hash)
         {

@@ -123,3 +123,58 @@ fn a_blocked_consumer_that_leaves_is_not_kept_by_its_pushes() {
     });
     assert_eq!(replies, [":1¶", ":1¶", ":0¶"]);
 }
+
+#[test]
+fn a_blocked_client_can_finish_writing_a_long_pipeline() {
+    let replies = twin(&[], "[limits]\nclient_buffer = '32mb'", |server, app| {
+        let mut client = app.client(&["PING"]);
+        client.send(&[
+            "BLPOP jobs 0",
+            "SELECT 0",
+            &format!("SET large {}", "v".repeat(20_000_000)),
+        ]);
+        server.call("RPUSH jobs a");
+        client.replies(3)
+    });
+    assert_eq!(replies, ["*2¶$4¶jobs¶$1¶a¶", "+OK¶", "+OK¶"]);
+}
+
+#[test]
+fn a_hang_up_behind_a_backlog_is_noticed_once_memory_is_free_again() {
+    let keys = twin(&[], "[limits]\ntotal_buffer = '64mb'", |server, app| {
+        let [mut other, mut client] = [(); 2].map(|()| app.client(&["PING"]));
+        let unfinished = encode(&[format!("ECHO {}", "v".repeat(24_000_000))]);
+        other.write(&unfinished[..unfinished.len() - 1]);
+        server.call("CLIENT PAUSE 20000 WRITE");
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                client.send(&["INCR n", "SELECT 0", &format!("SET k {}", "v".repeat(12_000_000))]);
+                leave(client);
+            });
+            // The proxy stops reading the client meanwhile.
+            thread::sleep(Duration::from_millis(600));
+            drop(other);
+        });
+        eventually("the server has seen it leave", || blocked(server) == 0);
+        server.call("CLIENT UNPAUSE");
+        server.call("DBSIZE")
+    });
+    assert_eq!(keys, ":0¶");
+}
+
+#[test]
+fn a_blocked_consumer_that_half_closes_without_reading_takes_no_job() {
+    let replies = twin(&[], "", |server, app| {
+        let mut consumer = app.client(&["HELLO 3", "SUBSCRIBE c"]);
+        consumer.send(&["BLPOP jobs 0"]);
+        eventually("the consumer waits", || blocked(server) == 1);
+        let flood = "for i = 1, 150 do redis.call('PUBLISH', 'c', string.rep('x', 100000)) end";
+        server.call(&format!("EVAL \"{flood}\" 0"));
+        // The sockets fill meanwhile.
+        thread::sleep(Duration::from_millis(300));
+        consumer.half_close();
+        eventually("the server has seen it leave", || blocked(server) == 0);
+        ["RPUSH jobs a", "LLEN jobs"].map(|line| server.call(line))
+    });
+    assert_eq!(replies, [":1¶", ":1¶"]);
+}

@@ -160,7 +160,11 @@ fn a_wait_that_asks_a_lane_is_answered_between_two_pushes() {
         thread::sleep(Duration::from_millis(300));
         client.send(&["WAIT 0 0"]);
         thread::sleep(Duration::from_millis(100));
-        BTreeSet::from_iter((0..151).map(|_| client.frame().map(|frame| frame.len())))
+        // The client never catches up, since a message is published for each that it reads.
+        BTreeSet::from_iter((0..300).map(|_| {
+            server.call(&format!("EVAL \"{}\" 0", flood.replace("150", "1")));
+            client.frame().map(|frame| frame.len())
+        }))
     });
     assert_eq!(lengths, [Some(4), Some(100_035)].into());
 }
