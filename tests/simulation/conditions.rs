@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{client::Client, model::User};
+use crate::{client::Client, model::User, network::ProxyConfig};
 
 pub struct Conditions {
     pub busy: Spell,
@@ -20,6 +20,7 @@ pub struct Conditions {
     /// A connection has been silent for a while, by a pause or a stall.
     pub has_stalled: bool,
     pub is_capped: bool,
+    pub has_undo: bool,
     /// The server has closed a connection without being asked to.
     pub has_lost_connection: bool,
 }
@@ -29,7 +30,7 @@ pub struct Conditions {
 pub struct Spell(Option<Duration>);
 
 impl Conditions {
-    pub fn new(is_capped: bool) -> Self {
+    pub fn new(proxy: &ProxyConfig) -> Self {
         let (busy, disk_full, paused, unreachable, crowded, overcrowded) = Default::default();
         let app_passwords = vec![(Duration::ZERO, User::App.first_password().into())];
         let (has_gained_password, has_stalled, has_lost_connection) = Default::default();
@@ -43,7 +44,8 @@ impl Conditions {
             app_passwords,
             has_gained_password,
             has_stalled,
-            is_capped,
+            is_capped: proxy.cap.is_some(),
+            has_undo: proxy.has_undo,
             has_lost_connection,
         }
     }

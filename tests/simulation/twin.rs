@@ -12,6 +12,7 @@ use crate::{
         Connection, Keyspace, Record, Server, Setup, Spec, User, Write, encode, is_forbidden,
         scripts,
     },
+    network::PROTECTED,
     trace::Shown,
 };
 
@@ -228,7 +229,16 @@ impl Twin {
         let is_suspect =
             matches!(sent.name(), "FLUSHALL" | "FLUSHALL\0x" | "CONFIG" | "EVAL" | "EVALSHA");
         let is_forbidden = is_suspect && is_forbidden(&Vec::from_iter(sent.line.split(' ')));
-        if !(is_forbidden || got.starts_with(b"-")) {
+        // With replies off, no reply shows that undo has refused a command.
+        let key = sent.line.rsplit(' ').next().unwrap();
+        if self.connection().is_silent()
+            && matches!(sent.name(), "DEL" | "GETDEL" | "RENAME")
+            && conditions.has_undo
+            && key.contains(PROTECTED)
+            && self.connection().renames_to(key)
+        {
+            return Some("(a refusal)".into());
+        } else if !(is_forbidden || got.starts_with(b"-")) {
             return None;
         }
         let (connection, error) = (self.connection(), String::from_utf8_lossy(got));

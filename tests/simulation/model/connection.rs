@@ -68,6 +68,12 @@ impl Connection {
         self.replies != Replies::On
     }
 
+    /// Whether its open transaction has queued a RENAME of another key to this one.
+    pub fn renames_to(&self, key: &str) -> bool {
+        let mut queued = self.transaction.iter().flat_map(|it| &it.queued);
+        queued.any(|words| words[0] == "RENAME" && words[1] != key && words[2] == key)
+    }
+
     pub fn is_subscriber(&self) -> bool {
         !self.is_resp3 && !self.channels.is_empty()
     }

@@ -113,7 +113,8 @@ impl World<'_> {
     /// A client that has had no reply yet might be let in or not, so then nothing changes. A known
     /// limit: under a cap, the same holds until one of its plain commands has been answered.
     fn require_password(&mut self) {
-        let is_telling = |sent: &Sent| !self.conditions.is_capped || sent.is_plain();
+        let has_run = |sent: &Sent| sent.is_plain() && !self.conditions.busy.reaches(sent.at);
+        let is_telling = |sent: &Sent| !self.conditions.is_capped || has_run(sent);
         let is_certain = self.clients.iter().all(|it| it.twin.confirmed().iter().any(is_telling));
         if is_certain && self.network.server.setup.access == Access::Open {
             let password = User::Default.first_password();

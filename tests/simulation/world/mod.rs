@@ -68,7 +68,7 @@ pub fn run(seed: u64, trace: Trace) -> Tally {
     let mut world = World {
         network: Network::new(server, &proxies, scenario.quality, rng, trace),
         clients: Vec::new(),
-        conditions: Conditions::new(scenario.proxy.cap.is_some()),
+        conditions: Conditions::new(&scenario.proxy),
         ledger: Ledger::default(),
         latecomers: scenario.clients.0 + scenario.clients.1,
         faults: scenario.faults.clone(),
