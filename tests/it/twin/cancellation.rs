@@ -128,11 +128,10 @@ fn a_blocked_consumer_that_leaves_is_not_kept_by_its_pushes() {
 fn a_blocked_client_can_finish_writing_a_long_pipeline() {
     let replies = twin(&[], "[limits]\nclient_buffer = '32mb'", |server, app| {
         let mut client = app.client(&["PING"]);
-        client.send(&[
-            "BLPOP jobs 0",
-            "SELECT 0",
-            &format!("SET large {}", "v".repeat(20_000_000)),
-        ]);
+        // Valkey 9 itself can stall on a long pipeline that arrives together with the BLPOP.
+        client.send(&["BLPOP jobs 0"]);
+        eventually("the client waits", || blocked(server) == 1);
+        client.send(&["SELECT 0", &format!("SET large {}", "v".repeat(20_000_000))]);
         server.call("RPUSH jobs a");
         client.replies(3)
     });
