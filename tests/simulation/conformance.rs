@@ -21,6 +21,13 @@ struct Pair {
     model: model::Server,
 }
 
+/// Why the real server sent no further line.
+#[derive(Debug, PartialEq)]
+enum End {
+    Closed,
+    Silent,
+}
+
 impl Pair {
     fn new(access: Access) -> Self {
         let real = support::Server::start(&["databases 2", "lua-time-limit 10"]);
@@ -30,6 +37,9 @@ impl Pair {
             true if real.is_at_least(7, 0) => Product::Redis7,
             true => Product::Redis6,
         };
+        // Distributions patch this without changing the version.
+        let raise = format!("EVAL {} 0 encode_keep_buffer \"x\\r\\n-y\"", scripts::RAISE);
+        let splits_errors = real.connect().call(&raise).ends_with("'x¶");
         let mut operator = real.connect();
         for user in User::ALL {
             let rights = match user {
@@ -45,7 +55,8 @@ impl Pair {
                 "+OK¶"
             );
         }
-        let model = model::Server::new(Setup { product, access });
+        let mut model = model::Server::new(Setup { product, access });
+        model.splits_errors = splits_errors;
         Self { real, operator, wires: Vec::new(), model }
     }
 
@@ -79,9 +90,10 @@ impl Pair {
         let lines = Vec::from_iter(expected.split_inclusive(|&byte| byte == b'\n').map(show));
         let mut got = Vec::new();
         while got.len() < lines.len() {
-            got.push(
-                self.line(at).unwrap_or_else(|| panic!("{context:.300}: closed after {got:?}")),
-            );
+            match self.line(at) {
+                Ok(line) => got.push(line),
+                Err(end) => panic!("{context:.300}: {end:?} after {got:?}, instead of {lines:?}"),
+            }
             if got.last().unwrap() == "modules¶" {
                 self.skip_frame(at);
                 got.push("*0¶".into());
@@ -100,24 +112,27 @@ impl Pair {
         {}
     }
 
-    fn line(&mut self, at: usize) -> Option<String> {
+    fn line(&mut self, at: usize) -> Result<String, End> {
         let (mut line, mut socket) = (Vec::new(), &self.wires[at].socket);
         while !line.ends_with(b"\n") {
             let mut byte = [0];
             match std::io::Read::read(&mut socket, &mut byte) {
                 Ok(1) => line.push(byte[0]),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => panic!("no line came"),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(End::Silent),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                _ => return None,
+                _ => return Err(End::Closed),
             }
         }
-        Some(show(&line))
+        Ok(show(&line))
     }
 
     #[track_caller]
     fn assert_closed(&mut self, at: usize, cause: Cause) {
         self.compare(at, "before the close");
-        assert_eq!((self.model.connections[at].closed, self.line(at)), (Some(cause), None));
+        assert_eq!(
+            (self.model.connections[at].closed, self.line(at)),
+            (Some(cause), Err(End::Closed))
+        );
     }
 
     fn hang_up(&mut self, at: usize) {

@@ -46,6 +46,8 @@ pub struct Server {
     pub pause: Option<Pause>,
     /// A script has run for so long that other commands are refused.
     pub is_busy: bool,
+    /// An error that Lua raises keeps its line breaks, and so becomes several replies.
+    pub splits_errors: bool,
     pub app_password: String,
     now: Duration,
     scripts: BTreeMap<String, String>,
@@ -68,6 +70,7 @@ impl Server {
             lags_at: None,
             pause: None,
             is_busy: false,
+            splits_errors: !matches!(setup.product, Product::Redis6 | Product::Valkey),
             app_password: User::App.first_password().into(),
             now: Duration::ZERO,
             scripts: BTreeMap::new(),

@@ -46,8 +46,7 @@ impl Server {
             (RAISE, ["0", "encode", text]) => Reply::Bulk(format!("\"{text}\"")),
             (RAISE, ["0", "encode_keep_buffer", text]) => {
                 let error = format!("ERR user_script:1: bad argument #1 (invalid option '{text}')");
-                let splits = self.setup.product.splits_errors();
-                Reply::error(if splits { error } else { error.replace("\r\n", "  ") })
+                Reply::error(if self.splits_errors { error } else { error.replace("\r\n", "  ") })
             }
             (script, &["1", key, db, name, millis]) if is_the_proxys(script) => {
                 let command = [name, key, millis, "NX"];

@@ -48,11 +48,6 @@ impl Product {
     pub fn has_setinfo(self) -> bool {
         matches!(self, Self::Redis8 | Self::Valkey)
     }
-
-    /// Whether an error that Lua raises keeps its line breaks, and so becomes several replies.
-    pub fn splits_errors(self) -> bool {
-        !matches!(self, Self::Redis6 | Self::Valkey)
-    }
 }
 
 impl User {
