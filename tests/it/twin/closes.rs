@@ -69,11 +69,13 @@ fn the_servers_timeout_closes_clients_that_have_gone_idle() {
 
 #[test]
 fn the_servers_timeout_spares_busy_blocked_and_subscribed_clients() {
-    let replies = twin(&[USER, TIMEOUT], "", |_, app| {
+    let replies = twin(&[USER, TIMEOUT], "", |server, app| {
         let (mut subscriber, mut consumer) = (app.client(&["SUBSCRIBE news"]), app.connect());
         consumer.send(&["BLPOP jobs 0"]);
         let mut busy = [(); 2].map(|()| app.client(&[LOGIN, "SELECT 0"]));
         app.keep_busy(&mut busy, &["GET k", "DEL none"], PAST_THE_TIMEOUT);
+        // Redis can time a client out between unblocking it and writing its reply.
+        assert_eq!(server.call("CONFIG SET timeout 0"), "+OK¶");
         busy[0].call("PUBLISH news a");
         busy[1].call("RPUSH jobs b");
         [subscriber.reply(), consumer.reply()]
