@@ -105,7 +105,9 @@ impl Router {
         client: &Client,
         cx: &mut Context,
     ) {
-        let is_usable = self.connections[own].is_ready() && client.user.is_some();
+        // A client that the server never let in has the same login as one from before it had a password.
+        let is_logged_in = self.connections[own].profile.is_logged_in && client.user.is_some();
+        let is_usable = is_logged_in && self.connections[own].is_ready();
         let needs_it = |heir: &ClientId| {
             let (slot, status) = (&self.clients[*heir], self.clients[*heir].session.status(cx.now));
             (status.phase, status.backlog) == (Phase::Running, Backlog::Required)

@@ -29,7 +29,7 @@ mod world;
 
 use trace::Trace;
 
-const USUAL_SEEDS: u64 = 400;
+const USUAL_SEEDS: u64 = 2500;
 
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
@@ -49,7 +49,8 @@ fn no_seed_breaks_a_promise() {
 #[test]
 fn seeds_that_have_found_rare_faults_pass() {
     let early = [26_009, 26_802, 89_131, 123_171, 128_458, 176_031, 238_275, 401_457, 410_747];
-    for seed in early.into_iter().chain([1_032_974, 1_474_928, 1_866_558, 2_180_745, 2_765_688]) {
+    let late = [1_032_974, 1_474_928, 1_866_558, 2_180_745, 2_765_688, 3_414_012, 3_829_530];
+    for seed in early.into_iter().chain(late) {
         world::run(seed, Trace::default());
     }
 }

@@ -168,6 +168,7 @@ impl<A> Network<A> {
             if still_reads { "half-closes" } else { "closes" }
         ));
         let socket = &mut self.sockets[self.clients[client]];
+        socket.has_crossed_end |= socket.is_paused && !socket.to_proxy.bytes.is_empty();
         (socket.to_proxy.is_closed, socket.is_paused) = (true, false);
         socket.from_proxy.is_over |= !still_reads;
         self.wake(self.clients[client]);
@@ -207,7 +208,7 @@ impl<A> Network<A> {
         socket.has_failed && !socket.to_proxy.bytes.is_empty()
     }
 
-    /// Whether the proxy sent a client something after it had hung up, and before it learned that.
+    /// Whether a client seemed active to the proxy after it had hung up.
     pub fn has_crossed_end(&self, client: usize) -> bool {
         self.sockets[self.clients[client]].has_crossed_end
     }

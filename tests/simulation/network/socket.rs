@@ -19,7 +19,7 @@ pub struct Socket {
     pub is_full: bool,
     /// A write of the proxy's has failed.
     pub has_failed: bool,
-    /// The proxy has written to it while the other side's end was on its way.
+    /// The proxy has written to it, or resumed reading it, while the other side's end was on its way.
     pub has_crossed_end: bool,
 }
 
