@@ -25,12 +25,15 @@ pub struct FramingCheck {
     /// is busy. It counts as an error in the server's statistics, so ECHO is tried first.
     is_echo: bool,
     pub framing: Framing,
+    /// The server has run ECHO, which shows that it lets the client in.
+    pub was_echoed: bool,
 }
 
 impl FramingCheck {
     pub fn new(client: &Client, cx: &mut Context) -> Self {
         let word = format!("respguard-check-{:016x}", cx.worker.rng.u64(..));
-        Self { word, is_echo: !cx.was_denied("ECHO", client), framing: Framing::InDoubt }
+        let is_echo = !cx.was_denied("ECHO", client);
+        Self { word, is_echo, framing: Framing::InDoubt, was_echoed: false }
     }
 }
 
@@ -39,7 +42,10 @@ impl Procedure for FramingCheck {
         if let Input::Answers(answers) = input {
             let holds_word = |bytes| memmem::find(bytes, self.word.as_bytes()).is_some();
             self.framing = match answers.first() {
-                Some(reply) if holds_word(reply.bytes()) => Framing::Sound,
+                Some(reply) if holds_word(reply.bytes()) => {
+                    self.was_echoed = !reply.is_error();
+                    Framing::Sound
+                }
                 Some(reply) if reply.error_code() == Some(b"NOAUTH") => Framing::AwaitsLogin,
                 Some(reply) if reply.is_error() && self.is_echo => Framing::InDoubt,
                 _ => Framing::Broken,

@@ -11,7 +11,9 @@ use crate::{
 /// Whether the server lets the client run commands.
 #[derive(Default)]
 pub struct LoginCheck {
-    pub is_let_in: bool,
+    has_sent_ping: bool,
+    /// `None` if no reply has shown it.
+    pub is_let_in: Option<bool>,
 }
 
 impl Procedure for LoginCheck {
@@ -19,7 +21,13 @@ impl Procedure for LoginCheck {
         let Input::Answers(answers) = input else {
             return Step::Ask(Ask::new(&[b"HELLO"]).by(Route::Own));
         };
-        self.is_let_in = answers.first().and_then(|reply| reply.error_code()) != Some(b"NOAUTH");
+        let code = answers.first().map(|reply| reply.error_code());
+        // A server says that it lacks a command before it checks the login.
+        if code != Some(Some(b"ERR")) {
+            self.is_let_in = code.map(|code| code != Some(b"NOAUTH"));
+        } else if !std::mem::replace(&mut self.has_sent_ping, true) {
+            return Step::Ask(Ask::new(&[b"PING"]).by(Route::Own));
+        }
         Step::Done
     }
 }

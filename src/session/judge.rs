@@ -75,8 +75,10 @@ impl Judge<'_> {
         if !self.pipeline.state.is_logged_in && self.pipeline.state.framing == Framing::AwaitsLogin
         {
             return Ok(false);
-        } else if !self.pipeline.state.is_logged_in && self.pipeline.can_send_internal() {
-            let is_let_in = self.require(cx, |_, _| LoginCheck::default())?.is_let_in;
+        } else if !self.pipeline.state.is_logged_in
+            && self.pipeline.can_send_internal()
+            && let Some(is_let_in) = self.require(cx, |_, _| LoginCheck::default())?.is_let_in
+        {
             self.pipeline.state.is_logged_in = is_let_in;
             return Ok(is_let_in);
         }
@@ -121,6 +123,8 @@ impl Judge<'_> {
         let ends_counting = matches!(command.spec.role, Role::Unanswered | Role::Replication);
         let is_let_in = self.pipeline.state.is_logged_in
             || ((ends_counting
+                // Its reply may be long in coming, and only a client that is let in is read meanwhile.
+                || command.may_block()
                 || cx.policy.needs_login(command)
                 || held::needs_login(command, cx))
                 && self.confirm_login(cx)?);

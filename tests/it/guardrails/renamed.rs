@@ -62,3 +62,15 @@ fn another_users_exception_does_not_follow_a_login() {
     let replies = proxy.connect().pipeline(&["xAUTH app a", "FLUSHDB"]);
     assert!(replies[0] == "+OK¶" && replies[1].contains("respguard[flush]"), "{replies:?}");
 }
+
+#[test]
+fn a_ttl_stays_in_its_database_when_its_client_selects_another_and_leaves() {
+    let server = renaming("SELECT", &["user app on >pw ~* +@all -command"]);
+    let mut other_db = server.connect();
+    other_db.pipeline(&["xSELECT 3", "SET c:n kept"]);
+    let proxy = Proxy::start(&server, POLICY, &[]);
+    let replies = proxy.connect().pipeline(&["AUTH app pw", "INCR c:n", "xSELECT 3"]);
+    assert_eq!(replies, ["+OK¶", ":1¶", "+OK¶"]);
+    eventually("the key has its TTL", || server.connect().integer("TTL c:n") > 3500);
+    assert_eq!(other_db.integer("TTL c:n"), -1);
+}

@@ -126,16 +126,18 @@ fn a_blocked_consumer_that_leaves_is_not_kept_by_its_pushes() {
 
 #[test]
 fn a_blocked_client_can_finish_writing_a_long_pipeline() {
-    let replies = twin(&[], "[limits]\nclient_buffer = '32mb'", |server, app| {
-        let mut client = app.client(&["PING"]);
-        // Valkey 9 itself can stall on a long pipeline that arrives together with the BLPOP.
-        client.send(&["BLPOP jobs 0"]);
-        eventually("the client waits", || blocked(server) == 1);
-        client.send(&["SELECT 0", &format!("SET large {}", "v".repeat(20_000_000))]);
-        server.call("RPUSH jobs a");
-        client.replies(3)
-    });
-    assert_eq!(replies, ["*2¶$4¶jobs¶$1¶a¶", "+OK¶", "+OK¶"]);
+    for earlier in [&["PING"][..], &[]] {
+        let replies = twin(&[], "[limits]\nclient_buffer = '32mb'", |server, app| {
+            let mut client = app.client(earlier);
+            // Valkey 9 itself can stall on a long pipeline that arrives together with the BLPOP.
+            client.send(&["BLPOP jobs 0"]);
+            eventually("the client waits", || blocked(server) == 1);
+            client.send(&["SELECT 0", &format!("SET large {}", "v".repeat(20_000_000))]);
+            server.call("RPUSH jobs a");
+            client.replies(3)
+        });
+        assert_eq!(replies, ["*2¶$4¶jobs¶$1¶a¶", "+OK¶", "+OK¶"], "{earlier:?}");
+    }
 }
 
 #[test]

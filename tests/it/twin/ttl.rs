@@ -50,3 +50,17 @@ fn a_counter_gets_its_ttl_after_its_client_has_left_and_the_password_has_changed
     });
     assert_eq!(have_ttls, [true; 3]);
 }
+
+#[test]
+fn a_key_gets_its_ttl_after_its_only_script_has_failed_and_the_server_has_gained_a_password() {
+    needs_all_rights();
+    let server = Server::start(&[]);
+    let config = format!("{POLICY}[rules.mass-delete]\naction = 'off'");
+    let (mut admin, proxy) = (server.connect(), Proxy::start(&server, &config, &[]));
+    let mut client = proxy.connect();
+    let reply = client.call("EVAL \"redis.call('incr', KEYS[1]) error('late')\" 1 c:n");
+    assert_eq!(code(&reply), "-ERR");
+    admin.call("ACL SETUSER default resetpass >pw");
+    drop(client);
+    eventually("the key has its TTL", || admin.integer("TTL c:n") > 3500);
+}

@@ -133,13 +133,15 @@ fn what_observe_mode_lets_through_leaves_a_gap() {
 
 #[test]
 fn a_client_that_is_not_let_in_leaves_nothing_in_the_store() {
-    let server = Server::start(&["requirepass pw"]);
-    let proxy = Proxy::start(&server, &format!("mode = 'observe'\n{CHANGES}"), &[]);
-    let script = "EVAL \"redis.call('del', 's:' .. math.random())\" 0";
-    let replies = proxy.connect().pipeline(&["SET c:k v", "DEL s:k", "FLUSHALL", script]);
-    assert!(replies.iter().all(|reply| reply.starts_with("-NOAUTH")), "{replies:?}");
-    let files = respguard::undo::files_in(&proxy.path("undo")).unwrap();
-    assert!(files.iter().all(|file| file.metadata().unwrap().len() == 32));
+    for settings in [&["requirepass pw"][..], &["requirepass pw", "rename-command HELLO ''"]] {
+        let server = Server::start(settings);
+        let proxy = Proxy::start(&server, &format!("mode = 'observe'\n{CHANGES}"), &[]);
+        let script = "EVAL \"redis.call('del', 's:' .. math.random())\" 0";
+        let replies = proxy.connect().pipeline(&["SET c:k v", "DEL s:k", "FLUSHALL", script]);
+        assert!(replies.iter().all(|reply| reply.starts_with("-NOAUTH")), "{replies:?}");
+        let files = respguard::undo::files_in(&proxy.path("undo")).unwrap();
+        assert!(files.iter().all(|file| file.metadata().unwrap().len() == 32), "{settings:?}");
+    }
 }
 
 #[test]
