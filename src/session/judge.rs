@@ -123,8 +123,6 @@ impl Judge<'_> {
         let ends_counting = matches!(command.spec.role, Role::Unanswered | Role::Replication);
         let is_let_in = self.pipeline.state.is_logged_in
             || ((ends_counting
-                // Its reply may be long in coming, and only a client that is let in is read meanwhile.
-                || command.may_block()
                 || cx.policy.needs_login(command)
                 || held::needs_login(command, cx))
                 && self.confirm_login(cx)?);

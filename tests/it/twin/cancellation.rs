@@ -125,6 +125,22 @@ fn a_blocked_consumer_that_leaves_is_not_kept_by_its_pushes() {
 }
 
 #[test]
+fn a_new_consumer_that_leaves_during_a_short_pause_takes_no_job() {
+    let jobs = twin(&[], "", |server, app| {
+        let mut admin = server.connect();
+        admin.pipeline(&["RPUSH jobs a", "CLIENT PAUSE 1500 ALL"]);
+        let mut consumer = app.connect();
+        consumer.send(&["BLPOP jobs 0"]);
+        thread::sleep(Duration::from_millis(50));
+        drop(consumer);
+        admin.call("PING");
+        app.restart();
+        admin.call("LLEN jobs")
+    });
+    assert_eq!(jobs, ":1¶");
+}
+
+#[test]
 fn a_blocked_client_can_finish_writing_a_long_pipeline() {
     for earlier in [&["PING"][..], &[]] {
         let replies = twin(&[], "[limits]\nclient_buffer = '32mb'", |server, app| {
