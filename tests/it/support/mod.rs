@@ -33,7 +33,10 @@ pub fn start(config: &str) -> (Server, Proxy) {
 
 /// Like [`start`], with the HTTP endpoint on a free port.
 pub fn start_with_http(config: &str) -> (Server, Proxy) {
-    start_with(config, &["--http", "127.0.0.1:0"])
+    let (server, proxy) = start_with(config, &["--http", "127.0.0.1:0"]);
+    // The pages say that Redis is down until the first PING has been answered.
+    eventually("the proxy is ready", || proxy.get("/readyz").contains(" 200 "));
+    (server, proxy)
 }
 
 pub fn start_with(config: &str, args: &[&str]) -> (Server, Proxy) {
