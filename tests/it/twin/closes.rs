@@ -110,11 +110,17 @@ fn wait_counts_writes_that_took_a_lane_longer_ago_than_the_servers_timeout() {
 
 #[test]
 fn the_servers_timeout_spares_clients_whose_commands_a_pause_holds() {
-    for mode in ["WRITE", "ALL"] {
+    for (mode, pause) in [("WRITE", PAST_THE_TIMEOUT * 10), ("ALL", PAST_THE_TIMEOUT)] {
         let replies = twin(&[TIMEOUT], "", |server, app| {
             let mut clients: [_; 2] = app.busy_clients(&[], &["DEL none"]);
-            server.call(&format!("CLIENT PAUSE {} {mode}", PAST_THE_TIMEOUT.as_millis()));
+            server.call(&format!("CLIENT PAUSE {} {mode}", pause.as_millis()));
             app.at_once(|| clients.iter_mut().for_each(|client| _ = client.send(&["SET k v"])));
+            if mode == "WRITE" {
+                thread::sleep(PAST_THE_TIMEOUT);
+                // Redis can time a held client out if another's command meets the end of the pause.
+                let lifted = server.connect().pipeline(&["CONFIG SET timeout 0", "CLIENT UNPAUSE"]);
+                assert_eq!(lifted, ["+OK¶"; 2]);
+            }
             clients.map(|mut client| client.reply() + &client.call("PING"))
         });
         assert_eq!(replies, ["+OK¶+PONG¶"; 2], "{mode}");
