@@ -215,7 +215,8 @@ fn server_with_users(more: &str) -> Server {
 
 #[test]
 fn with_a_cap_many_clients_of_two_proxies_work_in_front_of_a_small_maxclients() {
-    let server = server_with_users("maxclients 30");
+    // The server can count a closed connection and its successor at once, so it needs twice the caps.
+    let server = server_with_users("maxclients 40");
     let config = "[limits]\nupstream_connections = 10\nconnect_timeout = '30s'";
     let proxies = [(); 2].map(|()| Proxy::start(&server, config, &["--workers", "2"]));
     proxies.iter().for_each(|proxy| crowd_works(proxy, 0..4));
