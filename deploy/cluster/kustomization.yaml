@@ -1,4 +1,4 @@
-# ../shared in front of a Redis Cluster, with a port for each node. Set it up as that folder says, with
+# deploy/shared in front of a Redis Cluster, with a port for each node. Set it up as that folder says, with
 # the upstream in this folder's respguard.toml, then:
 #
 #   kubectl apply --kustomize deploy/cluster

@@ -21,10 +21,10 @@ impl Procedure for LoginCheck {
         let Input::Answers(answers) = input else {
             return Step::Ask(Ask::new(&[b"HELLO"]).by(Route::Own));
         };
-        let code = answers.first().map(|reply| reply.error_code());
-        // A server says that it lacks a command before it checks the login.
-        if code != Some(Some(b"ERR")) {
-            self.is_let_in = code.map(|code| code != Some(b"NOAUTH"));
+        let Some(reply) = answers.first() else { return Step::Done };
+        // An ERR, such as for a disabled command, can come before the server checks the login.
+        if reply.error_code() != Some(b"ERR") {
+            self.is_let_in = Some(reply.error_code() != Some(b"NOAUTH"));
         } else if !std::mem::replace(&mut self.has_sent_ping, true) {
             return Step::Ask(Ask::new(&[b"PING"]).by(Route::Own));
         }

@@ -146,13 +146,13 @@ impl Session {
     #[inline]
     pub(super) fn wants_requests(&self, now: Instant) -> bool {
         // A first command that blocks has no reply to show the login, but a refusal comes at once.
-        let is_let_in = || {
+        let may_be_let_in = || {
             self.pipeline.state.is_logged_in
                 || (self.is_blocked() && self.pipeline.batch.is_empty())
         };
         let may_wait = || match self.input.pause {
             Some(Pause::Delayed { .. }) => true,
-            Some(_) if !is_let_in() => true,
+            Some(_) if !may_be_let_in() => true,
             // Unread replies never stop requests, since clients write whole pipelines before they read.
             Some(_) => !self.output.is_full() && self.stalls_at().is_none_or(|at| now < at),
             None => false,

@@ -303,15 +303,15 @@ impl Session {
     #[cold]
     fn check_framing(&mut self, cx: &mut Context) -> bool {
         let state = &mut self.pipeline.state;
-        match self.runner.take::<FramingCheck>().map(|check| (check.framing, check.was_echoed)) {
+        match self.runner.take::<FramingCheck>() {
             None => self.runner.prepare(FramingCheck::new(&state.client, cx), cx.now),
-            Some((Framing::Broken, _)) => {
+            Some(check) if check.framing == Framing::Broken => {
                 self.end("the server sent more replies than were asked for")
             }
-            Some((framing, was_echoed)) => {
-                state.is_logged_in &= framing != Framing::AwaitsLogin;
-                state.is_logged_in |= was_echoed;
-                state.framing = framing;
+            Some(check) => {
+                state.is_logged_in &= check.framing != Framing::AwaitsLogin;
+                state.is_logged_in |= check.was_echoed;
+                state.framing = check.framing;
                 return true;
             }
         }

@@ -107,8 +107,8 @@ impl Router {
     ) {
         // A client that the server never let in has the same login as one from before it had a password.
         let is_logged_in = self.connections[own].profile.is_logged_in;
-        let is_known = client.user.is_some() && client.db.is_some();
-        let is_usable = is_logged_in && is_known && self.connections[own].is_ready();
+        let knows_user_and_db = client.user.is_some() && client.db.is_some();
+        let is_usable = is_logged_in && knows_user_and_db && self.connections[own].is_ready();
         let needs_it = |heir: &ClientId| {
             let (slot, status) = (&self.clients[*heir], self.clients[*heir].session.status(cx.now));
             (status.phase, status.backlog) == (Phase::Running, Backlog::Required)

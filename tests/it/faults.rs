@@ -13,10 +13,6 @@ use rustix::process::{Resource, Signal};
 
 use crate::support::*;
 
-fn wait_until_ready_is(proxy: &Proxy, status: &str) {
-    eventually(&format!("/readyz says {status}"), || proxy.get("/readyz").contains(status));
-}
-
 /// Runs `strain`, after which memory and descriptors must be back where they were.
 fn returns_to_its_level(proxy: &Proxy, strain: impl FnOnce()) {
     const SLACK_MEGABYTES: u64 = 8;
@@ -41,7 +37,7 @@ fn an_unreachable_server_is_named_and_then_found() {
 
     let _server = Server::start_on(port, &[]);
     assert_eq!(proxy.call("PING"), "+PONG¶");
-    wait_until_ready_is(&proxy, " 200 ");
+    proxy.wait_until_ready_is(" 200 ");
 }
 
 #[test]
@@ -59,20 +55,20 @@ fn a_command_whose_outcome_is_unknown_gets_no_reply_and_no_second_try() {
 #[test]
 fn the_server_is_killed_frozen_and_restarted_under_load() {
     let (mut server, proxy) = start_with_http("[limits]\nconnect_timeout = '1s'");
-    wait_until_ready_is(&proxy, " 200 ");
+    proxy.wait_until_ready_is(" 200 ");
     returns_to_its_level(&proxy, || {
         let load = Load::start(&proxy.address);
         for freezes_first in [false, true, false] {
             eventually("a lane is in use", || proxy.metric("respguard_lanes") > 0.0);
             if freezes_first {
                 server.signal(Signal::STOP);
-                wait_until_ready_is(&proxy, " 503 ");
+                proxy.wait_until_ready_is(" 503 ");
             }
             server.stop(Signal::KILL);
-            wait_until_ready_is(&proxy, " 503 ");
+            proxy.wait_until_ready_is(" 503 ");
             server = Server::start_on(server.port, &[]);
             load.goes_on();
-            wait_until_ready_is(&proxy, " 200 ");
+            proxy.wait_until_ready_is(" 200 ");
         }
         let outcome = load.finish();
         assert!(outcome.refusals == 0 && outcome.breaks > 0, "{outcome:?}");
@@ -83,9 +79,9 @@ fn the_server_is_killed_frozen_and_restarted_under_load() {
 fn a_server_that_thaws_finds_its_clients_waiting() {
     let (server, proxy) = start_with_http("[limits]\nconnect_timeout = '2s'");
     let load = Load::start(&proxy.address);
-    wait_until_ready_is(&proxy, " 200 ");
+    proxy.wait_until_ready_is(" 200 ");
     server.signal(Signal::STOP);
-    wait_until_ready_is(&proxy, " 503 ");
+    proxy.wait_until_ready_is(" 503 ");
     server.signal(Signal::CONT);
     load.goes_on();
     let outcome = load.finish();

@@ -23,7 +23,6 @@ fn block(server: &Server, proxy: &Proxy) -> Wire {
 #[test]
 fn work_in_flight_finishes_while_newcomers_are_refused() {
     let (server, mut proxy) = start_with_http(NO_DEADLINE);
-    eventually("the proxy is ready", || proxy.get("/readyz").contains(" 200 "));
     let [mut idle, mut subscriber, mut in_transaction, mut half_sent] =
         [(); 4].map(|()| proxy.connect());
     idle.call("PING");

@@ -35,7 +35,7 @@ pub fn start(config: &str) -> (Server, Proxy) {
 pub fn start_with_http(config: &str) -> (Server, Proxy) {
     let (server, proxy) = start_with(config, &["--http", "127.0.0.1:0"]);
     // The pages say that Redis is down until the first PING has been answered.
-    eventually("the proxy is ready", || proxy.get("/readyz").contains(" 200 "));
+    proxy.wait_until_ready_is(" 200 ");
     (server, proxy)
 }
 

@@ -98,6 +98,10 @@ impl Proxy {
         response
     }
 
+    pub fn wait_until_ready_is(&self, status: &str) {
+        eventually(&format!("/readyz says {status}"), || self.get("/readyz").contains(status));
+    }
+
     /// A series of `/metrics`, named with its labels. A missing one is NaN, which equals nothing.
     pub fn metric(&self, series: &str) -> f64 {
         let metrics = self.get("/metrics");
